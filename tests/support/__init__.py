@@ -1,0 +1,1 @@
+"""Stand-ins for agents and providers. Nothing here imports backfold, so they cannot share its mistakes."""

@@ -1,0 +1,92 @@
+"""What a provider refuses apart from a broken history, and the body that it refuses with."""
+
+from support.models import claude_before, claude_version, openai_reasons
+from support.rules import Rejected
+
+OVERFLOW = "context_length_exceeded"
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
+
+
+def check_parameters(call):
+    body = call.body
+    if call.format == "anthropic":
+        _anthropic_parameters(call)
+    elif call.format != "gemini":
+        if not call.model:
+            raise Rejected("you must provide a model parameter")
+        _openai_parameters(call.format, body, openai_reasons(call.model))
+
+
+def _anthropic_parameters(call):
+    for name in ("model", "max_tokens"):
+        if call.body.get(name) is None:
+            raise Rejected(f"{name}: Field required")
+    for name in ("temperature", "top_p", "top_k"):
+        if name in call.body and claude_version(call.model) >= (4, 7):
+            raise Rejected(f"`{name}` is deprecated for this model.")
+    binding = "block_binding" in (call.body.get("thinking") or {})
+    if binding and BINDING_BETA not in call.headers.get("anthropic-beta", ""):
+        raise Rejected("thinking.block_binding: Extra inputs are not permitted")
+
+
+def _openai_parameters(format, body, reasons):
+    for name in ("max_tokens", "max_completion_tokens", "messages") if format == "responses" else ():
+        if name in body:
+            raise Rejected(f"Unknown parameter: '{name}'.", code="unknown_parameter", param=name)
+    if format == "openai" and body.get("stream_options") and not body.get("stream"):
+        raise Rejected(
+            "The 'stream_options' parameter is only allowed when 'stream' is enabled.", param="stream_options"
+        )
+    if reasons and body.get("max_tokens") is not None:
+        raise Rejected(
+            "Unsupported parameter: 'max_tokens' is not supported with this model. "
+            "Use 'max_completion_tokens' instead.",
+            code="unsupported_parameter",
+            param="max_tokens",
+        )
+    effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
+    if reasons and effort != "none" and body.get("temperature") not in (None, 1):
+        raise Rejected(
+            "Unsupported parameter: 'temperature' is not supported with this model.",
+            code="unsupported_parameter",
+            param="temperature",
+        )
+
+
+def check_window(call, window):
+    """Chat and Claude before 4.5 count the output limit against the window; the others do not."""
+    tokens = call.tokens
+    limit = call.body.get("max_completion_tokens") or call.body.get("max_tokens") or 0
+    if call.format == "openai" and tokens + limit > window:
+        detail = f"your messages resulted in {tokens} tokens. Please reduce the length of the messages."
+        if limit:
+            detail = (
+                f"you requested {tokens + limit} tokens ({tokens} in the messages, {limit} in the "
+                "completion). Please reduce the length of the messages or completion."
+            )
+        message = f"This model's maximum context length is {window} tokens. However, {detail}"
+        raise Rejected(message, code=OVERFLOW, param="messages")
+    if tokens > window:
+        messages = {
+            "responses": "Your input exceeds the context window of this model. "
+            "Please adjust your input and try again.",
+            "anthropic": f"prompt is too long: {tokens} tokens > {window} maximum",
+            "gemini": f"The input token count ({tokens}) exceeds the maximum number of tokens allowed "
+            f"({window}).",
+        }
+        raise Rejected(messages[call.format], code=OVERFLOW, param="input")
+    if call.format == "anthropic" and claude_before(call.model, (4, 5)) and tokens + limit > window:
+        raise Rejected(
+            f"input length and `max_tokens` exceed context limit: {tokens} + {limit} > {window}, decrease "
+            "input length or `max_tokens` and try again",
+            code=OVERFLOW,
+        )
+
+
+def error_body(format, error):
+    if format == "anthropic":
+        return {"type": "error", "error": {"type": "invalid_request_error", "message": error.message}}
+    if format == "gemini":
+        return {"error": {"code": 400, "message": error.message, "status": "INVALID_ARGUMENT"}}
+    detail = {"type": "invalid_request_error", "param": error.param, "code": error.code}
+    return {"error": {"message": error.message, **detail}}

@@ -1,0 +1,171 @@
+"""A scripted `Reply` as each provider's complete response body."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from support.models import gemini_version
+from support.rules.gemini import signed_text
+from support.signatures import linked_id, sign
+
+CREATED = 1_700_000_000
+REFUSAL = "I can't help with that."
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    calls: Sequence = ()  # (name, args) pairs
+    thinking: str | None = None
+    finish: str = "stop"  # or "length", or "refusal"
+    cached: int = 0  # how many of the prompt's tokens to report as read from the cache
+
+
+def render(call, reply, count):
+    written = [reply.text, *(json.dumps(args) for _, args in reply.calls)]
+    output, thought = max(1, sum(map(count, written))), count(reply.thinking or "")
+    build = {"openai": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": _gemini}
+    return build[call.format](call, reply, min(reply.cached, call.tokens), output, thought)
+
+
+def _chat(call, reply, cached, output, thought):
+    message = {"role": "assistant", "content": reply.text or (None if reply.calls else ""), "refusal": None}
+    if reply.finish == "refusal":
+        message |= {"content": None, "refusal": reply.text or REFUSAL}
+    if reply.thinking is not None or any(name in call.model.lower() for name in ("deepseek", "kimi")):
+        message["reasoning_content"] = reply.thinking or ""
+    if reply.calls:
+        message["tool_calls"] = [
+            {
+                "id": f"call_p{call.number}_{i}",
+                "type": "function",
+                "function": {"name": name, "arguments": json.dumps(args)},
+            }
+            for i, (name, args) in enumerate(reply.calls)
+        ]
+        if gemini_version(call.model) >= (3, 0):
+            message["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": sign({}, "")}}
+    finish = {"stop": "tool_calls" if reply.calls else "stop", "length": "length", "refusal": "stop"}
+    return {
+        "id": f"chatcmpl-{call.number}",
+        "object": "chat.completion",
+        "created": CREATED,
+        "model": call.model,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish[reply.finish]}],
+        "usage": {
+            "prompt_tokens": call.tokens,
+            "completion_tokens": output + thought,
+            "total_tokens": call.tokens + output + thought,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": thought},
+        },
+    }
+
+
+def response_shell(call):
+    return {
+        "id": f"resp_{call.number}",
+        "object": "response",
+        "created_at": CREATED,
+        "model": call.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": None,
+    }
+
+
+def _responses(call, reply, cached, output, thought):
+    made = []
+    if reply.thinking is not None:
+        summary = [{"type": "summary_text", "text": reply.thinking}]
+        made.append(("rs", {"type": "reasoning", "summary": summary, "encrypted_content": sign({}, "")}))
+    if reply.text or not reply.calls:
+        part = {"type": "output_text", "text": reply.text, "annotations": []}
+        if reply.finish == "refusal":
+            part = {"type": "refusal", "refusal": reply.text or REFUSAL}
+        made.append(
+            ("msg", {"type": "message", "role": "assistant", "status": "completed", "content": [part]})
+        )
+    for i, (name, args) in enumerate(reply.calls):
+        item = {"call_id": f"call_p{call.number}_{i}", "name": name, "status": "completed"}
+        if isinstance(args, str):
+            made.append(("ctc", {"type": "custom_tool_call", **item, "input": args}))
+        else:
+            made.append(("fc", {"type": "function_call", **item, "arguments": json.dumps(args)}))
+    for i, (kind, item) in enumerate(made):
+        linked = reply.thinking is not None
+        item["id"] = linked_id(kind, f"p{call.number}", i) if linked else f"{kind}_p{call.number}_{i}"
+    reason = {"stop": None, "length": "max_output_tokens", "refusal": "content_filter"}[reply.finish]
+    return response_shell(call) | {
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": reason and {"reason": reason},
+        "output": [item for _, item in made],
+        "usage": {
+            "input_tokens": call.tokens,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": output + thought,
+            "output_tokens_details": {"reasoning_tokens": thought},
+            "total_tokens": call.tokens + output + thought,
+        },
+    }
+
+
+def _anthropic(call, reply, cached, output, thought):
+    blocks, thinking = [], reply.thinking
+    # Without thinking here, the client's next request would be refused through no fault of its own.
+    if thinking is None and reply.calls and (call.body.get("thinking") or {}).get("type") == "enabled":
+        thinking = ""
+    if thinking is not None:
+        blocks.append({"type": "thinking", "thinking": thinking, "signature": sign(call.body, thinking)})
+    if reply.text:
+        blocks.append({"type": "text", "text": reply.text})
+    for i, (name, args) in enumerate(reply.calls):
+        blocks.append({"type": "tool_use", "id": f"toolu_p{call.number}_{i}", "name": name, "input": args})
+    finish = {"stop": "tool_use" if reply.calls else "end_turn", "length": "max_tokens", "refusal": "refusal"}
+    return {
+        "id": f"msg_{call.number}",
+        "type": "message",
+        "role": "assistant",
+        "model": call.model,
+        "content": blocks,
+        "stop_reason": finish[reply.finish],
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": call.tokens - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": output + thought,
+        },
+    }
+
+
+def _gemini(call, reply, cached, output, thought):
+    parts = [{"text": reply.thinking, "thought": True}] if reply.thinking else []
+    if reply.text or not reply.calls:
+        parts.append({"text": reply.text})
+    parts += [{"functionCall": {"name": name, "args": args}} for name, args in reply.calls]
+    if reply.thinking is not None or gemini_version(call.model) >= (3, 0):
+        signed = parts[-max(len(reply.calls), 1)]
+        signed["thoughtSignature"] = sign({}, signed_text(signed))
+    finish = {"stop": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}[reply.finish]
+    candidate = {"content": {"role": "model", "parts": parts}, "finishReason": finish, "index": 0}
+    if reply.finish == "refusal" and not reply.text:
+        del candidate["content"]
+    usage = {
+        "promptTokenCount": call.tokens,
+        "cachedContentTokenCount": cached,
+        "candidatesTokenCount": output,
+        "thoughtsTokenCount": thought,
+        "totalTokenCount": call.tokens + output + thought,
+    }
+    return {
+        "candidates": [candidate],
+        "usageMetadata": {key: value for key, value in usage.items() if value},
+        "modelVersion": call.model,
+        "responseId": f"r{call.number}",
+    }
