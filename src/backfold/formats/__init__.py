@@ -1,0 +1,92 @@
+"""The four wire formats, and how a request's format is told."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import MappingProxyType
+from typing import Any
+
+from backfold.errors import InvalidRequestError, SettingError
+from backfold.formats.anthropic import Anthropic
+from backfold.formats.base import Format
+from backfold.formats.gemini import Gemini
+from backfold.formats.openai import OpenAI
+from backfold.formats.plain import Json, fields, get, items
+from backfold.formats.responses import Responses
+
+OPENAI, RESPONSES, ANTHROPIC, GEMINI = OpenAI(), Responses(), Anthropic(), Gemini()
+FORMATS = MappingProxyType({form.name: form for form in (OPENAI, RESPONSES, ANTHROPIC, GEMINI)})
+
+
+def named(name: object) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise SettingError(f"unknown format {name!r}: use one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[Any]]:
+    """A request's body, which a bare list lacks, and its messages."""
+    if isinstance(request, list | tuple):
+        return None, list(request)
+    body = fields(request)
+    if body is None:
+        raise InvalidRequestError(f"expected a request body or a list of messages, found {_kind(request)}")
+    wanted = [form.list_field] if form else ["messages", "input", "contents"]
+    field = next((name for name in wanted if name in body), None)
+    if field is None:
+        if (form or RESPONSES).envelope(body).server_held:
+            return body, []
+        raise InvalidRequestError(f"the request has no {' or '.join(map(repr, wanted))} field")
+    messages = body[field]
+    if isinstance(messages, list | tuple):
+        return body, list(messages)
+    if field != "messages" and (isinstance(messages, str) or (field == "contents" and fields(messages))):
+        return body, [messages]
+    raise InvalidRequestError(f"{field}: expected a list, found {_kind(messages)}")
+
+
+def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
+    """The format, if the body or one of these messages rules the others out."""
+    if body is not None and "messages" not in body:
+        return GEMINI if "contents" in body else RESPONSES
+    candidates = (OPENAI, ANTHROPIC) if body is not None else (GEMINI, OPENAI, ANTHROPIC, RESPONSES)
+    for message in messages:
+        found = fields(message) or {}
+        for form in candidates:
+            if form.claims(found):
+                return form
+    if body is not None:
+        tools = items(body.get("tools"))
+        if body.get("system") or body.get("thread") or get(tools, 0, "input_schema"):
+            return ANTHROPIC
+        if get(tools, 0, "function"):
+            return OPENAI
+    return None
+
+
+def likely(body: Json | None, messages: list[Any]) -> Format:
+    """For plain text, which Chat and Messages write alike."""
+    claude = str(get(body, "model")).startswith("claude")
+    return ANTHROPIC if claude and get(messages, 0, "role") not in ("system", "developer") else OPENAI
+
+
+def of_call(call: Any) -> Format:
+    """The format of one tool call from a response."""
+    marks = (("function", OPENAI), ("call_id", RESPONSES), ("input", ANTHROPIC))
+    form = next((form for field, form in marks if get(call, field) is not None), GEMINI)
+    if not form.read_call(call).name:
+        raise InvalidRequestError(f"expected a tool call, found {_kind(call)} with no tool's name in it")
+    return form
+
+
+def prompt_tokens(response: Any) -> int:
+    """The prompt's size according to a response, a stream event or a usage, or 0."""
+    found = fields(response) or {}
+    for form in (OPENAI, GEMINI, RESPONSES, ANTHROPIC):
+        if (tokens := form.prompt_tokens(found)) is not None:
+            return tokens
+    return 0
+
+
+def _kind(value: Any) -> str:
+    return "nothing" if value is None else type(value).__name__

@@ -1,0 +1,199 @@
+"""Anthropic Messages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from backfold.formats import media
+from backfold.formats.base import Format, marker_of, markers, merged, own, sealed_tokens, unknown
+from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
+from backfold.formats.openai import model_of
+from backfold.formats.plain import Json, dumps, expect, get, items, positive
+
+_THINKING = ("thinking", "redacted_thinking")
+_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
+_OWN_BLOCKS = (*_THINKING, *_CALLS, "tool_result", "image", "document", "compaction", "tool_addition")
+_PAGE = 2_000  # its text and its image
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded", "server_timeout", "pause_turn")
+
+
+class Anthropic(Format):
+    name = "anthropic"
+    api = Api("https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",))
+    list_field = "messages"
+    roles = {"system": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
+    framing = (4, 4, 24)
+
+    def claims(self, message: Json) -> bool:
+        return "output_config" in message or any(
+            get(block, "type") in _OWN_BLOCKS for block in items(message.get("content"))
+        )
+
+    def envelope(self, request: Json) -> Envelope:
+        model = model_of(request)
+        return Envelope(
+            model=model,
+            system=[request.get("system") or None, get(request, "output_config", "format")],
+            tools=request.get("tools") or None,
+            output_limit=positive(request.get("max_tokens")),
+            server_held=get(request, "thread", "type") == "continue",
+            binds_reasoning=_binds(model),
+            needs_lead=get(request, "thinking", "type") == "enabled",
+        )
+
+    def read(self, message: Any, place: str) -> Message:
+        role = self.role(expect(message, dict, place), place)
+        content = message.get("content")
+        parts = self.read_content(content, f"{place}.content")
+        kinds = [block.get("type") for block in items(content)]
+        settings = bool(message.get("output_config")) or any(kind != "text" for kind in kinds)
+        return Message(
+            role,
+            parts,
+            marker_of(message),
+            signed=any(kind in _THINKING for kind in kinds),
+            follower=role == "model",
+            settings=role == "system" and settings,
+            expired=message.get("clear_at") == "next_user_message",
+            # A compaction block with no content is one that failed, and the server skips it.
+            compaction=any(b.get("type") == "compaction" and b.get("content") for b in items(content)),
+        )
+
+    def read_block(self, block: Json, place: str) -> Part:
+        kind = block.get("type")
+        if kind == "text":
+            return Part("text", expect(block.get("text"), str, f"{place}.text"))
+        if kind in _THINKING:
+            return Part(
+                "reasoning", str(block.get("thinking") or ""), hidden=sealed_tokens(block.get("data"))
+            )
+        if kind in _CALLS:
+            arguments = dumps(block.get("input", {}))
+            return Part("call", arguments, name=str(block.get("name") or ""), id=str(block.get("id") or ""))
+        if kind == "tool_result":
+            content = block.get("content")
+            part = self.read_result(content, block.get("tool_use_id"), f"{place}.content")
+            part.failed = bool(block.get("is_error"))
+            # A tool reference loads a tool that later calls use.
+            part.fixed = any(get(inner, "type") == "tool_reference" for inner in items(content))
+            return part
+        if kind in ("image", "document"):
+            return self._source(block, place)
+        if kind == "compaction":
+            return Part("other", str(block.get("content") or ""))
+        part = unknown(block)
+        if "tool_use_id" in block:  # a server tool's result
+            part.kind, part.id, part.fixed = "result", str(block["tool_use_id"]), True
+        return part
+
+    def _source(self, block: Json, place: str) -> Part:
+        source = own(block.get("source"))
+        if source.get("type") == "text":
+            return Part("media", str(source.get("data") or ""))
+        if source.get("type") == "content":
+            inner = merged(self.read_content(source.get("content"), f"{place}.source.content"), "")
+            return Part("media", inner.text, media=inner.media)
+        mime = source.get("media_type") or ("image" if block["type"] == "image" else "application/pdf")
+        data = source.get("data")
+        where = str(source.get("url") or source.get("file_id") or "")
+        return media.as_part(Media(str(mime), data if isinstance(data, str | bytes) else "", where))
+
+    def media_tokens(self, item: Media, model: str) -> int:
+        if not item.mime.startswith("image"):
+            return _PAGE * media.pages(item)
+        return min(media.patches(media.image_size(item), 28), 4_784 if _version(model) >= (4, 7) else 1_568)
+
+    def tools_framing(self, model: str) -> int:
+        return 500 if (4, 5) <= _version(model) < (4, 7) else 320
+
+    def density(self, model: str) -> float:
+        return 1.3 if _version(model) >= (4, 7) else 1.0
+
+    def prompt_tokens(self, response: Json) -> int | None:
+        response = own(response.get("message")) or response  # a `message_start` event
+        usage = own(response.get("usage")) or response
+        if "input_tokens" not in usage:
+            return None
+        # Server tools add up the prompts of several passes. The first pass is the one that we sent,
+        # but what they fetched stays in the conversation, so the last is the better anchor.
+        passes = [entry for entry in items(usage.get("iterations")) if get(entry, "type") == "message"]
+        if not passes and any(map(positive, own(usage.get("server_tool_use")).values())):
+            return 0
+        usage = own(passes[-1]) if passes else usage
+        names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+        return sum(positive(usage.get(name)) for name in names)
+
+    def with_result(self, message: Any, slot: int, text: str) -> Json:
+        block = get(message, "content", slot)
+        return self.with_block(message, slot, markers(block) | own(block) | {"content": text})
+
+    def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
+        # Always blocks, since clients switch between a string and a lone block from turn to turn.
+        content = get(message, "content")
+        blocks = [self.text_block(content)] if content and isinstance(content, str) else items(content)
+        return super().with_text(own(message) | {"content": blocks}, text, marker)
+
+    def without_reasoning(self, message: Any) -> Json:
+        blocks = [block for block in items(get(message, "content")) if get(block, "type") not in _THINKING]
+        if all(get(block, "type") == "fallback" for block in blocks):
+            blocks.append(self.text_block("[Reasoning omitted]"))  # an empty message is rejected
+        return own(message) | {"content": blocks}
+
+    def finish(self, request: Json, messages: Sequence[Any], *, stripped: bool) -> Json:
+        request = super().finish(request, messages, stripped=stripped)
+        if stripped and get(request, "thinking", "type") == "enabled" and self._lacks_lead(messages):
+            # "enabled" demands the very block that had to go; "adaptive" does not.
+            thinking = {k: v for k, v in own(request["thinking"]).items() if k != "budget_tokens"}
+            request["thinking"] = thinking | {"type": "adaptive"}
+        return request
+
+    @staticmethod
+    def _lacks_lead(messages: Sequence[Any]) -> bool:
+        """Whether the final assistant turn opens without thinking."""
+        lacks = False
+        for message in reversed(messages):
+            kinds = [get(block, "type") for block in items(get(message, "content"))]
+            if get(message, "role") == "assistant":
+                lacks = not kinds or kinds[0] not in _THINKING
+            elif get(message, "role") == "user" and "tool_result" not in kinds:
+                break
+        return lacks
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"name": name, "description": description, "input_schema": schema}
+
+    def read_call(self, call: Any) -> Part:
+        return self.read_block(own(call), "call")
+
+    def tool_result(self, call: Any, text: str) -> Json:
+        return {"type": "tool_result", "tool_use_id": get(call, "id"), "content": text}
+
+    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+        messages = [{"role": "user", "content": text}]
+        return "/v1/messages", {
+            "model": model,
+            "system": instructions,
+            "messages": messages,
+            "max_tokens": limit,
+        }
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+
+    def answer(self, response: Json) -> Answer:
+        text = "".join(get(block, "text") or "" for block in items(response.get("content")))
+        stop = response.get("stop_reason")
+        return Answer(text, "refused" if stop == "refusal" else "cut_off" if stop in _CUT_OFF else "done")
+
+
+def _version(model: str) -> tuple[int, int]:
+    """(4, 5) for claude-sonnet-4-5-20250929, and (0, 0) for a model that is not Claude."""
+    found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d{1,2})(?!\d))?", model)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def _binds(model: str) -> bool:
+    """Whether thinking is bound to its prefix. A model that this misses is learned from its first error."""
+    return _version(model) >= ((5, 1) if re.search("fable|mythos", model) else (5, 5))

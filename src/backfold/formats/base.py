@@ -1,0 +1,248 @@
+"""What every wire format provides, and what several of them share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from backfold.errors import InvalidRequestError
+from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part, Role
+from backfold.formats.plain import Json, dumps, expect, fields, get, items
+
+MARKERS = ("cache_control", "prompt_cache_breakpoint")
+MEDIA_NOTE = "[Media was removed to keep the request small enough to send]"
+
+
+class Format(ABC):
+    """Readers take plain data. Editors take the caller's own message and return a new one."""
+
+    name: ClassVar[str]
+    api: ClassVar[Api]
+    list_field: ClassVar[str]  # where a request keeps its messages
+    parts_field: ClassVar[str] = "content"
+    text_type: ClassVar[str] = "text"
+    roles: ClassVar[Mapping[str, Role]]
+    # Tokens of framing around a request, a message, and a call or a result.
+    framing: ClassVar[tuple[int, int, int]] = (3, 4, 4)
+    schema_rate: ClassVar[float] = 1.0  # tokens of a tool definition, per token of its JSON
+    output_shares_window: ClassVar[bool] = True
+    item_per_message: ClassVar[bool] = False  # one model turn spans several messages
+
+    # Reading
+
+    @abstractmethod
+    def claims(self, message: Json) -> bool:
+        """Whether only this format has a message of this shape."""
+
+    @abstractmethod
+    def envelope(self, request: Json) -> Envelope: ...
+
+    @abstractmethod
+    def read(self, message: Any, place: str) -> Message: ...
+
+    @abstractmethod
+    def media_tokens(self, media: Media, model: str) -> int: ...
+
+    @abstractmethod
+    def prompt_tokens(self, response: Json) -> int | None:
+        """The prompt's size, from a response or its usage: 0 if unusable, None if not of this format."""
+
+    def tools_framing(self, model: str) -> int:
+        """Tokens that the provider adds when a request has tools."""
+        return 0
+
+    def density(self, model: str) -> float:
+        """The model's tokens per o200k token, until usage says better."""
+        return 1.0
+
+    def system_texts(self, system: Any) -> list[str]:
+        """The texts in `Envelope.system`. A schema for the answer counts as its JSON."""
+        if isinstance(system, list):
+            return [text for item in system for text in self.system_texts(item)]
+        return [dumps(get(system, "text") or system)] if system else []
+
+    def role(self, message: Json, place: str) -> Role:
+        role = message.get("role")
+        if not isinstance(role, str) or role not in self.roles:
+            known = ", ".join(self.roles)
+            raise InvalidRequestError(f"{place}.role: expected one of {known}, found {role!r:.40}")
+        return self.roles[role]
+
+    def read_content(self, content: Any, place: str) -> list[Part]:
+        if content is None or isinstance(content, str):
+            return [Part("text", content)] if content else []
+        parts = []
+        for slot, block in enumerate(expect(content, list, place)):
+            here = f"{place}[{slot}]"
+            part = self.read_block(expect(block, dict, here), here)
+            part.slot = slot
+            parts.append(part)
+        return parts
+
+    @abstractmethod
+    def read_block(self, block: Json, place: str) -> Part: ...
+
+    def read_result(self, content: Any, call_id: Any, place: str) -> Part:
+        if not isinstance(content, list):
+            return Part("result", "" if content is None else dumps(content), id=str(call_id or ""))
+        return merged(self.read_content(content, place), str(call_id or ""))
+
+    # Editing
+
+    @abstractmethod
+    def with_result(self, message: Any, slot: int, text: str) -> Json:
+        """The message with one result's whole content replaced."""
+
+    def text_block(self, text: str) -> Json:
+        return {"type": self.text_type, "text": text}
+
+    def user_message(self, text: str, marker: Marker | None = None) -> Json:
+        return self.with_text({"role": "user"}, text, marker)
+
+    def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
+        """The message with text after its own content."""
+        content = get(message, self.parts_field)
+        if not isinstance(content, list | tuple):
+            if marker is None:  # some compatible servers take nothing but strings
+                return own(message) | {self.parts_field: f"{content}\n\n{text}" if content else text}
+            content = [self.text_block(content)] if content else []
+        block = self.text_block(text) | dict([marker] if marker else [])
+        return own(message) | {self.parts_field: [*content, block]}
+
+    def without_tail(self, message: Any, slot: int, length: int) -> tuple[Json, Marker | None]:
+        """The message less the last `length` characters of one text, and any marker that went with them."""
+        content = get(message, self.parts_field)
+        if isinstance(content, str):
+            return own(message) | {self.parts_field: content[:-length].removesuffix("\n\n")}, None
+        blocks = list(content)
+        rest = get(blocks[slot], "text")[:-length].removesuffix("\n\n")
+        if rest.strip():
+            return self.with_block(message, slot, own(blocks[slot]) | {"text": rest}), None
+        removed = blocks.pop(slot)
+        return own(message) | {self.parts_field: blocks}, marker_of(removed)
+
+    def without_media(self, message: Any, slot: int) -> Json:
+        note = self.text_block(MEDIA_NOTE)
+        return self.with_block(message, slot, note | markers(get(message, self.parts_field, slot)))
+
+    def without_reasoning(self, message: Any) -> Any:
+        """Only formats whose reasoning is bound to its prefix need this."""
+        return message
+
+    def without_markers(self, message: Any) -> Any:
+        return unmarked(message)
+
+    def with_block(self, message: Any, slot: int, block: Json) -> Json:
+        blocks = list(get(message, self.parts_field))
+        blocks[slot] = block
+        return own(message) | {self.parts_field: blocks}
+
+    def finish(self, request: Json, messages: Sequence[Any], *, stripped: bool) -> Json:
+        """The request with other messages in it."""
+        return request | {self.list_field: messages}
+
+    # Offering a tool
+
+    @abstractmethod
+    def tool(self, name: str, description: str, schema: Json) -> Json: ...
+
+    @abstractmethod
+    def read_call(self, call: Any) -> Part:
+        """One tool call, as it stands in a response."""
+
+    @abstractmethod
+    def tool_result(self, call: Any, text: str) -> Json: ...
+
+    # Summary calls
+
+    @abstractmethod
+    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+        """A path and a body. It offers no tools and sets no sampling or reasoning parameter."""
+
+    @abstractmethod
+    def answer(self, response: Json) -> Answer: ...
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    def respell(self, body: Json, complaint: str) -> Json | None:
+        """The summary call again, if the server complained about a field that has another name."""
+        return None
+
+
+def offers(tools: Any, name: str) -> bool:
+    """Whether a request's tools, in any format, hold one of this name."""
+    if isinstance(tools, list | tuple):
+        return any(offers(tool, name) for tool in tools)
+    groups = ("function", "tools", "functionDeclarations", "function_declarations")
+    found = get(tools, "name") or getattr(tools, "__name__", None)
+    return found == name or any(offers(inner, name) for group in groups if (inner := get(tools, group)))
+
+
+def own(value: Any) -> Json:
+    """A shallow copy that is safe to change."""
+    return dict(fields(value) or {})
+
+
+def merged(parts: list[Part], call_id: str) -> Part:
+    text = "\n".join(part.text for part in parts if part.text)
+    return Part("result", text, id=call_id, media=tuple(media for part in parts for media in part.media))
+
+
+def unknown(block: Json) -> Part:
+    """A block that passes through. It counts as its JSON, less anything encoded."""
+    hidden = 0
+
+    def readable(value: Any, key: str = "") -> Any:
+        nonlocal hidden
+        if isinstance(value, dict):
+            return {name: readable(item, str(name)) for name, item in value.items() if name not in MARKERS}
+        if isinstance(value, list):
+            return [readable(item, key) for item in value]
+        if isinstance(value, str) and len(value) > 200 and key.startswith("encrypted"):
+            hidden += sealed_tokens(value)
+            return ""
+        if isinstance(value, str) and len(value) > 2000 and " " not in value[:2000]:
+            hidden += min(len(value) // 4, 1500)  # most likely encoded media
+            return value[:64]
+        return value
+
+    text = dumps(readable(block))
+    return Part("other", text, hidden=hidden)
+
+
+def sealed_tokens(encrypted: Any) -> int:
+    """Encrypted text is base64 of the text plus an envelope of roughly constant size."""
+    return max(0, (len(encrypted) * 3 // 4 - 650) // 5) if isinstance(encrypted, str) else 0
+
+
+def markers(value: Any) -> Json:
+    """The first cache marker on a message or block, or within its content."""
+    found = fields(value) or {}
+    for inner in (*items(found.get("content")), *items(found.get("output"))):
+        if nested := markers(inner):
+            return nested
+    return {name: found[name] for name in MARKERS if found.get(name)}
+
+
+def marker_of(message: Json) -> Marker | None:
+    return next(iter(markers(message).items()), None)
+
+
+def unmarked(value: Any) -> Any:
+    if not markers(value):
+        return value
+    return {
+        name: [unmarked(inner) for inner in item]
+        if name in ("content", "output") and isinstance(item, list)
+        else item
+        for name, item in own(value).items()
+        if name not in MARKERS
+    }
+
+
+def text_keeping_marker(form: Format, content: Any, text: str) -> str | list[Json]:
+    """New content for a result. A cache marker in the old content stays."""
+    marker = markers({"content": content})
+    return [form.text_block(text) | marker] if marker else text

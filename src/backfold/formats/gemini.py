@@ -1,0 +1,157 @@
+"""Gemini generateContent: REST bodies in either spelling, and the arguments of google-genai."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from backfold.formats import media
+from backfold.formats.base import Format, own, unknown
+from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
+from backfold.formats.openai import model_of
+from backfold.formats.plain import Json, dumps, expect, get, items, positive
+
+_COLLAPSED = "[Tool output collapsed from previous turn"  # Gemini CLI's note on a result that it cut
+_REFUSED = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII")
+_SNAKE = re.compile(r"[A-Z]")
+
+
+class Gemini(Format):
+    name = "gemini"
+    api = Api(
+        "https://generativelanguage.googleapis.com",
+        "GOOGLE_GEMINI_BASE_URL",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    )
+    list_field = "contents"
+    parts_field = "parts"
+    roles = {"user": "user", "model": "model", "function": "user", "tool": "user"}  # noqa: RUF012
+    framing = (0, 1, 4)
+    output_shares_window = False
+
+    def claims(self, message: Json) -> bool:
+        return "parts" in message
+
+    def envelope(self, request: Json) -> Envelope:
+        config = request.get("config")
+        system = _field(request, "systemInstruction") or _field(config, "systemInstruction")
+        return Envelope(
+            model=model_of(request),
+            system=get(system, "parts") or system or None,
+            tools=request.get("tools") or get(config, "tools") or None,
+        )
+
+    def read(self, message: Any, place: str) -> Message:
+        content = _as_content(message if isinstance(message, str) else expect(message, dict, place))
+        role = self.role({"role": content.get("role") or "user"}, place)
+        parts = self.read_content(expect(content["parts"], list, f"{place}.parts"), f"{place}.parts")
+        return Message(role, parts)
+
+    def read_block(self, block: Json, place: str) -> Part:
+        if block.get("text") is not None:
+            text = expect(block["text"], str, f"{place}.text")
+            return Part("reasoning" if block.get("thought") else "text", text)
+        if _field(block, "functionCall"):
+            return self.read_call(block)
+        if result := _field(block, "functionResponse"):
+            response = get(result, "response")
+            values = list(response.values()) if isinstance(response, dict) else [response]
+            attached = [self.read_block(own(part), place) for part in items(get(result, "parts"))]
+            text = values[0] if len(values) == 1 and isinstance(values[0], str) else dumps(response)
+            return Part(
+                "result",
+                "\n".join([text, *(part.text for part in attached if part.text)]),
+                media=tuple(item for part in attached for item in part.media),
+                failed=bool(get(response, "error")),
+                collapsed=_COLLAPSED in text,
+                fixed=bool(_field(block, "thoughtSignature")),
+                **_identity(result),
+            )
+        if blob := _field(block, "inlineData") or _field(block, "fileData"):
+            data = get(blob, "data")
+            mime, where = str(_field(blob, "mimeType") or "image"), str(_field(blob, "fileUri") or "")
+            return media.as_part(Media(mime, data if isinstance(data, str | bytes) else "", where))
+        return unknown({k: v for k, v in block.items() if k not in ("thoughtSignature", "thought_signature")})
+
+    def media_tokens(self, item: Media, model: str) -> int:
+        older = bool(re.search(r"gemini-[12]\b", model))
+        if item.mime.startswith("image"):
+            return 258 * min(media.patches(media.image_size(item), 768), 7) if older else 1_100
+        if item.mime.startswith(("audio", "video")):
+            return round(
+                media.seconds(item) * (32 if item.mime.startswith("audio") else 290 if older else 100)
+            )
+        return media.pages(item) * (258 if older else 560)
+
+    def prompt_tokens(self, response: Json) -> int | None:
+        return positive(_field(_field(response, "usageMetadata") or response, "promptTokenCount")) or None
+
+    def text_block(self, text: str) -> Json:
+        return {"text": text}
+
+    def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
+        content = _as_content(message)
+        return content | {"parts": [*content["parts"], self.text_block(text)]}
+
+    def user_message(self, text: str, marker: Marker | None = None) -> Json:
+        return {"role": "user", "parts": [self.text_block(text)]}
+
+    def with_block(self, message: Any, slot: int, block: Json) -> Json:
+        return super().with_block(_as_content(message), slot, block)
+
+    def with_result(self, message: Any, slot: int, text: str) -> Json:
+        part = own(_as_content(message)["parts"][slot])
+        name = "functionResponse" if "functionResponse" in part else "function_response"
+        result = {key: value for key, value in own(part[name]).items() if key != "parts"}
+        field = "error" if get(result, "response", "error") else "output"
+        return self.with_block(message, slot, part | {name: result | {"response": {field: text}}})
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"functionDeclarations": [{"name": name, "description": description, "parameters": schema}]}
+
+    def read_call(self, call: Any) -> Part:
+        call = _field(call, "functionCall") or call
+        return Part("call", dumps(get(call, "args") or {}), **_identity(call))
+
+    def tool_result(self, call: Any, text: str) -> Json:
+        call = own(_field(call, "functionCall") or call)
+        identity = {name: call[name] for name in ("id", "name") if call.get(name)}
+        return {"functionResponse": identity | {"response": {"output": text}}}
+
+    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+        return f"/v1beta/models/{model.removeprefix('models/')}:generateContent", {
+            "systemInstruction": {"parts": [{"text": instructions}]},
+            "contents": [self.user_message(text)],
+            "generationConfig": {"maxOutputTokens": limit},
+        }
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key} if key else {}
+
+    def answer(self, response: Json) -> Answer:
+        candidate = get(response, "candidates", 0)
+        parts = items(get(candidate, "content", "parts"))
+        text = "".join(get(part, "text") or "" for part in parts if not get(part, "thought"))
+        finish = get(candidate, "finishReason")
+        if finish in _REFUSED or get(response, "promptFeedback", "blockReason"):
+            return Answer(text, "refused")
+        return Answer(text, "done" if finish in (None, "STOP") else "cut_off")
+
+
+def _field(value: Any, camel: str) -> Any:
+    return get(value, camel) or get(value, _SNAKE.sub(lambda capital: "_" + capital[0].lower(), camel))
+
+
+def _identity(call: Any) -> dict[str, Any]:
+    name = str(get(call, "name") or "")
+    return {"name": name, "id": str(get(call, "id") or name)}
+
+
+def _as_content(message: Any) -> Json:
+    """google-genai also takes a bare string or part where a content is due."""
+    if isinstance(message, str):
+        return {"role": "user", "parts": [{"text": message}]}
+    content = own(message)
+    if "parts" in content or "role" in content:
+        return {**content, "parts": content.get("parts", [])}
+    return {"role": "model" if _field(content, "functionCall") else "user", "parts": [message]}

@@ -1,0 +1,89 @@
+"""What a message means, whatever its wire format. The rest of backfold sees only this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Marker = tuple[str, object]  # a cache marker's field and value
+Role = Literal["system", "user", "model"]
+Kind = Literal["text", "call", "result", "reasoning", "media", "other"]
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image, document, sound or video. Its encoding is never measured as text."""
+
+    mime: str
+    data: str | bytes = b""  # base64 text or raw bytes; empty when the provider fetches it
+    source: str = ""  # a URL or file id
+    detail: str = ""
+
+
+@dataclass(slots=True)
+class Part:
+    kind: Kind
+    text: str = ""
+    name: str = ""  # the tool's
+    id: str = ""  # the call's
+    media: tuple[Media, ...] = ()
+    slot: int = 0  # the position in the wire message's own list
+    failed: bool = False
+    fixed: bool = False  # a result that must not be edited
+    collapsed: bool = False  # a result that the client cut down, and said so
+    hidden: int = 0  # tokens that the provider reads out of encrypted content
+    tokens: int = 0  # filled in by the core
+
+
+@dataclass(slots=True)
+class Message:
+    """Tool results have the role "user": they are what the model is answered with."""
+
+    role: Role
+    parts: list[Part]
+    marker: Marker | None = None  # its first
+    signed: bool = False  # holds reasoning that the provider ties to what is around it
+    follower: bool = False  # needs the signed reasoning of an earlier message, unless it has its own
+    settings: bool = False  # changes tools or settings from here on
+    expired: bool = False  # a system message that the model sees for one turn only
+    compaction: bool = False  # the server's own summary of everything before it
+
+    @property
+    def spoken(self) -> bool:
+        """Whether the user's side sent more than tool results."""
+        return self.role == "user" and any(part.kind in ("text", "media") for part in self.parts)
+
+    @property
+    def starts_turn(self) -> bool:
+        """Text beside tool results does not end the model's turn."""
+        return self.spoken and all(part.kind != "result" for part in self.parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope:
+    """Everything about a request but its messages."""
+
+    model: str = ""
+    system: object = None
+    tools: object = None
+    output_limit: int = 0
+    server_held: bool = False  # the request carries only the newest messages
+    binds_reasoning: bool = False  # an edit invalidates the reasoning after it
+    needs_lead: bool = False  # a follower is rejected without its reasoning
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A model's reply to a summary call."""
+
+    text: str
+    stop: Literal["done", "cut_off", "refused"]
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    """Where a format's own provider is, and the variables that override it."""
+
+    url: str
+    url_variable: str
+    key_variables: tuple[str, ...]

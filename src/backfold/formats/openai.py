@@ -1,0 +1,156 @@
+"""OpenAI Chat Completions, and the servers that are compatible with it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from backfold.formats import media
+from backfold.formats.base import Format, marker_of, own, text_keeping_marker, unknown
+from backfold.formats.message import Answer, Api, Envelope, Media, Message, Part
+from backfold.formats.plain import Json, dumps, expect, get, items, positive
+
+_PAGE = 800  # its text and its image
+
+
+class OpenAI(Format):
+    name = "openai"
+    api = Api("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",))
+    list_field = "messages"
+    roles = {  # noqa: RUF012
+        "system": "system",
+        "developer": "system",
+        "user": "user",
+        "assistant": "model",
+        "tool": "user",
+        "function": "user",
+    }
+
+    def claims(self, message: Json) -> bool:
+        return (
+            message.get("role") in ("tool", "function")
+            or any(message.get(field) for field in ("tool_calls", "function_call", "reasoning_content"))
+            or any(get(block, "type") in ("image_url", "file") for block in items(message.get("content")))
+        )
+
+    def envelope(self, request: Json) -> Envelope:
+        return Envelope(
+            model=model_of(request),
+            system=get(request, "response_format", "json_schema"),
+            tools=request.get("tools") or request.get("functions") or None,
+            output_limit=positive(request.get("max_completion_tokens"))
+            or positive(request.get("max_tokens")),
+        )
+
+    def read(self, message: Any, place: str) -> Message:
+        role = self.role(expect(message, dict, place), place)
+        content = message.get("content")
+        if message["role"] in ("tool", "function"):
+            call_id = message.get("tool_call_id") or message.get("name")
+            return Message(role, [self.read_result(content, call_id, f"{place}.content")], marker_of(message))
+        thought = message.get("reasoning_content") or message.get("reasoning")
+        parts = [Part("reasoning", thought)] if isinstance(thought, str) else []
+        parts += self.read_content(content, f"{place}.content")
+        if isinstance(message.get("refusal"), str):
+            parts.append(Part("text", message["refusal"]))
+        for index, call in enumerate(expect(message.get("tool_calls") or [], list, f"{place}.tool_calls")):
+            expect(call, dict, f"{place}.tool_calls[{index}]")
+            parts.append(_call(call.get("function") or call.get("custom"), call.get("id")))
+        if legacy := message.get("function_call"):
+            parts.append(_call(legacy, get(legacy, "name")))
+        return Message(role, parts, marker_of(message))
+
+    def read_block(self, block: Json, place: str) -> Part:
+        match block.get("type"):
+            case "text":
+                return Part("text", expect(block.get("text"), str, f"{place}.text"))
+            case "image_url":
+                image = block.get("image_url")
+                return media.as_part(
+                    media.from_url(get(image, "url") or image, "image", get(image, "detail"))
+                )
+            case "file":
+                return file_part(block.get("file"))
+            case "input_audio":
+                return media.as_part(Media("audio", str(get(block, "input_audio", "data") or "")))
+        return unknown(block)
+
+    def media_tokens(self, media: Media, model: str) -> int:
+        return media_tokens(media, model)
+
+    def tools_framing(self, model: str) -> int:
+        return 80 if model.startswith("gpt-5") else 0
+
+    def prompt_tokens(self, response: Json) -> int | None:
+        return positive(get(response.get("usage") or response, "prompt_tokens")) or None
+
+    def with_result(self, message: Any, slot: int, text: str) -> Json:
+        return own(message) | {"content": text_keeping_marker(self, get(message, "content"), text)}
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        return {
+            "type": "function",
+            "function": {"name": name, "description": description, "parameters": schema},
+        }
+
+    def read_call(self, call: Any) -> Part:
+        return _call(get(call, "function"), get(call, "id"))
+
+    def tool_result(self, call: Any, text: str) -> Json:
+        return {"role": "tool", "tool_call_id": get(call, "id"), "content": text}
+
+    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+        # OpenAI's reasoning models reject the older name, and some compatible servers know no other.
+        field = "max_completion_tokens" if re.match(r"gpt-(?!oss)|o\d", model) else "max_tokens"
+        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": text}]
+        return "/chat/completions", {"model": model, "messages": messages, field: limit}
+
+    def respell(self, body: Json, complaint: str) -> Json | None:
+        names = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+        unwanted = re.search(r"(?i)unsupported|not supported|unknown|unrecognized|not permitted", complaint)
+        if unwanted and any(name in body and name in complaint for name in names):
+            return {names.get(name, name): value for name, value in body.items()}
+        return None
+
+    def answer(self, response: Json) -> Answer:
+        choice = get(response, "choices", 0)
+        content = get(choice, "message", "content")
+        text = content if isinstance(content, str) else "".join(get(b, "text") or "" for b in items(content))
+        finish = get(choice, "finish_reason")
+        if finish == "content_filter" or get(choice, "message", "refusal"):
+            return Answer(text, "refused")
+        return Answer(text, "cut_off" if finish in ("length", "error") else "done")
+
+
+def model_of(request: Json) -> str:
+    model = request.get("model")
+    return model if isinstance(model, str) else ""
+
+
+def file_part(file: Any) -> Part:
+    data = get(file, "file_data")
+    if isinstance(data, str) and not data.startswith("data:"):
+        return media.as_part(Media("application/pdf", data))
+    source = data or get(file, "file_url") or get(file, "file_id")
+    return media.as_part(media.from_url(source, "application/pdf"))
+
+
+def media_tokens(item: Media, model: str) -> int:
+    if item.mime.startswith(("audio", "video")):
+        return round(10 * media.seconds(item))
+    if not item.mime.startswith("image"):
+        return _PAGE * media.pages(item)
+    if item.detail == "low":
+        return 85
+    width, height = media.image_size(item)
+    if re.search(r"gpt-4o|gpt-4\.1(?!-mini|-nano)|gpt-4-", model):
+        scale = min(1, 2048 / max(width, height), 768 / min(width, height))
+        return 85 + 170 * media.patches((width * scale, height * scale), 512)
+    unresized = item.detail == "original" or (item.detail != "high" and re.search(r"gpt-(5\.[6-9]|6)", model))
+    rate = 2.46 if "4.1-nano" in model else 1.62 if "4.1-mini" in model else 1.2
+    return round(rate * min(media.patches((width, height), 32), 10_000 if unresized else 2_500))
+
+
+def _call(function: Any, call_id: Any) -> Part:
+    arguments = get(function, "arguments") or get(function, "input") or ""
+    return Part("call", dumps(arguments), name=str(get(function, "name") or ""), id=str(call_id or ""))

@@ -1,0 +1,126 @@
+"""Reading dicts and SDK objects alike, without importing any SDK."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from backfold.errors import InvalidRequestError
+
+Json = dict[str, Any]
+
+_ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+def fields(value: Any) -> Json | None:
+    """The fields of a mapping or an SDK object, one level deep. A dict is returned itself, not copied."""
+    if type(value) is dict:
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "model_dump") or isinstance(value, type):
+        return None
+    declared = getattr(type(value), "model_fields", None)
+    if declared is None:
+        return dict(value.model_dump())
+    # What the SDKs send: the fields that were set, under their wire names, less the client-side ones.
+    hidden = getattr(value, "__api_exclude__", ())
+    return {
+        (declared[name].alias if name in declared and name.endswith("_") else name): item
+        for name, item in value
+        if name in value.model_fields_set and item is not None and not _is_hidden(name, hidden)
+    }
+
+
+def _is_hidden(name: str, hidden: Any) -> bool:
+    return name in hidden and not isinstance(hidden, dict)
+
+
+def plain(value: Any) -> Any:
+    """A private copy made of dicts, lists and atoms. Strings are shared, so it is cheap."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is list or kind is tuple:
+        return [item if type(item) in _ATOMS else plain(item) for item in value]
+    found = fields(value)
+    if found is not None:
+        return {key: item if type(item) in _ATOMS else plain(item) for key, item in found.items()}
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def snapshot(value: Any) -> Any:
+    """A private copy that equals `value` for as long as nobody changes it."""
+    if isinstance(value, Mapping):
+        return {key: item if type(item) in _ATOMS else snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        copies = [item if type(item) in _ATOMS else snapshot(item) for item in value]
+        return copies if isinstance(value, list) else tuple(copies)
+    return _ObjectSnapshot(value) if hasattr(value, "model_dump") and not isinstance(value, type) else value
+
+
+class _ObjectSnapshot:
+    """Much quicker to make and to compare than a deep copy of an SDK object."""
+
+    __slots__ = ("state",)
+
+    def __init__(self, value: Any) -> None:
+        self.state = snapshot(self._state(value))
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.state == self._state(other))
+
+    @staticmethod
+    def _state(value: Any) -> tuple[Any, Any]:
+        return getattr(value, "__dict__", None), getattr(value, "__pydantic_extra__", None)
+
+
+def dumps(value: Any) -> str:
+    """Canonical JSON text: the order of keys makes no difference."""
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False, sort_keys=True, default=_describe)
+    except TypeError:  # keys of mixed types cannot be sorted
+        return json.dumps(value, ensure_ascii=False, skipkeys=True, default=_describe)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"[{len(value)} bytes]"
+    if callable(value):  # google-genai takes Python functions as tools
+        return f"{getattr(value, '__name__', '')} {getattr(value, '__annotations__', '')} {value.__doc__}"
+    return str(value)
+
+
+def get(value: Any, *path: str | int) -> Any:
+    """What lies at `path`, or None."""
+    for step in path:
+        if isinstance(step, int):
+            value = value[step] if isinstance(value, list | tuple) and value[step:] else None
+        else:
+            value = (fields(value) or {}).get(step)
+    return value
+
+
+def items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def positive(value: Any) -> int:
+    """A count, or 0 for anything else, such as an SDK's "not given" marker."""
+    return value if type(value) is int and value > 0 else 0
+
+
+def expect(value: Any, kind: type, place: str) -> Any:
+    if not isinstance(value, kind):
+        wanted = {"dict": "an object", "list": "a list", "str": "a string"}[kind.__name__]
+        found = "nothing" if value is None else type(value).__name__
+        raise InvalidRequestError(f"{place}: expected {wanted}, found {found}")
+    return value
