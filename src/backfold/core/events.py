@@ -1,0 +1,64 @@
+"""What `prepare` gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from backfold.core.catalogue import phrase
+
+_SHRINKING = ("compressed", "degraded", "cleared", "shortened", "stripped")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that happened to the view. Kinds and reasons are open sets."""
+
+    kind: str
+    reason: str | None = None
+    tokens_before: int = 0
+    tokens_after: int = 0
+    cleared_count: int = 0
+    estimated: bool = True  # False when the counts come from your own counter
+    budget: int = 0
+    frozen_tokens: int = 0
+    summarizer: str | None = None  # who wrote the summary
+    detail: str | None = None  # the summarizer's own error, on one line
+
+    @property
+    def success(self) -> bool:
+        """Whether the view got smaller."""
+        return self.kind in _SHRINKING and self.tokens_after < self.tokens_before
+
+    @property
+    def degraded(self) -> bool:
+        return self.kind == "degraded"
+
+    def message(self, lang: str = "en") -> str:
+        """One line for the user, in "en" or "zh"."""
+        reason, _, number = (self.reason or "").partition(":")
+        cause = (phrase(f"cause.{reason}", lang) or "").format(number) or reason
+        overflow = self.kind == "failed" and 0 < self.budget < self.tokens_after
+        keys = (f"{self.kind}.{reason}", "overflow" if overflow else self.kind, "other")
+        template = next(found for key in keys if (found := phrase(key, lang)))
+        about = (self.estimated and phrase("about", lang)) or "{}"
+        return template.format(
+            kind=self.kind,
+            cause=f"{cause} ({self.detail})" if self.detail else cause,
+            before=about.format(f"{self.tokens_before:,}"),
+            after=about.format(f"{self.tokens_after:,}"),
+            frozen=about.format(f"{self.frozen_tokens:,}"),
+            budget=f"{self.budget:,}",
+            count=self.cleared_count,
+            summarizer=self.summarizer,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """The request to send, in the shape that it was given."""
+
+    request: Any
+    tokens: int
+    events: list[Event]  # this turn's, the outcome last
+    estimated: bool = True  # False when `tokens` comes from your own counter

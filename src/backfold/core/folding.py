@@ -1,0 +1,246 @@
+"""Planning a fold before its summary is written, and making the fold afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from backfold.core import names, words
+from backfold.core.memory import Memory, parse
+from backfold.core.names import Tally
+from backfold.core.recall import Archive
+from backfold.core.rewrite import Fold, Layout, Rewrite, stands
+from backfold.core.text import Count
+from backfold.core.transcript import Entry, within
+from backfold.core.zones import Limits
+from backfold.formats.message import Message
+
+# Shares of the room that the frozen zone leaves.
+_SUMMARY = 0.025
+_SUMMARIES = 0.10
+_WORDS = 0.09
+_NAMES = 0.08
+_SYSTEM = 0.10
+_WORTHWHILE = 0.05  # a fold costs a call and a cold cache, so it must save this much
+_FRAME = 100  # tokens of the memory text's own tags and sentences
+
+
+@dataclass(frozen=True, slots=True)
+class Shares:
+    summary: int
+    summaries: int
+    words: int
+    names: int
+    system: int
+
+    @classmethod
+    def of(cls, room: int) -> Shares:
+        summary = max(min(round(room * _SUMMARY), 3000), min(256, room // 12), 20)
+        return cls(
+            summary,
+            max(round(room * _SUMMARIES), 2 * summary),
+            round(room * _WORDS),
+            min(round(room * _NAMES), 12_000),
+            round(room * _SYSTEM),
+        )
+
+    def summary_of(self, zone: int) -> int:
+        """The tokens for one zone's summary: fewer for a small zone, more for a huge one."""
+        usual = min(self.summary, max(zone // 5, 40))
+        return max(usual, min(zone // 24, self.summaries - self.summary, 3 * self.summary))
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All that a summary job needs. It shares nothing that later turns change."""
+
+    start: int
+    cut: int
+    key: bytes
+    zone: Sequence[Entry]  # the compress zone
+    messages: Sequence[Message]  # the same, with outputs that a stored view lost put back
+    active: Sequence[Entry]
+    opening: str
+    memory: Memory  # the one that this fold adds to
+    tally: Tally
+    shares: Shares
+    max_tokens: int
+    window: int
+    focus: str | None
+
+    def stands(self, layout: Layout) -> bool:
+        return stands(layout.transcript, layout.frozen, self.start, self.cut, self.key)
+
+    def count_names(self, count: Count) -> Tally:
+        for entry in self.active:  # read now, so that landing need not
+            names.found_in(entry)
+        return names.tally(self.tally, self.memory.names, self.zone, count)
+
+
+def choose_cut(
+    layout: Layout, rewrite: Rewrite, limits: Limits, target: int, pins: Sequence[str]
+) -> tuple[int, int]:
+    """Where the active zone starts, and how large the view is expected to be then."""
+    transcript, count = layout.transcript, layout.transcript.count
+    first = layout.active(rewrite)
+    cuts = transcript.cuts(first)
+    if not cuts:
+        return len(transcript), layout.size(rewrite)
+    memory, shares = memory_of(layout, rewrite), Shares.of(limits.room)
+    most = sum(transcript.tokens[first : cuts[-1]])
+    said = [*memory.words, *words.said_in(transcript.entries[first : cuts[-1]])]
+    summaries = sum(map(count, memory.summaries)) + shares.summary_of(most)
+    size = (
+        layout.frozen.tokens
+        - layout.inherited_tokens()
+        + _FRAME
+        + min(shares.summaries, summaries)
+        + min(shares.words, sum(count(one.text[: shares.words * 8]) + 10 for one in said))
+        + _names_share(memory, shares, most, count)
+        + sum(map(count, {*memory.pins, *pins}))
+        + sum(
+            transcript.tokens[index] for index in _system_messages(layout, rewrite, cuts[-1], shares.system)
+        )
+    )
+    tokens = transcript.tokens[first:]
+    for place, edit in rewrite.edits.items():
+        if place[0] >= first:
+            tokens[place[0] - first] -= layout.part(place).tokens - edit.tokens
+    sizes: dict[int, int] = {}
+    end = len(transcript)
+    for cut in reversed(cuts):
+        size += sum(tokens[cut - first : end - first])
+        if sizes and size > target:
+            break
+        sizes[cut], end = size, cut
+    # A round that stands by itself is a better start than one whose lead has to be carried.
+    cut = next((cut for cut in reversed(sizes) if not _lead(layout, rewrite, cut)), end)
+    return cut, sizes[cut]
+
+
+def plan(
+    layout: Layout,
+    rewrite: Rewrite,
+    limits: Limits,
+    archive: Archive,
+    pins: Sequence[str],
+    *,
+    manual_target: float | None = None,
+    focus: str | None = None,
+) -> Plan | None:
+    """None when a fold would not pay."""
+    transcript, frozen = layout.transcript, layout.frozen
+    size, first = layout.size(rewrite), layout.active(rewrite)
+    target = limits.target
+    if manual_target is not None:  # asked for, so it folds even what is under the target
+        target = min(target, frozen.tokens + round(manual_target * (size - frozen.tokens)))
+    cut, expected = choose_cut(layout, rewrite, limits, target, pins)
+    urgent = manual_target is not None or size > limits.safe
+    if size - expected < (1 if urgent else _WORTHWHILE * limits.room):
+        return None
+    zone = transcript.entries[first:cut]
+    shares = Shares.of(limits.room)
+    opening = words.said_in(transcript.entries[frozen.live : frozen.end])
+    return Plan(
+        start=frozen.end,
+        cut=cut,
+        key=transcript.keys[cut],
+        zone=zone,
+        messages=[replace(e.message, parts=list(map(archive.restore, e.message.parts))) for e in zone],
+        active=transcript.entries[cut:],
+        opening="\n".join(said.text for said in opening),
+        memory=memory_of(layout, rewrite),
+        tally=rewrite.fold.tally if rewrite.fold else Tally(),
+        shares=shares,
+        max_tokens=shares.summary_of(sum(transcript.tokens[first:cut])),
+        window=limits.budget,
+        focus=focus,
+    )
+
+
+def make_fold(
+    layout: Layout, rewrite: Rewrite, plan: Plan, summaries: Sequence[str], tally: Tally, pins: Sequence[str]
+) -> Fold:
+    """Runs when the fold lands, so it sees what was said and done while the summary was written."""
+    transcript, count = layout.transcript, layout.transcript.count
+    base, active = plan.memory, transcript.entries[plan.cut :]
+    said, left_out = words.choose([*base.words, *words.said_in(plan.zone)], plan.shares.words, count)
+    spoke_since = bool(words.said_in(active))
+    memory = Memory(
+        summaries=tuple(summaries),
+        pins=tuple(dict.fromkeys([*base.pins, *pins])),
+        words=said,
+        left_out=base.left_out + left_out,
+        opening_past=bool(plan.opening) and (bool(said) or spoke_since or base.opening_past),
+        current="below" if spoke_since else "quoted" if said else "opening" if plan.opening else None,
+    )
+    edited = {index for index, _ in rewrite.edits}
+    in_view = [entry for index, entry in enumerate(active, plan.cut) if index not in edited]
+    folded = sum(transcript.tokens[plan.cut - len(plan.zone) : plan.cut])
+    share = _names_share(base, plan.shares, folded, count)
+    memory = replace(memory, names=names.index(tally, in_view, memory.render(recall=False), share))
+    carried = {
+        *_system_messages(layout, rewrite, plan.cut, plan.shares.system),
+        *_lead(layout, rewrite, plan.cut),
+    }
+    return Fold(
+        plan.start, plan.cut, plan.key, tuple(sorted(carried)), memory, *_written(memory, count), tally
+    )
+
+
+def with_pins(fold: Fold, pins: Sequence[str], count: Count) -> Fold:
+    memory = replace(fold.memory, pins=tuple(dict.fromkeys([*fold.memory.pins, *pins])))
+    texts, tokens = _written(memory, count)
+    return replace(fold, memory=memory, texts=texts, tokens=tokens)
+
+
+def memory_of(layout: Layout, rewrite: Rewrite) -> Memory:
+    if rewrite.fold:
+        return rewrite.fold.memory
+    return parse(layout.frozen.inherited) if layout.frozen.inherited else Memory()
+
+
+def _written(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int, int]]:
+    bare, with_recall = memory.render(recall=False), memory.render(recall=True)
+    return (bare, with_recall), (count(bare), count(with_recall))
+
+
+def _names_share(memory: Memory, shares: Shares, folded: int, count: Count) -> int:
+    """A small fold does not get a large index."""
+    return min(shares.names, count(" ".join(memory.names)) + folded // 4)
+
+
+def _system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> list[int]:
+    """Folding a system message would cancel it. Settings always stay; text stays once, the newest first."""
+    transcript = layout.transcript
+    earlier = rewrite.fold.carried if rewrite.fold else ()
+    kept, seen = [], set()
+    for index in reversed([*earlier, *range(layout.active(rewrite), cut)]):
+        message = transcript.entries[index].message
+        if message.role != "system":
+            continue
+        text = tuple(part.text for part in message.parts)
+        if message.settings:
+            kept.append(index)
+        elif not message.expired and text not in seen and transcript.tokens[index] <= share:
+            kept.append(index)
+            seen.add(text)
+            share -= transcript.tokens[index]
+    return kept
+
+
+def _lead(layout: Layout, rewrite: Rewrite, cut: int) -> list[int]:
+    """The earlier round whose signed reasoning the round at `cut` is rejected without, if there is one."""
+    transcript = layout.transcript
+    entries = transcript.entries
+    first = entries[cut].message
+    if not layout.needs_lead or layout.binds_reasoning or first.signed or not first.follower:
+        return []
+    signed = within(transcript.signed, layout.frozen.end, cut)
+    start = within(transcript.starts, 0, signed[-1] + 1)[-1] if signed else cut
+    # A user's message ends the turn that the reasoning led. Messages checks the final turn alone.
+    turn = entries[start : cut if transcript.form.item_per_message else None]
+    if not signed or any(entry.message.starts_turn for entry in turn):
+        return []
+    end = next(index for index in range(start + 1, cut + 1) if transcript.is_cut(index))
+    return list(range(start, end)) if transcript.is_cut(start) else []

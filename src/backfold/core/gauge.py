@@ -1,0 +1,64 @@
+"""What a session has learned about one model: how it counts, and what it takes.
+
+The core works in *units*: the sum of our own counts. A gauge turns units into the model's tokens and
+back, by one rising line through the usage that was observed. So every count in a turn, before and after
+any change, comes from the same counter, and usage of an older view is never mistaken for this one's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from backfold.formats.rejections import Rejection
+
+_SPAN = 1_000  # units between two observations before their slope is believed
+
+
+@dataclass(slots=True)
+class Gauge:
+    density: float = 1.0  # tokens per unit before any observation
+    # (units, tokens) of the smallest and the latest observation. Two are needed to tell a denser
+    # tokenizer from text that we never see, such as the tools beside a bare message list.
+    smallest: tuple[int, int] | None = None
+    latest: tuple[int, int] | None = None
+    window: int | None = None  # as an error stated it
+    input_limit: int | None = None
+    ceiling: int | None = None  # units; a view above this was rejected
+    binds_reasoning: bool = False
+
+    def observe(self, units: int, tokens: int) -> None:
+        # A server that truncates silently, or a mock, reports far too little. Believing it would overflow.
+        if units <= 0 or tokens <= 0 or (units > _SPAN and tokens * 4 < units):
+            return
+        self.latest = units, tokens
+        if self.smallest is None or units <= self.smallest[0] or tokens <= self.smallest[1]:
+            self.smallest = self.latest
+
+    def overflowed(self, rejection: Rejection, units: int, output_limit: int) -> None:
+        if rejection.limit and rejection.input_only:
+            self.input_limit = rejection.limit
+        elif rejection.limit:
+            self.window = rejection.limit
+        self.observe(units, rejection.prompt or rejection.total - output_limit)
+
+    def tokens(self, units: int) -> int:
+        return _along(self._line(), units)
+
+    def units(self, tokens: float) -> int:
+        """The most units that count as no more than `tokens`."""
+        return _along([(y, x) for x, y in self._line()], int(tokens))
+
+    def _line(self) -> list[tuple[int, int]]:
+        (low_units, low_tokens), (units, tokens) = self.smallest or (0, 0), self.latest or (0, 0)
+        if units - low_units >= _SPAN:
+            slope = (tokens - low_tokens) / (units - low_units)
+        else:
+            slope = (tokens + self.density * _SPAN) / (units + _SPAN)
+        onward = units + 1000, tokens + round(1000 * min(max(slope, 0.6), 2.5))
+        return sorted({(0, 0), (low_units, low_tokens), (units, tokens), onward})
+
+
+def _along(line: list[tuple[int, int]], x: int) -> int:
+    at = next((index for index in range(1, len(line)) if x <= line[index][0]), len(line) - 1)
+    (x0, y0), (x1, y1) = line[at - 1], line[at]
+    return y0 + (x - x0) * (y1 - y0) // (x1 - x0)

@@ -1,0 +1,85 @@
+"""The memory text: how it is written, and read back from a view that the caller stored."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from backfold.core.text import MEMORY_TAG, quote
+
+OPEN, CLOSE = f"<{MEMORY_TAG}>", f"</{MEMORY_TAG}>"
+
+_INTRO = "A record of the earlier conversation, which goes on after it. Only user_said quotes the user."
+_RECALL = "The recall tool searches the full originals, and opens any ref."
+_OPENING_PAST = "The opening request is past. Rules in past messages still hold; do not redo finished work."
+_OPENING_CURRENT = "The opening request is the current one, until the user writes again."
+_QUOTED_CURRENT = "That is the current request, until the user writes again."
+_BELOW_CURRENT = "The current request is the user's latest message below."
+_LEFT_OUT = "Messages left out for lack of room: "
+
+
+@dataclass(frozen=True, slots=True)
+class Said:
+    """One message that the user typed."""
+
+    text: str
+    shown: str  # the text, or its head and tail
+    ref: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    summaries: tuple[str, ...] = ()
+    pins: tuple[str, ...] = ()
+    words: tuple[Said, ...] = ()
+    left_out: int = 0  # of the user's messages
+    opening_past: bool = False
+    current: Literal["opening", "quoted", "below"] | None = None  # where the user's latest request is
+    names: tuple[str, ...] = ()
+
+    def render(self, *, recall: bool) -> str:
+        """What changes least comes first, so that a prompt cache keeps as much as it can."""
+        lines = [OPEN, f"{_INTRO} {_RECALL}" if recall else _INTRO]
+        lines += [f"<earlier_summary>\n{quote(summary)}\n</earlier_summary>" for summary in self.summaries]
+        lines += [f"<pinned_note>{quote(pin)}</pinned_note>" for pin in self.pins]
+        if self.names:
+            lines.append(f"<name_index>\n{quote(' '.join(self.names))}\n</name_index>")
+        lines.append("<user_words>")
+        lines += [_OPENING_PAST] if self.opening_past else []
+        lines += [f"{_LEFT_OUT}{self.left_out}."] if self.left_out else []
+        for number, said in enumerate(self.words, 1):
+            lines.append(said_line(said.shown, current=self.current == "quoted" and number == len(self.words)))
+        notes = {"opening": [_OPENING_CURRENT], "quoted": [_QUOTED_CURRENT], "below": [_BELOW_CURRENT]}
+        return "\n".join([*lines, *notes.get(self.current or "", []), "</user_words>", CLOSE])
+
+
+def said_line(text: str, *, current: bool = False) -> str:
+    return f"<user_said {'current' if current else 'past'}>{quote(text)}</user_said>"
+
+
+def block_in(text: str) -> str:
+    """The memory text that ends this text, or nothing."""
+    if not text[-len(CLOSE) - 8 :].rstrip().endswith(CLOSE):
+        return ""
+    start = text.rfind(OPEN)
+    return text[start:] if start == 0 or text[start - 1 : start] == "\n" else ""
+
+
+def parse(block: str) -> Memory:
+    def inside(tag: str) -> list[str]:
+        return re.findall(rf"<{tag}(?: past| current)?>(.*?)</{tag}>", block, re.DOTALL)
+
+    summaries = inside("earlier_summary")
+    if not block.startswith(f"{OPEN}\n{_INTRO}"):  # written by hand, or by another tool
+        summaries = [block.rstrip()[len(OPEN) : -len(CLOSE)]]
+    notes = "".join(inside("user_words")).partition("<user_said")[0]
+    left_out = re.search(rf"{_LEFT_OUT}(\d{{1,9}})", notes)
+    return Memory(
+        summaries=tuple(summary.strip() for summary in summaries),
+        pins=tuple(inside("pinned_note")),
+        words=tuple(Said(text, text) for text in inside("user_said")),
+        left_out=int(left_out[1]) if left_out else 0,
+        opening_past=_OPENING_PAST in notes,
+        names=tuple("".join(inside("name_index")).split()),
+    )

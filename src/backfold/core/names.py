@@ -1,0 +1,157 @@
+"""The index of names: the paths, symbols, ids and URLs that the agent is likely to need again."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from backfold.core.text import Count
+from backfold.core.transcript import Entry
+
+_RUN = re.compile(r"https?://[^\s\"'`<>()\[\]{}\\|]+|(?:[A-Za-z]:\\)?[\w@~./-]+(?:\\[\w.-]{2,})*", re.ASCII)
+_WIDE_PATH = re.compile(r"(?<![\w./-])[\w.~-]{0,80}(?:/[\w.-]{1,80}){1,20}\.[A-Za-z]{1,5}\b")
+_SHAPED = re.compile(r"[A-Za-z\d][_/.\\-]+\w|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|^_|^\d{5,}$")
+_PATH = re.compile(r"[^\n]{0,300}(?:[/\\][^\s/\\]+|\w\.[A-Za-z]\w{0,7})")
+_WRITTEN = re.compile(
+    r"(?m)(?:^\*\*\* (?:Update|Add|Delete) File: |^\+\+\+ (?:b/)?|\btee (?:-a )?|(?<=\s)>>? ?"
+    r"|\bsed -i\b[^\n|;&]{0,300} )['\"]?([\w@~./-]+\.[A-Za-z]\w*)"
+)
+_LONGEST = 200
+_READ = 60_000  # characters read from each end of a huge text
+_TALLIED = 12_000
+_RANKED = 3_000
+
+# What one mention is worth, by where it stands.
+_CALL, _SAID, _RESULT = 1.0, 0.6, 0.15
+_HALF_LIFE = 40  # messages
+
+
+class Found(NamedTuple):
+    weights: dict[str, float]
+    changed: frozenset[str]
+    shown: frozenset[str]  # outside reasoning, which a view may lose
+
+
+class Use(NamedTuple):
+    weight: float
+    last: int
+    changed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Carried from fold to fold, so that each message is read once."""
+
+    uses: Mapping[str, Use] = field(default_factory=dict)
+    clock: int = 0  # messages tallied
+    ranked: Sequence[tuple[str, int]] = ()  # the best names first, each with its tokens
+
+
+def found_in(entry: Entry) -> Found:
+    if entry.names is None:
+        weights: dict[str, float] = {}
+        changed: set[str] = set()
+        shown: set[str] = set()
+        for part in entry.message.parts:
+            texts = list(strings(part.text)) if part.kind in ("call", "result") else [part.text]
+            names = [name for text in texts for name in names_in(text)]
+            weight = _CALL if part.kind == "call" else _RESULT if part.kind in ("result", "other") else _SAID
+            for name in names:
+                weights[name] = max(weights.get(name, 0), weight)
+            shown.update(names if part.kind != "reasoning" else ())
+            if part.kind == "call":
+                changed.update(_changed(texts))
+        weights.update(dict.fromkeys(changed, _CALL))
+        entry.names = Found(weights, frozenset(changed), frozenset(shown | changed))
+    found: Found = entry.names
+    return found
+
+
+def names_in(text: str) -> list[str]:
+    if len(text) > 2 * _READ:
+        text = f"{text[:_READ].rpartition(' ')[0]} {text[-_READ:].partition(' ')[2]}"
+    runs = dict.fromkeys(_RUN.findall(text) + ([] if text.isascii() else _WIDE_PATH.findall(text)))
+    names = []
+    for run in runs:
+        name = run.rstrip(".,:;-/").lstrip("-")
+        if 4 <= len(name) <= _LONGEST and _SHAPED.search(name):
+            names.append(name)
+            if "." in name and "/" not in name:  # the members of a dotted name are used by themselves too
+                names += [member for member in name.split(".") if len(member) > 3 and _SHAPED.search(member)]
+    return names
+
+
+def strings(text: str) -> Iterator[str]:
+    """The values in JSON text, unescaped; any other text as it is."""
+
+    def walk(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from walk(item)
+        elif isinstance(value, str | int) and not isinstance(value, bool):
+            yield str(value)
+
+    try:
+        yield from list(walk(json.loads(text))) if text[:1] in ("{", "[") and len(text) < 1e6 else [text]
+    except (ValueError, RecursionError):
+        yield text
+
+
+def _changed(values: list[str]) -> Iterator[str]:
+    """Files that a call writes, told by its shape alone: a path beside content, a patch, a redirect."""
+    paths = [v for v in values if len(v) <= _LONGEST and " " not in v and _PATH.fullmatch(v)]
+    others = [value for value in values if value not in paths]
+    content = any("\n" in value for value in others) or sum(" " in value for value in others) > 1
+    yield from (path for path in paths[:1] if content and "." in path.rpartition("/")[2])
+    for value in values:
+        yield from _WRITTEN.findall(value[:_READ])
+
+
+def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], count: Count) -> Tally:
+    """Add the rounds that are being folded. This is the slow part, and runs beside the summary."""
+    uses = dict(base.uses) or dict.fromkeys(inherited, Use(_CALL, 0, False))
+    clock = base.clock
+    for entry in entries:
+        clock += 1
+        found = found_in(entry)
+        for name, weight in found.weights.items():
+            old = uses.get(name)
+            changed = name in found.changed or (old is not None and old.changed)
+            uses[name] = Use(weight + (old.weight if old else 0), clock, changed)
+
+    def worth(name: str) -> float:
+        use = uses[name]
+        return use.weight / (1 + (clock - use.last) / _HALF_LIFE) / math.sqrt(len(name) + 8)
+
+    order = sorted(uses, key=lambda name: (not uses[name].changed, -worth(name)))[:_TALLIED]
+    ranked = [(name, count(" " + name)) for name in order[:_RANKED]]
+    return Tally({name: uses[name] for name in order}, clock, ranked)
+
+
+def index(counted: Tally, in_view: Iterable[Entry], text: str, share: int) -> tuple[str, ...]:
+    """The best names that fit, less those that the view shows anyway or another name contains."""
+    shown = set(names_in(text)).union(*(found_in(entry).shown for entry in in_view))
+    chosen: dict[str, int] = {}
+    joined = ""
+    for name, tokens in counted.ranked:
+        if share < 2:
+            break
+        if name in shown or name in joined:
+            continue
+        inside = [piece for piece in _pieces(name) if piece in chosen]
+        if (needed := tokens - sum(chosen[piece] for piece in inside)) <= share:
+            for piece in inside:
+                del chosen[piece]
+            chosen[name], share, joined = tokens, share - needed, f"{joined} {name}"
+    joined = " ".join(chosen)
+    return tuple(name for name in chosen if joined.find(name) == joined.rfind(name))
+
+
+def _pieces(name: str) -> set[str]:
+    """The starts and ends of a name, cut at its separators."""
+    cuts = [found.start() for found in re.finditer(r"[/._-]", name)]
+    return {piece for at in cuts for piece in (name[:at], name[at + 1 :])}

@@ -1,0 +1,133 @@
+"""Everything by which a view differs from its request, and how the view is built from that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from backfold.core.memory import Memory
+from backfold.core.names import Tally
+from backfold.core.transcript import Transcript, within
+from backfold.core.zones import Frozen
+from backfold.formats.message import Part
+
+EditKind = Literal["cleared", "shortened", "media"]
+Place = tuple[int, int]  # a message, and a position among its parts
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """New content for one result, or a note for one piece of media."""
+
+    kind: EditKind
+    text: str
+    tokens: int
+    key: bytes  # of the message that it was made for
+    made_at: int  # the transcript's length then
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fold:
+    """Messages from `start` up to `cut` are replaced by the memory text and the `carried` messages."""
+
+    start: int
+    cut: int
+    key: bytes
+    carried: tuple[int, ...]
+    memory: Memory
+    texts: tuple[str, str]  # without and with the mention of the recall tool
+    tokens: tuple[int, int]
+    tally: Tally
+
+    def stands(self, transcript: Transcript, frozen: Frozen) -> bool:
+        return stands(transcript, frozen, self.start, self.cut, self.key)
+
+
+def stands(transcript: Transcript, frozen: Frozen, start: int, cut: int, key: bytes) -> bool:
+    """Whether a prefix is still what it was, and still ends where a round starts."""
+    return start == frozen.end and transcript.is_cut(cut) and transcript.keys[cut] == key
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    fold: Fold | None = None
+    edits: Mapping[Place, Edit] = field(default_factory=dict)
+    stale: int = 0  # reasoning before this message was signed over another prefix
+
+    def __bool__(self) -> bool:
+        return bool(self.fold or self.edits)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """One request, ready to be measured or built under any rewrite."""
+
+    transcript: Transcript
+    frozen: Frozen
+    binds_reasoning: bool
+    needs_lead: bool
+    has_recall: bool
+
+    def active(self, rewrite: Rewrite) -> int:
+        """The first message after the fold."""
+        return rewrite.fold.cut if rewrite.fold else self.frozen.end
+
+    def part(self, place: Place) -> Part:
+        return self.transcript.entries[place[0]].message.parts[place[1]]
+
+    def part_tokens(self, place: Place, rewrite: Rewrite) -> int:
+        return (rewrite.edits.get(place) or self.part(place)).tokens
+
+    def size(self, rewrite: Rewrite) -> int:
+        transcript, fold = self.transcript, rewrite.fold
+        size = self.frozen.tokens + sum(transcript.tokens[self.active(rewrite) :])
+        if fold:
+            size += fold.tokens[self.has_recall] + sum(transcript.tokens[index] for index in fold.carried)
+            size += transcript.form.framing[1] if self.frozen.host is None else -self.inherited_tokens()
+        size -= sum(self.part(place).tokens - edit.tokens for place, edit in rewrite.edits.items())
+        for index in self.stripped(rewrite):
+            size -= sum(p.tokens for p in transcript.entries[index].message.parts if p.kind == "reasoning")
+        return size
+
+    def inherited_tokens(self) -> int:
+        return self.transcript.count(self.frozen.inherited) if self.frozen.inherited else 0
+
+    def stripped(self, rewrite: Rewrite) -> list[int]:
+        """The messages in view that lose their reasoning."""
+        if not self.binds_reasoning or not rewrite.stale:
+            return []
+        signed = self.transcript.signed
+        carried = [i for i in rewrite.fold.carried if within(signed, i, i + 1)] if rewrite.fold else []
+        in_frozen = within(signed, self.frozen.live, min(self.frozen.end, rewrite.stale))
+        return [*in_frozen, *carried, *within(signed, self.active(rewrite), rewrite.stale)]
+
+    def build(self, messages: list[Any], rewrite: Rewrite) -> list[Any]:
+        """Untouched messages stay the caller's own objects. Edited ones are new on every turn."""
+        form, fold, frozen = self.transcript.form, rewrite.fold, self.frozen
+        view = list(messages)
+        for place, edit in rewrite.edits.items():
+            index, slot = place[0], self.part(place).slot
+            if edit.kind == "media" and self.part(place).kind == "media":
+                view[index] = form.without_media(view[index], slot)
+            else:
+                view[index] = form.with_result(view[index], slot, edit.text)
+        for index in self.stripped(rewrite):
+            view[index] = form.without_reasoning(view[index])
+        if fold is None:
+            return view
+        # The first folded marker has the longest lifetime, so on the memory text it keeps the order legal.
+        marked = within(self.transcript.marked, frozen.end, fold.cut)
+        marker = self.transcript.entries[marked[0]].message.marker if marked else None
+        text = fold.texts[self.has_recall]
+        between = [form.without_markers(view[index]) for index in fold.carried]
+        if frozen.host is None:
+            between.insert(0, form.user_message(text, marker))
+        else:
+            host = view[frozen.host]
+            if frozen.inherited:
+                host, held = form.without_tail(host, frozen.inherited_slot, len(frozen.inherited))
+                marker = held or marker
+            view[frozen.host] = form.with_text(host, text, marker)
+        view[frozen.end : fold.cut] = between
+        return view

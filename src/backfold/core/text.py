@@ -1,0 +1,55 @@
+"""Cutting and quoting text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+Count = Callable[[str], int]
+
+MEMORY_TAG = "previous_review_summary"
+# Named so that ordinary text, HTML and XML never hold them and stay as they are.
+_TAGS = (
+    f"{MEMORY_TAG}|earlier_summary|user_words|user_said|pinned_note|name_index"
+    "|turn_(?:user|client|system|model|reasoning|call|result)|already_known"
+)
+_OUR_TAG = re.compile(rf"<(?=\s{{0,20}}/?\s{{0,20}}(?:{_TAGS})\b)", re.IGNORECASE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SECRET = re.compile(r"\b(?:sk-|AIza)[\w*-]{8,}|(?<=[Bb]earer )\S+|(?<=key=)[^\s&]+|(?<=://)[^\s/@]+(?=@)")
+
+
+def quote(text: str) -> str:
+    """Text that can neither open nor close our tags, and that any server can decode."""
+    text = _OUR_TAG.sub("&lt;", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def one_line(text: str, length: int = 300) -> str:
+    """Someone else's error, made safe for a log or a terminal."""
+    text = _SECRET.sub("***", text[: length * 4])
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())[:length]
+
+
+def head(text: str, tokens: int, count: Count) -> str:
+    """As long a start of the text as fits, near enough."""
+    return text[: _fitting(lambda length: text[:length], len(text), tokens, count)]
+
+
+def head_and_tail(text: str, tokens: int, count: Count, note: Callable[[int], str]) -> str:
+    """The text, or its two ends around `note(characters left out)`."""
+
+    def ends(length: int) -> str:
+        if length >= len(text):
+            return text
+        front = length * 3 // 5
+        return f"{text[:front]}\n{note(len(text) - length)}\n{text[len(text) - (length - front) :]}"
+
+    return ends(_fitting(ends, len(text), tokens, count))
+
+
+def _fitting(piece: Callable[[int], str], most: int, tokens: int, count: Count) -> int:
+    # Starts near the answer, so that a huge text is never counted whole.
+    length = min(most, max(tokens, 0) * 8)
+    while length and (found := count(piece(length))) > tokens:
+        length = min(length - 1, int(length * max(tokens, 0) / found * 0.99))
+    return length

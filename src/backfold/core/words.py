@@ -1,0 +1,99 @@
+"""The user's own words: which text they are, and which of them the memory text keeps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from backfold.core.memory import Said, block_in, said_line
+from backfold.core.text import Count, head_and_tail
+from backfold.core.transcript import Entry
+
+_INJECTED_TAGS = (
+    r"system[-_]reminder|session_context|environment_context|user_instructions|turn_aborted|skill"
+    r"|ide_[a-z_]+|local-command-[a-z]+|command-message|bash-std(?:out|err)|task-notification"
+    r"|user-prompt-submit-hook|subagent_notification|user_shell_command|state_snapshot"
+)
+_INJECTED_OPEN = re.compile(rf"(?m)^[ \t]*<({_INJECTED_TAGS})>")
+_INJECTED_START = (
+    "# AGENTS.md instructions",
+    "[Request interrupted by user",
+    "Caveat: The messages below were generated",
+    "Base directory for this skill:",
+    "This session is being continued from a previous conversation",
+    "Another language model started to solve this problem",
+    "CRITICAL: Respond with TEXT ONLY",
+    "What did we do so far?",
+    "System: Please continue.",
+)
+_RULE = re.compile(
+    r"(?i)\b(?:never|always|must|do not|don[’']?t|should ?n[o’']t|avoid|only|make sure|remember|forbid\w*"
+    r"|not allowed|from now on|under no|rule)\b"
+    r"|不要|不能|不得|不许|不准|禁止|必须|务必|一定要|始终|永远|记住|只能|切勿|别"
+)
+_SHORT = 400  # characters; a message up to this long is kept whole or not at all
+_LEAST = 110  # tokens that a longer one keeps
+
+
+def typed(text: str) -> str:
+    """What is left of a user message's text without what its client put in."""
+    text = text[: len(text) - len(block_in(text))]
+    if text.lstrip().startswith(_INJECTED_START):
+        return ""
+    kept, at = [], 0
+    while opened := _INJECTED_OPEN.search(text, at):
+        end = text.find(f"</{opened[1]}>", opened.end())
+        if end < 0:
+            break
+        kept.append(text[at : opened.start()])
+        at = end + len(opened[1]) + 3
+    rest = "".join([*kept, text[at:]])
+    return rest.strip() if kept or rest.isspace() else rest
+
+
+def said_in(entries: Iterable[Entry]) -> list[Said]:
+    return [
+        Said(text, text, entry.ref(position))
+        for entry in entries
+        if entry.message.role == "user"
+        for position, part in enumerate(entry.message.parts)
+        if part.kind == "text" and (text := typed(part.text))
+    ]
+
+
+def choose(words: Sequence[Said], share: int, count: Count) -> tuple[tuple[Said, ...], int]:
+    """The words that fit the share, in order, and how many were left out. The latest always stays."""
+
+    def cut(said: Said, tokens: int) -> str:
+        ref = f" ref:{said.ref}" if said.ref else ""
+        return head_and_tail(said.text, tokens, count, lambda n: f"[{n} characters left out]{ref}")
+
+    def cost(text: str) -> int:
+        return count(said_line(text)) + 1
+
+    if not words:
+        return (), 0
+    latest = len(words) - 1
+    least = [said.text if len(said.text) <= _SHORT else cut(said, _LEAST) for said in words]
+    shown = {latest: least[latest] if len(words[latest].text) <= _SHORT else cut(words[latest], share // 2)}
+    room = share - cost(shown[latest])
+    last_said = {said.text: index for index, said in enumerate(words)}
+    rule = [bool(_RULE.search(said.text[:20_000])) for said in words]
+
+    def rank(index: int) -> tuple[bool, bool, bool, int, int]:
+        text = words[index].text
+        # Within a band of length the newer wins, so that old trivia cannot crowd out what is recent.
+        return last_said[text] != index, len(text) > _SHORT, not rule[index], len(text) // 100, -index
+
+    for index in sorted(range(latest), key=rank):
+        if (needed := cost(least[index])) <= room:
+            shown[index], room = least[index], room - needed
+    # What room is left goes to the longer ones: rules first, then the newest.
+    for index in sorted(shown, key=lambda index: (index != latest, not rule[index], -index)):
+        if room > 20 and shown[index] != words[index].text:
+            had = count(shown[index])
+            longer = cut(words[index], min(had + room, share if index == latest else share // 3))
+            if len(longer) > len(shown[index]):
+                shown[index], room = longer, room + had - count(longer)
+    kept = tuple(Said(words[index].text, shown[index], words[index].ref) for index in sorted(shown))
+    return kept, len(words) - len(kept)

@@ -1,0 +1,108 @@
+"""Where the frozen zone ends, and what the thresholds come to for one request."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from backfold.core.gauge import Gauge
+from backfold.core.memory import block_in
+from backfold.core.policy import Policy
+from backfold.core.transcript import Transcript, within
+
+_GREETINGS = 2  # model turns that may come before the opening user message
+_SCALED = 0.75  # a large frozen zone moves each threshold to this part of its share of the room
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    end: int
+    live: int  # the server reads nothing before its own last compaction
+    tokens: int  # with the system text and the tools
+    host: int | None  # the message that the memory text is appended to; None: it gets its own
+    inherited: str = ""  # memory text that the host already ends in: the caller stored a view
+    inherited_slot: int = 0
+
+
+def frozen_zone(transcript: Transcript, policy: Policy, envelope_tokens: int) -> Frozen:
+    entries = transcript.entries
+    live = transcript.compactions[-1] if transcript.compactions else 0
+    after = live + bool(transcript.compactions)
+    usual = end = _usual_end(transcript, after)
+    if policy.frozen_messages is not None:
+        end = _chosen_end(transcript, max(policy.frozen_messages, after))
+    host, inherited, slot = None, "", 0
+    for index in range(after, max(end, usual)):
+        message = entries[index].message
+        if not message.spoken:
+            continue
+        host = index if index < end else host
+        for part in message.parts:
+            if part.kind == "text" and (block := block_in(part.text)):
+                inherited, slot = block, part.slot
+        if inherited:
+            # What follows an earlier fold's memory text was carried by that fold, and is not frozen.
+            host, end = index, max(index + 1, 0 if policy.frozen_messages is None else end)
+            break
+    tokens = envelope_tokens + sum(transcript.tokens[live:end])
+    if transcript.form.item_per_message:  # its compaction keeps the user's and the system's messages
+        kept = (index for index in range(live) if entries[index].message.spoken or _system(transcript, index))
+        tokens += sum(transcript.tokens[index] for index in kept)
+    return Frozen(end, live, tokens, host, inherited, slot)
+
+
+def _usual_end(transcript: Transcript, after: int) -> int:
+    """The first model turn that follows a user message; in a run with no user, simply the first."""
+    starts = []
+    spoken = False
+    for index in range(after, len(transcript)):
+        if transcript.is_cut(index):
+            if spoken:
+                return index
+            starts.append(index)
+            if len(starts) > _GREETINGS:
+                return starts[0]
+        spoken = spoken or transcript.entries[index].message.spoken
+    return len(transcript) if spoken or not starts else starts[0]
+
+
+def _chosen_end(transcript: Transcript, wanted: int) -> int:
+    """Leading system messages are always frozen, and no round is split."""
+    while wanted < len(transcript) and all(_system(transcript, index) for index in range(wanted + 1)):
+        wanted += 1
+    if not within(transcript.starts, 0, wanted):
+        return min(wanted, len(transcript))
+    return next(
+        (index for index in range(wanted, len(transcript)) if transcript.is_cut(index)), len(transcript)
+    )
+
+
+def _system(transcript: Transcript, index: int) -> bool:
+    return transcript.entries[index].message.role == "system"
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """In the gauge's units, but for `budget_tokens`."""
+
+    budget_tokens: int
+    budget: int
+    room: int  # what the frozen zone leaves
+    target: int
+    soft: int
+    hard: int
+    safe: int  # the most that is sent unshortened; an estimate may be a little low
+
+
+def limits(budget: int, frozen: int, gauge: Gauge, policy: Policy, *, estimated: bool) -> Limits:
+    taken = gauge.tokens(frozen)
+
+    def at(share: float) -> int:
+        # Past a large frozen zone a plain share could never be reached, and every turn would fold.
+        return gauge.units(max(share * budget, taken + _SCALED * share * (budget - taken)))
+
+    units = gauge.units(budget)
+    hard = at(policy.hard)
+    margin = min(units // 20, (units - frozen) // 4) if estimated else 0
+    return Limits(
+        budget, units, units - frozen, at(policy.target), at(policy.soft), hard, max(hard, units - margin)
+    )
