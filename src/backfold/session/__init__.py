@@ -1,0 +1,1 @@
+"""The driver: threads, tasks and clocks around the core."""

@@ -1,0 +1,191 @@
+"""Runs one summary job beside the caller.
+
+Every thread here is a daemon, so a summarizer that hangs never keeps a process alive.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from backfold.core.ladder import Failure, Job, Written
+from backfold.summarizers.job import Writer
+from backfold.summarizers.model import ModelSummarizer
+from backfold.summarizers.request import SummaryError, SummaryRequest
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+@dataclass
+class _Call:
+    """One call of the summarizer."""
+
+    deadline: float
+    on_callers_loop: bool = False
+    done: bool = False
+    abandoned: bool = False
+    answer: object = None
+    error: BaseException | None = None
+    abort: Callable[[], object] | None = None
+
+
+class Runner:
+    def __init__(
+        self,
+        job: Job,
+        writer: Writer,
+        loop: AbstractEventLoop | None,
+        finish: Callable[[Job, Written | Failure], None],
+    ) -> None:
+        self.job = job
+        self.done = threading.Event()
+        self._writer = writer
+        self._finish = finish
+        # An async function runs on the caller's loop, to which its clients may be tied.
+        self._loop = None if isinstance(writer.summarizer, ModelSummarizer) else loop
+        self._changed = threading.Condition()
+        self._call: _Call | None = None
+        self._cancelled = False
+        self._waiters: set[Callable[[], object]] = set()
+        _spawn(self._run)
+
+    def cancel(self) -> None:
+        with self._changed:
+            self._cancelled = True
+            self._abandon()
+        self._release()
+
+    def wait(self, seconds: float | None) -> bool:
+        self._leave_stuck_loop(blocking=True)
+        return self.done.wait(seconds)
+
+    async def await_(self, seconds: float | None) -> bool:
+        import asyncio
+
+        self._leave_stuck_loop(blocking=False)
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(done.set)
+
+        self._waiters.add(wake)
+        try:
+            if not self.done.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(done.wait(), seconds)
+        finally:
+            self._waiters.discard(wake)
+        return self.done.is_set()
+
+    def grace(self, most: float) -> float:
+        """How much longer to wait, when the current call's own time is up within `most` seconds."""
+        left = self._call.deadline - time.monotonic() if self._call else 0
+        return max(left, 0) + most if left <= most else 0
+
+    def _run(self) -> None:
+        try:
+            self._finish(self.job, self._writer.write(self.job.plan, self._ask))
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self.done.set()
+        for wake in list(self._waiters):
+            with suppress(RuntimeError):  # its loop has closed
+                wake()
+
+    def _ask(self, request: SummaryRequest) -> object:
+        timeout = self._writer.policy.timeout
+        with self._changed:
+            while not self._cancelled:
+                call = self._call = _Call(time.monotonic() + timeout)
+                _spawn(self._invoke, call, request)
+                if not self._changed.wait_for(lambda: call.done or call.abandoned, timeout):  # noqa: B023
+                    self._abandon()
+                    raise SummaryError("timeout")
+                if call.abandoned:
+                    continue
+                if isinstance(call.error, Exception):
+                    raise call.error
+                if call.error:
+                    raise SummaryError("error", type(call.error).__name__)
+                return call.answer
+        raise SummaryError("cancelled")
+
+    def _invoke(self, call: _Call, request: SummaryRequest) -> None:
+        summarizer = self._writer.summarizer
+        try:
+            answer = (summarizer.acall if isinstance(summarizer, ModelSummarizer) else summarizer)(request)
+            if inspect.isawaitable(answer):
+                self._start_task(call, answer)
+            else:
+                self._settle(call, answer, None)
+        except BaseException as error:
+            self._settle(call, None, error)
+
+    def _start_task(self, call: _Call, awaitable: Awaitable[str]) -> None:
+        import asyncio
+
+        async def run() -> None:
+            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            assert task is not None
+            with self._changed:
+                call.abort = lambda: loop.call_soon_threadsafe(task.cancel)
+                if call.abandoned:
+                    task.cancel()
+            try:
+                self._settle(call, await awaitable, None)
+            except BaseException as error:
+                if (
+                    call.on_callers_loop and task.cancelling() and not call.abandoned
+                ):  # the loop is shutting down
+                    self._leave_loop()
+                else:
+                    self._settle(call, None, error)
+
+        with self._changed:
+            if self._loop and self._loop.is_running():
+                call.on_callers_loop = True
+                asyncio.run_coroutine_threadsafe(run(), self._loop)
+                return
+        asyncio.run(run())
+
+    def _settle(self, call: _Call, answer: object, error: BaseException | None) -> None:
+        with self._changed:
+            call.answer, call.error, call.done = answer, error, True
+            self._changed.notify_all()
+
+    def _abandon(self) -> None:
+        if (call := self._call) and not call.done:
+            call.abandoned = True
+            with suppress(RuntimeError):  # its loop has closed
+                if call.abort:
+                    call.abort()
+        self._changed.notify_all()
+
+    def _leave_stuck_loop(self, *, blocking: bool) -> None:
+        """A task cannot finish on a loop that has stopped, or that this very wait would block."""
+        if self._loop is not None:
+            import asyncio
+
+            here = asyncio._get_running_loop()
+            if not self._loop.is_running() or (blocking and here is self._loop):
+                self._leave_loop()
+
+    def _leave_loop(self) -> None:
+        with self._changed:
+            self._loop = None
+            if self._call and self._call.on_callers_loop:
+                self._abandon()  # `_ask` asks again, on a loop of our own
+
+
+def _spawn(target: Callable[..., None], *arguments: object) -> None:
+    run = contextvars.copy_context().run  # tracing and the like follow the job
+    threading.Thread(target=run, args=(target, *arguments), name="backfold-summary", daemon=True).start()

@@ -1,0 +1,1 @@
+"""Turning a compress zone into summaries."""
