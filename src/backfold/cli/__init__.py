@@ -1,0 +1,22 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import logging
+
+import click
+
+from backfold import __version__
+from backfold.cli.compress import compress
+from backfold.cli.inspect import inspect
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="backfold")
+def main() -> None:
+    """Keep long LLM agent conversations inside the context window."""
+    logging.getLogger("backfold").addHandler(logging.NullHandler())  # each command prints its own events
+
+
+main.add_command(compress)
+main.add_command(inspect)

@@ -1,0 +1,62 @@
+"""`backfold compress`"""
+
+from __future__ import annotations
+
+import click
+
+from backfold import CompressionError, Event, ModelSummarizer, Session
+from backfold.cli import shared
+from backfold.errors import SettingError
+
+
+@click.command()
+@click.argument("file")
+@shared.window_option
+@click.option(
+    "--summarizer", metavar="FORMAT:MODEL", default="digest", help="Default: digest, with no model."
+)
+@click.option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's server.")
+@click.option("--focus", metavar="TEXT", help="What the summary should give most room to.")
+@click.option("-o", "--output", metavar="FILE", default="-", help="Write here. Default: standard output.")
+@shared.format_option
+@shared.lang_option
+def compress(
+    file: str,
+    window: int | None,
+    summarizer: str,
+    summarizer_url: str | None,
+    focus: str | None,
+    output: str,
+    format: str | None,
+    lang: str,
+) -> None:
+    """Print a smaller request for FILE, or for standard input with -.
+
+    FILE is a request body, a list of messages, or a log of Claude Code, Codex or Gemini CLI.
+
+    \b
+        backfold compress request.json --window 48000 -o smaller.json
+    """
+    shared.refuse_overwriting(output, file)
+    if summarizer_url and summarizer == "digest":
+        raise click.UsageError("--summarizer-url needs --summarizer FORMAT:MODEL")
+    try:
+        model = None if summarizer == "digest" else ModelSummarizer(summarizer, base_url=summarizer_url)
+    except SettingError as error:
+        raise click.ClickException(str(error)) from None
+
+    def tell(event: Event) -> None:
+        click.echo(event.message(lang), err=True)
+
+    with (
+        shared.blaming(file),
+        Session(window=window, summarizer=model, format=format, on_event=tell) as session,
+    ):
+        request = shared.read(file)
+        try:
+            view = session._compress_to_the_end(request, focus)
+        except CompressionError:
+            raise SystemExit(1) from None
+    if view.events and view.events[-1].kind == "failed":
+        raise SystemExit(1)
+    shared.write(output, shared.encoded(view.request))

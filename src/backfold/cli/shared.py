@@ -1,0 +1,90 @@
+"""Options, input and output that several commands have in common."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from backfold.core.catalogue import LANGUAGES
+from backfold.core.text import one_line
+from backfold.errors import BackfoldError, UnknownWindowError
+from backfold.formats import FORMATS
+
+
+class Tokens(click.ParamType[int]):
+    name = "n"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        found = re.fullmatch(r"(\d{1,12})([km]?)", re.sub("[_,]", "", str(value).lower()))
+        if not found or not int(found[1]):
+            self.fail(f"{value!r} is not a number of tokens, such as 48000 or 48k", param, ctx)
+        return int(found[1]) * {"": 1, "k": 1000, "m": 1_000_000}[found[2]]
+
+
+def _locale() -> str:
+    names = ("LC_ALL", "LC_MESSAGES", "LANG")
+    return "zh" if next(filter(None, map(os.environ.get, names)), "").startswith("zh") else "en"
+
+
+window_option = click.option("--window", type=Tokens(), help="Context size in tokens. Default: the model's.")
+format_option = click.option("--format", type=click.Choice(list(FORMATS)), help="Default: detected.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+lang_option = click.option(
+    "--lang",
+    type=click.Choice(LANGUAGES),
+    default=_locale,
+    help="Language of messages. Default: the locale's.",
+)
+
+
+@contextmanager
+def blaming(file: str) -> Iterator[None]:
+    """Turns a problem with a file into one line that names it."""
+    try:
+        yield
+    except UnknownWindowError as error:
+        raise click.ClickException(f"{shown(file)}: {one_line(error.cause)}: pass --window") from None
+    except BackfoldError as error:
+        raise click.ClickException(f"{shown(file)}: {one_line(str(error), 600)}") from None
+    except OSError as error:
+        raise click.ClickException(f"{shown(file)}: {error.strerror}") from None
+
+
+def shown(file: str) -> str:
+    return "standard input" if file == "-" else "".join(c if c.isprintable() else "?" for c in file)
+
+
+def read(file: str) -> Any:
+    from backfold.replay.files import load
+
+    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    return load(data, lambda warning: click.echo(f"Warning: {shown(file)}: {warning}", err=True))
+
+
+def encoded(value: Any) -> bytes:
+    # A lone surrogate becomes the JSON escape that it came from.
+    return (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode("utf-8", "backslashreplace")
+
+
+def refuse_overwriting(output: str | None, *inputs: str) -> None:
+    if (
+        output
+        and os.path.exists(output)
+        and any(os.path.exists(i) and os.path.samefile(i, output) for i in inputs)
+    ):
+        raise click.ClickException(f"{shown(output)}: this is the input, which is never overwritten")
+
+
+def write(output: str, data: bytes) -> None:
+    """A file is replaced whole or not at all."""
+    special = output == "-" or (os.path.exists(output) and not os.path.isfile(output))
+    with blaming(output), click.open_file(output, "wb", atomic=not special) as file:
+        file.write(data)

@@ -1,0 +1,74 @@
+"""Claude Code writes one content block to a line, in a tree of parent links."""
+
+from __future__ import annotations
+
+from backfold.formats.plain import Json, get, items
+
+
+def claims(records: list[Json]) -> bool:
+    return any(
+        record.get("type") in ("user", "assistant") and get(record, "message", "role") for record in records
+    )
+
+
+def request(records: list[Json]) -> Json:
+    """Its own compactions are left out, so that the conversation is whole."""
+    records = [record for record in records if not record.get("isSidechain")] or records
+    abandoned = _abandoned(records)
+    turns: list[tuple[list[Json], list[Json]]] = [([], [])]  # the model's blocks, then the user's
+    replies: dict[object, int] = {}
+    calls: dict[object, int] = {}
+    model, seen = None, set()
+    for number, record in enumerate(records):
+        message, uuid = record.get("message"), str(record.get("uuid", number))
+        skipped = record.get("isCompactSummary") or get(message, "model") == "<synthetic>" or uuid in seen
+        if record.get("type") not in ("user", "assistant") or skipped or uuid in abandoned:
+            continue
+        seen.add(uuid)
+        content = get(message, "content")
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else items(content)
+        blocks = [block for block in blocks if get(block, "type") != "text" or str(block.get("text")).strip()]
+        if record["type"] == "user":
+            for block in blocks:
+                answered = calls.pop(get(block, "tool_use_id"), None)
+                if answered is not None or get(block, "type") != "tool_result":
+                    turns[-1 if answered is None else answered][1].append(block)
+            continue
+        model, reply = get(message, "model") or model, get(message, "id") or uuid
+        if reply not in replies and (turns[-1][1] or len(turns) == 1):
+            turns.append(([], []))
+        at = replies.setdefault(reply, len(turns) - 1)
+        turns[at][0].extend(blocks)
+        calls.update({block.get("id"): at for block in blocks if get(block, "type") == "tool_use"})
+    messages: list[Json] = []
+    for said, answered_with in turns:
+        said = [block for block in said if get(block, "type") != "tool_use" or block.get("id") not in calls]
+        answered_with.sort(key=lambda block: get(block, "type") != "tool_result")
+        for role, blocks in (("assistant", said), ("user", answered_with)) if answered_with else ():
+            if blocks and get(messages, -1, "role") == role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": role, "content": blocks})
+    return {"model": model, "messages": messages} if model else {"messages": messages}
+
+
+def _abandoned(records: list[Json]) -> set[str]:
+    """What a rewind left behind: a prompt whose parent later got another, and all that follows from it."""
+    prompts: dict[str, str] = {}
+    abandoned = set()
+    for record in records:
+        content, parent = get(record, "message", "content"), record.get("parentUuid")
+        results = any(get(block, "type") == "tool_result" for block in items(content))
+        if (
+            record.get("type") == "user"
+            and isinstance(parent, str)
+            and not results
+            and not record.get("isMeta")
+        ):
+            uuid = str(record.get("uuid"))
+            abandoned |= {prompts.get(parent, uuid)} - {uuid}
+            prompts[parent] = uuid
+    for record in records:
+        if str(record.get("parentUuid") or record.get("logicalParentUuid")) in abandoned:
+            abandoned.add(str(record.get("uuid")))
+    return abandoned

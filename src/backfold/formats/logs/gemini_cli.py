@@ -1,0 +1,50 @@
+"""Gemini CLI writes a chat as one document, or as a header line and a line for each message."""
+
+from __future__ import annotations
+
+from backfold.formats.plain import Json, get, items
+
+
+def claims(records: list[Json]) -> bool:
+    return any("sessionId" in record and "projectHash" in record for record in records[:1])
+
+
+def request(records: list[Json]) -> Json:
+    messages: dict[str, Json] = {}
+    for record in records:
+        if (target := record.get("$rewindTo")) in messages:
+            for key in list(messages)[list(messages).index(target) :]:
+                del messages[key]
+        for message in items(record.get("messages")) or [record]:
+            if get(message, "type") in ("user", "gemini"):
+                messages[str(message.get("id", len(messages)))] = message  # a later line updates an earlier
+    contents: list[Json] = []
+    for message in messages.values():
+        for role, parts in _turns(message):
+            if parts and get(contents, -1, "role") == role == "model":
+                contents[-1]["parts"] += parts
+            elif parts:
+                contents.append({"role": role, "parts": parts})
+    if get(contents, -1, "role") == "model":
+        contents.pop()
+    models = [message["model"] for message in messages.values() if message.get("model")]
+    return {"model": models[-1], "contents": contents} if models else {"contents": contents}
+
+
+def _turns(message: Json) -> list[tuple[str, list[Json]]]:
+    content = message.get("content")
+    parts = [{"text": content}] if content and isinstance(content, str) else items(content)
+    if message["type"] == "user":  # results are taken from their calls
+        return [("user", [part for part in parts if not get(part, "functionResponse")])]
+    thoughts = [
+        {"text": f"**{get(thought, 'subject')}** {get(thought, 'description')}", "thought": True}
+        for thought in items(message.get("thoughts"))
+    ]
+    calls, results = [], []
+    for call in items(message.get("toolCalls")):
+        answers = [part for part in items(get(call, "result")) if get(part, "functionResponse")]
+        if answers:
+            calls.append({"functionCall": {k: call[k] for k in ("id", "name", "args") if k in call}})
+            results.append(answers[0])
+    parts = [part for part in parts if not get(part, "functionCall")]
+    return [("model", [*thoughts, *parts, *calls] if parts or calls else []), ("user", results)]
