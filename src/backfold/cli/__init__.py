@@ -9,6 +9,7 @@ import click
 from backfold import __version__
 from backfold.cli.compress import compress
 from backfold.cli.inspect import inspect
+from backfold.cli.replay import replay
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -20,3 +21,4 @@ def main() -> None:
 
 main.add_command(compress)
 main.add_command(inspect)
+main.add_command(replay)

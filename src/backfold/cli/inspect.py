@@ -89,7 +89,9 @@ def _draw(name: str, facts: dict[str, Any]) -> None:
     plain = console.options.ascii_only
     total, budget, zones = max(facts["tokens"], 1), facts["budget"], facts["zones"]
     model = f", {one_line(facts['model'])}" if facts["model"] else ""
-    console.print(f"{name}: {facts['format']}{model}, {facts['messages']:,} messages", style="bold", soft_wrap=True)
+    console.print(
+        f"{name}: {facts['format']}{model}, {facts['messages']:,} messages", style="bold", soft_wrap=True
+    )
     console.print(f"About {total:,} tokens: {total / budget:.0%} of a budget of {budget:,}\n")
     width, scale = min(console.width, 80) - 2, max(total, budget)
     bar, legend = Text(), Table(box=None, pad_edge=False)

@@ -36,6 +36,11 @@ class Scene:
     gauge: Gauge
     limits: zones.Limits
 
+    @property
+    def thresholds(self) -> zones.Thresholds:
+        limits, tokens = self.limits, self.gauge.tokens
+        return zones.Thresholds(limits.budget_tokens, tokens(limits.soft), tokens(limits.hard))
+
 
 class Conversation:
     def __init__(
@@ -106,6 +111,18 @@ class Conversation:
         self._room = max(limits.room, 1)
         self._match(layout, limits, common, diverged=common < known)
         return Scene(body, messages, envelope, layout, gauge, limits)
+
+    def request(self, scene: Scene) -> Any:
+        """What to send, under the rewrite that holds."""
+        stripped = bool(scene.layout.stripped(self.rewrite))
+        if not (self.rewrite or stripped):
+            return formats.copied(scene.body, scene.messages)
+        messages = scene.layout.build(scene.messages, self.rewrite)
+        return (
+            messages
+            if scene.body is None
+            else self.transcript.form.finish(scene.body, messages, stripped=stripped)
+        )
 
     def gauge(self, model: str, form: Format) -> Gauge:
         if model not in self._gauges:

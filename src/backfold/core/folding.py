@@ -19,9 +19,9 @@ from backfold.formats.message import Message
 _SUMMARY = 0.025
 _SUMMARIES = 0.10
 _WORDS = 0.09
-_NAMES = 0.08
 _SYSTEM = 0.10
 _WORTHWHILE = 0.05  # a fold costs a call and a cold cache, so it must save this much
+_NAMES = 0.09  # of the budget: a large frozen zone does not make the agent need fewer
 _FRAME = 100  # tokens of the memory text's own tags and sentences
 
 
@@ -34,13 +34,14 @@ class Shares:
     system: int
 
     @classmethod
-    def of(cls, room: int) -> Shares:
+    def of(cls, limits: Limits) -> Shares:
+        room, budget = limits.room, limits.budget
         summary = max(min(round(room * _SUMMARY), 3000), min(256, room // 12), 20)
         return cls(
             summary,
             max(round(room * _SUMMARIES), 2 * summary),
             round(room * _WORDS),
-            min(round(room * _NAMES), 12_000),
+            min(round(budget * _NAMES), room // 4, 12_000),
             round(room * _SYSTEM),
         )
 
@@ -86,7 +87,7 @@ def choose_cut(
     cuts = transcript.cuts(first)
     if not cuts:
         return len(transcript), layout.size(rewrite)
-    memory, shares = memory_of(layout, rewrite), Shares.of(limits.room)
+    memory, shares = memory_of(layout, rewrite), Shares.of(limits)
     most = sum(transcript.tokens[first : cuts[-1]])
     said = [*memory.words, *words.said_in(transcript.entries[first : cuts[-1]])]
     summaries = sum(map(count, memory.summaries)) + shares.summary_of(most)
@@ -139,7 +140,7 @@ def plan(
     if size - expected < (1 if urgent else _WORTHWHILE * limits.room):
         return None
     zone = transcript.entries[first:cut]
-    shares = Shares.of(limits.room)
+    shares = Shares.of(limits)
     opening = words.said_in(transcript.entries[frozen.live : frozen.end])
     return Plan(
         start=frozen.end,

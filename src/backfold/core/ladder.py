@@ -70,7 +70,7 @@ class Ladder:
         conversation = self.conversation
         if conversation.held_by_server(turn.request):
             self.feedback.sent(None)
-            return View(request=_copy(turn.request), tokens=0, events=[])
+            return View(request=formats.copied(*formats.unpack(turn.request)), tokens=0, events=[])
         scene = conversation.read(turn.request)
         if self.feedback.adopt(scene.gauge):
             scene = conversation.read(turn.request)
@@ -283,20 +283,9 @@ class Ladder:
 
     def _view(self, turn: Turn, scene: Scene) -> View:
         layout, rewrite, size = scene.layout, self.conversation.rewrite, self._size(scene)
-        stripped = bool(layout.stripped(rewrite))
-        request = _copy(turn.request)
-        if rewrite or stripped:
-            request = layout.build(scene.messages, rewrite)
-            if scene.body is not None:
-                request = layout.transcript.form.finish(scene.body, request, stripped=stripped)
+        request = self.conversation.request(scene)
         self.feedback.sent(Sent(layout, rewrite, size, scene.gauge, scene.envelope.output_limit))
         estimated = self.conversation.estimated
         return View(
             request=request, tokens=scene.gauge.tokens(size), events=list(turn.events), estimated=estimated
         )
-
-
-def _copy(request: Any) -> Any:
-    """The request in containers of its own, so that a view does not grow with the caller's list."""
-    body, messages = formats.unpack(request)
-    return messages if body is None else {k: list(v) if type(v) is list else v for k, v in body.items()}

@@ -49,7 +49,9 @@ class Memory:
         lines += [_OPENING_PAST] if self.opening_past else []
         lines += [f"{_LEFT_OUT}{self.left_out}."] if self.left_out else []
         for number, said in enumerate(self.words, 1):
-            lines.append(said_line(said.shown, current=self.current == "quoted" and number == len(self.words)))
+            lines.append(
+                said_line(said.shown, current=self.current == "quoted" and number == len(self.words))
+            )
         notes = {"opening": [_OPENING_CURRENT], "quoted": [_QUOTED_CURRENT], "below": [_BELOW_CURRENT]}
         return "\n".join([*lines, *notes.get(self.current or "", []), "</user_words>", CLOSE])
 

@@ -20,26 +20,54 @@ _WRITTEN = re.compile(
     r"(?m)(?:^\*\*\* (?:Update|Add|Delete) File: |^\+\+\+ (?:b/)?|\btee (?:-a )?|(?<=\s)>>? ?"
     r"|\bsed -i\b[^\n|;&]{0,300} )['\"]?([\w@~./-]+\.[A-Za-z]\w*)"
 )
+_LINE_NUMBER = re.compile(r"(?<=\.[a-z])([a-z]{0,4})-\d+(?:-.*)?$")  # grep's context lines
+_DEFINED = re.compile(
+    r"\b(?:def|class|func(?: \([^)\n]{0,60}\))?|function|fn|type|interface|struct|enum) (\w{4,})"
+)
 _LONGEST = 200
 _READ = 60_000  # characters read from each end of a huge text
 _TALLIED = 12_000
 _RANKED = 3_000
 
-# What one mention is worth, by where it stands.
-_CALL, _SAID, _RESULT = 1.0, 0.6, 0.15
-_HALF_LIFE = 40  # messages
-
-
-class Found(NamedTuple):
-    weights: dict[str, float]
-    changed: frozenset[str]
-    shown: frozenset[str]  # outside reasoning, which a view may lose
+# Added to a name's worth, by its shape. The first match counts.
+_SHAPES = (
+    (re.compile(r"https?:.*"), 0.0),
+    (re.compile(r".*[/\\].*\.[A-Za-z]\w{0,5}"), 0.3),  # a path to a file
+    (re.compile(r"\d{5,}"), -0.5),
+    (re.compile(r"[\d.:_/TZ-]+[A-Za-z]{0,3}"), -3.0),  # 42ms, 3.11, a date
+    (re.compile(r"[A-Za-z]+(?:-[A-Za-z]+)+|[A-Za-z]+/[A-Za-z]+"), -2.0),  # built-in, and/or
+    (re.compile(r"[\w-]+\.[a-z]{1,4}|.*/.*"), 0.0),  # a file's name, a folder
+    (re.compile(r".*\..*"), -2.5),  # its members are names by themselves
+)
 
 
 class Use(NamedTuple):
-    weight: float
-    last: int
+    """How a name was used, in one message or in all."""
+
+    calls: int
+    mentions: int  # anywhere else
+    salience: float  # one of few names in a text stands out more than one of hundreds
+    defined: bool
     changed: bool
+    last: int = 0
+
+    def then(self, later: Use, clock: int) -> Use:
+        return Use(
+            self.calls + later.calls,
+            self.mentions + later.mentions,
+            self.salience + later.salience,
+            self.defined or later.defined,
+            self.changed or later.changed,
+            clock,
+        )
+
+
+_UNUSED = Use(0, 0, 0, False, False)
+
+
+class Found(NamedTuple):
+    uses: list[tuple[str, Use]]
+    shown: frozenset[str]  # outside reasoning, which a view may lose
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,20 +81,22 @@ class Tally:
 
 def found_in(entry: Entry) -> Found:
     if entry.names is None:
-        weights: dict[str, float] = {}
-        changed: set[str] = set()
+        uses: list[tuple[str, Use]] = []
         shown: set[str] = set()
         for part in entry.message.parts:
-            texts = list(strings(part.text)) if part.kind in ("call", "result") else [part.text]
-            names = [name for text in texts for name in names_in(text)]
-            weight = _CALL if part.kind == "call" else _RESULT if part.kind in ("result", "other") else _SAID
+            call, result = part.kind == "call", part.kind in ("result", "other")
+            texts = list(strings(part.text)) if call or result else [part.text]
+            changed = dict.fromkeys(_changed(texts) if call else ())
+            names = {**changed, **dict.fromkeys(name for text in texts for name in names_in(text))}
+            defined = {name for text in texts for name in _DEFINED.findall(text[:_READ])}
+            use = Use(call, not call, 1 / (len(names) + 4), False, False)
             for name in names:
-                weights[name] = max(weights.get(name, 0), weight)
+                special = name in defined or name in changed
+                uses.append(
+                    (name, use._replace(defined=name in defined, changed=name in changed) if special else use)
+                )
             shown.update(names if part.kind != "reasoning" else ())
-            if part.kind == "call":
-                changed.update(_changed(texts))
-        weights.update(dict.fromkeys(changed, _CALL))
-        entry.names = Found(weights, frozenset(changed), frozenset(shown | changed))
+        entry.names = Found(uses, frozenset(shown))
     found: Found = entry.names
     return found
 
@@ -77,7 +107,8 @@ def names_in(text: str) -> list[str]:
     runs = dict.fromkeys(_RUN.findall(text) + ([] if text.isascii() else _WIDE_PATH.findall(text)))
     names = []
     for run in runs:
-        name = run.rstrip(".,:;-/").lstrip("-")
+        name = _LINE_NUMBER.sub(r"\1", run) if "-" in run and "://" not in run else run
+        name = name.rstrip(".,:;-/").lstrip("-")
         if 4 <= len(name) <= _LONGEST and _SHAPED.search(name):
             names.append(name)
             if "." in name and "/" not in name:  # the members of a dotted name are used by themselves too
@@ -113,23 +144,31 @@ def _changed(values: list[str]) -> Iterator[str]:
 
 def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], count: Count) -> Tally:
     """Add the rounds that are being folded. This is the slow part, and runs beside the summary."""
-    uses = dict(base.uses) or dict.fromkeys(inherited, Use(_CALL, 0, False))
+    uses = dict(base.uses) or dict.fromkeys(inherited, _UNUSED._replace(calls=1, salience=0.05))
     clock = base.clock
     for entry in entries:
         clock += 1
-        found = found_in(entry)
-        for name, weight in found.weights.items():
-            old = uses.get(name)
-            changed = name in found.changed or (old is not None and old.changed)
-            uses[name] = Use(weight + (old.weight if old else 0), clock, changed)
-
-    def worth(name: str) -> float:
-        use = uses[name]
-        return use.weight / (1 + (clock - use.last) / _HALF_LIFE) / math.sqrt(len(name) + 8)
-
-    order = sorted(uses, key=lambda name: (not uses[name].changed, -worth(name)))[:_TALLIED]
+        for name, use in found_in(entry).uses:
+            uses[name] = uses.get(name, _UNUSED).then(use, clock)
+    order = sorted(uses, key=lambda name: (not uses[name].changed, -_worth(name, uses[name], clock)))[
+        :_TALLIED
+    ]
     ranked = [(name, count(" " + name)) for name in order[:_RANKED]]
     return Tally({name: uses[name] for name in order}, clock, ranked)
+
+
+def _worth(name: str, use: Use, clock: int) -> float:
+    """How likely a name is to be needed, for the room that it takes, on a log scale."""
+    shape = next((bonus for pattern, bonus in _SHAPES if pattern.fullmatch(name)), 0.0)
+    return (
+        shape
+        + 0.8 * math.log1p(use.calls)
+        + 0.5 * math.log1p(use.mentions)
+        + 0.25 * math.log(use.salience)
+        + 0.7 * use.defined
+        - 0.6 * math.log(10 + clock - use.last)
+        - math.log(len(name) + 4)
+    )
 
 
 def index(counted: Tally, in_view: Iterable[Entry], text: str, share: int) -> tuple[str, ...]:

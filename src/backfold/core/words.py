@@ -11,7 +11,7 @@ from backfold.core.transcript import Entry
 
 _INJECTED_TAGS = (
     r"system[-_]reminder|session_context|environment_context|user_instructions|turn_aborted|skill"
-    r"|ide_[a-z_]+|local-command-[a-z]+|command-message|bash-std(?:out|err)|task-notification"
+    r"|ide_[a-z_]+|local-command-[a-z]+|bash-std(?:out|err)|task-notification"
     r"|user-prompt-submit-hook|subagent_notification|user_shell_command|state_snapshot"
 )
 _INJECTED_OPEN = re.compile(rf"(?m)^[ \t]*<({_INJECTED_TAGS})>")
@@ -40,6 +40,8 @@ def typed(text: str) -> str:
     text = text[: len(text) - len(block_in(text))]
     if text.lstrip().startswith(_INJECTED_START):
         return ""
+    if text.lstrip().startswith("<command-") and not re.search(r"<command-args>\s*[^<\s]", text):
+        return ""  # a slash command with nothing typed after it
     kept, at = [], 0
     while opened := _INJECTED_OPEN.search(text, at):
         end = text.find(f"</{opened[1]}>", opened.end())

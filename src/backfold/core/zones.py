@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from backfold.core.gauge import Gauge
 from backfold.core.memory import block_in
@@ -78,6 +79,14 @@ def _chosen_end(transcript: Transcript, wanted: int) -> int:
 
 def _system(transcript: Transcript, index: int) -> bool:
     return transcript.entries[index].message.role == "system"
+
+
+class Thresholds(NamedTuple):
+    """In the model's tokens, for showing."""
+
+    budget: int
+    soft: int
+    hard: int
 
 
 @dataclass(frozen=True, slots=True)

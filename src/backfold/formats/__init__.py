@@ -45,6 +45,11 @@ def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[
     raise InvalidRequestError(f"{field}: expected a list, found {_kind(messages)}")
 
 
+def copied(body: Json | None, messages: list[Any]) -> Any:
+    """An unpacked request in containers of its own, so that it does not grow with the caller's list."""
+    return messages if body is None else {k: list(v) if type(v) is list else v for k, v in body.items()}
+
+
 def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
     """The format, if the body or one of these messages rules the others out."""
     if body is not None and "messages" not in body:

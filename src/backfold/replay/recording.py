@@ -1,0 +1,90 @@
+"""A recorded conversation as a series of turns, and what each turn needs from the past."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from backfold import formats
+from backfold.core.conversation import Conversation
+from backfold.core.names import strings
+from backfold.core.policy import Policy
+from backfold.core.transcript import Entry
+from backfold.core.words import said_in
+from backfold.errors import InvalidRequestError
+from backfold.formats.base import Format
+from backfold.formats.models import window_of
+
+# Kept apart from the index's own patterns, so that the index does not mark its own work.
+_NAME = re.compile(
+    r"[\w.~-]*(?:/[\w.@-]+)+\.[A-Za-z]\w{0,5}\b"  # a path to a file
+    r"|[\w.~-]*(?:/[\w.@-]+){2,}"  # to a folder
+    r"|\b[\w-]{2,}\.(?:py|js|jsx|ts|tsx|go|rs|java|rb|c|h|cpp|cs|md|txt|json|ya?ml|toml|html|css|sh|sql)\b"
+    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"  # ids
+    r"|\b(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{6,}\b"
+    r"|\b_*[A-Za-z][A-Za-z\d]*(?:_[A-Za-z\d]+)+\b"  # symbols
+    r"|\b[A-Za-z][a-z\d]+(?:[A-Z][A-Za-z\d]*)+\b",
+    re.ASCII,
+)
+_OLDER = 10  # messages
+_SHORT = 400  # characters
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """One request of the recording, and the model's reply to it."""
+
+    length: int  # messages
+    reply_tokens: int
+    older_names: tuple[str, ...]  # in the reply's calls, and last seen over ten messages before
+
+
+class Recording:
+    def __init__(self, request: Any, window: int | None, form: Format | None = None) -> None:
+        conversation = Conversation(Policy(), window, window_of, form)
+        if conversation.held_by_server(request):
+            raise InvalidRequestError(
+                "the server holds this request's history, so there is nothing to replay"
+            )
+        scene = conversation.read(request)
+        transcript = conversation.transcript
+        self.window = window
+        self.form = transcript.form
+        self.model = scene.envelope.model
+        self.thresholds = scene.thresholds
+        self._body, self._messages = formats.unpack(request, form)
+        entries = transcript.entries
+        self.user_messages = [said.text for said in said_in(entries) if len(said.text) <= _SHORT]
+        texts = list(map(text_of, entries))
+        whole, starts = "".join(texts), [0, *accumulate(map(len, texts))]
+        self.moments: list[Moment] = []
+        for start in (start for start in transcript.starts if start):
+            end = next(
+                (i for i in range(start, len(entries)) if entries[i].message.role != "model"), len(entries)
+            )
+            seen = {name: whole.rfind(name, 0, starts[start]) for name in _names(entries[start:end])}
+            older = [
+                name for name, at in seen.items() if at >= 0 and start - bisect_right(starts, at) >= _OLDER
+            ]
+            self.moments.append(Moment(start, sum(transcript.tokens[start:end]), tuple(older)))
+        if entries and entries[-1].message.role != "model":
+            self.moments.append(Moment(len(entries), 0, ()))
+
+    def request(self, moment: Moment) -> Any:
+        messages = self._messages[: moment.length]
+        return messages if self._body is None else self._body | {self.form.list_field: messages}
+
+
+def text_of(entry: Entry) -> str:
+    """Unescaped, so that a name is found the same way in a call and in an output."""
+    parts = entry.message.parts
+    return "".join(f"{text}\n" for p in parts for text in (strings(p.text) if p.kind == "call" else [p.text]))
+
+
+def _names(reply: list[Entry]) -> list[str]:
+    calls = (part.text for entry in reply for part in entry.message.parts if part.kind == "call")
+    words = (word for call in calls for text in strings(call) for word in text.split() if len(word) < 500)
+    return list(dict.fromkeys(name for word in words for name in _NAME.findall(word) if len(name) >= 6))

@@ -1,0 +1,115 @@
+"""Measures the views of one run from the outside, whoever made them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from backfold.core.conversation import Conversation
+from backfold.core.policy import Policy
+from backfold.core.rewrite import Rewrite
+from backfold.core.transcript import Entry
+from backfold.formats.models import window_of
+from backfold.replay.prices import prices_of
+from backfold.replay.recording import Moment, Recording, text_of
+
+_CACHE_SECONDS = 300
+_CACHE_LEAST = 1024
+
+
+@dataclass
+class Score:
+    requests: int = 0
+    invalid: int = 0
+    oversized: int = 0
+    summary_calls: int = 0
+    waiting_seconds: float = 0
+    tokens_sent: int = 0
+    cost: float = 0
+    user_messages: int = 0
+    user_messages_kept: int = 0
+    older_names: int = 0
+    older_names_in_view: int = 0
+    older_names_recalled: int = 0  # of those that were not in view
+
+
+def total(scores: Iterable[Score]) -> Score:
+    scores = list(scores)
+    return Score(*(sum(getattr(score, field.name) for score in scores) for field in fields(Score)))
+
+
+class Scorer:
+    def __init__(self, recording: Recording) -> None:
+        self.score = Score(user_messages=len(recording.user_messages))
+        self._recording = recording
+        self._prices = prices_of(recording.model)
+        self._reader = Conversation(Policy(), recording.window, window_of, recording.form)
+        self._sent_at = 0.0
+        self._texts: list[str] = []
+        self._entries: list[Entry] = []
+
+    def view(
+        self, moment: Moment, request: Any, now: float, recall: Callable[[str], str] | None = None
+    ) -> int:
+        """Count one request as sent, and return its tokens."""
+        scene = self._reader.read(request)
+        transcript, score = self._reader.transcript, self.score
+        entries, before = list(transcript.entries), self._entries
+        same = next(
+            (
+                i
+                for i, (a, b) in enumerate(zip(entries, before, strict=False))
+                if a is not b and a.message != b.message
+            ),
+            min(len(entries), len(before)),
+        )
+        self._entries, self._texts[same:] = entries, map(text_of, entries[same:])
+        units = scene.layout.size(Rewrite())
+        tokens = scene.gauge.tokens(units)
+        cached = scene.gauge.tokens(max(0, units - sum(transcript.tokens[same:])))
+        if not before or now - self._sent_at > _CACHE_SECONDS or cached < _CACHE_LEAST:
+            cached = 0
+        self._sent_at = now
+        score.requests += 1
+        score.invalid += not is_valid(entries)
+        score.oversized += tokens > self._recording.thresholds.budget
+        score.tokens_sent += tokens
+        score.cost += self._prices.turn(cached, tokens - cached, scene.gauge.tokens(moment.reply_tokens))
+        text = "".join(self._texts) if moment.older_names else ""
+        missing = [name for name in moment.older_names if name not in text]
+        score.older_names += len(moment.older_names)
+        score.older_names_in_view += len(moment.older_names) - len(missing)
+        score.older_names_recalled += (
+            sum(name in recall(name).partition("\n")[2] for name in missing) if recall else 0
+        )
+        return tokens
+
+    def summary(self, prompt_tokens: int, output_tokens: int) -> None:
+        self.score.summary_calls += 1
+        self.score.cost += self._prices.summary(prompt_tokens, output_tokens)
+
+    def finish(self) -> Score:
+        text = "".join(self._texts)
+        self.score.user_messages_kept = sum(said in text for said in self._recording.user_messages)
+        return self.score
+
+
+def is_valid(entries: Sequence[Entry]) -> bool:
+    """The rules that every provider shares: the user speaks first, and calls and results pair up in turn."""
+    messages = [entry.message for entry in entries if entry.message.role != "system"]
+    if not messages or (messages[0].role != "user" and not messages[0].compaction):
+        return False
+    waiting: Counter[str] = Counter()
+    answering = False
+    for message in messages:
+        if answering and message.role == "model" and waiting.total():
+            return False
+        answering = message.role == "user"
+        for part in message.parts:
+            waiting[part.id] += {"call": 1, "result": -1}.get(part.kind, 0)
+            if waiting[part.id] < 0:
+                return False
+        waiting = +waiting
+    return not waiting
