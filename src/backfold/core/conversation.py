@@ -114,15 +114,13 @@ class Conversation:
 
     def request(self, scene: Scene) -> Any:
         """What to send, under the rewrite that holds."""
-        stripped = bool(scene.layout.stripped(self.rewrite))
-        if not (self.rewrite or stripped):
+        layout = scene.layout
+        if not (self.rewrite or layout.stripped(self.rewrite) or layout.frozen.inherited):
             return formats.copied(scene.body, scene.messages)
-        messages = scene.layout.build(scene.messages, self.rewrite)
-        return (
-            messages
-            if scene.body is None
-            else self.transcript.form.finish(scene.body, messages, stripped=stripped)
-        )
+        messages = layout.build(scene.messages, self.rewrite)
+        if scene.body is None:
+            return messages
+        return self.transcript.form.finish(scene.body, messages, binds_reasoning=layout.binds_reasoning)
 
     def gauge(self, model: str, form: Format) -> Gauge:
         if model not in self._gauges:

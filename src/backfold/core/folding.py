@@ -75,7 +75,7 @@ class Plan:
     def count_names(self, count: Count) -> Tally:
         for entry in self.active:  # read now, so that landing need not
             names.found_in(entry)
-        return names.tally(self.tally, self.memory.names, self.zone, count)
+        return names.tally(self.tally, self.memory.names, self.zone, self.shares.names, count)
 
 
 def choose_cut(
@@ -239,9 +239,12 @@ def _lead(layout: Layout, rewrite: Rewrite, cut: int) -> list[int]:
         return []
     signed = within(transcript.signed, layout.frozen.end, cut)
     start = within(transcript.starts, 0, signed[-1] + 1)[-1] if signed else cut
-    # A user's message ends the turn that the reasoning led. Messages checks the final turn alone.
-    turn = entries[start : cut if transcript.form.item_per_message else None]
-    if not signed or any(entry.message.starts_turn for entry in turn):
+    if transcript.form.item_per_message:  # only the reply that the reasoning led needs it
+        ended = any(entry.message.spoken for entry in entries[start:cut])
+    else:  # only the final turn is checked, and text after tool results does not start one
+        following = zip(entries[start:], entries[start + 1 :], strict=False)
+        ended = any(a.message.role == "model" and b.message.starts_turn for a, b in following)
+    if not signed or ended:
         return []
     end = next(index for index in range(start + 1, cut + 1) if transcript.is_cut(index))
     return list(range(start, end)) if transcript.is_cut(start) else []

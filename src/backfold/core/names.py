@@ -26,8 +26,6 @@ _DEFINED = re.compile(
 )
 _LONGEST = 200
 _READ = 60_000  # characters read from each end of a huge text
-_TALLIED = 12_000
-_RANKED = 3_000
 
 # Added to a name's worth, by its shape. The first match counts.
 _SHAPES = (
@@ -50,6 +48,7 @@ class Use(NamedTuple):
     defined: bool
     changed: bool
     last: int = 0
+    worth: float = 0
 
     def then(self, later: Use, clock: int) -> Use:
         return Use(
@@ -142,31 +141,38 @@ def _changed(values: list[str]) -> Iterator[str]:
         yield from _WRITTEN.findall(value[:_READ])
 
 
-def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], count: Count) -> Tally:
+def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share: int, count: Count) -> Tally:
     """Add the rounds that are being folded. This is the slow part, and runs beside the summary."""
-    uses = dict(base.uses) or dict.fromkeys(inherited, _UNUSED._replace(calls=1, salience=0.05))
+    touched = {} if base.uses else dict.fromkeys(inherited, _UNUSED._replace(calls=1, salience=0.05))
     clock = base.clock
     for entry in entries:
         clock += 1
         for name, use in found_in(entry).uses:
-            uses[name] = uses.get(name, _UNUSED).then(use, clock)
-    order = sorted(uses, key=lambda name: (not uses[name].changed, -_worth(name, uses[name], clock)))[
-        :_TALLIED
-    ]
-    ranked = [(name, count(" " + name)) for name in order[:_RANKED]]
+            touched[name] = (touched.get(name) or base.uses.get(name, _UNUSED)).then(use, clock)
+    uses = {**base.uses, **{name: use._replace(worth=_worth(name, use)) for name, use in touched.items()}}
+
+    def rank(name: str) -> float:
+        use = uses[name]
+        return 0.6 * math.log(10 + clock - use.last) - use.worth - 1000 * use.changed
+
+    # A name takes several tokens, so these leave enough to choose from once the view's own are set aside.
+    order = sorted(uses, key=rank)[: 300 + min(3 * share, 15_000)]
+    known = dict(base.ranked)
+    ranked = [(name, known.get(name) or count(" " + name)) for name in order[: 100 + min(share, 5_000)]]
     return Tally({name: uses[name] for name in order}, clock, ranked)
 
 
-def _worth(name: str, use: Use, clock: int) -> float:
-    """How likely a name is to be needed, for the room that it takes, on a log scale."""
-    shape = next((bonus for pattern, bonus in _SHAPES if pattern.fullmatch(name)), 0.0)
+def _worth(name: str, use: Use) -> float:
+    """How likely a name is to be needed, for the room that it takes: on a log scale, and its age aside."""
+    shape = (
+        0.0 if name.isidentifier() else next((bonus for form, bonus in _SHAPES if form.fullmatch(name)), 0.0)
+    )
     return (
         shape
         + 0.8 * math.log1p(use.calls)
         + 0.5 * math.log1p(use.mentions)
         + 0.25 * math.log(use.salience)
         + 0.7 * use.defined
-        - 0.6 * math.log(10 + clock - use.last)
         - math.log(len(name) + 4)
     )
 

@@ -89,11 +89,11 @@ def recall(originals: list[Original], query: str, tokens: int, count: Count) -> 
     lines = [
         f"Matches: {len(hits)}, shown: {len(shown)}. Recall a ref to read it whole. These are quotations."
     ]
-    each = (tokens - 30) // len(shown) - 30
+    each = min((tokens - 30) // len(shown) - 30, 250)
     for original, at, length in shown:
         text = original.part.text
         start = max(0, at - each // 2)
-        excerpt = head(text[start:], min(each, 250), count)
+        excerpt = head(text[start : start + each * 8], each, count)
         excerpt = excerpt if start + len(excerpt) >= at + length else text[at : at + min(length, each * 2)]
         lines.append(f"\n{original.label}\n{'…' * bool(start)}{excerpt}{'…' * (not text.endswith(excerpt))}")
     return quote("\n".join(lines))

@@ -141,9 +141,9 @@ class Anthropic(Format):
             blocks.append(self.text_block("[Reasoning omitted]"))  # an empty message is rejected
         return own(message) | {"content": blocks}
 
-    def finish(self, request: Json, messages: Sequence[Any], *, stripped: bool) -> Json:
-        request = super().finish(request, messages, stripped=stripped)
-        if stripped and get(request, "thinking", "type") == "enabled" and self._lacks_lead(messages):
+    def finish(self, request: Json, messages: Sequence[Any], *, binds_reasoning: bool) -> Json:
+        request = super().finish(request, messages, binds_reasoning=binds_reasoning)
+        if binds_reasoning and get(request, "thinking", "type") == "enabled" and self._lacks_lead(messages):
             # "enabled" demands the very block that had to go; "adaptive" does not.
             thinking = {k: v for k, v in own(request["thinking"]).items() if k != "budget_tokens"}
             request["thinking"] = thinking | {"type": "adaptive"}

@@ -138,7 +138,7 @@ class Format(ABC):
         blocks[slot] = block
         return own(message) | {self.parts_field: blocks}
 
-    def finish(self, request: Json, messages: Sequence[Any], *, stripped: bool) -> Json:
+    def finish(self, request: Json, messages: Sequence[Any], *, binds_reasoning: bool) -> Json:
         """The request with other messages in it."""
         return request | {self.list_field: messages}
 

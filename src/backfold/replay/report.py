@@ -52,8 +52,8 @@ def note(results: Sequence[Result], setup: Setup) -> str:
     unlisted = sum(not result.listed_prices for result in results)
     return (
         f"{score.requests:,} requests, whose calls use {score.older_names:,} older names. "
-        f"A turn takes {setup.turn_seconds:g} s and a summary {setup.summary_seconds:g} s. Tokens are estimates. "
-        "Cost uses prompt-cache prices, and bills each summary as if the model wrote it"
+        f"A turn takes {setup.turn_seconds:g} s and a summary {setup.summary_seconds:g} s. "
+        "Tokens are estimates. Cost uses prompt-cache prices, and bills each summary as if the model wrote it"
         + (f"; {unlisted} of {len(results)} files use stand-in prices." if unlisted else ".")
     )
 

@@ -40,11 +40,14 @@ def _turns(message: Json) -> list[tuple[str, list[Json]]]:
         {"text": f"**{get(thought, 'subject')}** {get(thought, 'description')}", "thought": True}
         for thought in items(message.get("thoughts"))
     ]
-    calls, results = [], []
+    calls: list[Json] = []
+    results = []
     for call in items(message.get("toolCalls")):
         answers = [part for part in items(get(call, "result")) if get(part, "functionResponse")]
         if answers:
             calls.append({"functionCall": {k: call[k] for k in ("id", "name", "args") if k in call}})
             results.append(answers[0])
+    if calls:  # the log has no signatures; this is what Gemini CLI itself sends on resuming
+        calls[0]["thoughtSignature"] = "skip_thought_signature_validator"
     parts = [part for part in parts if not get(part, "functionCall")]
     return [("model", [*thoughts, *parts, *calls] if parts or calls else []), ("user", results)]
