@@ -1,0 +1,159 @@
+"""The commands that work on files."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support.conversations import Agent
+from support.provider import Provider, Raw
+from support.validator import validate
+from support.views import grown
+
+from backfold.cli import main
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "conversation.json"
+
+
+def run(*arguments, input=None):
+    return CliRunner().invoke(main, list(map(str, arguments)), input=input, catch_exceptions=False)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(value, name="request.json"):
+        (tmp_path / name).write_bytes(value if isinstance(value, bytes) else json.dumps(value).encode())
+        return tmp_path / name
+
+    return save
+
+
+def test_compress_prints_a_valid_smaller_request(format, saved):
+    file = saved(Agent(format, 1).run(30).request())
+    result = run("compress", file, "--window", "48k")
+    validate(format, json.loads(result.stdout))
+    assert len(json.dumps(json.loads(result.stdout))) < 0.7 * file.stat().st_size
+    assert (result.exit_code, result.stderr.count("\n")) == (0, 2)
+    assert "Compressed the conversation" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda messages: json.dumps(messages).encode("utf-8-sig"),
+        lambda messages: json.dumps(messages, indent=4).replace("\n", "\r\n").encode("utf-16"),
+        lambda messages: "\n\n".join(map(json.dumps, messages)).encode(),
+    ],
+)
+def test_files_as_people_save_them(spell):
+    messages = grown("openai", 3_000).messages
+    clean = run("compress", "-", "--window", 8000, input=json.dumps(messages))
+    assert run("compress", "-", "--window", 8000, input=spell(messages)).stdout == clean.stdout != ""
+
+
+def test_a_broken_character_comes_out_as_it_went_in():
+    messages = [{"role": "user", "content": "half an emoji: \ud83d"}]
+    result = run("compress", "-", "--window", 8000, "--lang", "zh", input=json.dumps(messages))
+    assert (json.loads(result.stdout), result.exit_code) == (messages, 0)
+    assert "无需压缩" in result.stderr
+
+
+def test_the_input_is_never_the_output(saved):
+    file = saved(EXAMPLE.read_bytes())
+    file.with_name("link.json").symlink_to(file)
+    assert run("compress", file, "-o", file.with_name("link.json")).exit_code == 1
+    assert run("compress", file, "-o", file.with_name("new.json")).stdout == ""
+    assert file.read_bytes() == EXAMPLE.read_bytes()
+    validate("openai", json.loads(file.with_name("new.json").read_bytes()))
+
+
+def test_a_model_summary_and_its_failure(tmp_path):
+    with Provider(reply="<summary>Half the modules are done.</summary>") as provider:
+        options = [
+            "--summarizer",
+            "openai:m",
+            "--summarizer-url",
+            f"{provider.url}/v1",
+            "--focus",
+            "rounding",
+        ]
+        assert "Half the modules" in run("compress", EXAMPLE, *options).stdout
+        assert "rounding" in provider.calls[0].body["messages"][0]["content"]
+        provider.reply = Raw(401, {"error": {"message": "No such key"}})
+        result = run("compress", EXAMPLE, *options, "-o", tmp_path / "out.json")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "No such key" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["compress", "inspect", "replay"])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (None, "No such file"),
+        (b" \n", "the file is empty"),
+        (b'{"messages": [\n{"role": }]}', "line 2, column 10: not valid JSON"),
+        (b'{"messages": [{"role": "user", "content": "a"}, {"ro', "line 1, column 50: not valid JSON"),
+        (b'["caf\xe9", 1]', "line 1: not UTF-8"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"42", "found int"),
+        (
+            b'{"model": "gpt-4o", "messages": [{"role": "user", "content": 5}]}',
+            "messages[0].content: expected",
+        ),
+        (b'{"model": "mine", "messages": []}', "'mine' is unknown: pass --window"),
+    ],
+    ids=range(9),
+)
+def test_malformed_input_gets_one_line(command, data, cause, saved, tmp_path):
+    result = run(command, saved(data) if data else tmp_path / "request.json")
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "request.json: " in result.stderr
+    assert cause in result.stderr
+
+
+def test_inspect(format, saved):
+    agent = Agent(format, plain=True).run(20, calls=[("[red]odd\x1b[2J", {})])
+    file = saved(agent.request())
+    facts = json.loads(run("inspect", file, "--window", 8000, "--json").stdout)
+    assert sum(zone["tokens"] for zone in facts["zones"].values()) == facts["tokens"]
+    assert sum(facts["by_kind"].values()) == facts["tokens"]
+    assert sum(zone["rounds"] for zone in facts["zones"].values()) == 20
+    picture = run("inspect", file, "--window", 8000).stdout
+    assert re.search("█+▒+▓+", picture)
+    assert "[red]odd" in picture
+    assert "\x1b" not in picture
+
+
+def test_replay_compares_four_strategies(saved):
+    agent = Agent("anthropic", plain=True).step(say="Never touch prod.")
+    agent.step(calls=[("read", {"path": "lib/early_file.py"})]).run(70)
+    file = saved(agent.step(calls=[("read", {"path": "lib/early_file.py"})]).request())
+    options = ["--window", 12_000, "--summarizer", "blank", "--summary-seconds", 20, "--json"]
+    total = json.loads(run("replay", file, *options).stdout)["total"]
+    ours, blocking, whole = total["backfold"], total["blocking-only"], total["no compression"]
+    assert (ours["requests"], ours["invalid"], ours["oversized"], ours["waiting_seconds"]) == (74, 0, 0, 0)
+    assert blocking["waiting_seconds"] == 20 * blocking["summary_calls"] > 0
+    assert whole["oversized"] > 20
+    assert ours["tokens_sent"] < whole["tokens_sent"] / 2
+    assert ours["older_names_in_view"] + ours["older_names_recalled"] == whole["older_names_in_view"] > 0
+    assert ours["user_messages_kept"] == 2
+    slow = json.loads(run("replay", file, "--window", 12_000, "--summary-seconds", 110, "--json").stdout)
+    assert slow["total"]["backfold"]["waiting_seconds"] > 0
+
+
+def test_replay_notices_an_invalid_request_and_goes_on_after_a_bad_file(saved):
+    agent = Agent("openai", plain=True).run(3)
+    del agent.messages[-3]
+    result = run("replay", saved(b"{", "bad.json"), saved(agent.request()), "--json")
+    assert (result.exit_code, json.loads(result.stdout)["total"]["backfold"]["invalid"]) == (1, 1)
+
+
+def test_the_replay_page_is_self_contained_and_text_stays_text(saved, tmp_path):
+    agent = Agent("openai", plain=True).step(say="</pre><script>alert(1)</script>").run(30)
+    result = run("replay", saved(agent.request()), "--window", 8000, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "older names in view" in result.stdout
+    assert "&lt;script&gt;alert(1)" in page
+    assert not re.search(r"<script|src=|href=\"http", page)
+    assert page.count('<a href="#fold') == page.count("<details>") > 0

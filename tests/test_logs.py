@@ -1,0 +1,110 @@
+"""The logs of coding agents."""
+
+import json
+
+import pytest
+from support.validator import messages_of, validate
+from support.views import text_of
+
+from backfold import InvalidRequestError
+from backfold.replay.files import load
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+
+
+def claude(uuid, parent, role, content, reply=None, **more):
+    message = {"role": role, "content": content} | (
+        {"id": reply, "model": "claude-sonnet-4-5"} if reply else {}
+    )
+    return {"type": role, "uuid": uuid, "parentUuid": parent, "message": message, **more}
+
+
+def use(id):
+    return [{"type": "tool_use", "id": id, "name": "Read", "input": {}}]
+
+
+def result(id):
+    return [{"type": "tool_result", "tool_use_id": id, "content": f"output {id}"}]
+
+
+CLAUDE = [
+    {"type": "file-history-snapshot"},
+    claude("1", None, "user", "first"),
+    claude("2", "1", "assistant", use("a"), "m1"),
+    claude("3", "2", "user", result("a")),
+    claude("4", "2", "assistant", use("b") + use("unanswered"), "m1"),
+    claude("5", "4", "user", result("b")),
+    claude("s", None, "user", "a subagent's", isSidechain=True),
+    claude("6", "5", "assistant", "done", "m2"),
+    claude("7", "6", "user", "rewound"),
+    claude("8", "7", "assistant", "rewound too", "m3"),
+    claude("c", None, "user", "its own summary", isCompactSummary=True),
+    claude("9", "6", "user", "second"),
+    claude("10", "9", "assistant", "最后的回复", "m4"),
+]
+CODEX = [
+    {"type": "session_meta", "payload": {"base_instructions": {"text": "Be brief."}}},
+    {"type": "turn_context", "payload": {"model": "gpt-5"}},
+    *(
+        {"type": "response_item", "payload": item}
+        for item in [
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "first"}]},
+            {"type": "function_call", "call_id": "a", "name": "read", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "output a"},
+            {"type": "reasoning", "summary": [], "encrypted_content": "x"},
+            {"type": "function_call", "call_id": "unanswered", "name": "read", "arguments": "{}"},
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "second"}]},
+            {
+                "type": "message",
+                "role": "assistant",
+                "content": [{"type": "output_text", "text": "最后的回复"}],
+            },
+        ]
+    ),
+]
+ANSWERED = {
+    "id": "a",
+    "name": "read",
+    "args": {},
+    "result": [{"functionResponse": {"id": "a", "name": "read", "response": {"output": "output a"}}}],
+}
+HEADER = {"sessionId": "s", "projectHash": "p"}
+GEMINI = [
+    {"id": "1", "type": "user", "content": "first"},
+    {
+        "id": "2",
+        "type": "gemini",
+        "content": "",
+        "model": "gemini-3-pro",
+        "toolCalls": [ANSWERED, {"id": "unanswered"}],
+    },
+    {"id": "3", "type": "gemini", "content": "done"},
+    {"id": "4", "type": "user", "content": [{"text": "second"}]},
+    {"id": "5", "type": "gemini", "content": "最后的回复"},
+]
+LOGS = [
+    ("anthropic", lines(CLAUDE), 5),
+    ("responses", lines(CODEX), 4),
+    ("gemini", lines([HEADER, *GEMINI]), 5),
+    ("gemini", json.dumps(HEADER | {"messages": GEMINI}, indent=2, ensure_ascii=False).encode(), 5),
+]
+
+
+@pytest.mark.parametrize(("format", "data", "length"), LOGS, ids=range(4))
+def test_a_log_gives_its_last_request_even_when_cut_off(format, data, length):
+    warnings = []
+    request = load(data, warnings.append)
+    validate(format, request)
+    text = text_of(request)
+    assert (len(messages_of(request)), warnings) == (length, [])
+    assert all(word in text for word in ("first", "output a", "second"))
+    assert not any(word in text for word in ("unanswered", "rewound", "subagent", "own summary", "最后"))
+    assert load(data[: data.index("后".encode()) + 1], warnings.append) == request
+    assert "cut off" in warnings[0]
+
+
+def test_damage_in_the_middle_of_a_log_is_an_error():
+    with pytest.raises(InvalidRequestError, match="line 4"):
+        load(lines(CLAUDE[:3]) + b"{oops\n" + lines(CLAUDE[3:]), print)
