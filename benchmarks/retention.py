@@ -1,0 +1,68 @@
+"""What backfold and its peers keep in view, on the same transcripts, summarizer, clock and scorer.
+
+    pip install . -r benchmarks/requirements.txt
+    python benchmarks/retention.py TRANSCRIPT... [--window 32000 64000]
+
+No model is called: the summaries name nothing, so the table shows what survives by code alone.
+"""
+
+import argparse
+from functools import partial
+
+import peer_langchain
+import peer_pydantic
+from common import SETUP, as_chat, print_table
+
+from backfold.formats import OPENAI
+from backfold.replay.recording import Recording
+from backfold.replay.score import total
+from backfold.replay.simulation import simulate
+
+
+def backfold(strategy, recording):
+    return simulate(recording, strategy, SETUP).score
+
+
+OURS = {
+    "backfold": partial(backfold, "backfold"),
+    "backfold, blocking-only": partial(backfold, "blocking-only"),
+}
+PEERS = {
+    "LangChain, default": partial(peer_langchain.replay, peer_langchain.default),
+    "LangChain, tuned": partial(peer_langchain.replay, peer_langchain.tuned),
+    "pydantic-ai-harness, background": partial(peer_pydantic.replay, peer_pydantic.background),
+    "pydantic-ai-harness, tiered": partial(peer_pydantic.replay, peer_pydantic.tiered),
+}
+COLUMNS = ["invalid", "oversized", "waiting", "cost", "user messages kept", "older names in view"]
+
+
+def row(system, replay, recordings):
+    score = total(map(replay, recordings))
+    names, in_view = score.older_names, score.older_names_in_view
+    return [
+        system,
+        score.invalid,
+        score.oversized,
+        f"{score.waiting_seconds:,.0f} s",
+        f"${score.cost:,.2f}",
+        f"{score.user_messages_kept} of {score.user_messages}",
+        f"{in_view * 1000 // names / 10:.1f}%" if names else "-",  # never rounded up to 100
+        # A peer can be given a search tool apart from its compaction, so a zero would be unfair.
+        f"{score.older_names_recalled} of {names - in_view}" if system in OURS else "not measured",
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", nargs="+", metavar="TRANSCRIPT")
+    parser.add_argument("--window", type=int, nargs="+", action="extend", metavar="N")
+    arguments = parser.parse_args()
+    requests = list(map(as_chat, arguments.files))
+    for window in arguments.window or (32_000, 64_000):
+        recordings = [Recording(request, window, OPENAI) for request in requests]
+        recordings = [recording for recording in recordings if recording.moments]
+        moments = [moment for recording in recordings for moment in recording.moments]
+        names = sum(len(moment.older_names) for moment in moments)
+        print(f"Window {window:,}: {len(moments):,} requests, whose calls use {names:,} older names.\n")
+        rows = [row(system, replay, recordings) for system, replay in (OURS | PEERS).items()]
+        print_table(["system", *COLUMNS, "the rest by recall"], rows)
