@@ -3,6 +3,7 @@
 from backfold.core.events import Event, View
 from backfold.core.policy import Policy
 from backfold.errors import BackfoldError, CompressionError, ContextOverflowError, InvalidRequestError
+from backfold.relay.transport import async_http_client, http_client
 from backfold.session.session import Session
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryRequest
@@ -20,4 +21,6 @@ __all__ = [
     "Session",
     "SummaryRequest",
     "View",
+    "async_http_client",
+    "http_client",
 ]

@@ -22,6 +22,10 @@ class InvalidRequestError(BackfoldError, ValueError):
     """The request cannot be read. The message names the place and the cause."""
 
 
+class NestingError(InvalidRequestError):
+    """Too deep to read. The relay refuses it, where it forwards any other unreadable request."""
+
+
 class UnknownWindowError(InvalidRequestError):
     """Each shell adds its own way of giving the window to `cause`."""
 

@@ -10,6 +10,8 @@ from backfold import __version__
 from backfold.cli.compress import compress
 from backfold.cli.inspect import inspect
 from backfold.cli.replay import replay
+from backfold.cli.run import run
+from backfold.cli.serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -19,6 +21,5 @@ def main() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # each command prints its own events
 
 
-main.add_command(compress)
-main.add_command(inspect)
-main.add_command(replay)
+for command in (compress, inspect, replay, run, serve):
+    main.add_command(command)

@@ -6,7 +6,6 @@ import click
 
 from backfold import CompressionError, Event, ModelSummarizer, Session
 from backfold.cli import shared
-from backfold.errors import SettingError
 
 
 @click.command()
@@ -40,10 +39,8 @@ def compress(
     shared.refuse_overwriting(output, file)
     if summarizer_url and summarizer == "digest":
         raise click.UsageError("--summarizer-url needs --summarizer FORMAT:MODEL")
-    try:
+    with shared.blaming(None):
         model = None if summarizer == "digest" else ModelSummarizer(summarizer, base_url=summarizer_url)
-    except SettingError as error:
-        raise click.ClickException(str(error)) from None
 
     def tell(event: Event) -> None:
         click.echo(event.message(lang), err=True)

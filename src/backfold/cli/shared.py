@@ -29,7 +29,7 @@ class Tokens(click.ParamType[int]):
         return int(found[1]) * {"": 1, "k": 1000, "m": 1_000_000}[found[2]]
 
 
-def _locale() -> str:
+def locale() -> str:
     names = ("LC_ALL", "LC_MESSAGES", "LANG")
     return "zh" if next(filter(None, map(os.environ.get, names)), "").startswith("zh") else "en"
 
@@ -40,22 +40,23 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 lang_option = click.option(
     "--lang",
     type=click.Choice(LANGUAGES),
-    default=_locale,
+    default=locale,
     help="Language of messages. Default: the locale's.",
 )
 
 
 @contextmanager
-def blaming(file: str) -> Iterator[None]:
-    """Turns a problem with a file into one line that names it."""
+def blaming(file: str | None) -> Iterator[None]:
+    """Turns a problem into one line, which names the file that has it."""
+    place = f"{shown(file)}: " if file else ""
     try:
         yield
     except UnknownWindowError as error:
-        raise click.ClickException(f"{shown(file)}: {one_line(error.cause)}: pass --window") from None
+        raise click.ClickException(f"{place}{one_line(error.cause)}: pass --window") from None
     except BackfoldError as error:
-        raise click.ClickException(f"{shown(file)}: {one_line(str(error), 600)}") from None
+        raise click.ClickException(place + one_line(str(error), 600)) from None
     except OSError as error:
-        raise click.ClickException(f"{shown(file)}: {error.strerror}") from None
+        raise click.ClickException(f"{place}{error.strerror}") from None
 
 
 def shown(file: str) -> str:

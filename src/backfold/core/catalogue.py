@@ -60,6 +60,17 @@ CATALOGUE = MappingProxyType(
             "Nothing to compress: a summary would not make these {before} tokens fewer.",
             "无需压缩：摘要无法进一步缩短这 {before} tokens。",
         ),
+        "shadow": ("[shadow: nothing was changed]", "[影子模式：未做任何更改]"),
+        "run.summary": (
+            "requests: {requests}, compressed: {compressed}, degraded: {degraded}, failed: {failed}. "
+            "Prompts came to about {sent_tokens} tokens, and {original_tokens} without compression.",
+            "请求 {requests} 次，压缩 {compressed} 次，降级 {degraded} 次，失败 {failed} 次。"
+            "提示共约 {sent_tokens} tokens，未压缩时为 {original_tokens}。",
+        ),
+        "run.unused": (
+            "no conversation came through the proxy. The program's own settings may name another base URL.",
+            "没有对话经过代理。该程序自身的配置可能指定了其他基础 URL。",
+        ),
         "other": ("Compression event: {kind}.", "压缩事件：{kind}。"),
         "about": ("about {}", "约 {}"),
         "cause.timeout": ("the summary took too long", "生成摘要超时"),

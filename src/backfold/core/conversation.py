@@ -15,8 +15,8 @@ from backfold.core.policy import Policy
 from backfold.core.recall import TOOL_NAME, Archive
 from backfold.core.rewrite import Edit, Fold, Layout, Place, Rewrite
 from backfold.core.text import Count
-from backfold.core.transcript import Transcript, within
-from backfold.errors import InvalidRequestError, SettingError, UnknownWindowError
+from backfold.core.transcript import Transcript, nesting, within
+from backfold.errors import SettingError, UnknownWindowError
 from backfold.formats.base import Format, offers
 from backfold.formats.message import Envelope
 from backfold.formats.models import Window
@@ -61,7 +61,7 @@ class Conversation:
         self.pins: list[str] = []
         self.envelope_tokens = (0, 0)
         self._room = window  # as of the latest request
-        self._lookup = lookup
+        self.lookup = lookup
         self._given = form
         self._evident: Format | None = None
         # Every fold and edit is kept, so that a rewind or a fork finds the ones that still stand.
@@ -84,6 +84,12 @@ class Conversation:
         if self._room and tokens > self._room * _PINS:
             raise SettingError(f"the pins would take {tokens} tokens, and may take {int(self._room * _PINS)}")
         self.pins = pins
+
+    def copy_from(self, other: Conversation) -> None:
+        self.transcript, self.rewrite = other.transcript.copy(), other.rewrite
+        self.archive, self.pins = other.archive.copy(), list(other.pins)
+        self._folds, self._edits = dict(other._folds), dict(other._edits)
+        self._gauges = {model: replace(gauge) for model, gauge in other._gauges.items()}
 
     def held_by_server(self, request: Any) -> bool:
         body, _ = formats.unpack(request, self._given)
@@ -184,18 +190,16 @@ class Conversation:
 
     def _count_envelope(self, envelope: Envelope, form: Format) -> None:
         seen = [form.name, envelope.model, envelope.system, envelope.tools]
-        try:
+        with nesting("tools"):
             if self._envelope != seen:
                 self.envelope_tokens = envelope_tokens(envelope, form, self.count)
                 self._has_recall = offers(envelope.tools, TOOL_NAME)
                 self._envelope = snapshot(seen)
-        except RecursionError:
-            raise InvalidRequestError("the tools are nested too deeply, or contain themselves") from None
 
     def _budget(self, envelope: Envelope, form: Format, gauge: Gauge) -> int:
         model = envelope.model
-        if self.window is None and model and model not in self._windows:
-            self._windows[model] = self._lookup(model)
+        if self.window is None and not self._windows.get(model):
+            self._windows[model] = self.lookup(model)
         listed = Window(self.window, self.window) if self.window else self._windows.get(model)
         if listed is None and not (gauge.window or gauge.input_limit):
             cause = f"the window of model {model!r} is unknown" if model else "the request names no model"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from backfold.core.text import Count
 from backfold.formats.base import Format
 from backfold.formats.message import Envelope, Message
-from backfold.formats.plain import dumps, plain
+from backfold.formats.plain import plain
 
 
 def _class(byte: int) -> str:
@@ -73,5 +73,5 @@ def envelope_tokens(envelope: Envelope, form: Format, count: Count) -> tuple[int
     system = form.framing[0] + sum(map(count, form.system_texts(plain(envelope.system))))
     if not envelope.tools:
         return system, 0
-    tools = round(count(dumps(plain(envelope.tools))) * form.schema_rate)
+    tools = count(form.tools_text(plain(envelope.tools)))
     return system, tools + form.tools_framing(envelope.model)

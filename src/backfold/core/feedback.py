@@ -22,10 +22,16 @@ class Sent:
     gauge: Gauge
     output_limit: int
     key: bytes = field(init=False)
+    original_tokens: int = field(init=False)
+    rewritten: bool = field(init=False)
     answered: bool = False
 
     def __post_init__(self) -> None:
         self.key = self.layout.transcript.keys[-1]
+        self.rewritten = bool(self.rewrite or self.layout.stripped(self.rewrite))
+        self.original_tokens = self.gauge.tokens(
+            self.layout.size(Rewrite()) if self.rewritten else self.units
+        )
 
     def has_old_media(self) -> bool:
         return self._is_current() and bool(remove_media(self.layout, self.rewrite))
@@ -77,12 +83,15 @@ class Feedback:
                 return
             nearer = tokens**2 > before.gauge.tokens(before.units) * view.gauge.tokens(view.units)
             view = before if nearer and not before.answered else view
+        self.measured(view, tokens)
+
+    def measured(self, view: Sent, tokens: int) -> None:
         view.gauge.observe(view.units, tokens)
         view.answered, self._usage, self._rejections = True, tokens, 0
 
-    def rejected(self, rejection: Rejection) -> bool:
+    def rejected(self, rejection: Rejection, view: Sent | None = None) -> bool:
         """Whether another view may help."""
-        view = self._last
+        view = view or self._last
         if view is None:
             self._unplaced = rejection if rejection.kind == "overflow" and not self._blind else None
             return self._unplaced is not None

@@ -41,6 +41,7 @@ class Written:
 class Job:
     plan: folding.Plan
     reason: str
+    owner: object  # the ladder that started it; its copies may use the outcome, but not cancel it
     outcome: Written | Failure | None = None
 
 
@@ -53,11 +54,12 @@ class Turn:
     awaited: Job | None = None
     expired: bool = False  # set by the driver when the caller has waited long enough
     jobs: int = 0
+    sent: Sent | None = None  # what the provider's answer will be about
     satisfied: bool = False  # a manual turn got its fold
 
 
 class Ladder:
-    def __init__(self, conversation: Conversation, summarizer: str) -> None:
+    def __init__(self, conversation: Conversation, summarizer: str = "digest") -> None:
         self.conversation = conversation
         self.policy = conversation.policy
         self.summarizer = summarizer
@@ -101,8 +103,14 @@ class Ladder:
                 self.breaker.fail(now)
 
     def cancel(self) -> None:
-        if self.job:
-            self.job.outcome, self.job = Failure("cancelled"), None
+        if self.job and self.job.owner is self and self.job.outcome is None:
+            self.job.outcome = Failure("cancelled")
+        self.job = None
+
+    def copy_from(self, other: Ladder) -> None:
+        self.breaker = replace(other.breaker, policy=self.policy)
+        self.active_at, self.feedback.remedy = other.active_at, other.feedback.remedy
+        self.job = other.job if other.job and not isinstance(other.job.outcome, Failure) else None
 
     # Summaries
 
@@ -139,7 +147,7 @@ class Ladder:
         if paused:
             return Failure(self.breaker.reason)
         self.cancel()
-        self.job = Job(plan, reason)
+        self.job = Job(plan, reason, self)
         turn.jobs += 1
         self._tell(turn, scene, "started", Failure(reason))
         return self.job
@@ -152,6 +160,8 @@ class Ladder:
         self.job = None
         if isinstance(job.outcome, Written) and not self._land(turn, scene, job, job.outcome):
             job.outcome = Failure("not_smaller")
+            self.breaker.fail(now)
+        elif job.owner is not self and isinstance(job.outcome, Failure) and job.outcome.reason != "cancelled":
             self.breaker.fail(now)
         if isinstance(job.outcome, Failure) and job is not turn.awaited:
             self._tell(turn, scene, "failed", job.outcome)
@@ -284,7 +294,8 @@ class Ladder:
     def _view(self, turn: Turn, scene: Scene) -> View:
         layout, rewrite, size = scene.layout, self.conversation.rewrite, self._size(scene)
         request = self.conversation.request(scene)
-        self.feedback.sent(Sent(layout, rewrite, size, scene.gauge, scene.envelope.output_limit))
+        turn.sent = Sent(layout, rewrite, size, scene.gauge, scene.envelope.output_limit)
+        self.feedback.sent(turn.sent)
         estimated = self.conversation.estimated
         return View(
             request=request, tokens=scene.gauge.tokens(size), events=list(turn.events), estimated=estimated

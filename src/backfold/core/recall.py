@@ -68,6 +68,11 @@ class Archive:
                 return replace(part, text=original.part.text)
         return part
 
+    def copy(self) -> Archive:
+        twin = Archive()
+        twin._originals = dict(self._originals)
+        return twin
+
     def originals(self) -> list[Original]:
         return list(self._originals.values())
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
 from backfold.core.counting import message_tokens
 from backfold.core.text import Count
-from backfold.errors import InvalidRequestError
+from backfold.errors import NestingError
 from backfold.formats.base import Format
 from backfold.formats.message import Message
 from backfold.formats.plain import plain, snapshot
@@ -54,13 +57,23 @@ class Transcript:
 
     def changed(self, messages: list[Any]) -> list[int]:
         """The indexes of the messages that are new, or differ in any way from last time."""
-        known = min(len(messages), len(self._copies))
-        found = []
-        for start in range(0, known, _BATCH):
-            end = min(start + _BATCH, known)
-            if self._copies[start:end] != messages[start:end]:
-                found += [index for index in range(start, end) if self._copies[index] != messages[index]]
-        return [*found, *range(known, len(messages))]
+        return [*self._differing(messages), *range(len(self._copies), len(messages))]
+
+    def common(self, messages: list[Any], entry_at: Callable[[int], Entry]) -> int:
+        """How many leading messages mean the same as ours. It stops at the first that does not."""
+        edited = (
+            index for index in self._differing(messages) if not _same(self.entries[index], entry_at(index))
+        )
+        return next(edited, min(len(self), len(messages)))
+
+    def copy(self) -> Transcript:
+        """Entries are shared: an update replaces them, and never changes what they mean."""
+        twin = copy(self)
+        vars(twin).update(
+            {name: list(value) for name, value in vars(self).items() if isinstance(value, list)}
+        )
+        twin._calls = {call: list(places) for call, places in self._calls.items()}
+        return twin
 
     def update(self, messages: list[Any], changed: list[int], model: str) -> int:
         """Take in a request's messages. Returns how many at the start still mean what they meant."""
@@ -88,30 +101,36 @@ class Transcript:
             self.model = model
             for index, entry in enumerate(self.entries):
                 if any(part.media for part in entry.message.parts):
-                    self.tokens[index] = message_tokens(entry.message, self.form, model, self.count)
+                    message = replace(entry.message, parts=list(map(copy, entry.message.parts)))
+                    self.entries[index] = replace(entry, message=message)
+                    self.tokens[index] = message_tokens(message, self.form, model, self.count)
         common = min(len(self), length)
         for index, _, entry, _ in fresh:
             if index < common and not _same(self.entries[index], entry):
                 common = index
         self._unindex(common)
         del self.entries[length:], self.tokens[length:], self._copies[length:]
-        for index, copy, entry, tokens in fresh:
+        for index, private, entry, tokens in fresh:
             if index < common:
                 self._replace(index, entry)
             self.entries[index : index + 1] = [entry]
             self.tokens[index : index + 1] = [tokens]
-            self._copies[index : index + 1] = [copy]
+            self._copies[index : index + 1] = [private]
         for index in range(common, length):
             self._index(index)
         return common
 
+    def _differing(self, messages: list[Any]) -> Iterator[int]:
+        known = min(len(messages), len(self._copies))
+        for start in range(0, known, _BATCH):
+            end = min(start + _BATCH, known)
+            if self._copies[start:end] != messages[start:end]:
+                yield from (index for index in range(start, end) if self._copies[index] != messages[index])
+
     def _read(self, message: Any, index: int, model: str) -> tuple[Any, Entry, int]:
-        place = f"{self.form.list_field}[{index}]"
-        try:
-            copy, read = snapshot(message), self.form.read(plain(message), place)
-        except RecursionError:
-            raise InvalidRequestError(f"{place}: nested too deeply, or contains itself") from None
-        return copy, Entry(read, _key(read)), message_tokens(read, self.form, model, self.count)
+        entry = read_entry(self.form, message, index)
+        with nesting(f"{self.form.list_field}[{index}]"):
+            return snapshot(message), entry, message_tokens(entry.message, self.form, model, self.count)
 
     def _replace(self, index: int, entry: Entry) -> None:
         """The same message in another form: only its cache marker and its reasoning can have changed."""
@@ -162,6 +181,20 @@ class Transcript:
         for indexes in (self.starts, self.compactions, self.signed, self.marked):
             del indexes[bisect_left(indexes, start) :]
         self._late = [pair for pair in self._late if pair[1] < start]
+
+
+def read_entry(form: Format, message: Any, index: int) -> Entry:
+    with nesting(place := f"{form.list_field}[{index}]"):
+        read = form.read(plain(message), place)
+    return Entry(read, _key(read))
+
+
+@contextmanager
+def nesting(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise NestingError(f"{place}: nested too deeply, or contains itself") from None
 
 
 def within(indexes: list[int], start: int, end: int) -> list[int]:

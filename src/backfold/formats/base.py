@@ -25,7 +25,6 @@ class Format(ABC):
     roles: ClassVar[Mapping[str, Role]]
     # Tokens of framing around a request, a message, and a call or a result.
     framing: ClassVar[tuple[int, int, int]] = (3, 4, 4)
-    schema_rate: ClassVar[float] = 1.0  # tokens of a tool definition, per token of its JSON
     output_shares_window: ClassVar[bool] = True
     item_per_message: ClassVar[bool] = False  # one model turn spans several messages
 
@@ -47,6 +46,10 @@ class Format(ABC):
     @abstractmethod
     def prompt_tokens(self, response: Json) -> int | None:
         """The prompt's size, from a response or its usage: 0 if unusable, None if not of this format."""
+
+    def tools_text(self, tools: Any) -> str:
+        """Tool definitions, about as the model reads them."""
+        return dumps(tools)
 
     def tools_framing(self, model: str) -> int:
         """Tokens that the provider adds when a request has tools."""

@@ -21,6 +21,8 @@ class Window:
 
 
 def window_of(model: str) -> Window | None:
+    if not model:
+        return None
     size = next((info.context_window for info in entries(model) if info.context_window), None)
     if size is None and re.search(r"gemini-[\d.]+-(pro|flash)(?!.*(image|tts|audio|live))", model):
         size = _GEMINI_WINDOW  # the table has prices for these, but no window

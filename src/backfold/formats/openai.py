@@ -79,7 +79,10 @@ class OpenAI(Format):
         return media_tokens(media, model)
 
     def tools_framing(self, model: str) -> int:
-        return 80 if model.startswith("gpt-5") else 0
+        return 80 if model.startswith("gpt-5") else 15
+
+    def tools_text(self, tools: Any) -> str:
+        return tools_text(tools)
 
     def prompt_tokens(self, response: Json) -> int | None:
         return positive(get(response.get("usage") or response, "prompt_tokens")) or None
@@ -125,6 +128,12 @@ class OpenAI(Format):
 def model_of(request: Json) -> str:
     model = request.get("model")
     return model if isinstance(model, str) else ""
+
+
+def tools_text(tools: Any) -> str:
+    """OpenAI shows schemas as type declarations, which have the names and texts but few of the keys."""
+    keys = "type|function|name|description|parameters|properties|required|additionalProperties|strict"
+    return re.sub(rf'"(?:{keys})": |["{{}}]', "", dumps(tools))
 
 
 def file_part(file: Any) -> Part:

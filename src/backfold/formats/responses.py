@@ -7,7 +7,7 @@ from typing import Any
 from backfold.formats import media
 from backfold.formats.base import Format, marker_of, own, sealed_tokens, text_keeping_marker, unknown
 from backfold.formats.message import Answer, Envelope, Media, Message, Part
-from backfold.formats.openai import OpenAI, file_part, media_tokens, model_of
+from backfold.formats.openai import OpenAI, file_part, media_tokens, model_of, tools_text
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
 
 _SETTINGS = ("configuration_update", "additional_tools", "mcp_list_tools")
@@ -100,6 +100,12 @@ class Responses(Format):
 
     def media_tokens(self, media: Media, model: str) -> int:
         return media_tokens(media, model)
+
+    def tools_framing(self, model: str) -> int:
+        return 20
+
+    def tools_text(self, tools: Any) -> str:
+        return tools_text(tools)
 
     def prompt_tokens(self, response: Json) -> int | None:
         response = own(response.get("response")) or response  # a `response.completed` event

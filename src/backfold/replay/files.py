@@ -17,7 +17,7 @@ _LOGS = (gemini_cli, codex, claude_code)
 
 def load(data: bytes, warn: Callable[[str], None]) -> Any:
     """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
-    text = _decode(data)
+    text = decode(data)
     values, error = _values(text)
     if error and not values and text.lstrip().startswith("{"):
         values = _start_of_chat(text)
@@ -40,7 +40,7 @@ def load(data: bytes, warn: Callable[[str], None]) -> Any:
     return values if len(values) > 1 or lone_message else values[0]
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding, "surrogatepass")

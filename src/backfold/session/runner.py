@@ -10,7 +10,7 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -43,11 +43,13 @@ class Runner:
         writer: Writer,
         loop: AbstractEventLoop | None,
         finish: Callable[[Job, Written | Failure], None],
+        slots: threading.Semaphore | None = None,
     ) -> None:
         self.job = job
         self.done = threading.Event()
         self._writer = writer
         self._finish = finish
+        self._slots = slots or nullcontext()
         # An async function runs on the caller's loop, to which its clients may be tied.
         self._loop = None if isinstance(writer.summarizer, ModelSummarizer) else loop
         self._changed = threading.Condition()
@@ -91,7 +93,9 @@ class Runner:
 
     def _run(self) -> None:
         try:
-            self._finish(self.job, self._writer.write(self.job.plan, self._ask))
+            with self._slots:  # queueing here does not use up a call's time
+                outcome = self._writer.write(self.job.plan, self._ask)
+            self._finish(self.job, outcome)
         finally:
             self._release()
 

@@ -60,22 +60,18 @@ class Session:
         counter: Callable[[str], int] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        if window is not None and (type(window) is not int or window < 1):
-            raise SettingError(f"window must be a whole number of tokens above 0, found {window!r}")
-        if policy is not None and not isinstance(policy, Policy):
-            raise SettingError(f"policy must be a Policy, found {type(policy).__name__}")
         if isinstance(summarizer, str):
             summarizer = None if summarizer == "digest" else ModelSummarizer(summarizer)
-        for name, function in (("summarizer", summarizer), ("counter", counter), ("on_event", on_event)):
-            if function is not None and not callable(function):
-                raise SettingError(f"{name} must be a function, found {type(function).__name__}")
+        check_window(window)
+        check_arguments(policy, summarizer=summarizer, counter=counter, on_event=on_event)
         self.id = id or os.urandom(6).hex()
         self._policy = policy or Policy()
         form = None if format is None else formats.named(format)
         self._conversation = Conversation(self._policy, window, window_of, form, counter)
-        count = self._conversation.count
-        self._writer = Writer(Digest(count) if summarizer is None else summarizer, self._policy, count)
-        self._ladder = Ladder(self._conversation, _name(summarizer))
+        self._ladder = Ladder(self._conversation)
+        self._writer = Writer(Digest(self._conversation.count), self._policy, self._conversation.count)
+        self._use(summarizer)
+        self._slots: threading.Semaphore | None = None  # shared with other sessions, to limit their jobs
         self._on_event = on_event
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._runner: Runner | None = None
@@ -83,17 +79,17 @@ class Session:
 
     def prepare(self, request: Any) -> View:
         """The view to send for a request body or a list of messages, which is left unchanged."""
-        return _drive(self._turn(Turn(request), None))
+        return drive(self._turn(Turn(request), None))
 
     async def aprepare(self, request: Any) -> View:
-        return await _adrive(self._turn(Turn(request), _running_loop()))
+        return await adrive(self._turn(Turn(request), _running_loop()))
 
     def compress(self, request: Any, focus: str | None = None) -> View:
         """Fold now, whatever the size and the breaker say. `focus` tells the summarizer what matters."""
-        return _drive(self._turn(Turn(request, manual=True, focus=focus), None))
+        return drive(self._turn(Turn(request, manual=True, focus=focus), None))
 
     async def acompress(self, request: Any, focus: str | None = None) -> View:
-        return await _adrive(self._turn(Turn(request, manual=True, focus=focus), _running_loop()))
+        return await adrive(self._turn(Turn(request, manual=True, focus=focus), _running_loop()))
 
     def observe(self, response: Any) -> None:
         """Anchor the count on the response to the last view, or on its usage."""
@@ -174,9 +170,13 @@ class Session:
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
+    def _use(self, summarizer: Summarizer | None) -> None:
+        self._writer.summarizer = Digest(self._conversation.count) if summarizer is None else summarizer
+        self._ladder.summarizer = _name(summarizer)
+
     def _compress_to_the_end(self, request: Any, focus: str | None) -> View:
         """For a command with no next turn: each call has its timeout, but a job of many may take longer."""
-        return _drive(self._turn(Turn(request, manual=True, focus=focus), None, _A_DAY))
+        return drive(self._turn(Turn(request, manual=True, focus=focus), None, _A_DAY))
 
     def _turn(self, turn: Turn, loop: AbstractEventLoop | None, patience: float | None = None) -> Waits:
         """One turn, for both drivers: it yields what to wait for, and is told whether that finished."""
@@ -209,10 +209,11 @@ class Session:
     def _follow_job(self, loop: AbstractEventLoop | None) -> None:
         job = self._ladder.job
         if self._runner and self._runner.job is not job:
-            self._runner.cancel()
+            if self._runner.job.owner is self._ladder:
+                self._runner.cancel()
             self._runner = None
         if job and not self._runner:
-            self._runner = Runner(job, self._writer, loop, self._finish)
+            self._runner = Runner(job, self._writer, loop, self._finish, self._slots)
 
     def _finish(self, job: Job, outcome: Written | Failure) -> None:
         with self._lock:
@@ -233,7 +234,20 @@ class Session:
         return time.time()  # unlike a monotonic clock, it goes on while a laptop sleeps and caches expire
 
 
-def _drive(waits: Waits) -> View:
+def check_window(window: object) -> None:
+    if window is not None and (type(window) is not int or window < 1):
+        raise SettingError(f"window must be a whole number of tokens above 0, found {window!r}")
+
+
+def check_arguments(policy: object, **functions: object) -> None:
+    if policy is not None and not isinstance(policy, Policy):
+        raise SettingError(f"policy must be a Policy, found {type(policy).__name__}")
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise SettingError(f"{name} must be a function, found {type(function).__name__}")
+
+
+def drive(waits: Waits) -> View:
     try:
         runner, seconds = next(waits)
         while True:
@@ -243,7 +257,7 @@ def _drive(waits: Waits) -> View:
         return view
 
 
-async def _adrive(waits: Waits) -> View:
+async def adrive(waits: Waits) -> View:
     try:
         runner, seconds = next(waits)
         while True:

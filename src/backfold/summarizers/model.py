@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from backfold import formats
 from backfold.errors import SettingError
+from backfold.formats.base import Format
 from backfold.formats.models import window_of
 from backfold.formats.plain import Json, dumps, get
 from backfold.formats.rejections import rejection
@@ -23,6 +24,17 @@ if TYPE_CHECKING:
 _LONGEST_PAUSE = 60.0  # a server that asks for more will not answer within a summary's time
 _FIRST_LIMIT = 8192  # nearly every model allows this much output
 _POINTLESS = re.compile(r"insufficient_quota|spend(?:ing)? (?:cap|limit)|usage limits", re.IGNORECASE)
+
+
+Post = Callable[..., Awaitable["httpx2.Response"]]
+
+
+def split_name(name: str) -> tuple[Format, str]:
+    format, _, model = name.partition(":")
+    if format not in formats.FORMATS or not model:
+        known = ", ".join(formats.FORMATS)
+        raise SettingError(f"summarizer {name!r}: expected FORMAT:MODEL, where FORMAT is one of {known}")
+    return formats.FORMATS[format], model
 
 
 class ModelSummarizer:
@@ -43,12 +55,8 @@ class ModelSummarizer:
         params: Mapping[str, Any] | None = None,
         max_retries: int = 2,
     ) -> None:
-        format, _, self._model = model.partition(":")
-        if format not in formats.FORMATS or not self._model:
-            known = ", ".join(formats.FORMATS)
-            raise SettingError(f"summarizer {model!r}: expected FORMAT:MODEL, where FORMAT is one of {known}")
         self.name = model
-        self._form = formats.FORMATS[format]
+        self._form, self._model = split_name(model)
         api = self._form.api
         self._url = (base_url or os.environ.get(api.url_variable) or api.url).rstrip("/")
         if not re.match(r"https?://[^/\s]", self._url):
@@ -59,6 +67,7 @@ class ModelSummarizer:
             raise SettingError(f"summarizer {model!r} needs a key: set {api.key_variables[0]}")
         self._window = window
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._secrets = [self._key, *self._headers.values()]
         self._params = dict(params or {})
         self._max_retries = max_retries
 
@@ -79,36 +88,33 @@ class ModelSummarizer:
 
     async def acall(self, request: SummaryRequest) -> str:
         """Sessions use this one, because cancelling it closes the connection."""
-        import httpx2
-
         # Limits count reasoning too, and the length of the answer itself is checked afterwards.
         limit = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
-        async with httpx2.AsyncClient(timeout=httpx2.Timeout(600, connect=10)) as client:
-            answer = self._form.answer(await self._ask(client, request, limit))
+        async with self._connection() as post:
+            answer = self._form.answer(await self._ask(post, request, limit))
             if answer.stop == "cut_off" and len(answer.text) < 4 * request.max_tokens:
                 # Reasoning took the room. An answer that was itself too long would only get longer.
                 try:
-                    answer = self._form.answer(await self._ask(client, request, limit + _FIRST_LIMIT))
+                    answer = self._form.answer(await self._ask(post, request, limit + _FIRST_LIMIT))
                 except SummaryError:
                     raise SummaryError("cut_off") from None
         if answer.stop != "done":
             raise SummaryError(answer.stop)
         return answer.text
 
-    async def _ask(self, client: httpx2.AsyncClient, request: SummaryRequest, limit: int) -> Json:
+    async def _ask(self, post: Post, request: SummaryRequest, limit: int) -> Json:
         import httpx2
 
         # The task comes last as well: after a long text, models tend to continue it.
         text = f"{request.transcript}\n\nNow write the summary, inside <summary></summary> tags."
         path, body = self._form.summary_call(self._model, request.instructions, text, limit)
         body = _merged(body, self._params)
-        version = path.split("/")[1]
-        url = self._url.removesuffix(f"/{version}") + path  # users give it with or without the version
+        url = self._endpoint(path)
         headers = self._form.headers(self._key) | self._headers
         retries, respelled = 0, False
         while True:
             try:
-                response = await client.post(url, json=body, headers=headers)
+                response = await post(url, json=body, headers=headers)
             except httpx2.TransportError as error:
                 problem = f"no answer from {httpx2.URL(url).netloc.decode()}: {type(error).__name__}"
                 pause = _backoff(retries)
@@ -126,11 +132,22 @@ class ModelSummarizer:
                     continue
                 pause = _pause(response, retries)
             if pause is None or retries >= self._max_retries:
-                for secret in filter(None, (self._key, *self._headers.values())):
+                for secret in self._secrets:
                     problem = problem.replace(secret, "***") if len(secret) > 7 else problem
                 raise SummaryError("error", problem)
             retries += 1
             await self._sleep(pause)
+
+    def _endpoint(self, path: str) -> str:
+        version = path.split("/")[1]
+        return self._url.removesuffix(f"/{version}") + path  # users give it with or without the version
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[Post]:
+        import httpx2
+
+        async with httpx2.AsyncClient(timeout=httpx2.Timeout(600, connect=10)) as client:
+            yield client.post
 
     async def _sleep(self, seconds: float) -> None:
         import asyncio

@@ -1,0 +1,96 @@
+"""What `serve` and `run` have in common: their settings and their log."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from backfold.cli import shared
+from backfold.core.catalogue import LANGUAGES, phrase
+from backfold.core.events import Event
+from backfold.errors import SettingError
+
+if TYPE_CHECKING:
+    from backfold.relay.pipeline import Relay
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_LOG_FORMATS = ("text", "json")
+
+
+def option(flag: str, **details: Any) -> Callable[[Command], Command]:
+    """A flag with a variable of the same name. Unset, it leaves the TOML file's value in place."""
+    variable = "BACKFOLD_" + flag[2:].upper().replace("-", "_")
+    return click.option(flag, envvar=variable, default=None, **details)
+
+
+def options(command: Command) -> Command:
+    for add in (
+        option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
+        option("--log-format", type=click.Choice(_LOG_FORMATS), help="Default: text."),
+        option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
+        option("--shadow", is_flag=True, help="Change nothing, and report what would have been done."),
+        option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's own server."),
+        option(
+            "--summarizer",
+            metavar="FORMAT:MODEL",
+            help="Or digest, which makes no calls. Default: the request's own model and key (billed).",
+        ),
+        option("--window", type=shared.Tokens(), help="Context size in tokens. Default: each model's."),
+    ):
+        command = add(command)
+    return command
+
+
+def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Relay]:
+    """All settings, the file's under the flags', and a relay made from them."""
+    from backfold.relay.pipeline import Relay
+    from backfold.relay.settings import read_toml, settings_from
+    from backfold.replay.files import decode
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    values: dict[str, Any] = {"lang": shared.locale(), "log_format": "text"}
+    if file := given.get("config"):
+        with shared.blaming(file):
+            values |= read_toml(decode(Path(file).read_bytes()))
+            for name, known in (("lang", LANGUAGES), ("log_format", _LOG_FORMATS)):
+                if values[name] not in known:
+                    raise SettingError(f"{name} must be {' or '.join(known)}")
+            return values | given, Relay(settings_from(values | given))
+    with shared.blaming(None):
+        return values | given, Relay(settings_from(values | given))
+
+
+def log_to(handler: logging.Handler, values: dict[str, Any]) -> None:
+    handler.setFormatter(_Lines(values["lang"], values["log_format"] == "json", bool(values.get("shadow"))))
+    for name, level in (("backfold", logging.DEBUG), ("uvicorn", logging.ERROR)):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, lang: str, as_json: bool, shadow: bool) -> None:
+        super().__init__()
+        self._lang = lang
+        self._as_json = as_json
+        self._shadow = shadow
+
+    def format(self, record: logging.LogRecord) -> str:
+        event: Event | None = getattr(record, "event", None)
+        conversation = getattr(record, "session", None)
+        text = event.message(self._lang) if event else super().format(record)
+        when = datetime.fromtimestamp(record.created, UTC)
+        if self._as_json:
+            line = {"time": when.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
+            facts = {"conversation": conversation, "shadow": self._shadow, **vars(event)} if event else {}
+            return json.dumps(line | {"message": text} | facts, ensure_ascii=False)
+        shadow = phrase("shadow", self._lang) if event and self._shadow else None
+        tag = f"[{event.kind}: {event.reason}]" if event else None
+        return " ".join(filter(None, (f"{when.astimezone():%H:%M:%S}", conversation, shadow, text, tag)))

@@ -1,0 +1,96 @@
+"""`backfold run`"""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+from collections import Counter
+from typing import Any
+
+import click
+
+from backfold.cli import proxying, shared
+from backfold.core.catalogue import phrase
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@proxying.option(
+    "--upstream", metavar="URL", help="Default: wherever the program would have sent its requests."
+)
+@proxying.option("--log-file", metavar="FILE", help="Append events here; the terminal is the program's.")
+@proxying.options
+def run(command: tuple[str, ...], **flags: Any) -> None:
+    """Run a program behind a private proxy, and return its exit code.
+
+    \b
+        backfold run -- claude
+        backfold run --summarizer digest -- python agent.py
+    """
+    import secrets
+
+    from backfold.cli.wiring import wire
+    from backfold.relay import server
+    from backfold.relay.proxy import Proxy
+
+    values, relay = proxying.configure(flags)
+    file = values.get("log_file")
+    with shared.blaming(file):
+        proxying.log_to(
+            logging.FileHandler(file, encoding="utf-8") if file else logging.NullHandler(), values
+        )
+    warnings = _Warnings()
+    logging.getLogger("backfold").addHandler(warnings)
+    token = secrets.token_hex(12)
+    with shared.blaming(None):
+        listener = server.listen("127.0.0.1", 0)
+        wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"))
+        proxy = Proxy(relay, wiring.upstreams, token)
+    with server.in_background(proxy, listener):
+        code = _run_child(wiring.command, wiring.environment)
+    for line in (*warnings.lines, _summary(relay.totals, values["lang"], shadow=relay.settings.shadow)):
+        click.echo(f"backfold: {line}", err=True)
+    raise SystemExit(code)
+
+
+def _run_child(command: list[str], environment: dict[str, str]) -> int:
+    import shutil
+    import subprocess
+
+    # The terminal sends Ctrl-C to the child too, and it decides what that means. A handler, unlike
+    # ignoring the signal, is not inherited.
+    for name in ("SIGINT", "SIGQUIT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, frame: None)
+    try:
+        child = subprocess.Popen([shutil.which(command[0]) or command[0], *command[1:]], env=environment)
+    except OSError as error:
+        click.echo(f"Error: {shared.shown(command[0])}: {error.strerror}", err=True)
+        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, frame: child.send_signal(number))
+    code = child.wait()
+    return code if code >= 0 else 128 - code
+
+
+def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
+    text = phrase("run.summary" if totals["requests"] else "run.unused", lang) or ""
+    names = ("requests", "compressed", "degraded", "failed", "sent_tokens", "original_tokens")
+    text = text.format(**{name: f"{totals[name]:,}" for name in names})
+    return f"{phrase('shadow', lang)} {text}" if shadow else text
+
+
+class _Warnings(logging.Handler):
+    """Keeps the first few for afterwards, when the terminal is ours again."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        event = getattr(record, "event", None)
+        wanted = record.levelno >= logging.WARNING or (event and event.degraded)
+        if wanted and len(self.lines) < 3 and (line := record.getMessage()) not in self.lines:
+            self.lines.append(line)

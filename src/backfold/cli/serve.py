@@ -1,0 +1,52 @@
+"""`backfold serve`"""
+
+from __future__ import annotations
+
+import logging
+import re
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from backfold.cli import proxying, shared
+from backfold.errors import SettingError
+
+_PORT = 8787
+
+
+@click.command()
+@proxying.option("--upstream", metavar="URL", help="The provider, or any server that speaks its API.")
+@proxying.option("--host", metavar="HOST", help="Default: 127.0.0.1. Any but loopback needs --token.")
+@proxying.option("--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {_PORT}; 0 is any.")
+@proxying.option("--token", metavar="TEXT", help="Clients send it as x-backfold-token, or first in the path.")
+@proxying.options
+def serve(**flags: Any) -> None:
+    """Run a proxy that compresses every conversation sent through it.
+
+    Each option can also be a variable, such as BACKFOLD_WINDOW.
+
+    \b
+        backfold serve --upstream https://api.anthropic.com
+        ANTHROPIC_BASE_URL=http://127.0.0.1:8787 your-agent
+    """
+    from backfold.relay import server
+    from backfold.relay.proxy import Proxy, is_loopback
+
+    values, relay = proxying.configure(flags)
+    if not values.get("upstream"):
+        raise click.UsageError("--upstream is missing")
+    host, token = values.get("host", "127.0.0.1"), values.get("token")
+    with shared.blaming(None):
+        if not token and not is_loopback(host):
+            raise SettingError(
+                f"others can reach {host!r}, so it needs a token: set BACKFOLD_TOKEN or --token"
+            )
+        if token and not re.fullmatch(r"[\w.~-]+", token, re.ASCII):
+            raise SettingError("a token can hold letters, digits and . _ ~ -")
+        proxy = Proxy(relay, {"": values["upstream"]}, token)
+        listener = server.listen(host, values.get("port", _PORT))
+    proxying.log_to(logging.StreamHandler(), values)
+    logging.getLogger("backfold").info("Listening on %s for %s", server.url_of(listener), values["upstream"])
+    with suppress(KeyboardInterrupt):
+        server.server(proxy).run([listener])

@@ -1,0 +1,1 @@
+"""One HTTP pipeline with two fronts: the proxy and the SDK transport."""

@@ -1,0 +1,170 @@
+"""Recognising a conversation by its content.
+
+A request goes to the branch whose last request it extends. Any other request that shares rounds with
+a branch (a side request, a fork, a rewind) gets a copy of it, so the original is never disturbed.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from backfold.core.events import View
+from backfold.core.feedback import Sent
+from backfold.core.ladder import Turn
+from backfold.core.policy import Policy
+from backfold.core.transcript import Entry, read_entry
+from backfold.formats.base import Format
+from backfold.formats.models import Window
+from backfold.formats.rejections import Rejection
+from backfold.session.session import Session, adrive, drive
+from backfold.summarizers.request import Summarizer
+
+_BRANCHES = 16  # of one conversation
+_MOST_BYTES = 256 << 20  # of all branches' last requests
+_LEAST_BYTES = 16 << 10  # what a branch costs, however small its request
+
+
+class Branch(Session):
+    """A session that can be copied, and told which of several requests in flight an answer is for."""
+
+    def __init__(
+        self, lookup: Callable[[str], Window | None], slots: threading.Semaphore, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self._conversation.lookup = lookup
+        self._slots = slots
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @property
+    def length(self) -> int:
+        return len(self._conversation.transcript)
+
+    def shared(self, messages: list[Any], entry_at: Callable[[int], Entry]) -> tuple[int, bool]:
+        """How many leading messages a request has in common with it, and whether any is a model's."""
+        with self._lock:
+            transcript = self._conversation.transcript
+            common = transcript.common(messages, entry_at)
+            return common, bool(transcript.starts) and common > transcript.starts[0]
+
+    def copy_from(self, other: Branch) -> None:
+        with other._lock:
+            self._conversation.copy_from(other._conversation)
+            self._ladder.copy_from(other._ladder)
+            self._runner = other._runner
+
+    def summarize_with(self, summarizer: Summarizer | None) -> None:
+        with self._lock:
+            self._use(summarizer)
+
+    def take(self, turn: Turn) -> View:
+        return drive(self._turn(turn, None))
+
+    async def atake(self, turn: Turn) -> View:
+        import asyncio
+
+        return await adrive(self._turn(turn, asyncio.get_running_loop()))
+
+    def measured(self, sent: Sent, tokens: int) -> None:
+        with self._lock:
+            self._ladder.active_at = self._now()
+            self._ladder.feedback.measured(sent, tokens)
+
+    def rejected(self, sent: Sent, rejection: Rejection) -> bool:
+        with self._lock:
+            return self._ladder.feedback.rejected(rejection, sent)
+
+
+@dataclass(slots=True)
+class _Held:
+    root: Hashable
+    size: int
+    used_at: float
+
+
+class Branches:
+    def __init__(self, forget_after: float) -> None:
+        self._forget_after = forget_after
+        self._lock = threading.Lock()
+        self._by_root: dict[Hashable, list[Branch]] = {}
+        self._held: OrderedDict[Branch, _Held] = OrderedDict()  # the longest unused first
+        self._size = 0
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def find(
+        self,
+        tenant: Hashable,
+        form: Format,
+        messages: list[Any],
+        policy: Policy,
+        new: Callable[[str | None], Branch],
+        size: int,
+        now: float,
+    ) -> Branch:
+        entry_at = cache(lambda index: read_entry(form, messages[index], index))
+        opening = (entry for entry in map(entry_at, range(len(messages))) if entry.message.role != "system")
+        root = tenant, form.name, next((entry.key for entry in opening), b"")
+        with self._lock:
+            self._forget(now)
+            branch, extends = self._nearest(root, messages, entry_at)
+            if branch is None or not extends or branch.policy != policy:
+                parent, branch = branch, new(branch.id if branch else None)
+                if parent:
+                    branch.copy_from(parent)
+                kin = [other for other in self._by_root.setdefault(root, []) if other.id == branch.id]
+                self._by_root[root].append(branch)
+                if len(kin) >= _BRANCHES:
+                    self._drop(min(kin, key=lambda other: self._held[other].used_at))
+            size = max(size, _LEAST_BYTES)
+            self._size += size - self._held.pop(branch, _Held(root, 0, now)).size
+            self._held[branch] = _Held(root, size, now)
+            return branch
+
+    def forget_idle(self, now: float) -> None:
+        with self._lock:
+            self._forget(now)
+
+    def close(self) -> None:
+        with self._lock:
+            for branch in list(self._held):
+                branch.close()
+                self._drop(branch)
+
+    def _nearest(
+        self, root: Hashable, messages: list[Any], entry_at: Callable[[int], Entry]
+    ) -> tuple[Branch | None, bool]:
+        """The branch with the longest common start, and whether the request extends it."""
+        best, most = None, (0, False)
+        # The newest first among equals, and none that is too short to beat the best.
+        for branch in sorted(reversed(self._by_root.get(root, [])), key=lambda branch: -branch.length):
+            if branch.length < most[0] or (most[1] and branch.length == most[0]):
+                break
+            common, has_rounds = branch.shared(messages, entry_at)
+            found = common, common == branch.length
+            if found > most and (has_rounds or found[1]):
+                best, most = branch, found
+        return best, most[1]
+
+    def _forget(self, now: float) -> None:
+        while self._held:
+            branch, held = next(iter(self._held.items()))
+            if now - held.used_at < self._forget_after and self._size <= _MOST_BYTES:
+                return
+            self._drop(branch)
+
+    def _drop(self, branch: Branch) -> None:
+        """Its job is left to finish: a copy, or a request in flight, may be waiting for it."""
+        held = self._held.pop(branch)
+        self._size -= held.size
+        self._by_root[held.root].remove(branch)
+        if not self._by_root[held.root]:
+            del self._by_root[held.root]

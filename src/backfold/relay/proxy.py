@@ -1,0 +1,202 @@
+"""The proxy front: an ASGI application."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import ipaddress
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import httpx2
+
+from backfold import formats
+from backfold.errors import SettingError
+from backfold.formats import routes
+from backfold.relay.pipeline import Relay, answer
+from backfold.relay.wire import AsyncWire
+
+log = logging.getLogger("backfold")
+
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+
+TOKEN_HEADER = b"x-backfold-token"
+_ONE_HOP = (
+    b"connection",
+    b"keep-alive",
+    b"te",
+    b"trailer",
+    b"upgrade",
+    b"proxy-authorization",
+    b"proxy-connection",
+)
+_SWEEP_SECONDS = 60
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def upstream_url(text: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(text.rstrip("/"))
+        if url.scheme in ("http", "https") and url.host and not url.query and not url.userinfo:
+            return url
+    raise SettingError("an upstream must be a URL like https://api.openai.com, with no query and no password")
+
+
+class Proxy:
+    """`upstreams` maps the start of a path to the server behind it; "" takes every path."""
+
+    def __init__(self, relay: Relay, upstreams: Mapping[str, str], token: str | None = None) -> None:
+        self.relay = relay
+        self._upstreams = {start.encode(): upstream_url(url) for start, url in upstreams.items()}
+        self._token = token.encode() if token else None
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
+        self._client = httpx2.AsyncClient(limits=limits, follow_redirects=False)
+        self._client.cookies.jar.set_policy(_no_cookies())
+        # Clients have their own patience, and hanging up cancels the call.
+        self._extensions = {"timeout": httpx2.Timeout(None, connect=15).as_dict()}
+
+    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+            return
+        body = _Body(receive)
+        serving = asyncio.create_task(self._serve(scope, body, send))
+        watching = asyncio.create_task(body.hung_up())
+        try:
+            await asyncio.wait([serving, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+            if not body.answered:
+                serving.cancel()
+            await asyncio.wait([serving])
+        if not serving.cancelled():
+            serving.result()
+
+    async def _serve(self, scope: Mapping[str, Any], body: _Body, send: Send) -> None:
+        response = await self._respond(scope, body)
+        try:
+            headers = _passed(response.headers.raw, b"transfer-encoding")
+            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            async for chunk in response.stream:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            body.answered = True
+            await send({"type": "http.response.body"})
+        except httpx2.TransportError as error:
+            # Left unfinished, the connection is cut, as the upstream's was.
+            log.warning("The upstream broke off a response: %s", type(error).__name__)
+        finally:
+            await response.aclose()
+
+    async def _respond(self, scope: Mapping[str, Any], body: _Body) -> httpx2.Response:
+        method, headers = scope["method"], dict(scope["headers"])
+        route = routes.route(method, scope["path"]) or routes.Route(formats.OPENAI)
+
+        def refuse(status: int, problem: str) -> httpx2.Response:
+            return answer(httpx2.Request(method, "/"), status, route.error(status, f"backfold: {problem}"))
+
+        path = self._admitted(scope["raw_path"], headers)
+        if path is None and self._token:
+            return refuse(
+                401, "send the token in an x-backfold-token header, or as the first part of the path"
+            )
+        if path is None:
+            return refuse(403, "requests from other sites' pages need a token")
+        if headers.get(b"upgrade", b"").lower() == b"websocket":
+            return refuse(426, "WebSocket is not relayed; use HTTP")  # the status that makes Codex fall back
+        url = self._target(path, scope["query_string"])
+        if url is None:
+            return refuse(404, "no upstream serves this path")
+        passed = [(b"host", url.netloc), *_passed(scope["headers"], b"host", b"expect", TOKEN_HEADER)]
+        request = httpx2.Request(method, url, headers=passed, stream=body, extensions=self._extensions)
+        try:
+            return await self.relay.handle(request, AsyncWire(self._client.send))
+        except httpx2.TransportError as error:
+            problem = f"no answer from {url.netloc.decode()}: {type(error).__name__}"
+            log.warning("%s", problem.capitalize())
+            return refuse(502, problem)
+
+    def _admitted(self, path: bytes, headers: Mapping[bytes, bytes]) -> bytes | None:
+        """The path without its token, or None for a request that may not come in."""
+        if self._token is None:  # any page in a browser can post to a loopback port
+            page = re.fullmatch(rb"null|https?://\[?(.*?)\]?(?::\d+)?", headers.get(b"origin", b""))
+            return None if page and not is_loopback((page[1] or b"").decode("latin-1")) else path
+        first, _, rest = path[1:].partition(b"/")
+        if hmac.compare_digest(first, self._token):
+            return b"/" + rest
+        return path if hmac.compare_digest(headers.get(TOKEN_HEADER, b""), self._token) else None
+
+    def _target(self, path: bytes, query: bytes) -> httpx2.URL | None:
+        """Only the path and the query come from the request, never the host."""
+        start = next((start for start in self._upstreams if (path + b"/").startswith(start + b"/")), None)
+        if start is None or re.search(rb"(?i)/(\.|%2e){2}(/|$)", path):
+            return None
+        base, rest = self._upstreams[start], path[len(start) :]
+        prefix = base.raw_path.rstrip(b"/")
+        if version := re.match(rb"/v\d\w*(?=/)", rest):  # the client's base URL may end in it too
+            prefix = prefix.removesuffix(version[0])
+        try:
+            return base.copy_with(raw_path=(prefix + rest or b"/") + (b"?" + query if query else b""))
+        except (httpx2.InvalidURL, UnicodeError):
+            return None
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        async def sweep() -> None:
+            while True:
+                await asyncio.sleep(min(_SWEEP_SECONDS, self.relay.settings.forget_after))
+                self.relay.branches.forget_idle(self.relay.now())
+
+        await receive()
+        sweeping = asyncio.create_task(sweep())
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        sweeping.cancel()
+        self.relay.branches.close()
+        await self._client.aclose()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+class _Body(httpx2.AsyncByteStream):
+    """A request's body. Once it is read, the same channel tells when the client hangs up."""
+
+    def __init__(self, receive: Receive) -> None:
+        self.answered = False
+        self._receive = receive
+        self._read = asyncio.Event()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while not self._read.is_set():
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise asyncio.CancelledError
+            if not message.get("more_body"):
+                self._read.set()
+            yield message.get("body", b"")
+
+    async def hung_up(self) -> None:
+        await self._read.wait()
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
+def _passed(headers: Iterable[tuple[bytes, bytes]], *dropped: bytes) -> list[tuple[bytes, bytes]]:
+    headers = [(name.lower(), value) for name, value in headers]
+    named = b",".join(value for name, value in headers if name == b"connection").lower().replace(b" ", b"")
+    unwanted = {*_ONE_HOP, *dropped, *named.split(b",")}
+    return [(name, value) for name, value in headers if name not in unwanted]
+
+
+def _no_cookies() -> Any:
+    from http.cookiejar import DefaultCookiePolicy
+
+    return DefaultCookiePolicy(allowed_domains=[])  # they are the clients' own, and only pass through

@@ -1,0 +1,61 @@
+"""Serving the proxy with uvicorn."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from backfold.errors import SettingError
+from backfold.relay.proxy import Proxy
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Connections queue from here on, so nobody has to wait for the server to start."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise SettingError(f"cannot listen on {host}, port {port}: {cause}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def server(proxy: Proxy) -> uvicorn.Server:
+    config = uvicorn.Config(
+        proxy,
+        interface="asgi3",
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,  # a path or a query can hold a key
+        server_header=False,
+        date_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=120,  # longer than clients keep theirs, so that none is closed under them
+        timeout_graceful_shutdown=3,
+    )
+    return uvicorn.Server(config)
+
+
+@contextmanager
+def in_background(proxy: Proxy, listener: socket.socket) -> Iterator[None]:
+    running = server(proxy)
+    thread = threading.Thread(target=running.run, args=[[listener]], name="backfold-proxy", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        while thread.is_alive() and not running.started:  # stopped any earlier, it would skip its shutdown
+            thread.join(0.01)
+        running.should_exit = True
+        thread.join(10)

@@ -1,0 +1,86 @@
+"""Reads usage and errors from a response on the side, while its bytes go on unchanged."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+import httpx2
+
+from backfold import formats
+from backfold.formats import routes
+from backfold.formats.plain import Json
+from backfold.formats.rejections import Rejection, rejection
+from backfold.relay import bodies
+
+log = logging.getLogger("backfold")
+
+_MOST = 16 << 20  # of one event or one body; a larger one is relayed unread
+
+
+class Tap:
+    def __init__(
+        self,
+        response: httpx2.Response,
+        on_usage: Callable[[int], None],
+        on_rejection: Callable[[Rejection], None],
+    ) -> None:
+        headers = response.headers
+        self.opening = True  # nothing has come yet that shows whether the request was taken
+        self._on_usage = on_usage
+        self._on_rejection = on_rejection
+        self._status = response.status_code
+        self._events = headers.get("content-type", "").startswith("text/event-stream")
+        self._inflate = bodies.inflater(headers.get("content-encoding", "").strip().lower())
+        self._left = int(length) if (length := headers.get("content-length", "")).isdigit() else -1
+        self._buffer = bytearray()
+        self._usage: Json = {}
+        self._reading = True
+
+    def feed(self, chunk: bytes) -> None:
+        """An empty chunk is the end."""
+        self._left -= len(chunk)
+        try:
+            if self._reading:
+                self._read(self._inflate(chunk) if chunk else b"", last=not chunk or self._left == 0)
+        except Exception as error:  # whatever the upstream sent, the client still gets it
+            log.debug("stopped reading a response: %s", type(error).__name__)
+            self._stop()
+
+    def _read(self, data: bytes, *, last: bool) -> None:
+        self._buffer += data
+        if self._events and b"\n" in data:
+            *lines, self._buffer = self._buffer.split(b"\n")
+            for line in lines:
+                # Most events are deltas, which are not worth parsing.
+                if line.startswith(b"data:") and (self.opening or b"sage" in line or b"error" in line):
+                    self._event(bodies.loads(bytes(line[5:])))
+        if last and self._status >= 400:
+            self._reject(rejection(httpx2.Response(self._status, content=bytes(self._buffer))))
+        elif last and not self._events:
+            found = bodies.loads(bytes(self._buffer))
+            for event in found if isinstance(found, list) else [found]:
+                self._event(event)
+        if last or len(self._buffer) > _MOST:
+            self._stop()
+
+    def _event(self, event: object) -> None:
+        self.opening = self.opening and isinstance(event, dict) and routes.only_opens(event)
+        if not isinstance(event, dict):
+            return
+        if routes.is_error(event):
+            self._reject(rejection(event))
+            return
+        usage = routes.with_usage(self._usage, event)
+        if tokens := formats.prompt_tokens(usage):
+            self._usage = usage
+            self._on_usage(tokens)
+
+    def _reject(self, refused: Rejection | None) -> None:
+        if refused:
+            self._stop()
+            self._on_rejection(refused)
+
+    def _stop(self) -> None:
+        self._reading = self.opening = False
+        self._buffer = bytearray()

@@ -1,0 +1,45 @@
+"""`http_client` and its twin. They import the HTTP stack only when called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from backfold.core.events import Event
+from backfold.core.policy import Policy
+from backfold.summarizers.request import Summarizer
+
+if TYPE_CHECKING:
+    import httpx2
+
+
+def http_client(
+    *,
+    window: int | None = None,
+    summarizer: str | Summarizer | None = None,
+    policy: Policy | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    **options: Any,
+) -> httpx2.Client:
+    """An HTTP client that compresses every conversation sent through it: `OpenAI(http_client=…)`.
+
+    By default the request's own model writes the summaries, with its key, and those calls are billed.
+    `summarizer="digest"` makes no calls. Other `options` go to `httpx2.Client`.
+    """
+    from backfold.relay.clients import Client, new_relay
+
+    return Client(new_relay(window, summarizer, policy, on_event), **options)
+
+
+def async_http_client(
+    *,
+    window: int | None = None,
+    summarizer: str | Summarizer | None = None,
+    policy: Policy | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    **options: Any,
+) -> httpx2.AsyncClient:
+    """The twin of `http_client`, for `AsyncOpenAI(http_client=…)` and the like."""
+    from backfold.relay.clients import AsyncClient, new_relay
+
+    return AsyncClient(new_relay(window, summarizer, policy, on_event), **options)

@@ -1,0 +1,186 @@
+"""The pipeline's I/O, once for sync clients and once for async ones.
+
+The pipeline is written once, as coroutines. With `SyncWire` none of them ever suspends, so `finish`
+runs them with no event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent import futures
+from typing import Any, Protocol, TypeVar
+
+import httpx2
+
+from backfold.core.events import View
+from backfold.core.ladder import Turn
+from backfold.relay.branches import Branch
+
+T = TypeVar("T")
+
+
+class Reader(Protocol):
+    async def read(self, seconds: float | None = None) -> bytes | None:
+        """The next raw chunk: empty at the end, None if the time ran out first. That loses nothing."""
+
+    async def close(self) -> None: ...
+
+
+class Wire(Protocol):
+    async def send(self, request: httpx2.Request) -> httpx2.Response:
+        """Returns with the body unread."""
+
+    async def fetch(self, request: httpx2.Request) -> httpx2.Response:
+        """Returns with the body read. Summary jobs call it from their own threads."""
+
+    def reader(self, stream: Any) -> Reader: ...
+
+    async def prepare(self, branch: Branch, turn: Turn) -> View: ...
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        value: T = done.value
+        return value
+    raise RuntimeError("a sync client's pipeline tried to suspend")
+
+
+class SyncWire:
+    def __init__(self, send: Callable[..., httpx2.Response]) -> None:
+        self._send = send
+
+    async def send(self, request: httpx2.Request) -> httpx2.Response:
+        return self._send(request, stream=True)
+
+    async def fetch(self, request: httpx2.Request) -> httpx2.Response:
+        return self._send(request, follow_redirects=False)
+
+    def reader(self, stream: Any) -> Reader:
+        return _SyncReader(stream)
+
+    async def prepare(self, branch: Branch, turn: Turn) -> View:
+        return branch.take(turn)
+
+
+class AsyncWire:
+    def __init__(self, send: Callable[..., Coroutine[Any, Any, httpx2.Response]]) -> None:
+        self._send = send
+        self._loop = asyncio.get_running_loop()
+
+    async def send(self, request: httpx2.Request) -> httpx2.Response:
+        return await self._send(request, stream=True)
+
+    async def fetch(self, request: httpx2.Request) -> httpx2.Response:
+        # The client's connections belong to its loop.
+        sending = asyncio.run_coroutine_threadsafe(self._send(request, follow_redirects=False), self._loop)
+        return await asyncio.wrap_future(sending)
+
+    def reader(self, stream: Any) -> Reader:
+        return _AsyncReader(stream)
+
+    async def prepare(self, branch: Branch, turn: Turn) -> View:
+        return await branch.atake(turn)
+
+
+class _SyncReader:
+    def __init__(self, stream: httpx2.SyncByteStream) -> None:
+        self._stream = stream
+        self._chunks = filter(None, stream)
+        self._pending: futures.Future[bytes] | None = None
+
+    async def read(self, seconds: float | None = None) -> bytes | None:
+        if self._pending is None:
+            if seconds is None:
+                return next(self._chunks, b"")
+            self._pending = futures.Future()
+            threading.Thread(target=self._read_into, args=[self._pending], daemon=True).start()
+        if not futures.wait([self._pending], seconds).done:
+            return None
+        done, self._pending = self._pending, None
+        return done.result()
+
+    def _read_into(self, future: futures.Future[bytes]) -> None:
+        try:
+            future.set_result(next(self._chunks, b""))
+        except Exception as error:
+            future.set_exception(error)
+
+    async def close(self) -> None:
+        self._stream.close()
+
+
+class _AsyncReader:
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+        self._chunks = aiter(stream)
+        self._pending: asyncio.Task[bytes] | None = None
+
+    async def read(self, seconds: float | None = None) -> bytes | None:
+        if self._pending is None:
+            if seconds is None:
+                return await self._next()
+            self._pending = asyncio.create_task(self._next())
+        await asyncio.wait([self._pending], timeout=seconds)
+        if not self._pending.done():
+            return None
+        done, self._pending = self._pending, None
+        return done.result()
+
+    async def _next(self) -> bytes:
+        async for chunk in self._chunks:
+            if chunk:
+                return chunk
+        return b""
+
+    async def close(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+            await asyncio.gather(self._pending, return_exceptions=True)
+        await self._stream.aclose()
+
+
+class Relayed(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """A response's raw bytes, each shown to `see` before it goes on."""
+
+    def __init__(self, reader: Reader, see: Callable[[bytes], None]) -> None:
+        self._reader = reader
+        self._see = see
+        self._held: list[bytes | Exception] = []
+
+    async def hold(self, seconds: float | None) -> int:
+        """Read one chunk ahead. Returns its length: 0 at the end, or when the time ran out."""
+        try:
+            chunk = await self._reader.read(seconds)
+        except httpx2.TransportError as error:  # the client meets it where it happened
+            self._held.append(error)
+            return 0
+        if chunk is not None:
+            self._see(chunk)
+            self._held.append(chunk)
+        return len(chunk or b"")
+
+    async def _next(self) -> bytes:
+        if not self._held:
+            await self.hold(None)
+        chunk = self._held.pop(0)
+        if isinstance(chunk, Exception):
+            raise chunk
+        return chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        while chunk := finish(self._next()):
+            yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await self._next():
+            yield chunk
+
+    def close(self) -> None:
+        finish(self._reader.close())
+
+    async def aclose(self) -> None:
+        await self._reader.close()
