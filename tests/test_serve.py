@@ -1,0 +1,124 @@
+"""`backfold serve` and `backfold run`, as real processes."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import httpx2
+import pytest
+from click.testing import CliRunner
+from support.fronts import KEY, post
+from support.provider import Provider
+from support.views import grown
+
+from backfold.cli import main
+
+BACKFOLD = [sys.executable, "-m", "backfold"]
+
+
+@contextmanager
+def serving(*arguments, **variables):
+    command = [*BACKFOLD, "serve", "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, encoding="utf-8", env=os.environ | variables
+    ) as process:
+        try:
+            url = re.search(r"Listening on (\S+)", process.stderr.readline())[1]
+            with httpx2.Client(base_url=url) as client:
+                yield client
+        finally:
+            process.send_signal(signal.SIGTERM)
+            client.log = process.communicate(timeout=20)[1]
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path):
+    with Provider() as provider:
+        config = f'upstream = "{provider.url}"\nwindow = 1\nlang = "en"\n'
+        config += 'summarizer = "digest"\n[policy]\nidle = false\n'
+        config += '[models."claude-*"]\nwindow = 50_000\nhard = 0.2\nsoft = 0.2\ntarget = 0.1\n'
+        (tmp_path / "b.toml").write_text(config, encoding="utf-8-sig", newline="\r\n")
+        options = ["--config", tmp_path / "b.toml", "--window", "6k", "--log-format", "json"]
+        with serving(*options, BACKFOLD_WINDOW="2", BACKFOLD_LANG="zh") as client:
+            post(client, grown("openai", 5_000))
+            post(client, grown("anthropic", 11_000))
+    lines = [json.loads(line) for line in client.log.splitlines()]
+    assert [(line["kind"], line["budget"]) for line in lines[1::2]] == [
+        ("compressed", 6_000),
+        ("compressed", 49_500),
+    ]
+    assert "对话已压缩" in lines[1]["message"]
+    assert KEY not in client.log
+
+
+def test_one_line_for_each_event_in_shadow():
+    with Provider() as provider, serving("--upstream", provider.url, "--window", 6_000, "--shadow") as client:
+        post(client, grown("openai", 5_000))
+    assert re.fullmatch(r"(\S+ \w+ \[shadow: nothing was changed\] .* \[\w+: hard\]\n){2}", client.log)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "cause"),
+    [
+        (["--host", "0.0.0.0"], "", "needs a token"),
+        (["--upstream", "api.example.com"], "", "must be a URL"),
+        (["--summarizer", "gpt-4o"], "", "FORMAT:MODEL"),
+        ([], "windw = 5", "b.toml: unknown setting windw"),
+        ([], 'window = "big"', "window must be a whole number"),
+        ([], "window = ", "b.toml: not valid TOML"),
+        ([], '[models."a*"]\nsoft = 2', 'models."a*": Policy.soft must be'),
+    ],
+)
+def test_a_bad_setting_gets_one_line(arguments, config, cause, tmp_path):
+    (tmp_path / "b.toml").write_text(config)
+    options = ["serve", "--upstream", "http://127.0.0.1:9", "--config", str(tmp_path / "b.toml"), *arguments]
+    result = CliRunner().invoke(main, options, catch_exceptions=False)
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert cause in result.stderr
+
+
+CHILD = """
+import json, os, sys, urllib.request
+body = sys.stdin.buffer.read()
+print(urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body).status, sys.argv[1])
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_run_points_the_child_at_a_private_proxy(by_flag):
+    with Provider(window=6_000) as provider:
+        options = ["--window", "6000", "--summarizer", "digest", *["--upstream", provider.url] * by_flag]
+        done = subprocess.run(
+            [*BACKFOLD, "run", *options, "--", sys.executable, "-c", CHILD, "--window"],
+            input=json.dumps(grown("openai", 9_000).request()),
+            env=os.environ | ({} if by_flag else {"OPENAI_BASE_URL": f"{provider.url}/v1"}),
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+    assert (done.returncode, done.stdout) == (7, "200 --window\n")
+    assert re.fullmatch(r"backfold: requests: 1, compressed: 1, .*\n", done.stderr)
+
+
+def test_run_leaves_ctrl_c_to_the_child_and_passes_on_a_termination():
+    child = "import sys; print('ready', flush=True); print(input(), flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        [*BACKFOLD, "run", sys.executable, "-c", child], text=True, bufsize=1, **pipes
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        process.stdin.write("alive\n")
+        assert process.stdout.readline() == "alive\n"
+        process.terminate()
+        assert process.wait(20) == 128 + signal.SIGTERM
+        assert "no conversation came through" in process.stderr.read()
+
+
+def test_run_names_a_missing_program():
+    done = subprocess.run([*BACKFOLD, "run", "no-such-program"], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (127, "Error: no-such-program: No such file or directory\n")
