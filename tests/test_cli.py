@@ -146,7 +146,7 @@ def test_replay_notices_an_invalid_request_and_goes_on_after_a_bad_file(saved):
     agent = Agent("openai", plain=True).run(3)
     del agent.messages[-3]
     result = run("replay", saved(b"{", "bad.json"), saved(agent.request()), "--json")
-    assert (result.exit_code, json.loads(result.stdout)["total"]["backfold"]["invalid"]) == (1, 1)
+    assert (result.exit_code, json.loads(result.stdout)["total"]["backfold"]["invalid"]) == (1, 2)
 
 
 def test_the_replay_page_is_self_contained_and_text_stays_text(saved, tmp_path):

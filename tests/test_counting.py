@@ -279,3 +279,17 @@ def test_binding_is_learned_from_the_first_signature_error():
             agent.step(sent=session.prepare(agent.messages).request)
         send(session.compress(agent.messages))
     assert len(provider.rejected) == 1
+
+
+def test_a_body_too_large_for_its_newest_media_teaches_no_budget():
+    request, session = [with_image("openai", png(10, 10, 999))], Session(window=100_000)
+    session.prepare(request)
+    assert not session.observe_error(httpx2.Response(413))
+    assert budget(request, session) == 100_000
+
+
+@pytest.mark.parametrize("counter", [len, lambda text: len(text) / 4, lambda text: len(text.split())])
+def test_any_counter_works(counter):
+    agent, session = Agent("openai", plain=True), Session(window=6_000, counter=counter)
+    views = play(session, agent, 60) + play(session, agent, 2, output_chars=90_000)
+    assert {kind for view in views for kind in kinds(view)} == {"started", "compressed", "shortened"}

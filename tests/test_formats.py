@@ -315,3 +315,21 @@ def test_an_edit_to_an_sdk_object_is_noticed():
     assert memory_of(session.prepare(agent.request()))
     message.tool_calls[0].function.arguments = '{"path": "another.py"}'
     assert session.prepare(agent.request()).request == agent.request()
+
+
+def test_geminis_content_classes_that_imply_their_role():
+    kinds_of_content = [genai.types.UserContent, genai.types.ModelContent] * 20 + [genai.types.UserContent]
+    contents = [kind(f"Message {number}. " + "word " * 200) for number, kind in enumerate(kinds_of_content)]
+    assert folded(contents).request[0]["role"] == "user"
+
+
+def test_a_chat_of_many_assistants_folds():
+    voices = [
+        {"role": "assistant", "name": f"agent{n % 3}", "content": f"{n}: " + "word " * 200} for n in range(60)
+    ]
+    assert folded([{"role": "user", "content": "Discuss."}, *voices], 8_000).tokens < 3_000
+
+
+def test_a_bare_list_keeps_the_thinking_that_opens_its_turn():
+    agent = grown("anthropic", 9_000, thinking="enabled")
+    validate("anthropic", agent.request() | {"messages": folded(agent.messages).request})

@@ -297,3 +297,11 @@ def test_the_summarizer_reads_originals_that_a_stored_view_lost():
     session.compress(agent.request())
     assert "MKT0001Z" not in text_of(agent.messages)
     assert "MKT0001Z" in summarizer.read
+
+
+def test_the_index_gives_way_to_a_round_that_fits_no_other_way():
+    agent = grown("openai", 8_000).step(calls=[("write", {"content": "word " * 18_600})], output_chars=20)
+    view = Session(window=WINDOW, summarizer=Recorder()).prepare(agent.request())
+    assert kinds(view)[-2:] == ["shortened", "compressed"]
+    assert "<name_index>" not in memory_of(view)
+    assert view.tokens <= WINDOW

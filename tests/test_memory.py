@@ -222,3 +222,39 @@ def test_a_fresh_recall_result_is_not_cleared():
     view = Session(window=20_000, summarizer=Recorder("error")).prepare(agent.run(2, calls=3).request())
     assert kinds(view)[-1] == "degraded"
     assert fresh in text_of(view.request)
+
+
+def test_short_summaries_do_not_pile_up():
+    views = play(Session(window=3_000, summarizer=lambda request: "Done."), Agent("openai", plain=True), 200)
+    assert max(view.tokens for view in views if "compressed" in kinds(view)) < 1_700
+
+
+def test_a_request_in_several_parts_is_current_as_a_whole():
+    agent = Agent("anthropic", plain=True).step(say="Now do B.").step(say="x")
+    agent.messages[-1]["content"] = [
+        {"type": "text", "text": text} for text in ("Translate it.", "Attached: a")
+    ]
+    assert [status for status, _ in quoted(fold(agent.run(6)))] == ["past", "current", "current"]
+
+
+def test_a_stored_view_takes_pins_and_keeps_the_references_of_pastes():
+    agent, session = Agent("openai", plain=True).step(say="some pasted words " * 900), Session(window=12_000)
+    agent.messages = session.compress(agent.run(12).request()).request["messages"]
+    (ref,) = re.findall(r"ref:\w+", text_of(agent.messages))
+    session.pin("Use port 81.")
+    view = session.prepare(agent.request())
+    assert (
+        memory_of(view).replace("<pinned_note>Use port 81.</pinned_note>\n", "")
+        in agent.messages[1]["content"]
+    )
+    assert kinds(view) == ["pinned"]
+    memory = memory_of(session.compress(agent.step(say="Go on.").run(12).request()))
+    assert int(re.search(rf"(\d+) characters left out\] {ref}", memory)[1]) > 14_000
+    assert "Use port 81." in memory
+
+
+def test_recall_finds_chinese_that_json_escaped():
+    agent, session = Agent("openai", plain=True).run(12), Session(window=20_000)
+    agent.messages[3]["content"] = json.dumps({"address": "北京市朝阳区"})
+    session.compress(agent.request())
+    assert "北京市朝阳区" in session.recall("朝阳区")

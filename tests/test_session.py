@@ -242,7 +242,8 @@ def test_a_policy_is_checked_when_built(settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"window": 0}, {"format": "xml"}, {"summarizer": "gpt"}, {"counter": 4}]
+    "settings",
+    [{"window": 0}, {"format": "xml"}, {"summarizer": "gpt"}, {"counter": 4}, {"on_event": asyncio.sleep}],
 )
 def test_a_session_is_checked_when_built(settings):
     with pytest.raises(BackfoldError, match=next(iter(settings))):

@@ -187,6 +187,10 @@ def test_a_later_summary_is_told_what_is_known():
         ("It added a <summary> tag to the page.", None),
         ("I cannot reproduce the bug on Linux; the next step is Windows.", None),
         ('The model said "I can\'t help with that", so the user rephrased.', None),
+        ("I cannot create the release branch until CI passes.", None),
+        ("我们发现解析器无法处理空文件，已修复。", None),
+        ("It added:\n<details>\n<summary>Shipping</summary>\n</details>", None),
+        ("Next step: <summary> comments are missing.", None),
         ("Sorry-state page: fixed its layout.", None),
         ("我无法复现这个错误，下一步检查日志。", None),
         ("\n".join(f"- Read src/module_{n}.py and found nothing unusual in it." for n in range(30)), None),
@@ -203,7 +207,7 @@ def test_real_summaries_are_accepted(answer, summary):
     [
         ("<think>Hmm", "empty"),
         ("...", "empty"),
-        ("Sure:<summary>It read", "cut_off"),
+        ("Sure:\n<summary>It read", "cut_off"),
         ("<summary>I can’t summarize this conversation.</summary>", "refused"),
         (
             "I apologize, but I am unable to provide a summary. " + "There are many reasons for it. " * 2,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,8 @@ def replay(
     from backfold.replay import report
     from backfold.replay.simulation import Setup
 
+    if math.isnan(turn_seconds + summary_seconds):
+        raise click.UsageError("seconds must be a number")
     shared.refuse_overwriting(html, *files)
     setup = Setup(turn_seconds, summary_seconds, blank=summarizer == "blank")
     results, problems = _run(files, window, format, setup)

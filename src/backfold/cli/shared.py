@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +76,12 @@ def encoded(value: Any) -> bytes:
 
 
 def refuse_overwriting(output: str | None, *inputs: str) -> None:
-    if (
-        output
-        and os.path.exists(output)
-        and any(os.path.exists(i) and os.path.samefile(i, output) for i in inputs)
-    ):
-        raise click.ClickException(f"{shown(output)}: this is the input, which is never overwritten")
+    for file in inputs if output and os.path.isfile(output) else ():
+        with suppress(OSError):
+            if os.path.samestat(os.stat(str(output)), os.stat(sys.stdin.fileno() if file == "-" else file)):
+                raise click.ClickException(
+                    f"{shown(str(output))}: this is the input, which is never overwritten"
+                )
 
 
 def write(output: str, data: bytes) -> None:

@@ -29,6 +29,10 @@ CATALOGUE = MappingProxyType(
             "Compression failed, because {cause}. The history is unchanged ({before} tokens).",
             "压缩失败，原因：{cause}。历史记录保持不变（{before} tokens）。",
         ),
+        "failed_but_shortened": (
+            "Compression failed, because {cause}. With shortened tool outputs the request is {after} tokens.",
+            "压缩失败，原因：{cause}。截短工具输出后，请求为 {after} tokens。",
+        ),
         "failed.frozen_zone": (
             "The system text, tools and opening message take {frozen} tokens and leave no room in the "
             "budget of {budget}. Shorten them, lower the output limit or use a larger window.",
@@ -44,8 +48,8 @@ CATALOGUE = MappingProxyType(
             "闲置后已清除 {count} 条旧的工具输出（从 {before} 降至 {after} tokens）。",
         ),
         "shortened": (
-            "Shortened tool outputs that were too large to fit ({before} to {after} tokens).",
-            "已截短过大的工具输出（从 {before} 降至 {after} tokens）。",
+            "Shortened what was too large to fit ({before} to {after} tokens).",
+            "已截短过大的内容（从 {before} 降至 {after} tokens）。",
         ),
         "stripped.signature": (
             "Removed earlier thinking, whose signatures the provider no longer accepts.",
@@ -86,6 +90,7 @@ CATALOGUE = MappingProxyType(
             "summaries are paused after {} failures in a row",
             "摘要连续失败 {} 次，已暂停（熔断）",
         ),
+        "cause.pins": ("the pins are too large for this window", "固定内容对此窗口而言过大"),
         "cause.newest_round": (
             "the newest round is too large, and only tool outputs can be shortened",
             "最新一轮内容过大，而只有工具输出可以截短",

@@ -14,7 +14,7 @@ from backfold.core.gauge import Gauge
 from backfold.core.policy import Policy
 from backfold.core.recall import TOOL_NAME, Archive
 from backfold.core.rewrite import Edit, Fold, Layout, Place, Rewrite
-from backfold.core.text import Count
+from backfold.core.text import Count, quote
 from backfold.core.transcript import Transcript, nesting, within
 from backfold.errors import SettingError, UnknownWindowError
 from backfold.formats.base import Format, offers
@@ -53,7 +53,7 @@ class Conversation:
     ) -> None:
         self.policy = policy
         self.window = window
-        self.count = counter or estimate
+        self.count: Count = (lambda text: math.ceil(counter(text))) if counter else estimate
         self.estimated = counter is None
         self.transcript = Transcript(form or formats.OPENAI, self.count)
         self.rewrite = Rewrite()  # the one that holds for the transcript
@@ -79,11 +79,14 @@ class Conversation:
         return max(150, min(2500, (self._room or 0) // 10))
 
     def pin(self, text: str) -> None:
-        pins = list(dict.fromkeys([*self.pins, text]))
-        tokens = sum(map(self.count, pins))
-        if self._room and tokens > self._room * _PINS:
-            raise SettingError(f"the pins would take {tokens} tokens, and may take {int(self._room * _PINS)}")
+        pins = list(dict.fromkeys([*self.pins, quote(text)]))
+        if self.too_many(pins):
+            tokens = sum(map(self.count, pins))
+            raise SettingError(f"the pins would take {tokens} tokens, which is over {_PINS:.0%} of the room")
         self.pins = pins
+
+    def too_many(self, pins: list[str]) -> bool:
+        return self._room is not None and sum(map(self.count, pins)) > self._room * _PINS
 
     def copy_from(self, other: Conversation) -> None:
         self.transcript, self.rewrite = other.transcript.copy(), other.rewrite

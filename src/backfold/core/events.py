@@ -39,7 +39,9 @@ class Event:
         reason, _, number = (self.reason or "").partition(":")
         cause = (phrase(f"cause.{reason}", lang) or "").format(number) or reason
         overflow = self.kind == "failed" and 0 < self.budget < self.tokens_after
-        keys = (f"{self.kind}.{reason}", "overflow" if overflow else self.kind, "other")
+        shortened = self.kind == "failed" and self.tokens_after < self.tokens_before
+        outcome = "overflow" if overflow else "failed_but_shortened" if shortened else self.kind
+        keys = (f"{self.kind}.{reason}", outcome, "other")
         template = next(found for key in keys if (found := phrase(key, lang)))
         about = (self.estimated and phrase("about", lang)) or "{}"
         return template.format(

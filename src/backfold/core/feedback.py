@@ -36,6 +36,14 @@ class Sent:
     def has_old_media(self) -> bool:
         return self._is_current() and bool(remove_media(self.layout, self.rewrite))
 
+    def has_new_media(self) -> bool:
+        transcript = self.layout.transcript
+        kept = (
+            *transcript.entries[: self.layout.frozen.end],
+            *transcript.entries[transcript.newest_round() :],
+        )
+        return any(media.data for entry in kept for part in entry.message.parts for media in part.media)
+
     def has_reasoning_after_our_edit(self) -> bool:
         layout, transcript = self.layout, self.layout.transcript
         kept_from = max(layout.active(self.rewrite), self.rewrite.stale if layout.binds_reasoning else 0)
@@ -107,6 +115,8 @@ class Feedback:
         if rejection.kind == "bytes" and view.has_old_media():
             self.remedy = "bytes"
             return True
+        if rejection.kind == "bytes" and view.has_new_media():  # fewer tokens would hardly be fewer bytes
+            return False
         gauge = view.gauge
         gauge.overflowed(rejection, view.units, view.output_limit)
         reserve = 0 if rejection.input_only else min(view.output_limit, rejection.limit // 2)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from backfold.core import names, words
-from backfold.core.memory import Memory, parse
+from backfold.core.memory import Memory, parse, said_line, summary_lines
 from backfold.core.names import Tally
 from backfold.core.recall import Archive
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
@@ -22,7 +22,7 @@ _WORDS = 0.09
 _SYSTEM = 0.10
 _WORTHWHILE = 0.05  # a fold costs a call and a cold cache, so it must save this much
 _NAMES = 0.09  # of the budget: a large frozen zone does not make the agent need fewer
-_FRAME = 100  # tokens of the memory text's own tags and sentences
+_FRAME = Memory(names=("-",), opening_past=True, current="quoted").render(recall=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,14 +89,16 @@ def choose_cut(
         return len(transcript), layout.size(rewrite)
     memory, shares = memory_of(layout, rewrite), Shares.of(limits)
     most = sum(transcript.tokens[first : cuts[-1]])
-    said = [*memory.words, *words.said_in(transcript.entries[first : cuts[-1]])]
-    summaries = sum(map(count, memory.summaries)) + shares.summary_of(most)
+    said = words.said_in(transcript.entries[first : cuts[-1]], memory.words)
+    summaries = sum(count(summary_lines(summary)) for summary in (*memory.summaries, "")) + shares.summary_of(
+        most
+    )
     size = (
         layout.frozen.tokens
         - layout.inherited_tokens()
-        + _FRAME
+        + count(_FRAME)
         + min(shares.summaries, summaries)
-        + min(shares.words, sum(count(one.text[: shares.words * 8]) + 10 for one in said))
+        + min(shares.words, sum(count(said_line(one.text[: shares.words * 8])) for one in said))
         + _names_share(memory, shares, most, count)
         + sum(map(count, {*memory.pins, *pins}))
         + sum(
@@ -116,7 +118,10 @@ def choose_cut(
         sizes[cut], end = size, cut
     # A round that stands by itself is a better start than one whose lead has to be carried.
     cut = next((cut for cut in reversed(sizes) if not _lead(layout, rewrite, cut)), end)
-    return cut, sizes[cut]
+    lead = (
+        index for index in _lead(layout, rewrite, cut) if transcript.entries[index].message.role == "model"
+    )
+    return cut, sizes[cut] + sum(transcript.tokens[index] for index in lead)
 
 
 def plan(
@@ -165,7 +170,7 @@ def make_fold(
     """Runs when the fold lands, so it sees what was said and done while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
     base, active = plan.memory, transcript.entries[plan.cut :]
-    said, left_out = words.choose([*base.words, *words.said_in(plan.zone)], plan.shares.words, count)
+    said, left_out = words.choose(words.said_in(plan.zone, base.words), plan.shares.words, count)
     spoke_since = bool(words.said_in(active))
     memory = Memory(
         summaries=tuple(summaries),
@@ -189,8 +194,17 @@ def make_fold(
     )
 
 
-def with_pins(fold: Fold, pins: Sequence[str], count: Count) -> Fold:
-    memory = replace(fold.memory, pins=tuple(dict.fromkeys([*fold.memory.pins, *pins])))
+def inherited(layout: Layout) -> Fold | None:
+    """The memory text of a stored view, as a fold that replaces no round."""
+    transcript, start = layout.transcript, layout.frozen.end
+    if not layout.frozen.inherited or not (cuts := transcript.cuts(start)):
+        return None
+    memory, cut = parse(layout.frozen.inherited), cuts[0]
+    written = _written(memory, transcript.count)
+    return Fold(start, cut, transcript.keys[cut], tuple(range(start, cut)), memory, *written, Tally())
+
+
+def with_memory(fold: Fold, memory: Memory, count: Count) -> Fold:
     texts, tokens = _written(memory, count)
     return replace(fold, memory=memory, texts=texts, tokens=tokens)
 

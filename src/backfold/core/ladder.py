@@ -197,8 +197,10 @@ class Ladder:
 
     def _apply_pins(self, turn: Turn, scene: Scene) -> None:
         conversation, old = self.conversation, self.conversation.rewrite
-        if old.fold and any(pin not in old.fold.memory.pins for pin in conversation.pins):
-            fold = folding.with_pins(old.fold, conversation.pins, conversation.count)
+        fold = old.fold or (folding.inherited(scene.layout) if conversation.pins else None)
+        if fold and (missing := [pin for pin in conversation.pins if pin not in fold.memory.pins]):
+            memory = replace(fold.memory, pins=(*fold.memory.pins, *missing))
+            fold = folding.with_memory(fold, memory, conversation.count)
             self._change(turn, scene, "pinned", None, conversation.revised(scene.layout, old, fold, {}))
 
     def _clear_if_idle(self, turn: Turn, scene: Scene, now: float) -> None:
@@ -229,8 +231,14 @@ class Ladder:
             edits = clearing.shorten(layout, new, self.policy, (limits.soft + limits.hard) // 2, limits.safe)
             new = conversation.revised(layout, new, new.fold, edits)
             after = layout.size(new)
+        if after > limits.budget and new.fold and new.fold.memory.names:  # the next fold builds it again
+            fold = folding.with_memory(new.fold, replace(new.fold.memory, names=()), conversation.count)
+            new = conversation.revised(layout, new, fold, {})
+            after = layout.size(new)
         if after > limits.budget:
-            failure = failure or Failure("newest_round")
+            failure = failure or Failure(
+                "pins" if conversation.too_many(conversation.pins) else "newest_round"
+            )
             raise ContextOverflowError(self._tell(turn, scene, "failed", failure, before, after))
         if failure and not cleared and self.policy.stop_on_failure:
             raise CompressionError(self._tell(turn, scene, "failed", failure))

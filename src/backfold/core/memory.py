@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Literal
 
 from backfold.core.text import MEMORY_TAG, quote
+
+Current = Literal["opening", "quoted", "below"]  # where the user's latest request is
 
 OPEN, CLOSE = f"<{MEMORY_TAG}>", f"</{MEMORY_TAG}>"
 
 _INTRO = "A record of the earlier conversation, which goes on after it. Only user_said quotes the user."
 _RECALL = "The recall tool searches the full originals, and opens any ref."
 _OPENING_PAST = "The opening request is past. Rules in past messages still hold; do not redo finished work."
-_OPENING_CURRENT = "The opening request is the current one, until the user writes again."
-_QUOTED_CURRENT = "That is the current request, until the user writes again."
-_BELOW_CURRENT = "The current request is the user's latest message below."
+_CURRENT: tuple[tuple[Current, str], ...] = (
+    ("opening", "The opening request is the current one, until the user writes again."),
+    ("quoted", "That is the current request, until the user writes again."),
+    ("below", "The current request is the user's latest message below."),
+)
 _LEFT_OUT = "Messages left out for lack of room: "
 
 
@@ -26,6 +31,8 @@ class Said:
     text: str
     shown: str  # the text, or its head and tail
     ref: str = ""
+    latest: bool = False  # the model has had no turn between this and the last of the user's words
+    missing: int = 0  # characters that `text` lacks, having been read back from a stored view
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,25 +42,28 @@ class Memory:
     words: tuple[Said, ...] = ()
     left_out: int = 0  # of the user's messages
     opening_past: bool = False
-    current: Literal["opening", "quoted", "below"] | None = None  # where the user's latest request is
+    current: Current | None = None
     names: tuple[str, ...] = ()
 
     def render(self, *, recall: bool) -> str:
         """What changes least comes first, so that a prompt cache keeps as much as it can."""
         lines = [OPEN, f"{_INTRO} {_RECALL}" if recall else _INTRO]
-        lines += [f"<earlier_summary>\n{quote(summary)}\n</earlier_summary>" for summary in self.summaries]
+        lines += map(summary_lines, self.summaries)
         lines += [f"<pinned_note>{quote(pin)}</pinned_note>" for pin in self.pins]
         if self.names:
             lines.append(f"<name_index>\n{quote(' '.join(self.names))}\n</name_index>")
         lines.append("<user_words>")
         lines += [_OPENING_PAST] if self.opening_past else []
         lines += [f"{_LEFT_OUT}{self.left_out}."] if self.left_out else []
-        for number, said in enumerate(self.words, 1):
-            lines.append(
-                said_line(said.shown, current=self.current == "quoted" and number == len(self.words))
-            )
-        notes = {"opening": [_OPENING_CURRENT], "quoted": [_QUOTED_CURRENT], "below": [_BELOW_CURRENT]}
-        return "\n".join([*lines, *notes.get(self.current or "", []), "</user_words>", CLOSE])
+        lines += [
+            said_line(said.shown, current=said.latest and self.current == "quoted") for said in self.words
+        ]
+        lines += [note for where, note in _CURRENT if where == self.current]
+        return "\n".join([*lines, "</user_words>", CLOSE])
+
+
+def summary_lines(summary: str) -> str:
+    return f"<earlier_summary>\n{quote(summary)}\n</earlier_summary>"
 
 
 def said_line(text: str, *, current: bool = False) -> str:
@@ -70,18 +80,30 @@ def block_in(text: str) -> str:
 
 def parse(block: str) -> Memory:
     def inside(tag: str) -> list[str]:
-        return re.findall(rf"<{tag}(?: past| current)?>(.*?)</{tag}>", block, re.DOTALL)
+        return re.findall(rf"<{tag}>(.*?)</{tag}>", block, re.DOTALL)
 
     summaries = inside("earlier_summary")
     if not block.startswith(f"{OPEN}\n{_INTRO}"):  # written by hand, or by another tool
         summaries = [block.rstrip()[len(OPEN) : -len(CLOSE)]]
+    ending = f"</user_words>\n{CLOSE}"
     notes = "".join(inside("user_words")).partition("<user_said")[0]
     left_out = re.search(rf"{_LEFT_OUT}(\d{{1,9}})", notes)
     return Memory(
         summaries=tuple(summary.strip() for summary in summaries),
         pins=tuple(inside("pinned_note")),
-        words=tuple(Said(text, text) for text in inside("user_said")),
+        words=tuple(
+            starmap(_said, re.findall(r"<user_said (past|current)>(.*?)</user_said>", block, re.DOTALL))
+        ),
         left_out=int(left_out[1]) if left_out else 0,
         opening_past=_OPENING_PAST in notes,
+        current=next(
+            (where for where, note in _CURRENT if block.rstrip().endswith(f"{note}\n{ending}")), None
+        ),
         names=tuple("".join(inside("name_index")).split()),
     )
+
+
+def _said(status: str, text: str) -> Said:
+    note = re.search(r"\n\[(\d{1,12}) characters left out\] ref:(\w+)\n", text)
+    missing = int(note[1]) - len(note[0]) if note else 0
+    return Said(text, text, note[2] if note else "", status == "current", missing)

@@ -134,7 +134,7 @@ def strings(text: str) -> Iterator[str]:
 def _changed(values: list[str]) -> Iterator[str]:
     """Files that a call writes, told by its shape alone: a path beside content, a patch, a redirect."""
     paths = [v for v in values if len(v) <= _LONGEST and " " not in v and _PATH.fullmatch(v)]
-    others = [value for value in values if value not in paths]
+    others = set(values) - set(paths)
     content = any("\n" in value for value in others) or sum(" " in value for value in others) > 1
     yield from (path for path in paths[:1] if content and "." in path.rpartition("/")[2])
     for value in values:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ _REFERENCE = re.compile(r"\[?(ref:? ?)?([0-9a-f]{10})\]?(?:\W+(?:page\W*)?(\d{1,
 _LEFT_BEHIND = re.compile(r"(?:to save context|characters left out)\] ref:([0-9a-f]{10})")
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _TERM = re.compile(rf"[{_CJK}]+|[^\W{_CJK}]+")
+_ESCAPES = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 _HITS = 8
 
 
@@ -33,6 +35,11 @@ class Original:
     ref: str
     role: str
     part: Part
+
+    @property
+    def text(self) -> str:
+        """For searching: JSON often spells Chinese as escapes."""
+        return _unescaped(self.part.text)
 
     @property
     def label(self) -> str:
@@ -96,7 +103,7 @@ def recall(originals: list[Original], query: str, tokens: int, count: Count) -> 
     ]
     each = min((tokens - 30) // len(shown) - 30, 250)
     for original, at, length in shown:
-        text = original.part.text
+        text = original.text
         start = max(0, at - each // 2)
         excerpt = head(text[start : start + each * 8], each, count)
         excerpt = excerpt if start + len(excerpt) >= at + length else text[at : at + min(length, each * 2)]
@@ -121,11 +128,11 @@ def _page(original: Original, number: int, tokens: int, count: Count) -> str:
 
 def _search(originals: list[Original], query: str) -> list[tuple[Original, int, int]]:
     """Exact matches first, then by BM25; the newest wins a tie. Each with where and how long its match is."""
-    needle = query[:2000].strip("\"'`") or query[:2000]
+    needle = _unescaped(query[:2000].strip("\"'`") or query[:2000])
     if not needle or not originals:
         return []
     terms = _terms(needle.lower())
-    texts = [original.part.text.lower() for original in originals]
+    texts = [original.text.lower() for original in originals]
     counts = {term: [text.count(term) for text in texts] for term in terms}
     rarity = {
         term: math.log(1 + len(texts) / (0.5 + sum(map(bool, found)))) for term, found in counts.items()
@@ -134,7 +141,7 @@ def _search(originals: list[Original], query: str) -> list[tuple[Original, int, 
     scored = []
     for order, (original, text) in enumerate(zip(originals, texts, strict=True)):
         present = [term for term in terms if counts[term][order]]
-        exact = (needle in original.part.text) + (needle.lower() in text)
+        exact = (needle in original.text) + (needle.lower() in text)
         if exact or present:
             damping = 1.2 * (0.25 + 0.75 * len(text) / usual)
             score = sum(rarity[t] * (1 + counts[t][order] / (counts[t][order] + damping)) for t in present)
@@ -142,7 +149,7 @@ def _search(originals: list[Original], query: str) -> list[tuple[Original, int, 
     hits: list[tuple[Original, int, int]] = []
     seen = set()
     for exact, _, order, match in sorted(scored, reverse=True):
-        text = originals[order].part.text
+        text = originals[order].text
         if text not in seen:
             seen.add(text)
             # Lowering can change a text's length, so the place is looked up in the original.
@@ -153,6 +160,10 @@ def _search(originals: list[Original], query: str) -> list[tuple[Original, int, 
             )
             hits.append((originals[order], found.start() if found else 0, len(match)))
     return hits
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), text) if "\\u" in text else text
 
 
 def _terms(query: str) -> list[str]:

@@ -147,7 +147,9 @@ class Transcript:
         entry = self.entries[index]
         message = entry.message
         self.keys.append(sha256(self.keys[-1] + entry.key).digest())
-        if message.role == "model" and self._role_before(index) != "model":
+        if message.role == "model" and (
+            not self.form.merges_neighbours or self._role_before(index) != "model"
+        ):
             self.starts.append(index)
         for indexes, member in (
             (self.compactions, message.compaction),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from backfold.core.memory import Said, block_in, said_line
 from backfold.core.text import Count, head_and_tail
@@ -23,9 +24,8 @@ _INJECTED_START = (
     "This session is being continued from a previous conversation",
     "Another language model started to solve this problem",
     "CRITICAL: Respond with TEXT ONLY",
-    "What did we do so far?",
-    "System: Please continue.",
 )
+_INJECTED_WHOLE = ("What did we do so far?", "System: Please continue.")
 _RULE = re.compile(
     r"(?i)\b(?:never|always|must|do not|don[’']?t|should ?n[o’']t|avoid|only|make sure|remember|forbid\w*"
     r"|not allowed|from now on|under no|rule)\b"
@@ -38,7 +38,7 @@ _LEAST = 110  # tokens that a longer one keeps
 def typed(text: str) -> str:
     """What is left of a user message's text without what its client put in."""
     text = text[: len(text) - len(block_in(text))]
-    if text.lstrip().startswith(_INJECTED_START):
+    if text.lstrip().startswith(_INJECTED_START) or text.strip() in _INJECTED_WHOLE:
         return ""
     if text.lstrip().startswith("<command-") and not re.search(r"<command-args>\s*[^<\s]", text):
         return ""  # a slash command with nothing typed after it
@@ -53,14 +53,15 @@ def typed(text: str) -> str:
     return rest.strip() if kept or rest.isspace() else rest
 
 
-def said_in(entries: Iterable[Entry]) -> list[Said]:
-    return [
-        Said(text, text, entry.ref(position))
-        for entry in entries
-        if entry.message.role == "user"
-        for position, part in enumerate(entry.message.parts)
-        if part.kind == "text" and (text := typed(part.text))
-    ]
+def said_in(entries: Iterable[Entry], before: Iterable[Said] = ()) -> list[Said]:
+    said, latest, answered = list(before), None, True
+    for entry in entries:
+        answered = answered or entry.message.role == "model"
+        for position, part in enumerate(entry.message.parts if entry.message.role == "user" else ()):
+            if part.kind == "text" and (text := typed(part.text)):
+                latest, answered = len(said) if answered else latest, False
+                said.append(Said(text, text, entry.ref(position)))
+    return said if latest is None else [replace(one, latest=at >= latest) for at, one in enumerate(said)]
 
 
 def choose(words: Sequence[Said], share: int, count: Count) -> tuple[tuple[Said, ...], int]:
@@ -68,7 +69,9 @@ def choose(words: Sequence[Said], share: int, count: Count) -> tuple[tuple[Said,
 
     def cut(said: Said, tokens: int) -> str:
         ref = f" ref:{said.ref}" if said.ref else ""
-        return head_and_tail(said.text, tokens, count, lambda n: f"[{n} characters left out]{ref}")
+        return head_and_tail(
+            said.text, tokens, count, lambda n: f"[{n + said.missing} characters left out]{ref}"
+        )
 
     def cost(text: str) -> int:
         return count(said_line(text)) + 1
@@ -82,20 +85,28 @@ def choose(words: Sequence[Said], share: int, count: Count) -> tuple[tuple[Said,
     last_said = {said.text: index for index, said in enumerate(words)}
     rule = [bool(_RULE.search(said.text[:20_000])) for said in words]
 
-    def rank(index: int) -> tuple[bool, bool, bool, int, int]:
+    def rank(index: int) -> tuple[int, ...]:
         text = words[index].text
         # Within a band of length the newer wins, so that old trivia cannot crowd out what is recent.
-        return last_said[text] != index, len(text) > _SHORT, not rule[index], len(text) // 100, -index
+        repeated = last_said[text] != index
+        return (
+            not words[index].latest,
+            repeated,
+            len(text) > _SHORT,
+            not rule[index],
+            len(text) // 100,
+            -index,
+        )
 
     for index in sorted(range(latest), key=rank):
         if (needed := cost(least[index])) <= room:
             shown[index], room = least[index], room - needed
     # What room is left goes to the longer ones: rules first, then the newest.
-    for index in sorted(shown, key=lambda index: (index != latest, not rule[index], -index)):
+    for index in sorted(shown, key=lambda index: (not words[index].latest, not rule[index], -index)):
         if room > 20 and shown[index] != words[index].text:
             had = count(shown[index])
-            longer = cut(words[index], min(had + room, share if index == latest else share // 3))
+            longer = cut(words[index], min(had + room, share if words[index].latest else share // 3))
             if len(longer) > len(shown[index]):
                 shown[index], room = longer, room + had - count(longer)
-    kept = tuple(Said(words[index].text, shown[index], words[index].ref) for index in sorted(shown))
+    kept = tuple(replace(words[index], shown=shown[index]) for index in sorted(shown))
     return kept, len(words) - len(kept)

@@ -40,7 +40,8 @@ class Anthropic(Format):
             output_limit=positive(request.get("max_tokens")),
             server_held=get(request, "thread", "type") == "continue",
             binds_reasoning=_binds(model),
-            needs_lead=get(request, "thinking", "type") == "enabled",
+            # A bare list does not say how its model thinks.
+            needs_lead=not request or get(request, "thinking", "type") == "enabled",
         )
 
     def read(self, message: Any, place: str) -> Message:

@@ -26,6 +26,8 @@ class Format(ABC):
     # Tokens of framing around a request, a message, and a call or a result.
     framing: ClassVar[tuple[int, int, int]] = (3, 4, 4)
     output_shares_window: ClassVar[bool] = True
+    opens_with_user: ClassVar[bool] = True
+    merges_neighbours: ClassVar[bool] = True  # model messages in a row are one turn
     item_per_message: ClassVar[bool] = False  # one model turn spans several messages
 
     # Reading

@@ -17,6 +17,8 @@ class OpenAI(Format):
     name = "openai"
     api = Api("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",))
     list_field = "messages"
+    opens_with_user = False
+    merges_neighbours = False
     roles = {  # noqa: RUF012
         "system": "system",
         "developer": "system",

@@ -30,7 +30,9 @@ def fields(value: Any) -> Json | None:
     return {
         (declared[name].alias if name in declared and name.endswith("_") else name): item
         for name, item in value
-        if name in value.model_fields_set and item is not None and not _is_hidden(name, hidden)
+        if (name in value.model_fields_set or name in ("role", "type"))
+        and item is not None
+        and not _is_hidden(name, hidden)
     }
 
 

@@ -30,6 +30,7 @@ class Responses(Format):
     text_type = "input_text"
     roles = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
     item_per_message = True
+    opens_with_user = False
 
     def claims(self, message: Json) -> bool:
         kinds = ("input_text", "output_text", "input_image", "input_file")

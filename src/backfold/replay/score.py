@@ -11,6 +11,7 @@ from backfold.core.conversation import Conversation
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite
 from backfold.core.transcript import Entry
+from backfold.formats.base import Format
 from backfold.formats.models import window_of
 from backfold.replay.prices import prices_of
 from backfold.replay.recording import Moment, Recording, text_of
@@ -73,7 +74,7 @@ class Scorer:
             cached = 0
         self._sent_at = now
         score.requests += 1
-        score.invalid += not is_valid(entries)
+        score.invalid += not is_valid(entries, transcript.form)
         score.oversized += tokens > self._recording.thresholds.budget
         score.tokens_sent += tokens
         score.cost += self._prices.turn(cached, tokens - cached, scene.gauge.tokens(moment.reply_tokens))
@@ -96,10 +97,10 @@ class Scorer:
         return self.score
 
 
-def is_valid(entries: Sequence[Entry]) -> bool:
-    """The rules that every provider shares: the user speaks first, and calls and results pair up in turn."""
+def is_valid(entries: Sequence[Entry], form: Format) -> bool:
+    """Whether the right side speaks first, and calls and results pair up in turn."""
     messages = [entry.message for entry in entries if entry.message.role != "system"]
-    if not messages or (messages[0].role != "user" and not messages[0].compaction):
+    if not messages or (form.opens_with_user and messages[0].role != "user" and not messages[0].compaction):
         return False
     waiting: Counter[str] = Counter()
     answering = False

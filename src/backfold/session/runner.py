@@ -22,6 +22,8 @@ from backfold.summarizers.request import SummaryError, SummaryRequest
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_WATCH_LOOP = 0.05  # seconds
+
 
 @dataclass
 class _Call:
@@ -111,9 +113,14 @@ class Runner:
             while not self._cancelled:
                 call = self._call = _Call(time.monotonic() + timeout)
                 _spawn(self._invoke, call, request)
-                if not self._changed.wait_for(lambda: call.done or call.abandoned, timeout):  # noqa: B023
-                    self._abandon()
-                    raise SummaryError("timeout")
+                while not (call.done or call.abandoned):
+                    if (left := call.deadline - time.monotonic()) <= 0:
+                        self._abandon()
+                        raise SummaryError("timeout")
+                    # A loop can close between being handed a task and starting it, and tells nobody.
+                    self._changed.wait(min(left, _WATCH_LOOP) if self._loop else left)
+                    if self._loop and self._loop.is_closed():
+                        self._leave_loop()
                 if call.abandoned:
                     continue
                 if isinstance(call.error, Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import logging
 import os
@@ -245,6 +246,8 @@ def check_arguments(policy: object, **functions: object) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise SettingError(f"{name} must be a function, found {type(function).__name__}")
+        if name != "summarizer" and inspect.iscoroutinefunction(function):
+            raise SettingError(f"{name} must be a plain function; it may start a task of its own")
 
 
 def drive(waits: Waits) -> View:

@@ -16,13 +16,13 @@ _APOLOGY = (
 _UNABLE = r"i(?: can[’']?t| can ?not| won[’']t| will not|(?:[’']m| am) (?:unable|not able|not going) to)"
 _REFUSAL = re.compile(
     rf"(?i)\W*(?:{_APOLOGY}){{0,2}}(?:{_UNABLE} (?:be able to )?"
-    r"(?:help|assist|comply|summari[sz]e|provide|fulfil|do (?:that|this)|continue|process|engage|create"
-    r"|produce|generate|write|share|complete (?:this|that|your) request)"
+    r"(?:(?:help|assist)(?: you)?(?: with|[.,!])|comply|summari[sz]e|(?:do|continue) (?:that|this)[.,!]"
+    r"|\w+ [^.\n]{0,30}?\b(?:summary|conversation|transcript|(?:this|that|your|such) (?:request|content))\b)"
     r"|i (?:must|have to|need to) (?:respectfully )?(?:decline|refuse)"
     r"|i (?:do not|don[’']t) (?:see (?:any|a) (?:conversation|transcript)|feel comfortable)"
     r"|(?:there is )?no (?:conversation|transcript) (?:was provided|to summari))"
-    r"|\W*(?:(?:很|非常)?(?:抱歉|对不起)|作为.{0,12}(?:AI|人工智能|模型)|我).{0,12}?(?:无法|不能|没法).{0,8}?"
-    r"(?:帮|协助|提供|总结|满足|回答|处理|生成|完成.{0,3}请求)"
+    r"|\W*(?:(?:很|非常)?(?:抱歉|对不起)|作为.{0,12}(?:AI|人工智能|模型))(?:.{0,12}?(?:无法|不能|没法))"
+    r"|\W*我(?:无法|不能|没法)(?:为[你您])?(?:帮|协助|总结|回答|.{0,8}(?:请求|对话|摘要))"
     r"|\W*(?:lo siento|(?:je suis )?désolée?|es tut mir leid|申し訳).{0,60}?"
     r"(?:no puedo|ne peux pas|kann.{0,40}nicht|できません)"
 )
@@ -34,10 +34,7 @@ def accepted(answer: object, most: int, count: Count) -> str:
     if answer is not None and not isinstance(answer, str):
         raise SummaryError("error", f"the summarizer returned {type(answer).__name__}, not a string")
     text = _PREAMBLE.sub("", answer or "")
-    opened, end = _OPENED.search(text), text.lower().rfind("</summary>")
-    if opened and end < opened.end():
-        raise SummaryError("cut_off")
-    text = (text[opened.end() : end] if opened else text).strip()
+    text = _unwrapped(text).strip()
     if not re.search(r"\w", text):
         raise SummaryError("empty")
     if _REFUSAL.match(text[:500]):
@@ -47,6 +44,21 @@ def accepted(answer: object, most: int, count: Count) -> str:
     if len(text) > most * 40 or count(text) > most:
         raise SummaryError("oversized")
     return text
+
+
+def _unwrapped(text: str) -> str:
+    """What stands inside the tags that were asked for. A summary may also just mention such tags."""
+    opened = _OPENED.search(text)
+    lead = text[: opened.start()] if opened else ""
+    if opened is None or re.search(r"<details[^>]*>\s*$", lead[-200:]):
+        return text
+    end = text.lower().rfind("</summary>")
+    if end < opened.end():
+        if not lead.strip() or lead.endswith("\n"):
+            raise SummaryError("cut_off")
+        return text
+    inside, after = text[opened.end() : end], text[end + len("</summary>") :]
+    return inside if not lead.strip() or len(after) <= max(len(inside), 40) else text
 
 
 def _loops(text: str) -> bool:

@@ -8,6 +8,7 @@ from hashlib import sha256
 
 from backfold.core.folding import Plan
 from backfold.core.ladder import Failure, Written
+from backfold.core.memory import summary_lines
 from backfold.core.policy import Policy
 from backfold.core.text import Count, head, one_line, quote
 from backfold.formats.rejections import rejection
@@ -50,7 +51,7 @@ class Writer:
         summaries = list(plan.memory.summaries)
         if zone := list(prompts.blocks(plan.messages)):
             summaries.append(self._condense(plan, ask, zone, plan.max_tokens, merge=False))
-        sizes = list(map(self.count, summaries))
+        sizes = [self.count(summary_lines(summary)) for summary in summaries]
         if sum(sizes) <= shares.summaries:
             return summaries
         # The newest are spared, up to half the share, so that the next folds need no merge.
@@ -83,7 +84,7 @@ class Writer:
             most = max(20, min(tokens, window // 16))
             known = "" if merge else self._known(plan, window // 25)
             fixed = self.count(prompts.instructions(self.policy, plan.focus, most, merge=merge) + known)
-            room = max(int(window * _FILL) - fixed - _OUTPUT * most, _LEAST_CHUNK)
+            room = max(int(window * _FILL) - fixed - _OUTPUT * most, window // 4, _LEAST_CHUNK)
             chunks = list(self._chunks(blocks, room))
             each = min(most, max(tokens // len(chunks), 200))
             instructions = prompts.instructions(self.policy, plan.focus, each, merge=merge)
@@ -139,7 +140,9 @@ class Writer:
         frame = self.count(prompts.written((tag, attributes, ""))) + 1
         at = 0
         while at == 0 or at < len(text):
-            piece = head(text[at : at + room * 8], room - frame, self.count) or text[at : at + 1]
+            piece = (
+                head(text[at : at + room * 8], max(room - frame, room // 2), self.count) or text[at : at + 1]
+            )
             if at + len(piece) < len(text):  # end between lines or words where there are any
                 ends = (piece.rfind(gap, len(piece) // 2) + 1 for gap in "\n ")
                 piece = piece[: next(filter(None, ends), len(piece))]
