@@ -1,0 +1,63 @@
+"""Codex: it ignores OPENAI_BASE_URL, so its provider's URL is overridden with `-c`."""
+
+from __future__ import annotations
+
+import json
+import tomllib
+from pathlib import Path
+
+from backfold.cli.wiring.base import Wiring, merged, parsed, read, table, text
+from backfold.formats import OPENAI
+from backfold.formats.plain import Json
+
+_CHATGPT = "https://chatgpt.com/backend-api/codex"
+_SYSTEM_FILE = Path("/etc/codex/config.toml")
+_LOCAL_PORTS = {"ollama": "11434", "lmstudio": "1234"}
+
+
+def wire(wiring: Wiring) -> None:
+    config, variables = _config(wiring), wiring.environment
+    name = text(config, "model_provider") or "openai"
+    if wiring.has("--oss"):
+        chosen = wiring.options("--local-provider")
+        name = chosen[-1].value if chosen else text(config, "oss_provider")
+    if name in _LOCAL_PORTS:
+        port = variables.get("CODEX_OSS_PORT") or _LOCAL_PORTS[name]
+        url = variables.get("CODEX_OSS_BASE_URL") or f"http://localhost:{port}/v1"
+        # It finds the server's own API by cutting this ending off.
+        variables["CODEX_OSS_BASE_URL"] = wiring.through_proxy(url.rstrip("/").removesuffix("/v1")) + "/v1"
+    elif name == "openai":
+        _override(wiring, "openai_base_url", text(config, "openai_base_url") or _by_login(wiring))
+    elif provider := table(config, "model_providers", name):
+        default = _by_login(wiring) if provider.get("requires_openai_auth") else OPENAI.api.url
+        if name != "amazon-bedrock":  # whose signatures cover the host and the body
+            _override(wiring, f"model_providers.{name}.base_url", text(provider, "base_url") or default)
+
+
+def _override(wiring: Wiring, key: str, url: str) -> None:
+    # The last -c wins, so ours follows the user's.
+    place = max((option.end for option in wiring.options("-c", "--config")), default=1)
+    wiring.command[place:place] = ["-c", f"{key}={json.dumps(wiring.through_proxy(url, '/v1'))}"]
+
+
+def _by_login(wiring: Wiring) -> str:
+    """Codex is asked, since the login may be in the system's keyring."""
+    if wiring.upstream or (wiring.environment.get("CODEX_API_KEY") and wiring.has("exec", "e")):
+        return OPENAI.api.url
+    status = wiring.ask("login", "status")
+    return _CHATGPT if "using ChatGPT" in status.stdout + status.stderr else OPENAI.api.url
+
+
+def _config(wiring: Wiring) -> Json:
+    """A project's own file cannot choose the provider, so it is not read."""
+    home = wiring.folder("CODEX_HOME", ".codex")
+    files = [_SYSTEM_FILE, *([] if wiring.has("--ignore-user-config") else [home / "config.toml"])]
+    files += [home / f"{profile.value}.config.toml" for profile in wiring.options("-p", "--profile")]
+    overrides = [_setting(option.value) for option in wiring.options("-c", "--config")]
+    return merged(*(parsed(read(file), tomllib.loads) for file in files), *overrides)
+
+
+def _setting(pair: str) -> Json:
+    """A value that is not TOML is a string."""
+    key, _, value = pair.partition("=")
+    return parsed(pair, tomllib.loads) or parsed(f"{key}={json.dumps(value.strip())}", tomllib.loads)

@@ -1,0 +1,58 @@
+"""Gemini CLI: one variable for each way of signing in, so all three are set."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from backfold.cli.wiring.base import Wiring, read
+from backfold.formats import GEMINI
+
+_OTHER_LOGINS = ("GOOGLE_GENAI_USE_GCA", "GOOGLE_GENAI_USE_VERTEXAI")
+_ASSIGNMENT = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*)""", re.MULTILINE)
+
+
+def wire(wiring: Wiring) -> None:
+    variables = wiring.environment
+    dotenv, trusted = _dotenv(wiring)
+    known = dotenv | variables
+    for name, default in (
+        (GEMINI.api.url_variable, GEMINI.api.url),
+        ("GOOGLE_VERTEX_BASE_URL", _vertex(known)),
+        ("CODE_ASSIST_ENDPOINT", "https://cloudcode-pa.googleapis.com"),
+    ):
+        # Whether a checkout may choose where the key goes is left to Gemini CLI.
+        if trusted or wiring.upstream or name in variables or name not in dotenv:
+            variables[name] = wiring.through_proxy(known.get(name) or default)
+    if wiring.options("-p", "--prompt") or not os.isatty(0):
+        _keep_login(wiring, known)
+
+
+def _keep_login(wiring: Wiring, known: dict[str, str]) -> None:
+    """Headless and with no login selected, it takes a base URL for a "gateway" login, and refuses that."""
+    settings = (wiring.folder("GEMINI_CLI_HOME") / ".gemini/settings.json", Path(".gemini/settings.json"))
+    selected = any('"selectedType"' in read(path) for path in settings)
+    if known.get("GEMINI_API_KEY") and not selected and "true" not in map(known.get, _OTHER_LOGINS):
+        wiring.environment.setdefault("GEMINI_CLI_AUTH_OVERRIDE", "gemini-api-key")
+
+
+def _vertex(variables: dict[str, str]) -> str:
+    location = variables.get("GOOGLE_CLOUD_LOCATION", "")
+    if location in ("us", "eu"):
+        return f"https://aiplatform.{location}.rep.googleapis.com"
+    regional = location != "global" and re.fullmatch(r"[a-z0-9-]+", location)
+    if regional and not variables.get("GOOGLE_API_KEY"):
+        return f"https://{location}-aiplatform.googleapis.com"
+    return "https://aiplatform.googleapis.com"
+
+
+def _dotenv(wiring: Wiring) -> tuple[dict[str, str], bool]:
+    """The one `.env` file that it would load, and whether that is known to be trusted."""
+    home, here = wiring.folder("GEMINI_CLI_HOME"), Path.cwd()
+    trusting = wiring.has("--skip-trust") or wiring.environment.get("GEMINI_CLI_TRUST_WORKSPACE") == "true"
+    for folder in (here, *here.parents, home):
+        for name in (".gemini/.env", ".env"):
+            if content := read(folder / name):
+                return dict(_ASSIGNMENT.findall(content)), trusting or folder == home
+    return {}, True

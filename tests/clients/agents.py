@@ -1,0 +1,129 @@
+"""How each real client is set up, started and made to read a file."""
+
+import json
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+class Client:
+    window = 64_000
+    output_chars = 6_000
+    resume_summaries = 0  # how many new summaries a resume may cost
+
+    def configure(self, home, url):
+        """Point it at `url` the way a user would, and return its variables."""
+        raise NotImplementedError
+
+    def is_turn(self, call):
+        """Whether this is the agent's own loop, and not a request for a title or the like."""
+        return bool(call.body.get("tools"))
+
+    def is_own_fault(self, call):
+        """Whether the provider rejects this request with no proxy in between, too."""
+        return False
+
+
+class Claude(Client):
+    name = "claude"
+    window = 100_000  # half is reserved, as it asks for more output than that
+
+    def configure(self, home, url):
+        write(home / ".claude/settings.json", {"env": {"ANTHROPIC_BASE_URL": url}})
+        off = ("DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC")
+        return {"ANTHROPIC_API_KEY": "fake", **dict.fromkeys(off, "1")}
+
+    def command(self, prompt, resume):
+        model = "claude-opus-5-5"  # its thinking is bound to the prefix
+        return ["claude", "-p", prompt, "--model", model, *["--continue"] * resume, "--allowedTools", "Read"]
+
+    def read(self, call, path):
+        return "Read", {"file_path": str(path)}
+
+
+class Codex(Client):
+    name = "codex"
+    SETTINGS = """\
+sandbox_mode = "read-only"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+otel.metrics_exporter = "none"
+features = { plugins = false, apps = false, daemon_auto_start = false, daemon_updates = false }
+"""
+
+    def configure(self, home, url):
+        write(home / ".codex/config.toml", f'openai_base_url = "{url}/v1"\n{self.SETTINGS}')
+        return {"CODEX_API_KEY": "fake"}
+
+    def command(self, prompt, resume):
+        return ["codex", "exec", "--skip-git-repo-check", *["resume", "--last"] * resume, prompt]
+
+    def is_turn(self, call):
+        return super().is_turn(call) or call.body["input"][0].get("type") == "additional_tools"
+
+    def read(self, call, path):
+        arguments = {"cmd": f"cat {path}", "login": False}
+        if call.body.get("tools"):
+            return "exec_command", arguments
+        return "exec", f"text((await tools.exec_command({json.dumps(arguments)})).output)"
+
+
+class Gemini(Client):
+    name = "gemini"
+    output_chars = 8_000  # it collapses old results from 256 KiB of history
+    resume_summaries = 1  # once it has, a resume loses the first prompt
+
+    def configure(self, home, url):
+        settings = {
+            "security": {"auth": {"selectedType": "gemini-api-key"}},
+            "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+            "privacy": {"usageStatisticsEnabled": False},
+            "telemetry": {"enabled": False},
+        }
+        write(home / ".gemini/settings.json", settings)
+        return {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_API_KEY": "fake"}
+
+    def command(self, prompt, resume):
+        model = "gemini-3.1-pro-preview"
+        return ["gemini", "--skip-trust", "-m", model, "-p", prompt, *["--resume", "latest"] * resume]
+
+    def is_own_fault(self, call):
+        # Its loop check sends a slice of the history that breaks the order of turns.
+        sent = str(call.body)
+        return "unproductive_state_confidence" in sent and "<previous_review_summary>" not in sent
+
+    def read(self, call, path):
+        return "read_file", {"file_path": str(path)}
+
+
+class Opencode(Client):
+    name = "opencode"
+
+    def configure(self, home, url):
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": f"{url}/v1", "apiKey": "fake"},
+            "models": {"m": {"limit": {"context": self.window, "output": 4_096}}},
+        }
+        settings = {
+            "autoupdate": False,
+            "share": "disabled",
+            "model": "scripted/m",
+            "permission": {"edit": "deny", "bash": "deny", "webfetch": "deny"},
+            "provider": {"scripted": provider},
+        }
+        write(home / ".config/opencode/opencode.json", settings)
+        off = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
+        return {f"OPENCODE_DISABLE_{name}": "1" for name in off}
+
+    def command(self, prompt, resume):
+        return ["opencode", "run", "--pure", *["--continue"] * resume, prompt]
+
+    def read(self, call, path):
+        return "read", {"filePath": str(path)}
+
+
+CLIENTS = {client.name: client for client in (Claude(), Codex(), Gemini(), Opencode())}

@@ -1,0 +1,153 @@
+"""Real coding agents through backfold, against the strict scripted provider. Linux only.
+
+python tests/clients/run.py [CLIENT ...] [--llama LLAMA_SERVER MODEL.gguf]
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).parents[1]))
+
+import isolation
+import llama
+from agents import CLIENTS
+from support.provider import Provider
+from task import Task
+
+COLUMNS = (
+    *("client", "version", "rounds", "folds", "summary calls", "summaries caused by the resume", "rejected"),
+    *("largest prompt / window", "`backfold run`"),
+)
+LEAST_FOLDS = 3
+SHORT_ROUNDS = 3
+
+
+class Trial:
+    """One client in a scratch home of its own."""
+
+    def __init__(self, client, folder):
+        self.client, self.folder, self.problems = client, folder, []
+        self.home, self.work = folder / "home", folder / "work"
+        self.work.mkdir(parents=True)
+        self.task = Task(client, self.work)
+        self.provider = Provider(client.window, reply=self.task)
+
+    def expect(self, holds, problem):
+        if not holds:
+            self.problems.append(f"{self.client.name}: {problem}")
+
+    def work_on(self, prompt, rounds, url, *, resume=False, prefix=()):
+        self.task.goal += rounds
+        variables = isolation.environment(self.home) | self.client.configure(self.home, url)
+        command = [*prefix, *self.client.command(prompt, resume)]
+        with isolation.started(command, self.folder / "client.log", cwd=self.work, env=variables) as process:
+            try:
+                code = process.wait(90 + 4 * rounds)
+            except subprocess.TimeoutExpired:
+                code = "a timeout"
+        self.expect(code == 0, f"ended with {code}")
+        self.expect(self.task.rounds == self.task.goal, f"did {self.task.rounds} of {self.task.goal} rounds")
+
+    def version(self):
+        variables = isolation.environment(self.home) | self.client.configure(self.home, self.provider.url)
+        said = subprocess.check_output(
+            [self.client.name, "--version"], env=variables, stderr=subprocess.DEVNULL
+        )
+        return next(word for word in said.decode().split() if word[0].isdigit())
+
+    def keep_requests(self):
+        lines = (json.dumps({"path": c.path, "error": c.error, "body": c.body}) for c in self.provider.calls)
+        (self.folder / "requests.jsonl").write_text("\n".join(lines))
+
+
+def through_serve(trial, rounds, more):
+    client, task, provider = trial.client, trial.task, trial.provider
+    with provider, isolation.serving(provider.url, trial.folder, "--window", str(client.window)) as url:
+        version = trial.version()
+        trial.work_on("Read the notes in order.", rounds, url)
+        first, turns, repeats = task.rounds, len(task.turns), len(task.repeats)
+        trial.work_on("Now read the remaining notes.", more, url, resume=True)
+    events = [json.loads(line) for line in (trial.folder / "proxy.log").read_text().splitlines()]
+    folds = sum(event.get("kind") == "compressed" for event in events)
+    # The new rounds earn summaries of their own. The resume's are those that read old rounds again.
+    calls = task.repeats[repeats:]
+    caused = len(set(calls))  # a long one is made in chunks, while one turn waits
+    trial.expect(folds >= LEAST_FOLDS, f"only {folds} folds")
+    trial.expect(not repeats, f"{repeats} summaries read rounds that were already summarized")
+    trial.expect(caused <= client.resume_summaries, f"the resume caused {caused} summaries")
+    resumed = str(task.turns[turns].body) if task.turns[turns:] else ""
+    trial.expect("<previous_review_summary>" in resumed, "the resume did not start from a fold")
+    if client.name == "gemini":
+        collapsed = any("Tool output collapsed" in str(call.body) for call in provider.calls)
+        trial.expect(collapsed, "its own collapsing did not set in")
+    for event in events:
+        trial.expect(event["level"] in ("debug", "info") and not event.get("degraded"), event["message"])
+    rejected = [call for call in provider.rejected if not client.is_own_fault(call)]
+    own = len(provider.rejected) - len(rejected)
+    refusals = f"{len(rejected)}, and {own} of its own" if own else len(rejected)
+    for call in rejected:
+        trial.expect(False, f"request {call.number} was rejected: {call.error}")
+    largest = f"{max((call.tokens for call in provider.calls), default=0):,} / {client.window:,}"
+    done = f"{first} + {task.rounds - first}"
+    cost = f"{caused}, in {len(calls)} calls" if len(calls) > caused else caused
+    return client.name, version, done, folds, len(task.summaries), cost, refusals, largest
+
+
+def through_run(trial):
+    """The client's own settings name the provider, so only the closing line shows the route it took."""
+    prefix = [*isolation.BACKFOLD, "run", "--window", str(trial.client.window), "--"]
+    with trial.provider as provider:
+        trial.work_on("Read the notes in order.", SHORT_ROUNDS, provider.url, prefix=prefix)
+        trial.work_on("Read one more.", 1, provider.url, resume=True, prefix=prefix)
+    lines = (trial.folder / "client.log").read_text().splitlines()
+    counts = [line.split()[2].rstrip(",") for line in lines if line.startswith("backfold: requests:")]
+    relayed, received = sum(map(int, counts)), sum(bool(call.format) for call in provider.calls)
+    trial.expect(relayed == received, f"`backfold run` relayed {relayed} of {received} requests")
+    trial.expect(not provider.rejected, "a request was rejected under `backfold run`")
+    return "failed" if trial.problems else "ok"
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("clients", nargs="*", metavar="CLIENT", help=f"Default: {', '.join(CLIENTS)}.")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--more", type=int, default=30, help="Rounds after the resume.")
+    parser.add_argument("--llama", nargs=2, metavar=("LLAMA_SERVER", "MODEL"), help="Check llama.cpp.")
+    parser.add_argument("--keep", action="store_true", help="Keep logs and requests, also on success.")
+    options = parser.parse_args()
+    names = options.clients or ([] if options.llama else list(CLIENTS))
+    for name in names:
+        if name not in CLIENTS or not shutil.which(name):
+            parser.error(f"{name} is not a known client on PATH")
+    isolation.enter()
+    scratch, problems = Path(tempfile.mkdtemp(prefix="backfold-clients-")), []
+    if names:
+        row(*COLUMNS)
+        row(*["---"] * len(COLUMNS))
+    for name in names:
+        long, short = (Trial(CLIENTS[name], scratch / name / way) for way in ("serve", "run"))
+        row(*through_serve(long, options.rounds, options.more), through_run(short))
+        for trial in (long, short):
+            problems += trial.problems
+            if trial.problems or options.keep:
+                trial.keep_requests()
+    if options.llama:
+        problems += llama.check(*options.llama, scratch)
+    if problems or options.keep:
+        print(*problems, f"Logs are in {scratch}", sep="\n", file=sys.stderr)
+    else:
+        shutil.rmtree(scratch)
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

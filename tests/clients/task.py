@@ -1,0 +1,43 @@
+"""The scripted model: it reads one file a round, and checks that each arrives."""
+
+import random
+import re
+
+from agents import write
+from support.prose import Prose
+from support.provider import Reply
+
+SUMMARY = (
+    "<summary>\nGoal: read the notes in order.\nDone: read {}.\nNext step: read the next note.\n</summary>"
+)
+
+
+class Task:
+    def __init__(self, client, folder):
+        self.client, self.folder = client, folder
+        self.prose = Prose(random.Random(0), wide=False)
+        self.asked = self.rounds = self.goal = 0
+        self.turns, self.summaries = [], []
+        self.summarized = set()  # the notes that a summary has read
+        self.repeats = []  # for each call that read one again, the turn that it came after
+
+    def __call__(self, call):
+        sent = call.raw.decode(errors="replace") if call.body is None else str(call.body)
+        if not self.client.is_turn(call):
+            return self._summary(call, sent) if "<summary></summary>" in sent else "Reading notes"
+        self.turns.append(call)
+        self.rounds += self.asked > self.rounds and f"NOTE-{self.asked}-TEXT" in sent
+        if self.asked > self.rounds or self.asked >= self.goal:
+            return Reply("Finished.", thinking="That was the last note.")
+        self.asked += 1
+        path = self.folder / f"note{self.asked}.txt"
+        write(path, self.prose.output(f"NOTE-{self.asked}-TEXT", self.client.output_chars))
+        return Reply(self.prose.remark(), [self.client.read(call, path)], thinking=self.prose.remark())
+
+    def _summary(self, call, sent):
+        self.summaries.append(call)
+        notes = set(re.findall(r"<turn_call[^<]*note(\d+)\.txt", sent))
+        if notes & self.summarized:
+            self.repeats.append(len(self.turns))
+        self.summarized |= notes
+        return SUMMARY.format(f"notes {', '.join(sorted(notes, key=int))}" if notes else "the earlier notes")
