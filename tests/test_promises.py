@@ -1,5 +1,6 @@
 """The eight promises, over generated conversations in every format and under every summarizer fault."""
 
+import contextlib
 import copy
 import os
 import random
@@ -212,3 +213,26 @@ def test_data_stays_data(format, seed, echo):
     found = re.findall(r"(?i)<\s*/?\s*(" + "|".join(tags) + ")", memory)
     assert found == ["previous_review_summary", "earlier_summary", "earlier_summary", "user_words"]
     assert not any(re.search(r"(?i)<\s*/?\s*turn_user", request.transcript) for request in requests)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_valid_through_rewinds_and_forks(seed):
+    """With thinking that is bound to its prefix, which is the hardest case."""
+    rng, summarizer = random.Random(seed), Recorder()
+    agents = [Agent("anthropic", seed, model="claude-opus-5-5", thinking="adaptive")]
+    with ClockedSession(window=8_000, summarizer=summarizer) as session:
+        agent, sent = agents[0], 0
+        for _ in range(70):
+            if rng.random() < 0.12:
+                agent = rng.choice(agents)
+            summarizer.fault = rng.choice([None, "error"]) if rng.random() < 0.15 else summarizer.fault
+            session.now += rng.choices([5, 400, 4000], [85, 10, 5])[0]
+            with contextlib.suppress(ContextOverflowError):
+                view = session.prepare(agent.request())
+                validate("anthropic", view.request)
+                if rng.random() < 0.15:
+                    agents.append(copy.deepcopy(agent).step(sent=view.request, say="Another way."))
+                agent.step(sent=view.request)
+                sent += 1
+            assert session.wait(20)
+    assert sent > 35

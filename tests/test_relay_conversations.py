@@ -162,3 +162,43 @@ def test_idle_conversations_leave_memory_and_forks_are_bounded(provider, client)
     assert len(client.relay.branches) == 16
     client.relay.branches.forget_idle(client.relay.now() + 7_200)
     assert len(client.relay.branches) == 0
+
+
+@pytest.mark.parametrize("refused", [False, True])
+@pytest.mark.parametrize("tokens", [2_000, 2_900], ids=["soft", "hard"])
+def test_a_side_request_with_a_smaller_budget_leaves_the_conversation_whole(
+    provider, client, refused, tokens
+):
+    agent = grown("openai", tokens)
+    provider.reply = (lambda call: "") if refused else provider.reply
+    post(client, agent)
+    side = with_messages(agent, [*agent.messages, {"role": "user", "content": "A title?"}])
+    post(client, agent, request=side | {"max_tokens": 3_000})
+    settle(client.relay)
+    post(client, agent.step())
+    assert summaries(provider)
+    assert turns(provider)[-1].body == agent.request()
+
+
+def test_conversations_that_share_only_a_greeting_are_not_one(provider, client):
+    greeting = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
+    agents = [Agent("openai", seed, plain=True, system=False) for seed in range(20)]
+    headers = []
+    for _ in range(12):
+        for agent in agents:
+            response = post(client, agent, request=with_messages(agent, greeting + agent.step().messages))
+            headers.append(response.headers["x-backfold"])
+        settle(client.relay)
+    assert len({header.rpartition("=")[2] for header in headers[-20:]}) == len(summaries(provider)) == 20
+    assert not any("reason=hard" in header for header in headers)
+
+
+def test_only_credentials_tell_callers_apart(provider, client):
+    def id_with(headers):
+        request = Agent("openai", plain=True).request()
+        response = client.post("/v1/chat/completions", json=request, headers=headers)
+        return response.headers["x-backfold"].rpartition("=")[2]
+
+    traced = [{"api-key": "a", "x-portkey-trace-id": n, "idempotency-key": n, "cookie": n} for n in "12"]
+    assert len(set(map(id_with, traced))) == 1
+    assert len(set(map(id_with, [{"cookie": "1"}, {"cookie": "2"}, {"x-auth-token": "1"}]))) == 3

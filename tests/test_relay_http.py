@@ -348,3 +348,29 @@ def test_gemini_clis_wrapped_requests_are_folded_too(provider, client):
     body = provider.calls[0].body
     assert (set(body), set(body["request"])) == ({"model", "project", "request"}, set(inner))
     assert "<previous_review_summary>" in text_of(body)
+
+
+def test_an_offered_upgrade_and_a_header_beyond_ascii_do_no_harm(provider, client):
+    headers = {b"connection": b"Upgrade", b"upgrade": b"h2c", b"x-title": "Café".encode()}
+    response = client.post(CHAT, json=grown("openai", 500).request(), headers=headers)
+    assert response.status_code == 200
+    with proxy(provider.url, window=6_000) as client:
+        response = client.post(CHAT, json=grown("openai", 5_000).request(), headers=headers)
+    assert response.headers["x-backfold"].startswith("compressed")
+
+
+@pytest.mark.parametrize("window", [None, 50_000])
+def test_an_overflow_of_a_tiny_request_teaches_nothing(provider, window):
+    provider.script.append(refusal := Raw(400, {"error": {"message": "It exceeds the context window."}}))
+    with proxy(provider.url, window=window) as client:
+        assert post(client, Agent("responses", model="mine", plain=True)).json() == refusal.body
+        agent = grown("responses", 5_000, model="mine")
+        post(client, agent)
+    assert turns(provider)[-1].body == agent.request()
+
+
+def test_a_local_servers_window_beats_the_table(provider):
+    provider.routes["/api/ps"] = Raw(200, {"models": [{"name": "deepseek-r1", "context_length": 4096}]})
+    with proxy(provider.url, summarizer="digest") as client:
+        post(client, grown("openai", 9_000, model="deepseek-r1"))
+    assert turns(provider)[-1].tokens < 4096

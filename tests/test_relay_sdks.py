@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+import threading
 from contextlib import ExitStack
 
 import httpx2
 import openai
 import pytest
 from support.conversations import Agent
-from support.fronts import KEY, is_summary, proxy, sdk_call, summaries, turns
+from support.fronts import KEY, is_summary, proxy, sdk_call, settle, summaries, turns
 from support.provider import Provider
 from support.views import grown, text_of
 
@@ -66,10 +67,10 @@ def test_an_overflow_after_a_status_of_200_is_cured_unseen(is_async):
 
 
 def test_a_failed_ladder_is_the_sdks_own_error():
-    client = openai.OpenAI(
-        api_key=KEY, base_url="http://127.0.0.1:9/v1", http_client=backfold.http_client(window=100)
-    )
-    with pytest.raises(openai.BadRequestError, match="leave no room") as raised:
+    with Provider() as provider, pytest.raises(openai.BadRequestError, match="leave no room") as raised:
+        client = openai.OpenAI(
+            api_key=KEY, base_url=f"{provider.url}/v1", http_client=backfold.http_client(window=100)
+        )
         client.chat.completions.create(model="m", messages=[{"role": "user", "content": "word " * 500}])
     assert raised.value.code == "context_length_exceeded"
 
@@ -89,3 +90,28 @@ def test_summaries_go_through_the_callers_own_transport():
     assert {(str(request.url), request.headers["api-key"]) for request in seen} == {(url, KEY)}
     assert b"A summary." in seen[-1].content
     assert [event.kind for event in events] == ["started", "compressed"]
+
+
+@pytest.mark.parametrize("hooks", [[], [httpx2.Response.read]])
+def test_raw_responses_and_hooks_that_read_them(hooks):
+    client = backfold.http_client(window=50_000, summarizer="digest", event_hooks={"response": hooks})
+    with Provider(window=6_000) as provider:
+        sdk = openai.OpenAI(api_key=KEY, base_url=f"{provider.url}/v1", http_client=client, timeout=20)
+        raw = sdk.chat.completions.with_raw_response.create(**grown("openai", 8_000).request())
+    assert (raw.parse().choices[0].message.content, len(provider.rejected)) == ("ok", 1)
+    assert raw.elapsed.total_seconds() > 0
+
+
+def test_a_loop_that_closes_under_a_summary_does_not_count_for_the_breaker():
+    gate, events, agent = threading.Event(), [], grown("openai", 3_100)
+    policy = backfold.Policy(max_failures=1)
+    client = backfold.async_http_client(
+        window=5_000, policy=policy, on_event=events.append, limits=httpx2.Limits(max_keepalive_connections=0)
+    )
+    with Provider(reply=lambda call: (not is_summary(call) or gate.wait(20)) and "Fine.") as provider:
+        asyncio.run(client.post(f"{provider.url}/v1/chat/completions", json=agent.request()))
+        settle(client._relay)
+        gate.set()
+        asyncio.run(client.post(f"{provider.url}/v1/chat/completions", json=agent.run(3).request()))
+    assert [event.reason for event in events[:2]] == ["soft", "cancelled"]
+    assert events[-1].kind == "compressed"

@@ -16,6 +16,7 @@ from support.provider import Provider
 from support.views import grown
 
 from backfold.cli import main
+from backfold.relay.settings import settings_from
 
 BACKFOLD = [sys.executable, "-m", "backfold"]
 
@@ -39,16 +40,16 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
     with Provider() as provider:
         config = f'upstream = "{provider.url}"\nwindow = 1\nlang = "en"\n'
         config += 'summarizer = "digest"\n[policy]\nidle = false\n'
-        config += '[models."claude-*"]\nwindow = 50_000\nhard = 0.2\nsoft = 0.2\ntarget = 0.1\n'
+        config += '[models."claude-*"]\nwindow = 2\nhard = 0.2\nsoft = 0.2\ntarget = 0.1\n'
         (tmp_path / "b.toml").write_text(config, encoding="utf-8-sig", newline="\r\n")
         options = ["--config", tmp_path / "b.toml", "--window", "6k", "--log-format", "json"]
         with serving(*options, BACKFOLD_WINDOW="2", BACKFOLD_LANG="zh") as client:
             post(client, grown("openai", 5_000))
-            post(client, grown("anthropic", 11_000))
+            post(client, grown("anthropic", 3_000))
     lines = [json.loads(line) for line in client.log.splitlines()]
     assert [(line["kind"], line["budget"]) for line in lines[1::2]] == [
         ("compressed", 6_000),
-        ("compressed", 49_500),
+        ("compressed", 5_500),
     ]
     assert "对话已压缩" in lines[1]["message"]
     assert KEY not in client.log
@@ -122,3 +123,11 @@ def test_run_leaves_ctrl_c_to_the_child_and_passes_on_a_termination():
 def test_run_names_a_missing_program():
     done = subprocess.run([*BACKFOLD, "run", "no-such-program"], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (127, "Error: no-such-program: No such file or directory\n")
+
+
+def test_a_summarizer_never_inherits_anothers_url():
+    file = {"summarizer": "openai:local", "summarizer_url": "http://127.0.0.1:1"}
+    file["models"] = {"big*": {"summarizer": "anthropic:claude-haiku-4-5"}}
+    assert settings_from(file, {}).of("big").summarizer_url is None
+    assert settings_from(file, {"summarizer": "gemini:m"}).of("small").summarizer_url is None
+    assert settings_from(file, {"summarizer": "digest"}).of("big").summarizer == "digest"

@@ -62,9 +62,9 @@ def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Relay]:
             for name, known in (("lang", LANGUAGES), ("log_format", _LOG_FORMATS)):
                 if values[name] not in known:
                     raise SettingError(f"{name} must be {' or '.join(known)}")
-            return values | given, Relay(settings_from(values | given))
+            return values | given, Relay(settings_from(values, given))
     with shared.blaming(None):
-        return values | given, Relay(settings_from(values | given))
+        return values | given, Relay(settings_from(values, given))
 
 
 def log_to(handler: logging.Handler, values: dict[str, Any]) -> None:

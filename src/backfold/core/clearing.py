@@ -38,7 +38,7 @@ def placeholders(layout: Layout, rewrite: Rewrite, places: Iterable[Place], poli
         tokens = layout.part_tokens(place, rewrite)
         part = layout.part(place)
         if tokens >= policy.min_clear_tokens and _unprotected(part, policy) and not _is_placeholder(part):
-            edit = _edit(layout, place, "cleared", f"{CLEARED} ref:{_ref(layout, place)}")
+            edit = _edit(layout, "cleared", f"{CLEARED} ref:{_ref(layout, place)}")
             if edit.tokens < tokens:
                 edits[place] = edit
     return edits
@@ -67,10 +67,15 @@ def shorten(layout: Layout, rewrite: Rewrite, policy: Policy, least: int, most: 
 
 
 def remove_media(layout: Layout, rewrite: Rewrite) -> Edits:
-    old = range(layout.active(rewrite), layout.transcript.newest_round())
+    entries = layout.transcript.entries
+    old = [
+        i
+        for i in range(layout.active(rewrite), layout.transcript.newest_round())
+        if entries[i].message.role == "user"
+    ]
     return {
         place: _edit(
-            layout, place, "media", f"{part.text}\n{MEDIA_NOTE}".lstrip() if kind == "result" else MEDIA_NOTE
+            layout, "media", f"{part.text}\n{MEDIA_NOTE}".lstrip() if kind == "result" else MEDIA_NOTE
         )
         for kind in ("result", "media")
         for place, part in parts(layout, old, kind)
@@ -101,7 +106,7 @@ def _shortened(layout: Layout, place: Place, tokens: int) -> Edit:
     def note(characters: int) -> str:
         return f"{_SHORTENED}: {characters} characters left out] ref:{ref}"
 
-    return _edit(layout, place, "shortened", head_and_tail(text, tokens, layout.transcript.count, note))
+    return _edit(layout, "shortened", head_and_tail(text, tokens, layout.transcript.count, note))
 
 
 def _unprotected(part: Part, policy: Policy) -> bool:
@@ -113,6 +118,5 @@ def _ref(layout: Layout, place: Place) -> str:
     return layout.transcript.entries[place[0]].ref(place[1])
 
 
-def _edit(layout: Layout, place: Place, kind: EditKind, text: str) -> Edit:
-    transcript = layout.transcript
-    return Edit(kind, text, transcript.count(text), transcript.entries[place[0]].key, len(transcript))
+def _edit(layout: Layout, kind: EditKind, text: str) -> Edit:
+    return Edit(kind, text, layout.transcript.count(text))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from backfold import formats
@@ -13,7 +14,7 @@ from backfold.core.counting import envelope_tokens, estimate
 from backfold.core.gauge import Gauge
 from backfold.core.policy import Policy
 from backfold.core.recall import TOOL_NAME, Archive
-from backfold.core.rewrite import Edit, Fold, Layout, Place, Rewrite
+from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.core.text import Count, quote
 from backfold.core.transcript import Transcript, nesting, within
 from backfold.errors import SettingError, UnknownWindowError
@@ -22,6 +23,7 @@ from backfold.formats.message import Envelope
 from backfold.formats.models import Window
 from backfold.formats.plain import Json, snapshot
 
+_TALLIES = 3  # folds that keep their large tally; an older one falls back on its index
 _PINS = 0.2  # of the room; they are never dropped, so too many are refused
 
 
@@ -61,17 +63,15 @@ class Conversation:
         self.pins: list[str] = []
         self.envelope_tokens = (0, 0)
         self._room = window  # as of the latest request
-        self.lookup = lookup
+        self.lookup: Callable[[str], Window | None] = cache(lookup)
         self._given = form
         self._evident: Format | None = None
-        # Every fold and edit is kept, so that a rewind or a fork finds the ones that still stand.
+        # Kept by prefix key, so that a rewind or a fork goes on from where its own prefix stood.
         self._folds: dict[bytes, Fold] = {}
-        self._edits: dict[Place, Edit] = {}
+        self._rewrites: dict[bytes, Rewrite] = {}
         self._gauges: dict[str, Gauge] = {}
-        self._windows: dict[str, Window | None] = {}
         self._envelope: object = None
         self._has_recall = False
-        self._wandered = False  # the last request left the one before it, so the next may return to it
 
     @property
     def recall_tokens(self) -> int:
@@ -88,10 +88,13 @@ class Conversation:
     def too_many(self, pins: list[str]) -> bool:
         return self._room is not None and sum(map(self.count, pins)) > self._room * _PINS
 
-    def copy_from(self, other: Conversation) -> None:
-        self.transcript, self.rewrite = other.transcript.copy(), other.rewrite
-        self.archive, self.pins = other.archive.copy(), list(other.pins)
-        self._folds, self._edits = dict(other._folds), dict(other._edits)
+    def copy_from(self, other: Conversation, common: int) -> None:
+        """Take what the other knows about its first `common` messages."""
+        self.transcript = other.transcript.copy()
+        keys = self.transcript.keys[: common + 1]
+        self._rewrites = {key: other._rewrites[key] for key in keys if key in other._rewrites}
+        shared = set(keys)
+        self._folds = {key: fold for key, fold in other._folds.items() if key in shared}
         self._gauges = {model: replace(gauge) for model, gauge in other._gauges.items()}
 
     def held_by_server(self, request: Any) -> bool:
@@ -118,7 +121,7 @@ class Conversation:
         layout = Layout(transcript, frozen, binds, envelope.needs_lead, self._has_recall)
         limits = zones.limits(budget, frozen.tokens, gauge, self.policy, estimated=self.estimated)
         self._room = max(limits.room, 1)
-        self._match(layout, limits, common, diverged=common < known)
+        self._match(layout, limits, known if common == known else None)
         return Scene(body, messages, envelope, layout, gauge, limits)
 
     def request(self, scene: Scene) -> Any:
@@ -136,51 +139,39 @@ class Conversation:
             self._gauges[model] = Gauge(form.density(model) if self.estimated else 1.0)
         return self._gauges[model]
 
-    def revised(self, layout: Layout, old: Rewrite, fold: Fold | None, edits: dict[Place, Edit]) -> Rewrite:
-        """`old` with another fold or more edits. Reasoning that follows any change is stale from now on."""
-        edits = {place: edit for place, edit in {**old.edits, **edits}.items() if _in_view(place, fold)}
-        differing = [place[0] for place, edit in edits.items() if old.edits.get(place) is not edit]
-        first = 0 if fold is not old.fold else min(differing, default=len(layout.transcript))
-        return Rewrite(fold, edits, _stale(layout.transcript, first, old.stale))
-
     def commit(self, rewrite: Rewrite) -> None:
-        if rewrite.fold:
+        if rewrite.fold and rewrite.fold is not self.rewrite.fold:
             self._folds.pop(rewrite.fold.key, None)  # the newest is tried first
             self._folds[rewrite.fold.key] = rewrite.fold
+            for older in list(self._folds.values())[-_TALLIES - 1 : -_TALLIES]:
+                older.tally.release()
         for place, edit in rewrite.edits.items():
-            if self._edits.get(place) is not edit:
-                self._edits[place] = edit
+            if self.rewrite.edits.get(place) is not edit:
                 self.archive.add(self.transcript.entries[place[0]], [place[1]])
-        self.rewrite = rewrite
+        self.rewrite = self._rewrites[self.transcript.keys[-1]] = rewrite
 
-    def _match(self, layout: Layout, limits: zones.Limits, common: int, *, diverged: bool) -> None:
-        """Find the fold and the edits that hold for this transcript."""
-        transcript, old = layout.transcript, self.rewrite
-        frozen = layout.frozen
-        folds = self._folds.values()
-        fold = next((fold for fold in reversed(folds) if fold.stands(transcript, frozen)), None)
-        newest = transcript.newest_round()
-        unmoved = fold is old.fold and not diverged and not self._wandered
-        self._wandered = diverged
-        edits = {
-            place: edit
-            for place, edit in (old.edits if unmoved else self._edits).items()
-            if frozen.end <= place[0] < len(transcript)
-            and transcript.entries[place[0]].key == edit.key
-            and _in_view(place, fold)
-            and (place[0] < newest or edit.kind == "shortened")
-        }
-        if diverged and layout.size(Rewrite(fold)) < limits.soft:  # a rewind took away their cause
-            for place in [place for place, edit in edits.items() if edit.made_at > len(transcript)]:
-                del edits[place], self._edits[place]
-        if not diverged and fold is old.fold and edits == old.edits:
-            return
-        differing = [
-            place[0] for place in {*edits, *old.edits} if edits.get(place) is not old.edits.get(place)
-        ]
-        first = 0 if fold is not old.fold else min([*differing, common if diverged else len(transcript)])
-        rewrite = Rewrite(fold, edits, _stale(transcript, first, min(old.stale, common)))
-        self.rewrite = rewrite if rewrite or not diverged else replace(rewrite, stale=0)
+    def _match(self, layout: Layout, limits: zones.Limits, extended: int | None) -> None:
+        """Find the rewrite that holds. `extended` is the last request's length, if this one extends it."""
+        transcript, frozen, keys = layout.transcript, layout.frozen, layout.transcript.keys
+        seen = next((length for length in range(len(transcript), 0, -1) if keys[length] in self._rewrites), 0)
+        old = self._rewrites[keys[seen]] if seen else Rewrite()
+        fold = old.fold if old.fold and old.fold.stands(transcript, frozen) else None
+        jumped = seen != extended
+        if jumped or fold is not old.fold:
+            # A fold that a side request needed for its smaller budget is used only where one is due.
+            due = layout.size(Rewrite(fold)) >= limits.soft
+            others = (other for other in reversed(self._folds.values()) if due or limits.like(other.budget))
+            newest = next((other for other in others if other.stands(transcript, frozen)), None)
+            fold = newest if newest and (fold is None or newest.cut > fold.cut) else fold
+        edits = {at: edit for at, edit in old.edits.items() if at[0] >= frozen.end and in_view(at, fold)}
+        first_change = len(transcript)
+        if fold is not old.fold or len(edits) != len(old.edits):
+            first_change = 0
+        elif jumped and old:  # only the first reply after `seen` is known to have been made under `old`
+            first_change = (*within(transcript.starts, seen + 1, first_change), first_change)[0]
+        if first_change < len(transcript):
+            old = Rewrite(fold, edits, layout.stale_after(first_change, old.stale))
+        self.rewrite = self._rewrites[keys[-1]] = old
 
     def _format(self, body: Json | None, messages: list[Any], changed: list[int]) -> Format:
         if self._given:
@@ -201,9 +192,7 @@ class Conversation:
 
     def _budget(self, envelope: Envelope, form: Format, gauge: Gauge) -> int:
         model = envelope.model
-        if self.window is None and not self._windows.get(model):
-            self._windows[model] = self.lookup(model)
-        listed = Window(self.window, self.window) if self.window else self._windows.get(model)
+        listed = Window(self.window, self.window) if self.window else self.lookup(model)
         if listed is None and not (gauge.window or gauge.input_limit):
             cause = f"the window of model {model!r} is unknown" if model else "the request names no model"
             raise UnknownWindowError(cause)
@@ -212,12 +201,3 @@ class Conversation:
         ceiling = gauge.tokens(gauge.ceiling) if gauge.ceiling else math.inf
         input_limit = min(listed.input_limit if listed else math.inf, gauge.input_limit or math.inf)
         return max(1, int(min(window - reserve, input_limit, ceiling)))
-
-
-def _in_view(place: Place, fold: Fold | None) -> bool:
-    return fold is None or place[0] >= fold.cut or place[0] in fold.carried
-
-
-def _stale(transcript: Transcript, first_change: int, stale: int) -> int:
-    """Kept reasoning must be one unbroken run, so when any is stale, all that exists so far is."""
-    return len(transcript) if within(transcript.signed, max(first_change, stale), len(transcript)) else stale

@@ -122,5 +122,7 @@ class Feedback:
         reserve = 0 if rejection.input_only else min(view.output_limit, rejection.limit // 2)
         if not rejection.limit or gauge.tokens(view.units) <= rejection.limit - reserve:
             # The numbers do not explain it, but this view is known to be too large.
-            gauge.ceiling = max(1, view.units * 9 // 10)
+            if view.units * 9 // 10 <= view.layout.frozen.tokens:
+                return False
+            gauge.ceiling = view.units * 9 // 10
         return True

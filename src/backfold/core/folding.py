@@ -66,7 +66,8 @@ class Plan:
     tally: Tally
     shares: Shares
     max_tokens: int
-    window: int
+    window: int  # units
+    budget: int  # tokens
     focus: str | None
 
     def stands(self, layout: Layout) -> bool:
@@ -160,6 +161,7 @@ def plan(
         shares=shares,
         max_tokens=shares.summary_of(sum(transcript.tokens[first:cut])),
         window=limits.budget,
+        budget=limits.budget_tokens,
         focus=focus,
     )
 
@@ -190,7 +192,14 @@ def make_fold(
         *_lead(layout, rewrite, plan.cut),
     }
     return Fold(
-        plan.start, plan.cut, plan.key, tuple(sorted(carried)), memory, *_written(memory, count), tally
+        plan.start,
+        plan.cut,
+        plan.key,
+        tuple(sorted(carried)),
+        memory,
+        *_written(memory, count),
+        tally,
+        plan.budget,
     )
 
 
@@ -201,7 +210,7 @@ def inherited(layout: Layout) -> Fold | None:
         return None
     memory, cut = parse(layout.frozen.inherited), cuts[0]
     written = _written(memory, transcript.count)
-    return Fold(start, cut, transcript.keys[cut], tuple(range(start, cut)), memory, *written, Tally())
+    return Fold(start, cut, transcript.keys[cut], tuple(range(start, cut)), memory, *written, Tally(), 0)
 
 
 def with_memory(fold: Fold, memory: Memory, count: Count) -> Fold:

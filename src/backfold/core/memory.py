@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from itertools import starmap
 from typing import Literal
 
 from backfold.core.text import MEMORY_TAG, quote
@@ -80,7 +79,7 @@ def block_in(text: str) -> str:
 
 def parse(block: str) -> Memory:
     def inside(tag: str) -> list[str]:
-        return re.findall(rf"<{tag}>(.*?)</{tag}>", block, re.DOTALL)
+        return [piece.partition(f"</{tag}>")[0] for piece in block.split(f"<{tag}>")[1:]]
 
     summaries = inside("earlier_summary")
     if not block.startswith(f"{OPEN}\n{_INTRO}"):  # written by hand, or by another tool
@@ -91,9 +90,7 @@ def parse(block: str) -> Memory:
     return Memory(
         summaries=tuple(summary.strip() for summary in summaries),
         pins=tuple(inside("pinned_note")),
-        words=tuple(
-            starmap(_said, re.findall(r"<user_said (past|current)>(.*?)</user_said>", block, re.DOTALL))
-        ),
+        words=tuple(_said(piece.partition("</user_said>")[0]) for piece in block.split("<user_said ")[1:]),
         left_out=int(left_out[1]) if left_out else 0,
         opening_past=_OPENING_PAST in notes,
         current=next(
@@ -103,7 +100,8 @@ def parse(block: str) -> Memory:
     )
 
 
-def _said(status: str, text: str) -> Said:
+def _said(element: str) -> Said:
+    status, _, text = element.partition(">")
     note = re.search(r"\n\[(\d{1,12}) characters left out\] ref:(\w+)\n", text)
     missing = int(note[1]) - len(note[0]) if note else 0
     return Said(text, text, note[2] if note else "", status == "current", missing)

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from backfold.core.text import Count
@@ -69,7 +69,7 @@ class Found(NamedTuple):
     shown: frozenset[str]  # outside reasoning, which a view may lose
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tally:
     """Carried from fold to fold, so that each message is read once."""
 
@@ -77,9 +77,13 @@ class Tally:
     clock: int = 0  # messages tallied
     ranked: Sequence[tuple[str, int]] = ()  # the best names first, each with its tokens
 
+    def release(self) -> None:
+        self.uses, self.ranked = {}, ()
+
 
 def found_in(entry: Entry) -> Found:
-    if entry.names is None:
+    found: Found | None = entry.names
+    if found is None:
         uses: list[tuple[str, Use]] = []
         shown: set[str] = set()
         for part in entry.message.parts:
@@ -95,8 +99,7 @@ def found_in(entry: Entry) -> Found:
                     (name, use._replace(defined=name in defined, changed=name in changed) if special else use)
                 )
             shown.update(names if part.kind != "reasoning" else ())
-        entry.names = Found(uses, frozenset(shown))
-    found: Found = entry.names
+        found = entry.names = Found(uses, frozenset(shown))
     return found
 
 
@@ -143,6 +146,7 @@ def _changed(values: list[str]) -> Iterator[str]:
 
 def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share: int, count: Count) -> Tally:
     """Add the rounds that are being folded. This is the slow part, and runs beside the summary."""
+    base = replace(base)  # a copy of the conversation may release it meanwhile
     touched = {} if base.uses else dict.fromkeys(inherited, _UNUSED._replace(calls=1, salience=0.05))
     clock = base.clock
     for entry in entries:

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from backfold.core.text import Count, head, quote
 from backfold.core.transcript import Entry
@@ -25,18 +26,18 @@ QUERY_DESCRIPTION = (
 _REFERENCE = re.compile(r"\[?(ref:? ?)?([0-9a-f]{10})\]?(?:\W+(?:page\W*)?(\d{1,9}))?", re.IGNORECASE)
 _LEFT_BEHIND = re.compile(r"(?:to save context|characters left out)\] ref:([0-9a-f]{10})")
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_TERM = re.compile(rf"[{_CJK}]+|[^\W{_CJK}]+")
+_TERM = rf"[{_CJK}]+|[^\W{_CJK}]+"  # slow to compile, so not at import
 _ESCAPES = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 _HITS = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Original:
     ref: str
     role: str
     part: Part
 
-    @property
+    @cached_property
     def text(self) -> str:
         """For searching: JSON often spells Chinese as escapes."""
         return _unescaped(self.part.text)
@@ -74,11 +75,6 @@ class Archive:
             if original and original.part.id == part.id:
                 return replace(part, text=original.part.text)
         return part
-
-    def copy(self) -> Archive:
-        twin = Archive()
-        twin._originals = dict(self._originals)
-        return twin
 
     def originals(self) -> list[Original]:
         return list(self._originals.values())
@@ -169,7 +165,7 @@ def _unescaped(text: str) -> str:
 def _terms(query: str) -> list[str]:
     """Words; for scripts with no spaces, pairs of characters."""
     terms = []
-    for word in _TERM.findall(query):
+    for word in re.findall(_TERM, query):
         unspaced = len(word) > 2 and re.match(f"[{_CJK}]", word)
         terms += [word[at : at + 2] for at in range(len(word) - 1)] if unspaced else [word]
     return list(dict.fromkeys(term for term in terms if len(term) > 1 or not term.isascii()))[:24]

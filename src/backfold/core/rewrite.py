@@ -23,8 +23,6 @@ class Edit:
     kind: EditKind
     text: str
     tokens: int
-    key: bytes  # of the message that it was made for
-    made_at: int  # the transcript's length then
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,6 +37,7 @@ class Fold:
     texts: tuple[str, str]  # without and with the mention of the recall tool
     tokens: tuple[int, int]
     tally: Tally
+    budget: int  # of the request that needed it
 
     def stands(self, transcript: Transcript, frozen: Frozen) -> bool:
         return stands(transcript, frozen, self.start, self.cut, self.key)
@@ -47,6 +46,10 @@ class Fold:
 def stands(transcript: Transcript, frozen: Frozen, start: int, cut: int, key: bytes) -> bool:
     """Whether a prefix is still what it was, and still ends where a round starts."""
     return start == frozen.end and transcript.is_cut(cut) and transcript.keys[cut] == key
+
+
+def in_view(place: Place, fold: Fold | None) -> bool:
+    return fold is None or place[0] >= fold.cut or place[0] in fold.carried
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +81,23 @@ class Layout:
 
     def part_tokens(self, place: Place, rewrite: Rewrite) -> int:
         return (rewrite.edits.get(place) or self.part(place)).tokens
+
+    def revised(
+        self, old: Rewrite, fold: Fold | None = None, edits: Mapping[Place, Edit] | None = None
+    ) -> Rewrite:
+        """`old` with another fold or more edits."""
+        fold = fold or old.fold
+        edits = {
+            place: edit for place, edit in {**old.edits, **(edits or {})}.items() if in_view(place, fold)
+        }
+        differing = [place[0] for place, edit in edits.items() if old.edits.get(place) is not edit]
+        first = 0 if fold is not old.fold else min(differing, default=len(self.transcript))
+        return Rewrite(fold, edits, self.stale_after(first, old.stale))
+
+    def stale_after(self, first_change: int, stale: int) -> int:
+        """Reasoning after a change is stale. What is kept must be one unbroken run, so then all of it is."""
+        length = len(self.transcript)
+        return length if within(self.transcript.signed, max(first_change, stale), length) else stale
 
     def size(self, rewrite: Rewrite) -> int:
         transcript, fold = self.transcript, rewrite.fold

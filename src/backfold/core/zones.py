@@ -101,6 +101,10 @@ class Limits:
     hard: int
     safe: int  # the most that is sent unshortened; an estimate may be a little low
 
+    def like(self, budget: int) -> bool:
+        """Whether what was needed under that budget is about as needed under this one."""
+        return budget >= 0.9 * self.budget_tokens
+
 
 def limits(budget: int, frozen: int, gauge: Gauge, policy: Policy, *, estimated: bool) -> Limits:
     taken = gauge.tokens(frozen)

@@ -19,7 +19,8 @@ READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
 
 class TooLargeError(Exception):
-    pass
+    def __str__(self) -> str:
+        return f"the request is larger than {MAX_BODY >> 20} MiB"
 
 
 def inflated(data: bytes, encoding: str) -> bytes | None:

@@ -15,16 +15,17 @@ from typing import Any
 
 from backfold.core.events import View
 from backfold.core.feedback import Sent
-from backfold.core.ladder import Turn
 from backfold.core.policy import Policy
 from backfold.core.transcript import Entry, read_entry
+from backfold.core.turn import Turn
 from backfold.formats.base import Format
 from backfold.formats.models import Window
 from backfold.formats.rejections import Rejection
 from backfold.session.session import Session, adrive, drive
 from backfold.summarizers.request import Summarizer
 
-_BRANCHES = 16  # of one conversation
+_TWIGS = 16  # of one conversation
+_FEW = 4  # messages
 _MOST_BYTES = 256 << 20  # of all branches' last requests
 _LEAST_BYTES = 16 << 10  # what a branch costs, however small its request
 
@@ -54,11 +55,12 @@ class Branch(Session):
             common = transcript.common(messages, entry_at)
             return common, bool(transcript.starts) and common > transcript.starts[0]
 
-    def copy_from(self, other: Branch) -> None:
+    def copy_from(self, other: Branch, common: int) -> None:
         with other._lock:
-            self._conversation.copy_from(other._conversation)
-            self._ladder.copy_from(other._ladder)
-            self._runner = other._runner
+            self._conversation.copy_from(other._conversation, common)
+            if self.id == other.id:
+                self._ladder.copy_from(other._ladder)
+                self._runner = other._runner
 
     def summarize_with(self, summarizer: Summarizer | None) -> None:
         with self._lock:
@@ -95,6 +97,7 @@ class Branches:
         self._lock = threading.Lock()
         self._by_root: dict[Hashable, list[Branch]] = {}
         self._held: OrderedDict[Branch, _Held] = OrderedDict()  # the longest unused first
+        self._twigs: set[Branch] = set()  # that have had only one request
         self._size = 0
 
     def __len__(self) -> int:
@@ -115,15 +118,17 @@ class Branches:
         root = tenant, form.name, next((entry.key for entry in opening), b"")
         with self._lock:
             self._forget(now)
-            branch, extends = self._nearest(root, messages, entry_at)
-            if branch is None or not extends or branch.policy != policy:
-                parent, branch = branch, new(branch.id if branch else None)
+            parent, common = self._nearest(root, messages, entry_at)
+            if parent and common == parent.length and parent.policy == policy:
+                branch = parent
+                self._twigs.discard(branch)
+            else:
+                # A shared greeting or a few examples do not make it the same conversation.
+                kin = parent and (common == parent.length or common > max(_FEW, parent.length // 2))
+                branch = new(parent.id if parent and kin else None)
                 if parent:
-                    branch.copy_from(parent)
-                kin = [other for other in self._by_root.setdefault(root, []) if other.id == branch.id]
-                self._by_root[root].append(branch)
-                if len(kin) >= _BRANCHES:
-                    self._drop(min(kin, key=lambda other: self._held[other].used_at))
+                    branch.copy_from(parent, common)
+                self._add(root, branch)
             size = max(size, _LEAST_BYTES)
             self._size += size - self._held.pop(branch, _Held(root, 0, now)).size
             self._held[branch] = _Held(root, size, now)
@@ -139,10 +144,19 @@ class Branches:
                 branch.close()
                 self._drop(branch)
 
+    def _add(self, root: Hashable, branch: Branch) -> None:
+        twigs = [
+            other for other in self._by_root.get(root, ()) if other.id == branch.id and other in self._twigs
+        ]
+        self._by_root.setdefault(root, []).append(branch)
+        self._twigs.add(branch)
+        if len(twigs) >= _TWIGS:
+            self._drop(twigs[0])
+
     def _nearest(
         self, root: Hashable, messages: list[Any], entry_at: Callable[[int], Entry]
-    ) -> tuple[Branch | None, bool]:
-        """The branch with the longest common start, and whether the request extends it."""
+    ) -> tuple[Branch | None, int]:
+        """The branch with the longest common start, and that length. One that is extended wins a tie."""
         best, most = None, (0, False)
         # The newest first among equals, and none that is too short to beat the best.
         for branch in sorted(reversed(self._by_root.get(root, [])), key=lambda branch: -branch.length):
@@ -152,7 +166,7 @@ class Branches:
             found = common, common == branch.length
             if found > most and (has_rounds or found[1]):
                 best, most = branch, found
-        return best, most[1]
+        return best, most[0]
 
     def _forget(self, now: float) -> None:
         while self._held:
@@ -165,6 +179,7 @@ class Branches:
         """Its job is left to finish: a copy, or a request in flight, may be waiting for it."""
         held = self._held.pop(branch)
         self._size -= held.size
+        self._twigs.discard(branch)
         self._by_root[held.root].remove(branch)
         if not self._by_root[held.root]:
             del self._by_root[held.root]

@@ -7,15 +7,16 @@ import os
 import threading
 import time
 from collections import Counter
+from datetime import timedelta
 from functools import partial
 
 import httpx2
 
 from backfold import formats
 from backfold.core.events import Event
-from backfold.core.ladder import Turn
 from backfold.core.policy import Policy
 from backfold.core.text import one_line
+from backfold.core.turn import Turn
 from backfold.errors import CompressionError, InvalidRequestError, NestingError
 from backfold.formats import routes
 from backfold.formats.plain import Json
@@ -32,6 +33,7 @@ log = logging.getLogger("backfold")
 
 HEADER = "x-backfold"
 _HOLD_SECONDS = 2.0  # the longest that a stream's contentless opening events wait for an overflow after them
+_LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
 _HOLD_BYTES = 1 << 20
 
 
@@ -52,6 +54,7 @@ class Relay:
         route = routes.route(request.method, request.url.path)
         if route is None:
             return await wire.send(request)
+        raw = b""
         try:
             raw = await _read(request, wire)
             data = bodies.inflated(raw, request.headers.get("content-encoding", "").strip().lower())
@@ -59,11 +62,11 @@ class Relay:
             if not isinstance(body, dict):  # the provider's own error says it best
                 return await wire.send(_with_body(request, raw))
             return await _Exchange(self, wire, request, route, raw, body).run()
-        except bodies.TooLargeError:
-            problem = f"backfold: the request is larger than {bodies.MAX_BODY >> 20} MiB"
-            return answer(request, 413, route.error(413, problem))
-        except NestingError as error:
-            return answer(request, 400, route.error(400, f"backfold: {error}"))
+        except (bodies.TooLargeError, NestingError) as error:
+            if self.settings.shadow and raw:
+                return await wire.send(_with_body(request, raw))
+            status = 400 if isinstance(error, NestingError) else 413
+            return answer(request, status, route.error(status, f"backfold: {error}"))
 
 
 class _Exchange:
@@ -111,9 +114,11 @@ class _Exchange:
         try:
             return await self._view()
         except NestingError:
-            raise
-        except CompressionError:
             if not self.shadow:
+                raise
+        except CompressionError:
+            # On a window that was only guessed, the provider has the last word.
+            if not self.shadow and not self.relay.windows.is_guess(self.tenant, self.model):
                 raise
         except InvalidRequestError as error:
             log.warning("Forwarded a request unread: %s", one_line(str(error)))
@@ -164,18 +169,20 @@ class _Exchange:
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)
-        if accepted := request.headers.get("accept-encoding"):  # only what the tap can read
+        if not self.shadow and (
+            accepted := request.headers.get("accept-encoding")
+        ):  # only what the tap can read
             kept = [
                 name.strip() for name in accepted.split(",") if name.split(";")[0].strip() in bodies.READABLE
             ]
             request.headers["accept-encoding"] = ", ".join(kept) or "identity"
         response = await self.wire.send(request)
-        if response.is_closed:  # a mock transport's, which comes already read
-            response = httpx2.Response(
-                response.status_code, headers=response.headers, stream=response.stream, request=request
-            )
         tap = Tap(response, self._usage, self._rejected)
-        stream = response.stream = Relayed(self.wire.reader(response.stream), tap.feed)
+        if response.is_closed:  # an event hook, or a mock transport, has read it already
+            tap.feed(response.content)
+            tap.feed(b"")
+            return response
+        stream = response.stream = Relayed(response.stream, self.wire.reader(response.stream), tap.feed)
         deadline = None if response.is_error else time.monotonic() + _HOLD_SECONDS
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
@@ -198,9 +205,9 @@ class _Exchange:
         if self.unknown_window and rejection.kind == "overflow" and not limit:
             reader = Session(window=10**12, format=self.route.form.name)
             limit = reader.prepare(self.route.request(self.body)).tokens * 9 // 10
+            limit = limit if limit >= _LEAST_GUESS else 0
         if limit:
-            alone = rejection.input_only or not rejection.limit
-            self.relay.windows.learn(self.tenant, self.model, limit, input_only=alone)
+            self.relay.windows.learn(self.tenant, self.model, limit, rejection)
         helps = self.unknown_window and bool(limit)
         if self.branch and sent and not self.shadow:
             helps = self.branch.rejected(sent, rejection)
@@ -229,8 +236,8 @@ class _Exchange:
 
     @staticmethod
     async def _close(response: httpx2.Response) -> None:
-        assert isinstance(response.stream, Relayed)
-        await response.stream.aclose()
+        if isinstance(response.stream, Relayed):
+            await response.stream.aclose()
 
 
 def answer(
@@ -239,7 +246,9 @@ def answer(
     """A response of our own, unread like any other."""
     data = body if isinstance(body, bytes) else bodies.dumps(body)
     headers = {"content-type": kind, "content-length": str(len(data)), HEADER: "refused"}
-    return httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(data), request=request)
+    response = httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(data), request=request)
+    response.elapsed = timedelta()
+    return response
 
 
 async def _read(request: httpx2.Request, wire: Wire) -> bytes:

@@ -60,7 +60,10 @@ class Proxy:
         self._upstreams = {start.encode(): upstream_url(url) for start, url in upstreams.items()}
         self._token = token.encode() if token else None
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
-        self._client = httpx2.AsyncClient(limits=limits, follow_redirects=False)
+        try:
+            self._client = httpx2.AsyncClient(limits=limits, follow_redirects=False)
+        except (ImportError, ValueError) as error:
+            raise SettingError(f"cannot use the proxy that the environment names: {error}") from None
         self._client.cookies.jar.set_policy(_no_cookies())
         # Clients have their own patience, and hanging up cancels the call.
         self._extensions = {"timeout": httpx2.Timeout(None, connect=15).as_dict()}
@@ -74,6 +77,8 @@ class Proxy:
         watching = asyncio.create_task(body.hung_up())
         try:
             await asyncio.wait([serving, watching], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            pass  # the server is shutting down, and would log it as a fault
         finally:
             watching.cancel()
             if not body.answered:

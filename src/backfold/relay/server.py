@@ -34,6 +34,7 @@ def server(proxy: Proxy) -> uvicorn.Server:
     config = uvicorn.Config(
         proxy,
         interface="asgi3",
+        http="h11",  # httptools drops the body of a request that offers an upgrade, as Java's do
         ws="none",
         lifespan="on",
         log_config=None,

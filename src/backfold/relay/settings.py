@@ -74,8 +74,8 @@ def read_toml(text: str) -> dict[str, Any]:
     return values
 
 
-def settings_from(values: Mapping[str, Any]) -> Settings:
-    """`values` is a TOML file's, with flags and variables laid over it."""
+def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+    values = _overlaid(file, flags)
     policy = dict.fromkeys((setting.name for setting in fields(Policy)), object)
     _check(values.get("policy", {}), policy, "policy.")
     default = ModelSettings(
@@ -88,14 +88,22 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         if not isinstance(table, dict):
             raise SettingError(f"{place} must be a table")
         _check(table, dict(_FOR_MODELS) | policy, f"{place}.")
-        own = {name: table[name] for name, _ in _FOR_MODELS if name in table}
+        own = _overlaid(_overlaid(file, table), flags)
         try:
-            changed = replace(default.policy, **_policy({k: v for k, v in table.items() if k not in own}))
-            models.append((pattern, replace(default, **own, policy=changed)))
+            changed = replace(default.policy, **_policy({k: v for k, v in table.items() if k in policy}))
+            models.append(
+                (pattern, ModelSettings(**{name: own.get(name) for name, _ in _FOR_MODELS}, policy=changed))
+            )
         except SettingError as error:
             raise SettingError(f"{place}: {error}") from None
     rest = {name: values[name] for name in ("shadow", "max_summaries", "forget_after") if name in values}
     return Settings(default, tuple(models), **rest)
+
+
+def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """One summarizer's URL is never used for another, which would send it that one's key."""
+    another = "summarizer" in under and over.get("summarizer", under["summarizer"]) != under["summarizer"]
+    return {**under, **({"summarizer_url": None} if another else {}), **over}
 
 
 def _policy(table: Mapping[str, Any]) -> dict[str, Any]:

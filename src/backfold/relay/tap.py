@@ -31,8 +31,9 @@ class Tap:
         self._on_rejection = on_rejection
         self._status = response.status_code
         self._events = headers.get("content-type", "").startswith("text/event-stream")
-        self._inflate = bodies.inflater(headers.get("content-encoding", "").strip().lower())
-        self._left = int(length) if (length := headers.get("content-length", "")).isdigit() else -1
+        encoded = httpx2.Headers() if response.is_closed else headers  # one that was read is decoded
+        self._inflate = bodies.inflater(encoded.get("content-encoding", "").strip().lower())
+        self._left = int(length) if (length := encoded.get("content-length", "")).isdigit() else -1
         self._buffer = bytearray()
         self._usage: Json = {}
         self._reading = True
@@ -49,6 +50,7 @@ class Tap:
 
     def _read(self, data: bytes, *, last: bool) -> None:
         self._buffer += data
+        self._events = self._events or self._buffer.startswith((b"event:", b"data:"))  # not all are labelled
         if self._events and b"\n" in data:
             *lines, self._buffer = self._buffer.split(b"\n")
             for line in lines:

@@ -19,7 +19,10 @@ from backfold.relay.wire import Wire
 from backfold.summarizers.model import ModelSummarizer, Post, split_name
 from backfold.summarizers.request import Summarizer, SummaryRequest
 
-_CREDENTIAL = re.compile(r"auth|(?<!idempotency-)key|token|secret|organization|project|account")
+_CREDENTIAL = re.compile(
+    r"(?!.*(?:idempotency|cache|trace|request))(?:.*[-_])?"
+    r"(?:auth|authorization|(?:api)?key|token|secret|organization|project|account)(?:[-_]id)?"
+)
 # About one request or one turn, and wrong on another.
 _NOT_FOR_SUMMARIES = re.compile(
     r"host$|content-|accept|transfer-|expect$|.*idempotency|x-codex-|x-stainless-"
@@ -28,7 +31,9 @@ _NOT_FOR_SUMMARIES = re.compile(
 
 def credentials(request: httpx2.Request) -> list[tuple[str, str]]:
     pairs = (*request.headers.multi_items(), *request.url.params.multi_items())
-    return sorted((name, value) for name, value in pairs if _CREDENTIAL.search(name))
+    found = sorted((name, value) for name, value in pairs if _CREDENTIAL.fullmatch(name))
+    # Beside a key, cookies are a load balancer's, and change by themselves.
+    return found or [pair for pair in pairs if pair[0] == "cookie"]
 
 
 def tenant(request: httpx2.Request, salt: bytes) -> bytes:
@@ -57,9 +62,10 @@ class _SameUpstream(ModelSummarizer):
     def __init__(
         self, name: str, wire: Wire, request: httpx2.Request, path: str, *, own_window: bool
     ) -> None:
-        headers = {
-            name: value for name, value in request.headers.items() if not _NOT_FOR_SUMMARIES.match(name)
-        }
+        pairs = (
+            (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in request.headers.raw
+        )
+        headers = {name: value for name, value in pairs if not _NOT_FOR_SUMMARIES.match(name)}
         super().__init__(name, base_url="http://upstream", api_key="", headers=headers)
         self._secrets = [value.rpartition(" ")[2] for _, value in credentials(request)]
         self._wire = wire
@@ -74,9 +80,10 @@ class _SameUpstream(ModelSummarizer):
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[Post]:
         async def post(url: str, json: Json, headers: dict[str, str]) -> httpx2.Response:
+            raw = httpx2.Headers(headers, encoding="latin-1").raw  # the bytes that the caller sent
             timeout = {"timeout": httpx2.Timeout(600, connect=10).as_dict()}
             return await self._wire.fetch(
-                httpx2.Request("POST", url, json=json, headers=headers, extensions=timeout)
+                httpx2.Request("POST", url, json=json, headers=raw, extensions=timeout)
             )
 
         yield post

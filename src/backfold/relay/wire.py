@@ -15,8 +15,9 @@ from typing import Any, Protocol, TypeVar
 import httpx2
 
 from backfold.core.events import View
-from backfold.core.ladder import Turn
+from backfold.core.turn import Turn
 from backfold.relay.branches import Branch
+from backfold.summarizers.request import SummaryError
 
 T = TypeVar("T")
 
@@ -75,9 +76,18 @@ class AsyncWire:
         return await self._send(request, stream=True)
 
     async def fetch(self, request: httpx2.Request) -> httpx2.Response:
-        # The client's connections belong to its loop.
-        sending = asyncio.run_coroutine_threadsafe(self._send(request, follow_redirects=False), self._loop)
-        return await asyncio.wrap_future(sending)
+        # The client's connections belong to its loop, which may close first and tell nobody.
+        if not self._loop.is_closed():
+            send = self._send(request, follow_redirects=False)
+            sending = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send, self._loop))
+            try:
+                while not (sending.done() or self._loop.is_closed()):
+                    await asyncio.wait([sending], timeout=0.5)
+            finally:
+                sending.cancel()
+            if not sending.cancelled():
+                return sending.result()
+        raise SummaryError("cancelled")
 
     def reader(self, stream: Any) -> Reader:
         return _AsyncReader(stream)
@@ -146,10 +156,16 @@ class _AsyncReader:
 class Relayed(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """A response's raw bytes, each shown to `see` before it goes on."""
 
-    def __init__(self, reader: Reader, see: Callable[[bytes], None]) -> None:
+    def __init__(self, stream: object, reader: Reader, see: Callable[[bytes], None]) -> None:
+        self._stream = stream
         self._reader = reader
         self._see = see
         self._held: list[bytes | Exception] = []
+
+    @property
+    def elapsed(self) -> object:
+        """Where httpx2 looks for a response's."""
+        return getattr(self._stream, "elapsed", None)
 
     async def hold(self, seconds: float | None) -> int:
         """Read one chunk ahead. Returns its length: 0 at the end, or when the time ran out."""

@@ -10,9 +10,10 @@ from typing import Any
 from backfold.core.conversation import Conversation
 from backfold.core.counting import estimate
 from backfold.core.events import Event, View
-from backfold.core.ladder import Failure, Job, Ladder, Turn, Written
+from backfold.core.ladder import Ladder
 from backfold.core.policy import Policy
 from backfold.core.recall import recall
+from backfold.core.turn import Failure, Job, Turn, Written
 from backfold.errors import CompressionError
 from backfold.formats.models import window_of
 from backfold.replay.recording import Recording

@@ -14,7 +14,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from backfold.core.ladder import Failure, Job, Written
+from backfold.core.turn import Failure, Job, Written
 from backfold.summarizers.job import Writer
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest

@@ -15,8 +15,9 @@ from backfold import formats
 from backfold.core import recall
 from backfold.core.conversation import Conversation
 from backfold.core.events import Event, View
-from backfold.core.ladder import Failure, Job, Ladder, Turn, Written
+from backfold.core.ladder import Ladder
 from backfold.core.policy import Policy
+from backfold.core.turn import Failure, Job, Turn, Written
 from backfold.errors import BackfoldError, SettingError
 from backfold.formats.models import window_of
 from backfold.formats.rejections import rejection

@@ -14,7 +14,7 @@ _APOLOGY = (
     r"|thanks?\b|i (?:understand|appreciate))[^.!\n]{0,120}?[.,!]?\s*(?:but |however,? )?"
 )
 _UNABLE = r"i(?: can[’']?t| can ?not| won[’']t| will not|(?:[’']m| am) (?:unable|not able|not going) to)"
-_REFUSAL = re.compile(
+_REFUSAL = (
     rf"(?i)\W*(?:{_APOLOGY}){{0,2}}(?:{_UNABLE} (?:be able to )?"
     r"(?:(?:help|assist)(?: you)?(?: with|[.,!])|comply|summari[sz]e|(?:do|continue) (?:that|this)[.,!]"
     r"|\w+ [^.\n]{0,30}?\b(?:summary|conversation|transcript|(?:this|that|your|such) (?:request|content))\b)"
@@ -37,7 +37,7 @@ def accepted(answer: object, most: int, count: Count) -> str:
     text = _unwrapped(text).strip()
     if not re.search(r"\w", text):
         raise SummaryError("empty")
-    if _REFUSAL.match(text[:500]):
+    if re.match(_REFUSAL, text[:500]):
         raise SummaryError("refused")
     if _loops(text[:20_000]) or _loops(text[-800:]):
         raise SummaryError("looping")

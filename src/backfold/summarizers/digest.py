@@ -21,7 +21,6 @@ _KINDS = (
 )
 _CONCLUDED, _ASKED, _FAILED, _NOTED, _DID = range(5)
 _ERROR = re.compile(r"(?m)^(?:[\w.]*Error:|error(?:\[\w+\])?:|FAILED\b|fatal:|panic:).*")
-_CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Digest:
     def __call__(self, request: SummaryRequest) -> str:
         blocks = prompts.read(request.transcript)
         prose = "".join(text[:200] for tag, _, text in blocks if tag in ("turn_user", "turn_model"))
-        chinese = len(_CHINESE.findall(prose)) * 5 > len(prose)
+        chinese = sum("\u4e00" <= char <= "\u9fff" for char in prose) * 5 > len(prose)
         ranks = {
             f"- {_KINDS[kind][chinese]}: {_clip(text, _KINDS[kind][3])}": _KINDS[kind][2]
             for kind, text in _extract(blocks)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from backfold.core.folding import Plan
-from backfold.core.ladder import Failure, Written
 from backfold.core.memory import summary_lines
 from backfold.core.policy import Policy
 from backfold.core.text import Count, head, one_line, quote
+from backfold.core.turn import Failure, Written
 from backfold.formats.rejections import rejection
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted

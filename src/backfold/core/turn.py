@@ -1,0 +1,92 @@
+"""One call of `prepare`: its state from step to step, and how its events are told."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from backfold.core.conversation import Conversation, Scene
+from backfold.core.events import Event
+from backfold.core.feedback import Sent
+from backfold.core.folding import Plan
+from backfold.core.names import Tally
+from backfold.core.rewrite import Rewrite
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    reason: str
+    detail: str | None = None
+
+    @property
+    def counts(self) -> bool:
+        """For the breaker."""
+        return self.reason != "cancelled"
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    summaries: Sequence[str]
+    tally: Tally
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    plan: Plan
+    reason: str
+    owner: object  # the ladder that started it; its copies may use the outcome, but not cancel it
+    outcome: Written | Failure | None = None
+
+
+@dataclass(slots=True)
+class Turn:
+    request: Any
+    manual: bool = False
+    focus: str | None = None
+    events: list[Event] = field(default_factory=list)
+    awaited: Job | None = None
+    expired: bool = False  # set by the driver when the caller has waited long enough
+    jobs: int = 0
+    satisfied: bool = False  # a manual turn got its fold
+    sent: Sent | None = None  # what the provider's answer will be about
+
+
+class Step:
+    """A turn between two waits, during which nobody else touches the conversation."""
+
+    def __init__(self, conversation: Conversation, turn: Turn, scene: Scene) -> None:
+        self.conversation = conversation
+        self.turn = turn
+        self.scene = scene
+        self.layout = scene.layout
+        self.limits = scene.limits
+
+    @property
+    def rewrite(self) -> Rewrite:
+        return self.conversation.rewrite
+
+    @property
+    def size(self) -> int:
+        return self.layout.size(self.rewrite)
+
+    def change(self, new: Rewrite, kind: str, reason: str | None, *, before: int = 0, **facts: Any) -> None:
+        before = before or self.size
+        self.conversation.commit(new)
+        self.tell(kind, reason, before=before, **facts)
+
+    def tell(self, kind: str, reason: str | None, *, before: int = 0, after: int = 0, **facts: Any) -> Event:
+        """`before` and `after` are units, and default to the view's size now."""
+        size, tokens = self.size, self.scene.gauge.tokens
+        event = Event(
+            kind=kind,
+            reason=reason,
+            tokens_before=tokens(before or size),
+            tokens_after=tokens(after or size),
+            estimated=self.conversation.estimated,
+            budget=self.limits.budget_tokens,
+            frozen_tokens=tokens(self.layout.frozen.tokens),
+            **facts,
+        )
+        self.turn.events.append(event)
+        return event
