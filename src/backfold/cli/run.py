@@ -47,6 +47,7 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
         listener = server.listen("127.0.0.1", 0)
         wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"))
         proxy = Proxy(relay, wiring.upstreams, token)
+    server.tune_process()
     with server.in_background(proxy, listener):
         code = _run_child(wiring.command, wiring.environment)
     for line in (*warnings.lines, _summary(relay.totals, values["lang"], shadow=relay.settings.shadow)):

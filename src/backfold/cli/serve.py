@@ -48,5 +48,6 @@ def serve(**flags: Any) -> None:
         listener = server.listen(host, values.get("port", _PORT))
     proxying.log_to(logging.StreamHandler(), values)
     logging.getLogger("backfold").info("Listening on %s for %s", server.url_of(listener), values["upstream"])
+    server.tune_process()
     with suppress(KeyboardInterrupt):
         server.server(proxy).run([listener])

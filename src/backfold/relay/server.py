@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
+import re
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from backfold.errors import SettingError
 from backfold.relay.proxy import Proxy
+
+_H2C = re.compile(rb"(?i)\r\nupgrade: *h2c(?=\r\n)")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _Protocol(HttpToolsProtocol):
+    def data_received(self, data: bytes) -> None:
+        # httptools drops the body of a request that offers HTTP/2, as Java's client does by default.
+        if self.cycle is None or self.cycle.response_complete:
+            offer = _H2C.search(data, 0, data.find(b"\r\n\r\n") + 2)
+            data = data[: offer.start()] + data[offer.end() :] if offer else data
+        super().data_received(data)
+
+
+def tune_process() -> None:
+    """For a process that only proxies. Otherwise glibc maps and unmaps each copy of each large body."""
+    gc.freeze()
+    with suppress(AttributeError, OSError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -34,7 +59,7 @@ def server(proxy: Proxy) -> uvicorn.Server:
     config = uvicorn.Config(
         proxy,
         interface="asgi3",
-        http="h11",  # httptools drops the body of a request that offers an upgrade, as Java's do
+        http=_Protocol,
         ws="none",
         lifespan="on",
         log_config=None,

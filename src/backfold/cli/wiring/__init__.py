@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
+from types import MappingProxyType
 
 from backfold.cli.wiring import claude, codex, gemini, opencode
 from backfold.cli.wiring.base import Wiring
 from backfold.formats import ANTHROPIC, GEMINI, OPENAI
 
-_CLIENTS = {"claude": claude.wire, "codex": codex.wire, "gemini": gemini.wire, "opencode": opencode.wire}
+_CLIENTS = MappingProxyType(
+    {"claude": claude.wire, "codex": codex.wire, "gemini": gemini.wire, "opencode": opencode.wire}
+)
 
 
 def wire(command: Sequence[str], environment: Mapping[str, str], proxy: str, upstream: str | None) -> Wiring:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tomllib
 from pathlib import Path
+from types import MappingProxyType
 
 from backfold.cli.wiring.base import Wiring, merged, parsed, read, table, text
 from backfold.formats import OPENAI
@@ -12,7 +13,7 @@ from backfold.formats.plain import Json
 
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
 _SYSTEM_FILE = Path("/etc/codex/config.toml")
-_LOCAL_PORTS = {"ollama": "11434", "lmstudio": "1234"}
+_LOCAL_PORTS = MappingProxyType({"ollama": "11434", "lmstudio": "1234"})
 
 
 def wire(wiring: Wiring) -> None:

@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from collections import defaultdict
+from types import MappingProxyType
 
 from backfold.cli.wiring.base import Wiring, merged, parsed, table, text
 from backfold.formats import ANTHROPIC, GEMINI, OPENAI
@@ -18,11 +19,13 @@ log = logging.getLogger("backfold")
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
 # For models that its catalogue lists with no URL: the package's variable, default and version.
-_PACKAGES = {
-    "@ai-sdk/anthropic": (ANTHROPIC.api.url_variable, f"{ANTHROPIC.api.url}/v1", "/v1"),
-    "@ai-sdk/openai": (OPENAI.api.url_variable, OPENAI.api.url, "/v1"),
-    "@ai-sdk/google": ("", f"{GEMINI.api.url}/v1beta", "/v1beta"),
-}
+_PACKAGES = MappingProxyType(
+    {
+        "@ai-sdk/anthropic": (ANTHROPIC.api.url_variable, f"{ANTHROPIC.api.url}/v1", "/v1"),
+        "@ai-sdk/openai": (OPENAI.api.url_variable, OPENAI.api.url, "/v1"),
+        "@ai-sdk/google": ("", f"{GEMINI.api.url}/v1beta", "/v1beta"),
+    }
+)
 # These sign their requests, or work their URL out later.
 _LEFT_ALONE = re.compile(r"bedrock|vertex|azure|copilot")
 _PLAIN_URL = re.compile(r"https?://[^\s?@${}]+")
