@@ -333,3 +333,17 @@ def test_a_chat_of_many_assistants_folds():
 def test_a_bare_list_keeps_the_thinking_that_opens_its_turn():
     agent = grown("anthropic", 9_000, thinking="enabled")
     validate("anthropic", agent.request() | {"messages": folded(agent.messages).request})
+
+
+def test_a_chat_request_may_hold_what_looks_like_another_format():
+    agent, session = Agent("openai", plain=True), Session(window=8_000)
+    thought = {
+        "role": "assistant",
+        "content": [{"type": "thinking", "thinking": []}, {"type": "text", "text": "Hm."}],
+    }
+    for _ in range(12):
+        agent.messages += [thought, {"role": "user", "content": "Go on."}]
+        for _ in range(2):
+            view = session.prepare(agent.request() | {"conversation": "a label of the gateway's"})
+            agent.step()
+    assert memory_of(view)

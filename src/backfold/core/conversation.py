@@ -99,8 +99,8 @@ class Conversation:
 
     def held_by_server(self, request: Any) -> bool:
         body, _ = formats.unpack(request, self._given)
-        forms = [self._given] if self._given else (formats.RESPONSES, formats.ANTHROPIC)
-        return body is not None and any(form.envelope(body).server_held for form in forms)
+        form = self._given or (formats.ANTHROPIC if "messages" in (body or ()) else formats.RESPONSES)
+        return body is not None and form.envelope(body).server_held
 
     def read(self, request: Any) -> Scene:
         body, messages = formats.unpack(request, self._given)
@@ -176,9 +176,10 @@ class Conversation:
     def _format(self, body: Json | None, messages: list[Any], changed: list[int]) -> Format:
         if self._given:
             return self._given
-        if changed[:1] == [0] and len(changed) == len(messages):  # another conversation altogether
-            self._evident = None
-        self._evident = formats.evident(body, (messages[index] for index in changed)) or self._evident
+        if 2 * len(changed) > len(messages):  # perhaps another conversation altogether
+            self._evident = formats.evident(body, messages)
+        elif self._evident is not formats.OPENAI:  # whose compatible servers borrow others' blocks
+            self._evident = formats.evident(body, [messages[index] for index in changed]) or self._evident
         fits = self._evident and (body is None or self._evident.list_field in body)
         return self._evident if self._evident and fits else formats.likely(body, messages)
 

@@ -55,11 +55,10 @@ def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
     if body is not None and "messages" not in body:
         return GEMINI if "contents" in body else RESPONSES
     candidates = (OPENAI, ANTHROPIC) if body is not None else (GEMINI, OPENAI, ANTHROPIC, RESPONSES)
-    for message in messages:
-        found = fields(message) or {}
-        for form in candidates:
-            if form.claims(found):
-                return form
+    found = [fields(message) or {} for message in messages]
+    for form in candidates:
+        if any(map(form.claims, found)):
+            return form
     if body is not None:
         tools = items(body.get("tools"))
         if body.get("system") or body.get("thread") or get(tools, 0, "input_schema"):

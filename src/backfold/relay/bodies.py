@@ -15,7 +15,7 @@ import zstandard
 from backfold.errors import NestingError
 
 MAX_BODY = 64 << 20
-READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
+_READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
 
 class TooLargeError(Exception):
@@ -37,7 +37,7 @@ def inflated(data: bytes, encoding: str) -> bytes | None:
         return None
     if len(data) > MAX_BODY:
         raise TooLargeError
-    return data if encoding in READABLE else None
+    return data if encoding in _READABLE else None
 
 
 def _bounded(read: Callable[[int], bytes]) -> bytes:
@@ -47,6 +47,12 @@ def _bounded(read: Callable[[int], bytes]) -> bytes:
             raise TooLargeError
         pieces.append(piece)
     return b"".join(pieces)
+
+
+def readable(accepted: str) -> str:
+    """An Accept-Encoding header with only what `inflater` can read."""
+    names = (name.strip() for name in accepted.split(","))
+    return ", ".join(name for name in names if name.partition(";")[0].strip() in _READABLE) or "identity"
 
 
 def inflater(encoding: str) -> Callable[[bytes], bytes]:

@@ -169,13 +169,8 @@ class _Exchange:
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)
-        if not self.shadow and (
-            accepted := request.headers.get("accept-encoding")
-        ):  # only what the tap can read
-            kept = [
-                name.strip() for name in accepted.split(",") if name.split(";")[0].strip() in bodies.READABLE
-            ]
-            request.headers["accept-encoding"] = ", ".join(kept) or "identity"
+        if not self.shadow and "accept-encoding" in request.headers:
+            request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
         response = await self.wire.send(request)
         tap = Tap(response, self._usage, self._rejected)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
