@@ -150,5 +150,5 @@ class Responses(Format):
         reason = get(response, "incomplete_details", "reason")
         if reason == "content_filter" or any(get(block, "type") == "refusal" for block in blocks):
             return Answer(text, "refused")
-        # llama.cpp says "completed" even when it stopped at the limit; the missing closing tag shows that.
+        # llama.cpp says "completed" even when it stopped at the limit; so long an answer is rejected anyway.
         return Answer(text, "cut_off" if reason or response.get("status") == "incomplete" else "done")
