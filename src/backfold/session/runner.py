@@ -58,7 +58,12 @@ class Runner:
         self._call: _Call | None = None
         self._cancelled = False
         self._waiters: set[Callable[[], object]] = set()
-        _spawn(self._run)
+        self._begun = threading.Lock()
+
+    def start(self) -> None:
+        """Safe to repeat, since Ctrl-C can strike while a thread is starting."""
+        if not self._begun.locked():
+            _spawn(self._run)
 
     def cancel(self) -> None:
         with self._changed:
@@ -94,6 +99,8 @@ class Runner:
         return max(left, 0) + most if left <= most else 0
 
     def _run(self) -> None:
+        if not self._begun.acquire(blocking=False):
+            return
         try:
             with self._slots:  # queueing here does not use up a call's time
                 outcome = self._writer.write(self.job.plan, self._ask)

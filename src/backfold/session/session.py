@@ -216,6 +216,8 @@ class Session:
             self._runner = None
         if job and not self._runner:
             self._runner = Runner(job, self._writer, loop, self._finish, self._slots)
+        if self._runner:
+            self._runner.start()
 
     def _finish(self, job: Job, outcome: Written | Failure) -> None:
         with self._lock:
