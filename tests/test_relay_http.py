@@ -301,7 +301,7 @@ def test_summary_jobs_have_a_limit(provider):
         (lambda: gzip.compress(bytes(1 << 20), 1) * 500, "gzip", 413),
         (lambda: zstandard.compress(bytes(1 << 20)) * 5_000, "zstd", 413),
         (lambda: b"[" * 100_000, "identity", 400),
-        (lambda: b'{"messages": [{"role": "user", "x": %b}]}' % (b"[" * 700 + b"]" * 700), "identity", 400),
+        (lambda: b'{"messages": [{"role": "user", "x": %b}]}' % (b"[" * 201 + b"]" * 201), "identity", 400),
     ],
     ids=["large", "gzip", "zstd", "deep", "deep message"],
 )

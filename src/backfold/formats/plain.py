@@ -11,6 +11,7 @@ from backfold.errors import InvalidRequestError
 
 Json = dict[str, Any]
 
+_DEEPEST = 200  # levels; Python's own limit differs between versions
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -40,21 +41,18 @@ def _is_hidden(name: str, hidden: Any) -> bool:
     return name in hidden and not isinstance(hidden, dict)
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = _DEEPEST) -> Any:
     """A private copy made of dicts, lists and atoms. Strings are shared, so it is cheap."""
-    kind = type(value)
-    if kind in _ATOMS:
+    if type(value) in _ATOMS:
         return value
-    if kind is list or kind is tuple:
-        return [item if type(item) in _ATOMS else plain(item) for item in value]
+    if not depth:
+        raise RecursionError
+    if isinstance(value, list | tuple):
+        return [item if type(item) in _ATOMS else plain(item, depth - 1) for item in value]
     found = fields(value)
     if found is not None:
-        return {key: item if type(item) in _ATOMS else plain(item) for key, item in found.items()}
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value
+        return {key: item if type(item) in _ATOMS else plain(item, depth - 1) for key, item in found.items()}
+    return value.value if isinstance(value, Enum) else value
 
 
 def snapshot(value: Any) -> Any:

@@ -171,7 +171,9 @@ class Runner:
         with self._changed:
             if self._loop and self._loop.is_running():
                 call.on_callers_loop = True
-                asyncio.run_coroutine_threadsafe(run(), self._loop)
+                task = asyncio.run_coroutine_threadsafe(run(), self._loop)
+                if inspect.iscoroutine(awaitable):  # or one that never started warns when it is collected
+                    task.add_done_callback(lambda _: awaitable.close())
                 return
         asyncio.run(run())
 
