@@ -74,9 +74,7 @@ def remove_media(layout: Layout, rewrite: Rewrite) -> Edits:
         if entries[i].message.role == "user"
     ]
     return {
-        place: _edit(
-            layout, "media", f"{part.text}\n{MEDIA_NOTE}".lstrip() if kind == "result" else MEDIA_NOTE
-        )
+        place: _edit(layout, "media", _with_media_note(part))
         for kind in ("result", "media")
         for place, part in parts(layout, old, kind)
         if part.media and not part.fixed and place not in rewrite.edits
@@ -101,12 +99,16 @@ def _is_placeholder(part: Part) -> bool:
 
 def _shortened(layout: Layout, place: Place, tokens: int) -> Edit:
     part, ref = layout.part(place), _ref(layout, place)
-    text = f"{part.text}\n{MEDIA_NOTE}".lstrip() if part.media else part.text
+    text = _with_media_note(part) if part.media else part.text
 
     def note(characters: int) -> str:
         return f"{_SHORTENED}: {characters} characters left out] ref:{ref}"
 
     return _edit(layout, "shortened", head_and_tail(text, tokens, layout.transcript.count, note))
+
+
+def _with_media_note(part: Part) -> str:
+    return f"{part.text}\n{MEDIA_NOTE}".lstrip() if part.kind == "result" else MEDIA_NOTE
 
 
 def _unprotected(part: Part, policy: Policy) -> bool:

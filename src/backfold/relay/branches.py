@@ -6,6 +6,7 @@ a branch (a side request, a fork, a rewind) gets a copy of it, so the original i
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -70,8 +71,6 @@ class Branch(Session):
         return drive(self._turn(turn, None))
 
     async def atake(self, turn: Turn) -> View:
-        import asyncio
-
         return await adrive(self._turn(turn, asyncio.get_running_loop()))
 
     def measured(self, sent: Sent, tokens: int) -> None:

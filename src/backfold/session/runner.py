@@ -161,9 +161,8 @@ class Runner:
             try:
                 self._settle(call, await awaitable, None)
             except BaseException as error:
-                if (
-                    call.on_callers_loop and task.cancelling() and not call.abandoned
-                ):  # the loop is shutting down
+                shutting_down = call.on_callers_loop and task.cancelling() and not call.abandoned
+                if shutting_down:
                     self._leave_loop()
                 else:
                     self._settle(call, None, error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from backfold.formats import RESPONSES
-from backfold.formats.plain import Json, get, items
+from backfold.formats.plain import Json, get
 
 
 def claims(records: list[Json]) -> bool:
@@ -29,12 +29,15 @@ def request(records: list[Json]) -> Json:
             found.append(kept)
     outputs = {item.get("call_id") for item in found if str(item["type"]).endswith("_output")}
     calls = {item.get("call_id") for item in found if not str(item["type"]).endswith("_output")}
-    paired = [item for item in found if "call_id" not in item or item["call_id"] in outputs & calls]
+    answered = outputs & calls
     whole: list[Json] = []
-    for item in reversed(paired):
-        follows = RESPONSES.read(whole[-1], "input").role if whole else None
-        is_model = RESPONSES.read(item, "input").role == "model"
+    follows: str | None = None  # the role of the next item that is kept
+    for item in reversed([item for item in found if "call_id" not in item or item["call_id"] in answered]):
+        role = RESPONSES.read(item, "input").role
         # Neither the last reply, nor reasoning that an interrupt left with nothing after it.
-        if not (is_model and (follows is None or (item["type"] == "reasoning" and follows != "model"))):
+        if not (
+            role == "model" and (follows is None or (item["type"] == "reasoning" and follows != "model"))
+        ):
             whole.append(item)
-    return body | {"input": items(whole[::-1])}
+            follows = role
+    return body | {"input": whole[::-1]}
