@@ -41,6 +41,10 @@ class SettingError(BackfoldError, ValueError):
     """An argument has a value that cannot work. Callers catch it as either of its bases."""
 
 
+class StoreDownError(BackfoldError):
+    """The store cannot be used just now. Sessions go on from memory, so only commands show it."""
+
+
 class CompressionError(BackfoldError):
     """Compression failed. The transcript is unchanged, and `event` says why."""
 

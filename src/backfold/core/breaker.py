@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from backfold.core.policy import Policy
@@ -15,11 +16,17 @@ class Breaker:
 
     def is_open(self, now: float) -> bool:
         """After the cool-down one probe gets through; a session has one job, so there is no second."""
-        return self.failures >= self.policy.max_failures and now - self.failed_at < self.policy.cooldown
+        return now < self.open_until
 
-    def fail(self, now: float) -> None:
-        self.failures += 1
-        self.failed_at = now
+    @property
+    def open_until(self) -> float:
+        tripped = self.failures >= self.policy.max_failures
+        return self.failed_at + self.policy.cooldown if tripped else -math.inf
+
+    def fail(self, now: float, before: int) -> None:
+        """`before` is the count when the job began, so a failure that many hear of is counted once."""
+        if self.failures <= before:
+            self.failures, self.failed_at = before + 1, now
 
     def succeed(self) -> None:
         self.failures = 0

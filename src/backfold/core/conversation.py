@@ -28,6 +28,16 @@ _PINS = 0.2  # of the room; they are never dropped, so too many are refused
 
 
 @dataclass(frozen=True, slots=True)
+class Taken:
+    """One request, indexed but not yet matched with a rewrite."""
+
+    body: Json | None
+    messages: list[Any]
+    envelope: Envelope
+    extended: int | None  # the last request's length, if this one extends it
+
+
+@dataclass(frozen=True, slots=True)
 class Scene:
     """One request, read."""
 
@@ -61,6 +71,7 @@ class Conversation:
         self.rewrite = Rewrite()  # the one that holds for the transcript
         self.archive = Archive()
         self.pins: list[str] = []
+        self.reference = ""  # by which a recall tool outside the session finds this conversation
         self.envelope_tokens = (0, 0)
         self._room = window  # as of the latest request
         self.lookup: Callable[[str], Window | None] = cache(lookup)
@@ -69,7 +80,8 @@ class Conversation:
         # Kept by prefix key, so that a rewind or a fork goes on from where its own prefix stood.
         self._folds: dict[bytes, Fold] = {}
         self._rewrites: dict[bytes, Rewrite] = {}
-        self._gauges: dict[str, Gauge] = {}
+        self.gauges: dict[str, Gauge] = {}
+        self.taken: Taken | None = None
         self._envelope: object = None
         self._has_recall = False
 
@@ -95,14 +107,15 @@ class Conversation:
         self._rewrites = {key: other._rewrites[key] for key in keys if key in other._rewrites}
         shared = set(keys)
         self._folds = {key: fold for key, fold in other._folds.items() if key in shared}
-        self._gauges = {model: replace(gauge) for model, gauge in other._gauges.items()}
+        self.gauges = {model: replace(gauge) for model, gauge in other.gauges.items()}
 
     def held_by_server(self, request: Any) -> bool:
         body, _ = formats.unpack(request, self._given)
         form = self._given or (formats.ANTHROPIC if "messages" in (body or ()) else formats.RESPONSES)
         return body is not None and form.envelope(body).server_held
 
-    def read(self, request: Any) -> Scene:
+    def take(self, request: Any) -> Taken:
+        self.taken = None
         body, messages = formats.unpack(request, self._given)
         known = len(self.transcript)
         changed = self.transcript.changed(messages)
@@ -111,18 +124,26 @@ class Conversation:
         if form is not transcript.form:
             transcript, changed = Transcript(form, self.count), list(range(len(messages)))
         envelope = form.envelope(body or {})
-        gauge = self.gauge(envelope.model, form)
-        budget = self._budget(envelope, form, gauge)
         self._count_envelope(envelope, form)
         common = transcript.update(messages, changed, envelope.model)
         self.transcript = transcript
+        self.taken = Taken(body, messages, envelope, known if common == known else None)
+        return self.taken
+
+    def read(self, request: Any, taken: Taken | None = None) -> Scene:
+        """`taken` saves comparing the messages again, unless another request has come in since."""
+        taken = taken if taken and taken is self.taken else self.take(request)
+        self.taken = None
+        transcript, envelope = self.transcript, taken.envelope
+        gauge = self.gauge(envelope.model, transcript.form)
+        budget = self._budget(envelope, transcript.form, gauge)
         frozen = zones.frozen_zone(transcript, self.policy, sum(self.envelope_tokens))
         binds = envelope.binds_reasoning or gauge.binds_reasoning
         layout = Layout(transcript, frozen, binds, envelope.needs_lead, self._has_recall)
         limits = zones.limits(budget, frozen.tokens, gauge, self.policy, estimated=self.estimated)
         self._room = max(limits.room, 1)
-        self._match(layout, limits, known if common == known else None)
-        return Scene(body, messages, envelope, layout, gauge, limits)
+        self._match(layout, limits, taken.extended)
+        return Scene(taken.body, taken.messages, envelope, layout, gauge, limits)
 
     def request(self, scene: Scene) -> Any:
         """What to send, under the rewrite that holds."""
@@ -135,23 +156,32 @@ class Conversation:
         return self.transcript.form.finish(scene.body, messages, binds_reasoning=layout.binds_reasoning)
 
     def gauge(self, model: str, form: Format) -> Gauge:
-        if model not in self._gauges:
-            self._gauges[model] = Gauge(form.density(model) if self.estimated else 1.0)
-        return self._gauges[model]
+        if model not in self.gauges:
+            self.gauges[model] = Gauge(form.density(model) if self.estimated else 1.0)
+        return self.gauges[model]
 
     def commit(self, rewrite: Rewrite) -> None:
         if rewrite.fold and rewrite.fold is not self.rewrite.fold:
-            self._folds.pop(rewrite.fold.key, None)  # the newest is tried first
-            self._folds[rewrite.fold.key] = rewrite.fold
-            for older in list(self._folds.values())[-_TALLIES - 1 : -_TALLIES]:
-                older.tally.release()
+            self.remember_fold(rewrite.fold)
         for place, edit in rewrite.edits.items():
             if self.rewrite.edits.get(place) is not edit:
                 self.archive.add(self.transcript.entries[place[0]], [place[1]])
         self.rewrite = self._rewrites[self.transcript.keys[-1]] = rewrite
 
+    def remember_fold(self, fold: Fold) -> None:
+        self._folds.pop(fold.key, None)  # the newest is tried first
+        self._folds[fold.key] = fold
+        for older in list(self._folds.values())[-_TALLIES - 1 : -_TALLIES]:
+            older.tally.release()
+
+    def remember(self, key: bytes, rewrite: Rewrite) -> None:
+        """The rewrite under which another session sent this prefix."""
+        if rewrite.fold:
+            self.remember_fold(rewrite.fold)
+        self._rewrites[key] = rewrite
+
     def _match(self, layout: Layout, limits: zones.Limits, extended: int | None) -> None:
-        """Find the rewrite that holds. `extended` is the last request's length, if this one extends it."""
+        """Find the rewrite that holds."""
         transcript, frozen, keys = layout.transcript, layout.frozen, layout.transcript.keys
         seen = next((length for length in range(len(transcript), 0, -1) if keys[length] in self._rewrites), 0)
         old = self._rewrites[keys[seen]] if seen else Rewrite()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
 from backfold.core import names, words
 from backfold.core.memory import Memory, parse, said_line, summary_lines
@@ -69,6 +70,10 @@ class Plan:
     window: int  # units
     budget: int  # tokens
     focus: str | None
+
+    @property
+    def name(self) -> bytes:
+        return sha256(self.key + ascii((self.start, len(self.zone), self.focus)).encode()).digest()
 
     def stands(self, layout: Layout) -> bool:
         return stands(layout.transcript, layout.frozen, self.start, self.cut, self.key)
@@ -136,15 +141,20 @@ def plan(
     focus: str | None = None,
 ) -> Plan | None:
     """None when a fold would not pay."""
-    transcript, frozen = layout.transcript, layout.frozen
-    size, first = layout.size(rewrite), layout.active(rewrite)
-    target = limits.target
+    frozen, size, target = layout.frozen, layout.size(rewrite), limits.target
     if manual_target is not None:  # asked for, so it folds even what is under the target
         target = min(target, frozen.tokens + round(manual_target * (size - frozen.tokens)))
     cut, expected = choose_cut(layout, rewrite, limits, target, pins)
     urgent = manual_target is not None or size > limits.safe
     if size - expected < (1 if urgent else _WORTHWHILE * limits.room):
         return None
+    return plan_at(layout, rewrite, limits, archive, cut, focus)
+
+
+def plan_at(
+    layout: Layout, rewrite: Rewrite, limits: Limits, archive: Archive, cut: int, focus: str | None
+) -> Plan:
+    transcript, frozen, first = layout.transcript, layout.frozen, layout.active(rewrite)
     zone = transcript.entries[first:cut]
     shares = Shares.of(limits)
     opening = words.said_in(transcript.entries[frozen.live : frozen.end])
@@ -167,7 +177,13 @@ def plan(
 
 
 def make_fold(
-    layout: Layout, rewrite: Rewrite, plan: Plan, summaries: Sequence[str], tally: Tally, pins: Sequence[str]
+    layout: Layout,
+    rewrite: Rewrite,
+    plan: Plan,
+    summaries: Sequence[str],
+    tally: Tally,
+    pins: Sequence[str],
+    reference: str,
 ) -> Fold:
     """Runs when the fold lands, so it sees what was said and done while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
@@ -181,6 +197,7 @@ def make_fold(
         left_out=base.left_out + left_out,
         opening_past=bool(plan.opening) and (bool(said) or spoke_since or base.opening_past),
         current="below" if spoke_since else "quoted" if said else "opening" if plan.opening else None,
+        reference=reference,
     )
     edited = {index for index, _ in rewrite.edits}
     in_view = [entry for index, entry in enumerate(active, plan.cut) if index not in edited]

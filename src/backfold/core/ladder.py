@@ -15,7 +15,8 @@ from backfold.core.breaker import Breaker
 from backfold.core.conversation import Conversation
 from backfold.core.events import View
 from backfold.core.feedback import Feedback, Sent
-from backfold.core.turn import Failure, Job, Step, Turn, Written
+from backfold.core.rewrite import stands
+from backfold.core.turn import Failure, Job, Step, Ticket, Turn, Written
 from backfold.errors import ContextOverflowError
 
 _LEAST_ROOM = 150  # for the smallest memory text and round
@@ -37,12 +38,14 @@ class Ladder:
         if conversation.held_by_server(turn.request):
             self.feedback.sent(None)
             return View(request=formats.copied(*formats.unpack(turn.request)), tokens=0, events=[])
-        scene = conversation.read(turn.request)
+        scene = conversation.read(turn.request, turn.taken)
         if self.feedback.adopt(scene.gauge):
             scene = conversation.read(turn.request)
         step, limits = Step(conversation, turn, scene), scene.limits
         if limits.room < _LEAST_ROOM and step.size > limits.budget:
             raise ContextOverflowError(step.tell("failed", "frozen_zone"))
+        if ready := self._resume(step):
+            return ready
         rungs.apply_remedy(step, self.feedback)
         self._collect(step, now)
         rungs.apply_pins(step)
@@ -65,8 +68,7 @@ class Ladder:
     def finish(self, job: Job, outcome: Written | Failure, now: float) -> None:
         if job is self.job and job.outcome is None:
             job.outcome = outcome
-            if isinstance(outcome, Failure) and outcome.counts:
-                self.breaker.fail(now)
+            self._count_failure(job, now)
 
     def cancel(self) -> None:
         if self.job and self.job.owner is self and self.job.outcome is None:
@@ -78,9 +80,32 @@ class Ladder:
         self.active_at, self.feedback.remedy = other.active_at, other.feedback.remedy
         self.job = other.job if other.job and not isinstance(other.job.outcome, Failure) else None
 
+    def _resume(self, step: Step) -> Job | None:
+        """Take up another session's job. It is returned if its outcome only has to be fetched."""
+        turn, layout = step.turn, step.layout
+        ticket, turn.resumes = turn.resumes, None
+        if ticket is None or ticket.cut <= layout.active(step.rewrite):
+            return None
+        if not stands(layout.transcript, layout.frozen, layout.frozen.end, ticket.cut, ticket.key):
+            return None
+        if self.job is None or self.job.ticket != ticket:
+            archive = self.conversation.archive
+            plan = folding.plan_at(layout, step.rewrite, step.limits, archive, ticket.cut, ticket.focus)
+            if plan.name != ticket.name:
+                return None
+            self.cancel()
+            self.job = Job(replace(plan, budget=ticket.budget), ticket, self, resumed=True)
+        return self.job if turn.ready and self.job.outcome is None else None
+
+    def _count_failure(self, job: Job, now: float) -> None:
+        if isinstance(job.outcome, Failure) and job.outcome.counts:
+            self.breaker.fail(now, job.ticket.failures)
+
     def _running(self, step: Step) -> Job | None:
         job, limits = self.job, step.limits
-        wanted = job and (job.reason == "manual" or limits.like(job.plan.budget) or step.size >= limits.soft)
+        wanted = job and (
+            job.ticket.reason == "manual" or limits.like(job.plan.budget) or step.size >= limits.soft
+        )
         return job if job and wanted and job.plan.stands(step.layout) else None
 
     def _summary_needed(self, step: Step, now: float) -> Job | Failure | None:
@@ -114,7 +139,9 @@ class Ladder:
         if paused:
             return Failure(self.breaker.reason)
         self.cancel()
-        self.job = Job(plan, reason, self)
+        failures = self.breaker.failures
+        ticket = Ticket(plan.name, plan.cut, plan.key, plan.budget, plan.focus, reason, failures, now)
+        self.job = Job(plan, ticket, self)
         turn.jobs += 1
         step.tell("started", reason, summarizer=self.summarizer)
         return self.job
@@ -127,15 +154,15 @@ class Ladder:
         self.job = None
         if isinstance(job.outcome, Written) and not self._land(step, job, job.outcome):
             job.outcome = Failure("not_smaller")
-            self.breaker.fail(now)
-        elif job.owner is not self and isinstance(job.outcome, Failure) and job.outcome.counts:
-            self.breaker.fail(now)
+        self._count_failure(job, now)
         if isinstance(job.outcome, Failure) and job is not step.turn.awaited:
             step.tell("failed", job.outcome.reason, detail=job.outcome.detail)
 
     def _land(self, step: Step, job: Job, written: Written) -> bool:
         conversation, layout, old, turn = self.conversation, step.layout, step.rewrite, step.turn
-        fold = folding.make_fold(layout, old, job.plan, written.summaries, written.tally, conversation.pins)
+        fold = folding.make_fold(
+            layout, old, job.plan, written.summaries, written.tally, conversation.pins, conversation.reference
+        )
         outputs = [place for place, _ in clearing.parts(layout, fold.carried, "result")]
         new = layout.revised(old, fold, clearing.placeholders(layout, old, outputs, self.policy))
         if step.scene.gauge.tokens(layout.size(new)) >= step.scene.gauge.tokens(step.size):
@@ -144,8 +171,8 @@ class Ladder:
         for entry in job.plan.zone:
             conversation.archive.add(entry)
             entry.names = None  # they are in the tally now
-        step.change(new, "compressed", job.reason, summarizer=self.summarizer)
-        turn.satisfied = job.reason == "manual" or (not turn.focus and step.size < step.limits.soft)
+        step.change(new, "compressed", job.ticket.reason, summarizer=self.summarizer)
+        turn.satisfied = job.ticket.reason == "manual" or (not turn.focus and step.size < step.limits.soft)
         return True
 
     def _view(self, step: Step) -> View:

@@ -20,6 +20,7 @@ _CURRENT: tuple[tuple[Current, str], ...] = (
     ("quoted", "That is the current request, until the user writes again."),
     ("below", "The current request is the user's latest message below."),
 )
+_REFERENCE = "This conversation's reference, for a recall tool that asks for it: "
 _LEFT_OUT = "Messages left out for lack of room: "
 
 
@@ -43,10 +44,12 @@ class Memory:
     opening_past: bool = False
     current: Current | None = None
     names: tuple[str, ...] = ()
+    reference: str = ""
 
     def render(self, *, recall: bool) -> str:
         """What changes least comes first, so that a prompt cache keeps as much as it can."""
         lines = [OPEN, f"{_INTRO} {_RECALL}" if recall else _INTRO]
+        lines += [_REFERENCE + self.reference] if self.reference else []
         lines += map(summary_lines, self.summaries)
         lines += [f"<pinned_note>{quote(pin)}</pinned_note>" for pin in self.pins]
         if self.names:

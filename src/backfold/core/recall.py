@@ -76,6 +76,9 @@ class Archive:
                 return replace(part, text=original.part.text)
         return part
 
+    def extend(self, other: Archive) -> None:
+        self._originals = other._originals | self._originals
+
     def originals(self) -> list[Original]:
         return list(self._originals.values())
 

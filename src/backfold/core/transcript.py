@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -84,6 +84,14 @@ class Transcript:
         except BaseException:  # such as Ctrl-C, halfway through
             self._clear()
             raise
+
+    def rekey(self, keys: Mapping[int, bytes]) -> None:
+        """Give collapsed results the keys that they had when they were whole."""
+        if wrong := [index for index, key in keys.items() if self.entries[index].key != key]:
+            for index in wrong:
+                self.entries[index] = replace(self.entries[index], key=keys[index])
+            for index in range(min(wrong), len(self)):
+                self.keys[index + 1] = sha256(self.keys[index] + self.entries[index].key).digest()
 
     def is_cut(self, index: int) -> bool:
         """Whether a round starts here: a model turn, with no call before it answered after it."""

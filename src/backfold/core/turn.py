@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from backfold.core.conversation import Conversation, Scene
+from backfold.core.conversation import Conversation, Scene, Taken
 from backfold.core.events import Event
 from backfold.core.feedback import Sent
 from backfold.core.folding import Plan
@@ -31,11 +31,26 @@ class Written:
     tally: Tally
 
 
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """What another session needs to take a job up."""
+
+    name: bytes  # the same for all who would write the same summary
+    cut: int
+    key: bytes
+    budget: int
+    focus: str | None
+    reason: str
+    failures: int  # the breaker's, when it began
+    started_at: float
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     plan: Plan
-    reason: str
+    ticket: Ticket
     owner: object  # the ladder that started it; its copies may use the outcome, but not cancel it
+    resumed: bool = False  # another session started it
     outcome: Written | Failure | None = None
 
 
@@ -49,6 +64,11 @@ class Turn:
     expired: bool = False  # set by the driver when the caller has waited long enough
     jobs: int = 0
     satisfied: bool = False  # a manual turn got its fold
+    waited: float = 0  # seconds
+    taken: Taken | None = None
+    resumes: Ticket | None = None  # the job that a store says is running
+    ready: bool = False  # and that job's outcome is stored
+    scene: Scene | None = None
     sent: Sent | None = None  # what the provider's answer will be about
 
 
@@ -58,7 +78,7 @@ class Step:
     def __init__(self, conversation: Conversation, turn: Turn, scene: Scene) -> None:
         self.conversation = conversation
         self.turn = turn
-        self.scene = scene
+        self.scene = turn.scene = scene
         self.layout = scene.layout
         self.limits = scene.limits
 

@@ -24,6 +24,7 @@ class Gemini(Format):
         ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
     )
     list_field = "contents"
+    collapses_results = True
     parts_field = "parts"
     roles = {"user": "user", "model": "model", "function": "user", "tool": "user"}  # noqa: RUF012
     framing = (0, 1, 4)
