@@ -1,0 +1,109 @@
+"""A store in PostgreSQL, for many replicas."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from backfold.core.text import one_line
+from backfold.errors import SettingError, StoreDownError
+
+_LOCK = int.from_bytes(b"backfold")
+# So that a server that has gone away is noticed. The URL can say otherwise.
+_DEFAULTS = MappingProxyType(
+    {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "application_name": "backfold"}
+)
+
+
+class PostgreSQL:
+    lasting = True
+    lanes = 4
+    serial = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
+    binary = "BYTEA"
+
+    def __init__(self, url: str) -> None:
+        try:
+            given = conninfo_to_dict(url)
+            # With a bare @ or / in it, part of a password would be read, and shown, as something else.
+            readable = "@" not in f"{given.get('host')}{given.get('dbname')}"
+            readable = readable and bool(re.fullmatch(r"[\d,]*", str(given.get("port", ""))))
+        except psycopg.Error:  # whose text quotes the URL
+            readable = False
+        if not readable:
+            raise SettingError("the PostgreSQL URL cannot be read; percent-encode any sign in its password")
+        options: dict[str, Any] = {**_DEFAULTS, **given}
+        self._address = make_conninfo("", **options)
+        place = ":".join(str(given[part]) for part in ("host", "port") if part in given)
+        self.name = f"postgresql://{place}/{given.get('dbname', '')}"
+
+    def connect(self, *, create: bool) -> _Connection:
+        with _translated(self.name):
+            # Nothing is kept in the server's session, so a transaction pooler can stand in between.
+            link = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
+        return _Connection(link, self.name)
+
+
+class _Connection:
+    def __init__(self, link: psycopg.Connection[Any], name: str) -> None:
+        self._link = link
+        self._name = name
+
+    @property
+    def broken(self) -> bool:
+        return self._link.closed
+
+    def run(self, sql: str, *values: object) -> list[Any]:
+        with _translated(self._name):
+            cursor = self._link.execute(sql.replace("?", "%s"), values or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        with _translated(self._name), self._link.cursor() as cursor:
+            cursor.executemany(sql.replace("?", "%s"), rows)
+
+    @contextmanager
+    def transaction(self, *, alone: bool = False) -> Iterator[None]:
+        with _translated(self._name), self._link.transaction():
+            # A replica that freezes must not hold the others up.
+            self.run(
+                "SELECT set_config('idle_in_transaction_session_timeout', '10s', true),"
+                " set_config('lock_timeout', '4s', true),"
+                f" pg_advisory_xact_lock{'' if alone else '_shared'}({_LOCK})"
+            )
+            yield
+
+    def version(self) -> int:
+        # A query of the catalogue, unlike to_regclass, sees a table that was made while it waited.
+        if not self.run(
+            "SELECT 1 FROM pg_class WHERE relname = 'backfold_meta' AND pg_table_is_visible(oid)"
+        ):
+            return 0
+        found = self.run("SELECT value FROM backfold_meta WHERE name = 'version'")
+        if not (found and found[0][0].isdigit()):
+            raise SettingError(f"{self._name} is damaged: it states no version. It was left as it is")
+        return int(found[0][0])
+
+    def set_version(self, version: int) -> None:
+        self.run("DELETE FROM backfold_meta WHERE name = 'version'")
+        self.run("INSERT INTO backfold_meta VALUES ('version', ?)", str(version))
+
+    def reclaim(self) -> None:
+        """Autovacuum does it."""
+
+    def close(self) -> None:
+        self._link.close()
+
+
+@contextmanager
+def _translated(name: str) -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        cause = error.diag.message_primary or str(error).partition("\n")[0]  # the details may quote a row
+        raise StoreDownError(f"{name}: {one_line(cause)}") from None

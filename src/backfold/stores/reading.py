@@ -1,0 +1,88 @@
+"""A store as its operator sees it."""
+
+from __future__ import annotations
+
+import hmac
+from dataclasses import dataclass
+from typing import Any
+
+from backfold.stores import records
+from backfold.stores.records import StoredMessage, StoredTurn
+from backfold.stores.store import Store
+
+_LISTED = (
+    "SELECT id, tenant, created, updated, requests, sent, original, size, latest, state"
+    " FROM backfold_conversations"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    id: str
+    tenant: str  # a salted hash; empty for the library's sessions
+    created: float
+    updated: float
+    requests: int
+    sent: int  # tokens, over all requests
+    original: int
+    size: int  # bytes, roughly
+    latest: StoredTurn | None
+    failures: int  # of summaries, in a row
+    open_until: float  # the breaker's
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFold:
+    key: bytes
+    first: int  # the messages that no earlier fold had replaced
+    cut: int
+    memory: str
+    originals: tuple[bytes, ...]  # their hashes
+
+
+def conversations(store: Store, limit: int, offset: int = 0) -> list[Listed]:
+    """The most recently used first."""
+    return list(map(_listed, store.run(f"{_LISTED} ORDER BY updated DESC LIMIT ? OFFSET ?", limit, offset)))
+
+
+def conversation(store: Store, id: str) -> Listed | None:
+    return next(map(_listed, store.run(f"{_LISTED} WHERE id = ?", id)), None) if id.isprintable() else None
+
+
+def referred_to(store: Store, reference: str) -> Listed | None:
+    found = conversation(store, reference.rpartition("-")[0])
+    given = reference.encode("utf-8", "replace")
+    return found if found and hmac.compare_digest(store.reference(found.id).encode(), given) else None
+
+
+def turns(store: Store, id: str) -> list[StoredTurn]:
+    query = "SELECT value FROM backfold_turns WHERE conversation = ? ORDER BY number"
+    return [records.load_turn(value) for (value,) in store.run(query, id)]
+
+
+def folds(store: Store, id: str) -> list[StoredFold]:
+    """The oldest first. Where a pin changed a fold's text, the latest text."""
+    latest = {item.parent: item.hash for item in store.items(id, "fold")}
+    messages = {item.key: item for item in store.items(id, "message")}
+    found = []
+    for data in store.contents(list(latest.values())):
+        fold, _ = records.load_fold(data, len)
+        hashes: list[bytes] = []
+        key = fold.key
+        while key in messages and len(hashes) < fold.cut - fold.start and not (hashes and key in latest):
+            hashes.append(messages[key].hash)
+            key = messages[key].parent
+        found.append(StoredFold(fold.key, fold.cut - len(hashes), fold.cut, fold.texts[0], (*hashes[::-1],)))
+    return found
+
+
+def originals(store: Store, id: str, fold: StoredFold | None = None) -> list[StoredMessage]:
+    """One fold's, or all in the order in which they were stored."""
+    hashes = fold.originals if fold else [item.hash for item in store.items(id, "message")]
+    return list(map(records.load_message, store.contents(hashes)))
+
+
+def _listed(row: Any) -> Listed:
+    *facts, latest, state = row
+    values: Any = (*facts, latest and records.load_turn(latest), *records.load_breaker(state))
+    return Listed(*values)

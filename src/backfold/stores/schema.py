@@ -1,0 +1,79 @@
+"""The stored format's tables, and the way from each version to the next.
+
+A released step never changes. A new format, of tables or of the records in them, is one more step.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from backfold.errors import SettingError
+from backfold.stores.database import Connection, Database, NoStoreError
+
+_TABLES = """
+CREATE TABLE backfold_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+
+CREATE TABLE backfold_conversations (
+    id TEXT PRIMARY KEY, tenant TEXT NOT NULL,
+    created DOUBLE PRECISION NOT NULL, updated DOUBLE PRECISION NOT NULL,
+    opening BIGINT NOT NULL, origin {binary},
+    requests BIGINT NOT NULL, sent BIGINT NOT NULL, original BIGINT NOT NULL, size BIGINT NOT NULL,
+    stamp {binary}, state {binary}, latest {binary});
+CREATE INDEX backfold_conversations_by_age ON backfold_conversations (updated);
+
+CREATE TABLE backfold_marks (
+    key {binary} NOT NULL, kind TEXT NOT NULL, conversation TEXT NOT NULL, value {binary} NOT NULL,
+    PRIMARY KEY (key, kind));
+CREATE INDEX backfold_marks_by_conversation ON backfold_marks (conversation);
+
+CREATE TABLE backfold_turns (number {serial}, conversation TEXT NOT NULL, value {binary} NOT NULL);
+CREATE INDEX backfold_turns_by_conversation ON backfold_turns (conversation, number);
+
+CREATE TABLE backfold_items (
+    number {serial}, conversation TEXT NOT NULL, kind TEXT NOT NULL,
+    key {binary} NOT NULL, parent {binary} NOT NULL, hash {binary} NOT NULL,
+    UNIQUE (conversation, kind, key));
+CREATE INDEX backfold_items_by_hash ON backfold_items (hash);
+
+CREATE TABLE backfold_contents (hash {binary} PRIMARY KEY, data {binary} NOT NULL);
+
+CREATE TABLE backfold_leases (
+    key {binary} PRIMARY KEY, conversation TEXT NOT NULL, holder {binary} NOT NULL,
+    expires DOUBLE PRECISION NOT NULL, outcome {binary});
+CREATE INDEX backfold_leases_by_conversation ON backfold_leases (conversation);
+
+CREATE TABLE backfold_windows (
+    key {binary} PRIMARY KEY, learned DOUBLE PRECISION NOT NULL, value {binary} NOT NULL)
+"""
+
+
+def _create(database: Database, connection: Connection) -> None:
+    for statement in _TABLES.format(serial=database.serial, binary=database.binary).split(";"):
+        connection.run(statement)
+    connection.run("INSERT INTO backfold_meta VALUES ('salt', ?)", os.urandom(32).hex())
+
+
+STEPS: tuple[Callable[[Database, Connection], None], ...] = (_create,)  # step N makes version N + 1
+
+
+def migrate(database: Database, connection: Connection, *, create: bool) -> None:
+    """All steps or none, and by one process however many start at once."""
+    version = _version(database, connection)
+    if not (version or create):
+        raise NoStoreError(database.name)
+    if version < len(STEPS):
+        with connection.transaction(alone=True):
+            for step in STEPS[_version(database, connection) :]:
+                step(database, connection)
+            connection.set_version(len(STEPS))
+
+
+def _version(database: Database, connection: Connection) -> int:
+    version = connection.version()
+    if not 0 <= version <= len(STEPS):
+        raise SettingError(
+            f"{database.name} has format version {version}, and this backfold reads up to {len(STEPS)}. "
+            "It was left as it is: upgrade backfold, or use another store"
+        )
+    return version

@@ -1,0 +1,174 @@
+"""A store in an SQLite file, or in memory."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from backfold.errors import SettingError, StoreDownError
+from backfold.stores.database import NoStoreError
+
+_OURS = int.from_bytes(b"bkfd")  # the file's application id
+_BUSY_SECONDS = 2.0
+_CHECKED_BYTES = 8 << 20  # in a larger file, damage is found when it is met
+
+
+class _Dialect:
+    lanes = 1  # there is one writer at a time anyway
+    serial = "INTEGER PRIMARY KEY"
+    binary = "BLOB"
+
+
+class SQLite(_Dialect):
+    lasting = True
+
+    def __init__(self, url: str) -> None:
+        path = url.removeprefix("sqlite:///")
+        if path in (url, "", ":memory:") or "\0" in path:
+            raise SettingError("an SQLite store is sqlite:///relative.db or sqlite:////absolute.db")
+        self._path = Path(os.path.expanduser(path)).absolute()  # now, since the working folder can change
+        self._checked = False
+        self.name = str(self._path)
+
+    def connect(self, *, create: bool) -> _Connection:
+        size = self._size(create)
+        with _translated(self.name), ExitStack() as undo:
+            link = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            undo.callback(link.close)
+            ours = link.execute(
+                "SELECT application_id = ? OR NOT EXISTS (SELECT 1 FROM sqlite_master)"
+                " FROM pragma_application_id",
+                [_OURS],
+            ).fetchone()[0]
+            if not ours:
+                raise SettingError(f"{self.name} is another program's database; it was left as it is")
+            if not self._checked and size <= _CHECKED_BYTES:
+                verdict = link.execute("PRAGMA quick_check(1)").fetchone()[0]
+                if verdict != "ok":
+                    raise _damaged(self.name, verdict.splitlines()[-1])
+            self._checked = True
+            if not size:
+                _set_up(link)
+            # A killed process loses nothing. A power cut may lose the last turns, but never half of one.
+            link.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+            undo.pop_all()
+        return _Connection(link, self.name)
+
+    def _size(self, create: bool) -> int:
+        path = self._path
+        try:
+            if path.is_dir():
+                raise SettingError(f"{self.name} is a folder; a store is a file")
+            if not path.exists():
+                if not create:
+                    raise NoStoreError(self.name)
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                # Not with open(): closing any descriptor of a file drops this process's locks on it.
+                with suppress(FileExistsError):
+                    os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            if not (size := path.stat().st_size):
+                path.chmod(0o600)  # SQLite gives its journal the same mode
+            return size
+        except OSError as error:
+            raise StoreDownError(f"{self.name}: {error.strerror}") from None
+
+
+class Memory(_Dialect):
+    name = "memory"
+    lasting = False
+
+    def __init__(self) -> None:
+        link = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        link.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self._connection = _Kept(link, self.name)
+
+    def connect(self, *, create: bool) -> _Connection:
+        return self._connection
+
+
+class _Connection:
+    broken = False
+
+    def __init__(self, link: sqlite3.Connection, name: str) -> None:
+        self._link = link
+        self._name = name
+
+    def run(self, sql: str, *values: object) -> list[Any]:
+        try:
+            return self._link.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise _problem(self._name, error) from None
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        with _translated(self._name):
+            self._link.executemany(sql, rows)
+
+    @contextmanager
+    def transaction(self, *, alone: bool = False) -> Iterator[None]:
+        self.run("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.run("COMMIT")
+        finally:
+            if self._link.in_transaction:
+                self.run("ROLLBACK")
+
+    def version(self) -> int:
+        return int(self.run("PRAGMA user_version")[0][0])
+
+    def set_version(self, version: int) -> None:
+        self.run(f"PRAGMA application_id = {_OURS}")
+        self.run(f"PRAGMA user_version = {version}")
+
+    def reclaim(self) -> None:
+        with _translated(self._name):
+            self._link.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class _Kept(_Connection):
+    def close(self) -> None:
+        """Closing would lose the tables."""
+
+    def __del__(self) -> None:
+        self._link.close()
+
+
+def _set_up(link: sqlite3.Connection) -> None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            link.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:  # changing the journal does not wait for a lock by itself
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+@contextmanager
+def _translated(name: str) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise _problem(name, error) from None
+
+
+def _problem(name: str, error: sqlite3.Error) -> Exception:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or str(error).startswith("no such "):
+        return _damaged(name, str(error))
+    return StoreDownError(f"{name}: {error}")
+
+
+def _damaged(name: str, cause: str) -> SettingError:
+    return SettingError(
+        f"{name} is damaged or is not a store ({cause}). It was left as it is: move it away to start afresh"
+    )

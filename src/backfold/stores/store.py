@@ -1,0 +1,232 @@
+"""What sessions read from a store and write to it.
+
+A *mark* hangs on a prefix key, and says how that prefix was sent or folded. An *item* is something larger
+that a conversation owns; its content is stored once for each tenant, however many items have it.
+"""
+
+from __future__ import annotations
+
+import hmac
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Literal, NamedTuple, Self
+
+from backfold.errors import SettingError
+from backfold.stores import schema
+from backfold.stores.database import Database
+
+MarkKind = Literal["request", "fold", "collapsed"]
+ItemKind = Literal["message", "pin", "fold", "tally", "rewrite"]
+
+_AT_ONCE = 500  # values in one statement
+_ROW_BYTES = 150  # a row's keys and index entries
+
+
+class DamagedRecordError(ValueError):
+    """One record cannot be read. The rest of the store may be sound."""
+
+
+class Mark(NamedTuple):
+    key: bytes
+    kind: MarkKind
+    conversation: str
+    value: bytes
+
+
+class Item(NamedTuple):
+    kind: ItemKind
+    key: bytes  # a message's is the prefix key after it; any other's is its hash
+    parent: bytes  # the prefix key before a message, or at a fold's cut
+    hash: bytes
+    number: int = 0  # in order of storing
+
+
+class Head(NamedTuple):
+    opening: int  # messages in its first request
+    origin: bytes | None  # the prefix key one message after those
+    state: bytes | None
+
+
+class Claim(NamedTuple):
+    holder: bytes
+    expires: float
+    outcome: bytes | None
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one turn adds. It is stored whole or not at all."""
+
+    conversation: str
+    tenant: str
+    now: float
+    length: int = 0  # messages
+    stamp: bytes | None = None  # tells this save from any other
+    state: bytes | None = None
+    turn: bytes | None = None
+    tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
+    marks: list[Mark] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
+    contents: dict[bytes, bytes] = field(default_factory=dict)
+
+    def add(self, kind: ItemKind, data: bytes, key: bytes = b"", parent: bytes = b"") -> bytes:
+        hash = sha256(self.tenant.encode() + data).digest()[:20]
+        self.items.append(Item(kind, key or hash, parent, hash))
+        self.contents[hash] = data
+        return hash
+
+
+class Store:
+    """One connection. Its methods block."""
+
+    def __init__(self, database: Database, *, create: bool = True) -> None:
+        self.connection = database.connect(create=create)
+        self.run = self.connection.run
+        try:
+            schema.migrate(database, self.connection, create=create)
+            salt = self.run("SELECT value FROM backfold_meta WHERE name = 'salt'")
+            if not salt:
+                raise SettingError(f"{database.name} is damaged: it has no salt. It was left as it is")
+            self._salt: bytes = salt[0][0].encode()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def salted(self, secret: bytes) -> bytes:
+        return hmac.digest(self._salt, secret, "sha256")[:16]
+
+    def reference(self, conversation: str) -> str:
+        """Unlike its id, which logs and headers show, this cannot be guessed."""
+        return f"{conversation}-{self.salted(b'reference' + conversation.encode()).hex()[:24]}"
+
+    def ping(self) -> None:
+        """A write, since a locked or full store can still be read."""
+        with self.connection.transaction():
+            self.run(
+                "INSERT INTO backfold_meta VALUES ('pings', '0') ON CONFLICT (name)"
+                " DO UPDATE SET value = CAST(CAST(backfold_meta.value AS BIGINT) + 1 AS TEXT)"
+            )
+
+    def marks(self, keys: Sequence[bytes]) -> list[Mark]:
+        query = "SELECT key, kind, conversation, value FROM backfold_marks WHERE key IN ({})"
+        return [Mark(*row) for places, some in chunks(keys) for row in self.run(query.format(places), *some)]
+
+    def head(self, conversation: str) -> Head | None:
+        query = "SELECT opening, origin, state FROM backfold_conversations WHERE id = ?"
+        return next((Head(*row) for row in self.run(query, conversation)), None)
+
+    def go_on(self, conversation: str, origin: bytes) -> bool:
+        """Of the conversations that open with the same request, the first to go on keeps the id."""
+        update = "UPDATE backfold_conversations SET origin = ? WHERE id = ? AND origin IS NULL"
+        self.run(update, origin, conversation)
+        head = self.head(conversation)
+        return head is not None and head.origin == origin
+
+    def items(self, conversation: str, kind: ItemKind, after: int = 0) -> list[Item]:
+        query = (
+            "SELECT kind, key, parent, hash, number FROM backfold_items"
+            " WHERE conversation = ? AND kind = ? AND number > ? ORDER BY number"
+        )
+        return [Item(*row) for row in self.run(query, conversation, kind, after)]
+
+    def contents(self, hashes: Sequence[bytes]) -> list[bytes]:
+        query = "SELECT hash, data FROM backfold_contents WHERE hash IN ({})"
+        found = dict(row for places, some in chunks(hashes) for row in self.run(query.format(places), *some))
+        try:
+            return [zlib.decompress(found[hash]) for hash in hashes]
+        except (KeyError, zlib.error):
+            raise DamagedRecordError("a stored text is missing or damaged") from None
+
+    def save(self, batch: Batch) -> None:
+        id, many = batch.conversation, self.connection.run_many
+        # In one order, so that two transactions cannot wait for each other.
+        contents = sorted((hash, zlib.compress(data, 3)) for hash, data in batch.contents.items())
+        values = [batch.turn or b"", *(mark.value for mark in batch.marks), *(data for _, data in contents)]
+        size = sum(map(len, values)) + _ROW_BYTES * len(values)
+        with self.connection.transaction():
+            self.run(
+                "INSERT INTO backfold_conversations AS old VALUES (?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?)"
+                " ON CONFLICT (id) DO UPDATE SET updated = excluded.updated,"
+                " requests = old.requests + excluded.requests, sent = old.sent + excluded.sent,"
+                " original = old.original + excluded.original, size = old.size + excluded.size,"
+                " stamp = COALESCE(excluded.stamp, old.stamp), state = COALESCE(excluded.state, old.state),"
+                " latest = COALESCE(excluded.latest, old.latest)",
+                *(id, batch.tenant, batch.now, batch.now, batch.length, int(batch.turn is not None)),
+                *(*batch.tokens, size, batch.stamp, batch.state, batch.turn),
+            )
+            if contents:
+                many("INSERT INTO backfold_contents VALUES (?, ?) ON CONFLICT DO NOTHING", contents)
+                many(
+                    "INSERT INTO backfold_items (conversation, kind, key, parent, hash)"
+                    " VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                    [(id, *item[:4]) for item in batch.items],
+                )
+            for mark in sorted(batch.marks):
+                self.run(
+                    "INSERT INTO backfold_marks VALUES (?, ?, ?, ?) ON CONFLICT (key, kind)"
+                    " DO UPDATE SET conversation = excluded.conversation, value = excluded.value",
+                    *mark,
+                )
+            if batch.turn:
+                self.run("INSERT INTO backfold_turns (conversation, value) VALUES (?, ?)", id, batch.turn)
+
+    def amend(self, conversation: str, stamp: bytes, state: bytes) -> None:
+        """What was learned after a turn, unless a later turn has been saved."""
+        update = "UPDATE backfold_conversations SET state = ? WHERE id = ? AND stamp = ?"
+        self.run(update, state, conversation, stamp)
+
+    def lease(self, key: bytes) -> Claim | None:
+        query = "SELECT holder, expires, outcome FROM backfold_leases WHERE key = ?"
+        return next((Claim(*row) for row in self.run(query, key)), None)
+
+    def claim(self, key: bytes, conversation: str, seen: Claim | None, new: Claim) -> Claim | None:
+        """Replace the lease that was `seen`, unless it has changed since. Returns the one that stands."""
+        if seen is None:
+            insert = "INSERT INTO backfold_leases VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            self.run(insert, key, conversation, *new)
+        else:
+            self.run(
+                "UPDATE backfold_leases SET holder = ?, expires = ?, outcome = ?"
+                " WHERE key = ? AND holder = ? AND expires = ?",
+                *(*new, key, seen.holder, seen.expires),
+            )
+        return self.lease(key)
+
+    def renew(self, key: bytes, claim: Claim) -> None:
+        update = (
+            "UPDATE backfold_leases SET expires = ?, outcome = ?"
+            " WHERE key = ? AND holder = ? AND outcome IS NULL"
+        )
+        self.run(update, claim.expires, claim.outcome, key, claim.holder)
+
+    def withdraw(self, key: bytes) -> None:
+        self.run("DELETE FROM backfold_leases WHERE key = ?", key)
+
+    def window(self, key: bytes, since: float) -> tuple[float, bytes] | None:
+        query = "SELECT learned, value FROM backfold_windows WHERE key = ? AND learned > ?"
+        return next(iter(self.run(query, self.salted(key), since)), None)
+
+    def learn_window(self, key: bytes, now: float, value: bytes) -> None:
+        self.run(
+            "INSERT INTO backfold_windows VALUES (?, ?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET learned = excluded.learned, value = excluded.value",
+            *(self.salted(key), now, value),
+        )
+
+
+def chunks(values: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
+    """Each with as many placeholders."""
+    for start in range(0, len(values), _AT_ONCE):
+        some = values[start : start + _AT_ONCE]
+        yield ", ".join("?" * len(some)), some
