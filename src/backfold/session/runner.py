@@ -1,11 +1,7 @@
-"""Runs one summary job beside the caller.
-
-Every thread here is a daemon, so a summarizer that hangs never keeps a process alive.
-"""
+"""Runs one summary job beside the caller."""
 
 from __future__ import annotations
 
-import contextvars
 import inspect
 import threading
 import time
@@ -15,12 +11,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from backfold.core.turn import Failure, Job, Written
+from backfold.session.waiting import Pending, spawn
 from backfold.summarizers.job import Writer
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from backfold.session.lease import Lease
 
 _WATCH_LOOP = 0.05  # seconds
 
@@ -38,17 +37,20 @@ class _Call:
     abort: Callable[[], object] | None = None
 
 
-class Runner:
+class Runner(Pending):
     def __init__(
         self,
         job: Job,
         writer: Writer,
         loop: AbstractEventLoop | None,
-        finish: Callable[[Job, Written | Failure], None],
+        finish: Callable[[Runner, Written | Failure], None],
         slots: threading.Semaphore | None = None,
+        lease: Lease | None = None,
     ) -> None:
+        super().__init__()
         self.job = job
-        self.done = threading.Event()
+        self.lease = lease
+        self.seconds: float | None = None  # that writing took; None if another session wrote it
         self._writer = writer
         self._finish = finish
         self._slots = slots or nullcontext()
@@ -57,41 +59,28 @@ class Runner:
         self._changed = threading.Condition()
         self._call: _Call | None = None
         self._cancelled = False
-        self._waiters: set[Callable[[], object]] = set()
         self._begun = threading.Lock()
 
     def start(self) -> None:
         """Safe to repeat, since Ctrl-C can strike while a thread is starting."""
         if not self._begun.locked():
-            _spawn(self._run)
+            spawn(self._run)
 
     def cancel(self) -> None:
         with self._changed:
             self._cancelled = True
             self._abandon()
-        self._release()
+        if self.lease:
+            self.lease.give_up()
+        self.release()
 
     def wait(self, seconds: float | None) -> bool:
         self._leave_stuck_loop(blocking=True)
-        return self.done.wait(seconds)
+        return super().wait(seconds)
 
     async def await_(self, seconds: float | None) -> bool:
-        import asyncio
-
         self._leave_stuck_loop(blocking=False)
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            loop.call_soon_threadsafe(done.set)
-
-        self._waiters.add(wake)
-        try:
-            if not self.done.is_set():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), seconds)
-        finally:
-            self._waiters.discard(wake)
-        return self.done.is_set()
+        return await super().await_(seconds)
 
     def grace(self, most: float) -> float:
         """How much longer to wait, when the current call's own time is up within `most` seconds."""
@@ -102,24 +91,23 @@ class Runner:
         if not self._begun.acquire(blocking=False):
             return
         try:
-            with self._slots:  # queueing here does not use up a call's time
-                outcome = self._writer.write(self.job.plan, self._ask)
-            self._finish(self.job, outcome)
+            self._finish(self, self.lease.run(self._write) if self.lease else self._write())
         finally:
-            self._release()
+            self.release()
 
-    def _release(self) -> None:
-        self.done.set()
-        for wake in list(self._waiters):
-            with suppress(RuntimeError):  # its loop has closed
-                wake()
+    def _write(self) -> Written | Failure:
+        with self._slots:  # queueing here does not use up a call's time
+            began = time.monotonic()
+            outcome = self._writer.write(self.job.plan, self._ask)
+            self.seconds = time.monotonic() - began
+            return outcome
 
     def _ask(self, request: SummaryRequest) -> object:
         timeout = self._writer.policy.timeout
         with self._changed:
             while not self._cancelled:
                 call = self._call = _Call(time.monotonic() + timeout)
-                _spawn(self._invoke, call, request)
+                spawn(self._invoke, call, request)
                 while not (call.done or call.abandoned):
                     if (left := call.deadline - time.monotonic()) <= 0:
                         self._abandon()
@@ -203,8 +191,3 @@ class Runner:
             self._loop = None
             if self._call and self._call.on_callers_loop:
                 self._abandon()  # `_ask` asks again, on a loop of our own
-
-
-def _spawn(target: Callable[..., None], *arguments: object) -> None:
-    run = contextvars.copy_context().run  # tracing and the like follow the job
-    threading.Thread(target=run, args=(target, *arguments), name="backfold-summary", daemon=True).start()

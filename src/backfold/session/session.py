@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from backfold import formats
@@ -17,11 +17,12 @@ from backfold.core.conversation import Conversation
 from backfold.core.events import Event, View
 from backfold.core.ladder import Ladder
 from backfold.core.policy import Policy
-from backfold.core.turn import Failure, Job, Turn, Written
-from backfold.errors import BackfoldError, SettingError
+from backfold.core.turn import Failure, Turn, Written
+from backfold.errors import BackfoldError, CompressionError, SettingError
 from backfold.formats.models import window_of
 from backfold.formats.rejections import rejection
 from backfold.session.runner import Runner
+from backfold.session.waiting import Waits, adrive, drive, running_loop
 from backfold.summarizers.digest import Digest
 from backfold.summarizers.job import Writer
 from backfold.summarizers.model import ModelSummarizer
@@ -30,12 +31,14 @@ from backfold.summarizers.request import Summarizer
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+    from backfold.session.keeper import Keeper
+    from backfold.session.link import Call, Link
+
 log = logging.getLogger("backfold")
 
+IN_MEMORY = (None, "memory", "memory://")  # a session is its own store then
 _GRACE = 0.25  # seconds
 _A_DAY = 86_400
-
-Waits = Generator[tuple[Runner, float], bool, View]
 
 
 class Session:
@@ -46,7 +49,9 @@ class Session:
         summarizer: "FORMAT:MODEL", a `ModelSummarizer`, or a sync or async function from a
             `SummaryRequest` to a string. None is the digest, which needs no model.
         format: "openai", "responses", "anthropic" or "gemini". None detects it.
-        id: Names the session in log records.
+        id: Names the conversation, in the store and in log records.
+        store: "sqlite:///relative.db", "sqlite:////absolute.db" or "postgresql://…", where a later session
+            with the same id finds the folds, pins and originals. None keeps them in memory.
         counter: A function from text to tokens, in place of the built-in estimate.
         on_event: Called with each event, on the thread or task that is preparing a request.
     """
@@ -59,6 +64,7 @@ class Session:
         format: str | None = None,
         policy: Policy | None = None,
         id: str | None = None,
+        store: str | None = None,
         counter: Callable[[str], int] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
@@ -66,7 +72,7 @@ class Session:
             summarizer = None if summarizer == "digest" else ModelSummarizer(summarizer)
         check_window(window)
         check_arguments(policy, summarizer=summarizer, counter=counter, on_event=on_event)
-        self.id = id or os.urandom(6).hex()
+        self.id = id or os.urandom(8).hex()
         self._policy = policy or Policy()
         form = None if format is None else formats.named(format)
         self._conversation = Conversation(self._policy, window, window_of, form, counter)
@@ -78,20 +84,24 @@ class Session:
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._runner: Runner | None = None
         self._closed = False
+        self._keeper: Keeper | None = None
+        self._own_link: Link | None = None
+        if store not in IN_MEMORY:
+            self._open(store)
 
     def prepare(self, request: Any) -> View:
         """The view to send for a request body or a list of messages, which is left unchanged."""
         return drive(self._turn(Turn(request), None))
 
     async def aprepare(self, request: Any) -> View:
-        return await adrive(self._turn(Turn(request), _running_loop()))
+        return await adrive(self._turn(Turn(request), running_loop()))
 
     def compress(self, request: Any, focus: str | None = None) -> View:
         """Fold now, whatever the size and the breaker say. `focus` tells the summarizer what matters."""
         return drive(self._turn(Turn(request, manual=True, focus=focus), None))
 
     async def acompress(self, request: Any, focus: str | None = None) -> View:
-        return await adrive(self._turn(Turn(request, manual=True, focus=focus), _running_loop()))
+        return await adrive(self._turn(Turn(request, manual=True, focus=focus), running_loop()))
 
     def observe(self, response: Any) -> None:
         """Anchor the count on the response to the last view, or on its usage."""
@@ -99,12 +109,15 @@ class Session:
         with self._lock:
             self._ladder.active_at = self._now()
             self._ladder.feedback.usage(tokens)
+            self._amend()
 
     def observe_error(self, error: Any) -> bool:
         """Whether preparing and sending again may help. If so, the next `prepare` adjusts."""
         refused = rejection(error)
         with self._lock:
-            return refused is not None and self._ladder.feedback.rejected(refused)
+            helps = refused is not None and self._ladder.feedback.rejected(refused)
+            self._amend()
+            return helps
 
     def pin(self, text: str) -> None:
         """Keep a text, verbatim, in the memory text of every fold."""
@@ -112,14 +125,15 @@ class Session:
             raise SettingError("a pin must be a string with some text in it")
         with self._lock:
             self._conversation.pin(text)
+            if self._keeper:
+                self._keeper.pin()
 
     def recall(self, query: str) -> str:
         """Search the originals of earlier messages and tool outputs, or read one by its reference."""
-        if not isinstance(query, str):
-            raise SettingError(f"a query must be a string, found {type(query).__name__}")
-        with self._lock:
-            originals, tokens = self._conversation.archive.originals(), self._conversation.recall_tokens
-        return recall.recall(originals, query, tokens, self._conversation.count)
+        return drive(self._recall(query))
+
+    async def arecall(self, query: str) -> str:
+        return await adrive(self._recall(query))
 
     def recall_tool(self, format: str) -> dict[str, Any]:
         """The definition of the `recall` tool, for a request's list of tools."""
@@ -149,16 +163,16 @@ class Session:
     def cancel(self) -> None:
         """Stop the running summary. It can no longer land."""
         with self._lock:
-            self._ladder.cancel()
-            self._follow_job(None)
+            if self._runner and self._runner.lease:
+                self._runner.lease.withdraw()
+            self._stop_job()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self.cancel()
+        """Stop the running summary, and finish writing to the store."""
+        drive(self._close())
 
     async def aclose(self) -> None:
-        self.close()
+        await adrive(self._close())
 
     def __enter__(self) -> Self:
         return self
@@ -172,6 +186,40 @@ class Session:
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
+    def _open(self, url: object) -> None:
+        from backfold.session.keeper import Keeper
+        from backfold.session.link import Link
+        from backfold.session.shelf import Scope
+
+        if not (isinstance(self.id, str) and self.id.isprintable() and len(self.id) <= 500):
+            raise SettingError("with a store, an id must be a printable string of at most 500 characters")
+        self._own_link = Link(url)
+        self._keeper = Keeper(self._own_link, self.id, Scope(), self._ladder, self._lock, self._now)
+
+    def _close(self) -> Waits[None]:
+        with self._lock:
+            self._closed = True
+            self._stop_job()
+        if self._own_link:
+            yield from self._own_link.close()
+
+    def _recall(self, query: str) -> Waits[str]:
+        if not isinstance(query, str):
+            raise SettingError(f"a query must be a string, found {type(query).__name__}")
+        if self._keeper and not self._keeper.loaded:
+            yield from self._keeper.load(None)
+        with self._lock:
+            originals, tokens = self._conversation.archive.originals(), self._conversation.recall_tokens
+        return recall.recall(originals, query, tokens, self._conversation.count)
+
+    def _amend(self) -> None:
+        if self._keeper:
+            self._keeper.amend()
+
+    def _stop_job(self) -> None:
+        self._ladder.cancel()
+        self._follow_job(None)
+
     def _use(self, summarizer: Summarizer | None) -> None:
         self._writer.summarizer = Digest(self._conversation.count) if summarizer is None else summarizer
         self._ladder.summarizer = _name(summarizer)
@@ -180,30 +228,46 @@ class Session:
         """For a command with no next turn: each call has its timeout, but a job of many may take longer."""
         return drive(self._turn(Turn(request, manual=True, focus=focus), None, _A_DAY))
 
-    def _turn(self, turn: Turn, loop: AbstractEventLoop | None, patience: float | None = None) -> Waits:
-        """One turn, for both drivers: it yields what to wait for, and is told whether that finished."""
-        deadline = None
-        while not isinstance(step := self._step(turn, loop), View):
-            deadline = deadline or time.monotonic() + (patience or self._policy.timeout)
-            finished = yield step, max(0.0, deadline - time.monotonic())
+    def _turn(self, turn: Turn, loop: AbstractEventLoop | None, patience: float | None = None) -> Waits[View]:
+        if self._keeper and not self._closed:
+            yield from self._keeper.load(turn)
+            self.id = self._keeper.shelf.id
+        began = None
+        while True:
+            step, saving = self._step(turn, loop)
+            if self._keeper and saving:  # before anything is sent, so that a restart sends the same
+                yield from self._keeper.link.outcome(saving)
+            if isinstance(step, CompressionError):
+                raise step
+            if isinstance(step, View):
+                return step
+            began = began or time.monotonic()
+            finished = yield step, max(0.0, began + (patience or self._policy.timeout) - time.monotonic())
             # A call that began with this wait times out a moment after it; the breaker should hear first.
             turn.expired = not (finished or (yield step, step.grace(_GRACE)))
-        return step
+            turn.waited = time.monotonic() - began
 
-    def _step(self, turn: Turn, loop: AbstractEventLoop | None) -> View | Runner:
+    def _step(
+        self, turn: Turn, loop: AbstractEventLoop | None
+    ) -> tuple[View | Runner | CompressionError, Call[None] | None]:
         told = len(turn.events)
         try:
             with self._lock:
                 if self._closed:
                     raise BackfoldError("the session is closed")
+                step: View | Runner | CompressionError | None
                 try:
-                    step = self._ladder.step(turn, self._now())
+                    found = self._ladder.step(turn, self._now())
+                    step = found if isinstance(found, View) else None
+                except CompressionError as error:
+                    step = error
                 finally:
                     self._follow_job(loop)
-                if isinstance(step, View):
-                    return step
-                assert self._runner is not None
-                return self._runner
+                keeper, scene = self._keeper, turn.scene
+                saving = keeper.save(turn, scene, ended=step is not None) if keeper and scene else None
+                step = step or self._runner
+                assert step is not None
+                return step, saving
         finally:
             for event in turn.events[told:]:
                 self._report(event)
@@ -215,13 +279,15 @@ class Session:
                 self._runner.cancel()
             self._runner = None
         if job and not self._runner:
-            self._runner = Runner(job, self._writer, loop, self._finish, self._slots)
+            lease = self._keeper.lease(job) if self._keeper else None
+            self._runner = Runner(job, self._writer, loop, self._finish, self._slots, lease)
         if self._runner:
             self._runner.start()
 
-    def _finish(self, job: Job, outcome: Written | Failure) -> None:
+    def _finish(self, runner: Runner, outcome: Written | Failure) -> None:
         with self._lock:
-            self._ladder.finish(job, outcome, self._now())
+            self._ladder.finish(runner.job, outcome, self._now())
+            self._amend()
 
     def _report(self, event: Event) -> None:
         level = {"failed": logging.WARNING, "started": logging.DEBUG}.get(event.kind, logging.INFO)
@@ -251,32 +317,6 @@ def check_arguments(policy: object, **functions: object) -> None:
             raise SettingError(f"{name} must be a function, found {type(function).__name__}")
         if name != "summarizer" and inspect.iscoroutinefunction(function):
             raise SettingError(f"{name} must be a plain function; it may start a task of its own")
-
-
-def drive(waits: Waits) -> View:
-    try:
-        runner, seconds = next(waits)
-        while True:
-            runner, seconds = waits.send(runner.wait(seconds))
-    except StopIteration as finished:
-        view: View = finished.value
-        return view
-
-
-async def adrive(waits: Waits) -> View:
-    try:
-        runner, seconds = next(waits)
-        while True:
-            runner, seconds = waits.send(await runner.await_(seconds))
-    except StopIteration as finished:
-        view: View = finished.value
-        return view
-
-
-def _running_loop() -> AbstractEventLoop:
-    import asyncio  # slow to import, and sync callers never need it
-
-    return asyncio.get_running_loop()
 
 
 def _name(summarizer: Summarizer | None) -> str:

@@ -1,0 +1,170 @@
+"""The way to a store: threads that make its calls, and whether it is up.
+
+No caller's thread or loop ever blocks inside a database driver, so no wait outlasts `PATIENCE`. Once a
+call has failed, turns go on from memory without waiting, until a ping gets through.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from backfold.errors import SettingError, StoreDownError
+from backfold.session.waiting import Pending, Waits
+from backfold.stores.database import database_at
+from backfold.stores.store import Store
+
+log = logging.getLogger("backfold")
+
+T = TypeVar("T")
+
+PATIENCE = 5.0  # seconds
+_PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
+_IDLE_SECONDS = 60.0  # before a lane gives up its thread and its connection
+
+
+class Call(Pending, Generic[T]):
+    def __init__(self, work: Callable[[Store], T], writes: bool | None) -> None:
+        super().__init__()
+        self.work: Callable[[Store], T] | None = work
+        self.writes = writes  # None: it is made even while the store is down
+        self.value: T | None = None
+        self.ok = False
+
+
+class Link:
+    def __init__(self, url: object, *, shared: bool = False) -> None:
+        """Raises for a store that must be left alone. `shared` is for many sessions, and has more lanes."""
+        self.database = database_at(url)
+        self.problem: str | None = None  # why it cannot be written
+        self.readable = True
+        self._refused = False
+        self._ping: Call[None] | None = None
+        self._lanes = [Lane(self) for _ in range(self.database.lanes if shared else 1)]
+        self._turns = itertools.cycle(self._lanes)
+        # For what no turn should queue behind. Memory has only the one connection.
+        self.spare = Lane(self) if shared and self.database.lasting else self._lanes[0]
+        try:
+            Store(self.database).close()
+        except StoreDownError as error:
+            self.fail(error, reading=True)
+
+    def lane(self) -> Lane:
+        """Calls on one lane are made in order."""
+        return next(self._turns)
+
+    def outcome(self, call: Call[T]) -> Waits[T | None]:
+        """None if the call failed, or took too long."""
+        if not (call.done.is_set() or (yield call, PATIENCE)):
+            self.fail(StoreDownError(f"{self.database.name}: no answer in {PATIENCE:g} s"), reading=True)
+        return call.value
+
+    def probe(self) -> Waits[None]:
+        if self.problem and not self._refused and (self._ping is None or self._ping.done.is_set()):
+            self._ping = self.spare.submit(self._come_back, writes=None)
+            yield self._ping, _PING_SECONDS
+
+    def close(self) -> Waits[None]:
+        """Lets what is queued be written."""
+        for call in [lane.close() for lane in {self.spare, *self._lanes}]:
+            if call and self.readable:
+                yield call, PATIENCE
+
+    def allows(self, call: Call[Any]) -> bool:
+        up = call.writes is None or (self.problem is None if call.writes else self.readable)
+        return up and not self._refused
+
+    def fail(self, error: Exception, *, reading: bool) -> None:
+        refused = isinstance(error, SettingError)
+        if self.problem is None or refused:
+            log.warning("The store cannot be used, so conversations go on from memory: %s", error)
+        self.problem = str(error)
+        self._refused = self._refused or refused
+        self.readable = self.readable and not (reading or refused)
+
+    def _come_back(self, store: Store) -> None:
+        store.ping()
+        self.problem, self.readable = None, True
+        log.info("The store is back: %s", self.database.name)
+
+
+class Lane:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._lock = threading.Lock()
+        self._queue: SimpleQueue[Call[Any]] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._store: Store | None = None
+        self._closed = False
+
+    def submit(self, work: Callable[[Store], T], *, writes: bool | None) -> Call[T]:
+        call = Call(work, writes)
+        if self._link.allows(call):
+            self._put(call)
+        else:
+            call.release()
+        return call
+
+    def close(self) -> Call[None] | None:
+        self._closed = True
+        call: Call[None] = Call(lambda store: None, None)
+        call.work = None
+        return self._put(call) if self._thread else None
+
+    def _put(self, call: Call[T]) -> Call[T]:
+        with self._lock:
+            self._queue.put(call)
+            if not (self._thread and self._thread.is_alive()):  # it also dies in a fork
+                self._store = None
+                self._thread = threading.Thread(target=self._run, name="backfold-store", daemon=True)
+                self._thread.start()
+        return call
+
+    def _run(self) -> None:
+        while True:
+            call = None
+            try:
+                call = self._queue.get(timeout=_IDLE_SECONDS)
+                self._make(call)
+            except Empty:
+                pass
+            leaving = (call is None or self._closed) and self._queue.empty()
+            if leaving:
+                self._disconnect()
+            if call:
+                call.release()
+            with self._lock:
+                if leaving and self._queue.empty():
+                    self._thread = None
+                    return
+
+    def _make(self, call: Call[Any]) -> None:
+        work, call.work = call.work, None
+        if work is None or not self._link.allows(call):
+            return
+        try:
+            try:
+                reused = self._store is not None
+                self._store = self._store or Store(self._link.database)
+                call.value = work(self._store)
+            except StoreDownError:
+                if not (reused and self._store and self._store.connection.broken):
+                    raise
+                self._disconnect()  # the server has restarted, or dropped an idle connection
+                self._store = Store(self._link.database)
+                call.value = work(self._store)
+            call.ok = True
+        except (StoreDownError, SettingError) as error:
+            self._link.fail(error, reading=call.writes is False or self._store is None)
+            self._disconnect()
+        except Exception as error:  # its text might quote a conversation
+            log.warning("A record of the store could not be used (%s)", type(error).__name__)
+
+    def _disconnect(self) -> None:
+        store, self._store = self._store, None
+        if store:
+            store.close()

@@ -1,0 +1,89 @@
+"""One body of logic for sync and async callers: it yields what to wait for, and a driver does the waiting."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+T = TypeVar("T")
+
+
+class Pending:
+    """Something that another thread finishes."""
+
+    def __init__(self) -> None:
+        self.done = threading.Event()
+        self._waiters: set[Callable[[], object]] = set()
+
+    def wait(self, seconds: float | None) -> bool:
+        return self.done.wait(seconds)
+
+    async def await_(self, seconds: float | None) -> bool:
+        loop = running_loop()
+        over = loop.create_future()
+
+        def end() -> None:
+            if not over.done():
+                over.set_result(None)
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(end)
+
+        self._waiters.add(wake)
+        timer = None if seconds is None else loop.call_later(max(seconds, 0), end)
+        try:
+            if not self.done.is_set():
+                await over
+        finally:
+            self._waiters.discard(wake)
+            if timer:
+                timer.cancel()
+        return self.done.is_set()
+
+    def release(self) -> None:
+        self.done.set()
+        for wake in list(self._waiters):
+            with suppress(RuntimeError):  # its loop has closed
+                wake()
+
+
+# Yields what to wait for and for how many seconds, and is told whether that finished.
+Waits = Generator[tuple[Pending, float], bool, T]
+
+
+def drive(waits: Waits[T]) -> T:
+    try:
+        pending, seconds = next(waits)
+        while True:
+            pending, seconds = waits.send(pending.wait(seconds))
+    except StopIteration as finished:
+        value: T = finished.value
+        return value
+
+
+async def adrive(waits: Waits[T]) -> T:
+    try:
+        pending, seconds = next(waits)
+        while True:
+            pending, seconds = waits.send(await pending.await_(seconds))
+    except StopIteration as finished:
+        value: T = finished.value
+        return value
+
+
+def running_loop() -> AbstractEventLoop:
+    import asyncio  # slow to import, and sync callers never need it
+
+    return asyncio.get_running_loop()
+
+
+def spawn(target: Callable[..., None], *arguments: object) -> None:
+    """A daemon, so that a summarizer that hangs never keeps a process alive."""
+    run = contextvars.copy_context().run  # tracing and the like follow the job
+    threading.Thread(target=run, args=(target, *arguments), name="backfold-summary", daemon=True).start()
