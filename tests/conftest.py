@@ -1,24 +1,51 @@
 import os
 from pathlib import Path
 
+import psycopg
 import pytest
 
 CORPUS = Path(os.environ.get("BACKFOLD_CORPUS") or Path(__file__).parents[2] / "shared" / "corpus")
 
 
 @pytest.fixture(autouse=True)
-def no_real_provider(monkeypatch):
+def no_real_provider(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")) or name.lower().endswith(
             "_proxy"
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))  # where the default store is
+    monkeypatch.delenv("BACKFOLD_STORE", raising=False)
 
 
 @pytest.fixture(params=["openai", "responses", "anthropic", "gemini"])
 def format(request):
     return request.param
+
+
+@pytest.fixture
+def postgres():
+    """The URL of an empty database."""
+    server = os.environ.get("BACKFOLD_TEST_POSTGRES")
+    if not server:
+        pytest.skip("no PostgreSQL server: set BACKFOLD_TEST_POSTGRES to its URL")
+    name = f"backfold_{os.urandom(6).hex()}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        yield f"{server.rpartition('/')[0]}/{name}"
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return f"sqlite:///{tmp_path / 'store.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request):
+    """The URL of an empty store that outlives its sessions."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -30,9 +30,17 @@ def summaries(provider):
 
 
 @contextmanager
-def proxy(upstream, token=None, shadow=False, max_summaries=16, **model):
+def proxy(upstream, token=None, shadow=False, max_summaries=16, store="memory", tenant_header=None, **model):
     """A client of a proxy that runs in a thread; `client.relay` is its inside."""
-    relay = Relay(Settings(ModelSettings(**model), shadow=shadow, max_summaries=max_summaries))
+    relay = Relay(
+        Settings(
+            ModelSettings(**model),
+            shadow=shadow,
+            max_summaries=max_summaries,
+            store=store,
+            tenant_header=tenant_header,
+        )
+    )
     listener = server.listen("127.0.0.1", 0)
     options = {
         "base_url": server.url_of(listener),

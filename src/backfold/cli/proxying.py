@@ -17,7 +17,7 @@ from backfold.core.events import Event
 from backfold.errors import SettingError
 
 if TYPE_CHECKING:
-    from backfold.relay.pipeline import Relay
+    from backfold.relay.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -35,6 +35,16 @@ def options(command: Command) -> Command:
         option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
         option("--log-format", type=click.Choice(_LOG_FORMATS), help="Default: text."),
         option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
+        option("--keep-mb", type=click.IntRange(0), metavar="N", help="Size of the store. Default: 1024."),
+        option(
+            "--keep-days", type=click.IntRange(0), metavar="N", help="Age of the store's oldest. Default: 30."
+        ),
+        option(
+            "--store",
+            metavar="URL",
+            help="sqlite:///FILE, postgresql://… or memory, which writes nothing. "
+            "Default: a file in your data folder.",
+        ),
         option("--shadow", is_flag=True, help="Change nothing, and report what would have been done."),
         option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's own server."),
         option(
@@ -48,9 +58,8 @@ def options(command: Command) -> Command:
     return command
 
 
-def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Relay]:
-    """All settings, the file's under the flags', and a relay made from them."""
-    from backfold.relay.pipeline import Relay
+def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
+    """All settings, the file's under the flags', and the relay's among them."""
     from backfold.relay.settings import read_toml, settings_from
     from backfold.replay.files import decode
 
@@ -62,9 +71,8 @@ def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Relay]:
             for name, known in (("lang", LANGUAGES), ("log_format", _LOG_FORMATS)):
                 if values[name] not in known:
                     raise SettingError(f"{name} must be {' or '.join(known)}")
-            return values | given, Relay(settings_from(values, given))
-    with shared.blaming(None):
-        return values | given, Relay(settings_from(values, given))
+    with shared.blaming(file):
+        return values | given, settings_from(values, given)
 
 
 def log_to(handler: logging.Handler, values: dict[str, Any]) -> None:

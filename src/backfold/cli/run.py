@@ -32,9 +32,10 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
 
     from backfold.cli.wiring import wire
     from backfold.relay import server
+    from backfold.relay.pipeline import Relay
     from backfold.relay.proxy import Proxy
 
-    values, relay = proxying.configure(flags)
+    values, settings = proxying.configure(flags)
     file = values.get("log_file")
     with shared.blaming(file):
         proxying.log_to(
@@ -46,6 +47,7 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
         wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"))
+        relay = Relay(settings)
         proxy = Proxy(relay, wiring.upstreams, token)
     server.tune_process()
     with server.in_background(proxy, listener):

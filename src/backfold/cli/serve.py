@@ -20,6 +20,9 @@ _PORT = 8787
 @proxying.option("--host", metavar="HOST", help="Default: 127.0.0.1. Any but loopback needs --token.")
 @proxying.option("--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {_PORT}; 0 is any.")
 @proxying.option("--token", metavar="TEXT", help="Clients send it as x-backfold-token, or first in the path.")
+@proxying.option(
+    "--tenant-header", metavar="NAME", help="Tell tenants apart by this header, not by their keys."
+)
 @proxying.options
 def serve(**flags: Any) -> None:
     """Run a proxy that compresses every conversation sent through it.
@@ -31,12 +34,14 @@ def serve(**flags: Any) -> None:
         ANTHROPIC_BASE_URL=http://127.0.0.1:8787 your-agent
     """
     from backfold.relay import server
+    from backfold.relay.pipeline import Relay
     from backfold.relay.proxy import Proxy, is_loopback
 
-    values, relay = proxying.configure(flags)
+    values, settings = proxying.configure(flags)
     if not values.get("upstream"):
         raise click.UsageError("--upstream is missing")
     host, token = values.get("host", "127.0.0.1"), values.get("token")
+    proxying.log_to(logging.StreamHandler(), values)
     with shared.blaming(None):
         if not token and not is_loopback(host):
             raise SettingError(
@@ -44,10 +49,15 @@ def serve(**flags: Any) -> None:
             )
         if token and not re.fullmatch(r"[\w.~-]+", token, re.ASCII):
             raise SettingError("a token can hold letters, digits and . _ ~ -")
-        proxy = Proxy(relay, {"": values["upstream"]}, token)
+        proxy = Proxy(Relay(settings), {"": values["upstream"]}, token)
         listener = server.listen(host, values.get("port", _PORT))
-    proxying.log_to(logging.StreamHandler(), values)
-    logging.getLogger("backfold").info("Listening on %s for %s", server.url_of(listener), values["upstream"])
+    kept_in = proxy.relay.link and proxy.relay.link.database.name
+    logging.getLogger("backfold").info(
+        "Listening on %s for %s. Conversations are kept in %s",
+        server.url_of(listener),
+        values["upstream"],
+        kept_in,
+    )
     server.tune_process()
     with suppress(KeyboardInterrupt):
         server.server(proxy).run([listener])

@@ -37,6 +37,9 @@ def locale() -> str:
 window_option = click.option("--window", type=Tokens(), help="Context size in tokens. Default: the model's.")
 format_option = click.option("--format", type=click.Choice(list(FORMATS)), help="Default: detected.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+store_option = click.option(
+    "--store", metavar="URL", envvar="BACKFOLD_STORE", help="Default: the proxy's, in your data folder."
+)
 lang_option = click.option(
     "--lang",
     type=click.Choice(LANGUAGES),

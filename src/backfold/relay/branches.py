@@ -6,13 +6,12 @@ a branch (a side request, a fork, a rewind) gets a copy of it, so the original i
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from backfold.core.events import View
 from backfold.core.feedback import Sent
@@ -22,8 +21,15 @@ from backfold.core.turn import Turn
 from backfold.formats.base import Format
 from backfold.formats.models import Window
 from backfold.formats.rejections import Rejection
-from backfold.session.session import Session, adrive, drive
+from backfold.session.keeper import Keeper
+from backfold.session.link import Link
+from backfold.session.session import Session
+from backfold.session.shelf import Scope
+from backfold.session.waiting import Waits
 from backfold.summarizers.request import Summarizer
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _TWIGS = 16  # of one conversation
 _FEW = 4  # messages
@@ -35,11 +41,20 @@ class Branch(Session):
     """A session that can be copied, and told which of several requests in flight an answer is for."""
 
     def __init__(
-        self, lookup: Callable[[str], Window | None], slots: threading.Semaphore, **options: Any
+        self,
+        lookup: Callable[[str], Window | None],
+        slots: threading.Semaphore,
+        link: Link | None,
+        scope: Scope,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self._conversation.lookup = lookup
         self._slots = slots
+        self.family = self.id  # shared by a conversation's copies, and by those with its examples
+        self.opening = 0  # messages in the conversation's first request
+        if link:
+            self._keeper = Keeper(link, self.id, scope, self._ladder, self._lock, self._now)
 
     @property
     def policy(self) -> Policy:
@@ -56,31 +71,43 @@ class Branch(Session):
             common = transcript.common(messages, entry_at)
             return common, bool(transcript.starts) and common > transcript.starts[0]
 
-    def copy_from(self, other: Branch, common: int) -> None:
+    def copy_from(self, other: Branch, common: int, *, kin: bool) -> None:
         with other._lock:
             self._conversation.copy_from(other._conversation, common)
-            if self.id == other.id:
+            if kin:
                 self._ladder.copy_from(other._ladder)
-                self._runner = other._runner
+                self._runner, self.family = other._runner, other.family
+            if self.id == other.id and self._keeper and other._keeper:
+                self._keeper.shelf.copy_from(other._keeper.shelf)
 
     def summarize_with(self, summarizer: Summarizer | None) -> None:
         with self._lock:
             self._use(summarizer)
 
-    def take(self, turn: Turn) -> View:
-        return drive(self._turn(turn, None))
-
-    async def atake(self, turn: Turn) -> View:
-        return await adrive(self._turn(turn, asyncio.get_running_loop()))
+    def take(self, turn: Turn, loop: AbstractEventLoop | None) -> Waits[View]:
+        return self._turn(turn, loop)
 
     def measured(self, sent: Sent, tokens: int) -> None:
         with self._lock:
             self._ladder.active_at = self._now()
             self._ladder.feedback.measured(sent, tokens)
+            self._amend()
 
     def rejected(self, sent: Sent, rejection: Rejection) -> bool:
         with self._lock:
-            return self._ladder.feedback.rejected(rejection, sent)
+            helps = self._ladder.feedback.rejected(rejection, sent)
+            self._amend()
+            return helps
+
+
+def _copy(parent: Branch, common: int, new: Callable[[str | None], Branch]) -> Branch:
+    # A shared greeting or a few examples do not make it the same conversation.
+    kin = common == parent.length or common > max(_FEW, parent.length // 2)
+    same = kin and common >= parent.opening
+    branch = new(parent.id if same else None)
+    branch.copy_from(parent, common, kin=kin)
+    branch.opening = parent.opening if same else 0
+    return branch
 
 
 @dataclass(slots=True)
@@ -122,11 +149,8 @@ class Branches:
                 branch = parent
                 self._twigs.discard(branch)
             else:
-                # A shared greeting or a few examples do not make it the same conversation.
-                kin = parent and (common == parent.length or common > max(_FEW, parent.length // 2))
-                branch = new(parent.id if parent and kin else None)
-                if parent:
-                    branch.copy_from(parent, common)
+                branch = _copy(parent, common, new) if parent else new(None)
+                branch.opening = branch.opening or len(messages)
                 self._add(root, branch)
             size = max(size, _LEAST_BYTES)
             self._size += size - self._held.pop(branch, _Held(root, 0, now)).size
@@ -145,7 +169,9 @@ class Branches:
 
     def _add(self, root: Hashable, branch: Branch) -> None:
         twigs = [
-            other for other in self._by_root.get(root, ()) if other.id == branch.id and other in self._twigs
+            other
+            for other in self._by_root.get(root, ())
+            if other.family == branch.family and other in self._twigs
         ]
         self._by_root.setdefault(root, []).append(branch)
         self._twigs.add(branch)

@@ -13,7 +13,8 @@ from backfold.core.policy import Policy
 from backfold.relay.pipeline import Relay
 from backfold.relay.settings import ModelSettings, Settings
 from backfold.relay.wire import AsyncWire, SyncWire, finish
-from backfold.session.session import check_arguments
+from backfold.session.session import IN_MEMORY, check_arguments
+from backfold.session.waiting import adrive, drive
 from backfold.summarizers.request import Summarizer
 
 
@@ -22,9 +23,16 @@ def new_relay(
     summarizer: str | Summarizer | None,
     policy: Policy | None,
     on_event: Callable[[Event], object] | None,
+    store: str | None,
 ) -> Relay:
     check_arguments(policy, summarizer=None if isinstance(summarizer, str) else summarizer, on_event=on_event)
-    return Relay(Settings(ModelSettings(window, summarizer, None, policy or Policy()), on_event=on_event))
+    return Relay(
+        Settings(
+            ModelSettings(window, summarizer, None, policy or Policy()),
+            on_event=on_event,
+            store=None if store in IN_MEMORY else store,
+        )
+    )
 
 
 class Client(httpx2.Client):
@@ -42,7 +50,7 @@ class Client(httpx2.Client):
         return response
 
     def close(self) -> None:
-        self._relay.branches.close()
+        drive(self._relay.close())
         super().close()
 
     def __exit__(self, *error: Any) -> None:
@@ -64,7 +72,7 @@ class AsyncClient(httpx2.AsyncClient):
         return response
 
     async def aclose(self) -> None:
-        self._relay.branches.close()
+        await adrive(self._relay.close())
         await super().aclose()
 
     async def __aexit__(self, *error: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 import time
 from collections import Counter
@@ -27,7 +26,10 @@ from backfold.relay.settings import Settings
 from backfold.relay.tap import Tap
 from backfold.relay.windows import Windows
 from backfold.relay.wire import Relayed, Wire
+from backfold.session.link import Link
 from backfold.session.session import Session
+from backfold.session.shelf import Scope
+from backfold.session.waiting import Waits
 
 log = logging.getLogger("backfold")
 
@@ -41,13 +43,18 @@ class Relay:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.branches = Branches(settings.forget_after)
-        self.windows = Windows()
+        self.link = Link(settings.store, shared=True) if settings.store else None
+        self.windows = Windows(self.link)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.slots = threading.Semaphore(settings.max_summaries)
-        self.salt = os.urandom(16)
 
     def now(self) -> float:
         return time.time()
+
+    def close(self) -> Waits[None]:
+        self.branches.close()
+        if self.link:
+            yield from self.link.close()
 
     async def handle(self, request: httpx2.Request, wire: Wire) -> httpx2.Response:
         """The response, with its body unread."""
@@ -80,7 +87,7 @@ class _Exchange:
         self.raw = raw
         self.body = body
         self.shadow = relay.settings.shadow
-        self.tenant = upstream.tenant(request, relay.salt)
+        self.tenant = upstream.tenant(request, relay.settings.tenant_header)
         self.model = ""
         self.branch: Branch | None = None
         self.turn: Turn | None = None
@@ -151,7 +158,7 @@ class _Exchange:
             self.branch.summarize_with(summarizer)
         turn = self.turn = Turn(request)
         try:
-            view = await self.wire.prepare(self.branch, turn)
+            view = await self.wire.wait(self.branch.take(turn, self.wire.loop))
         finally:
             self.events += turn.events
         assert turn.sent is not None
@@ -165,7 +172,7 @@ class _Exchange:
         relay = self.relay
         lookup = partial(relay.windows.get, self.tenant)
         options = {"format": self.route.form.name, "policy": policy, "on_event": relay.settings.on_event}
-        return Branch(lookup, relay.slots, id=id, **options)
+        return Branch(lookup, relay.slots, relay.link, Scope(self.tenant, self.shadow), id=id, **options)
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)
@@ -202,7 +209,7 @@ class _Exchange:
             limit = reader.prepare(self.route.request(self.body)).tokens * 9 // 10
             limit = limit if limit >= _LEAST_GUESS else 0
         if limit:
-            self.relay.windows.learn(self.tenant, self.model, limit, rejection)
+            self.relay.windows.learn(self.tenant, self.model, limit, rejection, self.relay.now())
         helps = self.unknown_window and bool(limit)
         if self.branch and sent and not self.shadow:
             helps = self.branch.rejected(sent, rejection)

@@ -18,6 +18,8 @@ from backfold.errors import SettingError
 from backfold.formats import routes
 from backfold.relay.pipeline import Relay, answer
 from backfold.relay.wire import AsyncWire
+from backfold.session.waiting import adrive
+from backfold.stores.retention import prune
 
 log = logging.getLogger("backfold")
 
@@ -156,17 +158,23 @@ class Proxy:
             return None
 
     async def _live(self, receive: Receive, send: Send) -> None:
+        relay = self.relay
+
         async def sweep() -> None:
             while True:
-                await asyncio.sleep(min(_SWEEP_SECONDS, self.relay.settings.forget_after))
-                self.relay.branches.forget_idle(self.relay.now())
+                if relay.link:
+                    relay.link.spare.submit(
+                        lambda store: prune(store, relay.settings.retention, relay.now()), writes=True
+                    )
+                await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
+                relay.branches.forget_idle(relay.now())
 
         await receive()
         sweeping = asyncio.create_task(sweep())
         await send({"type": "lifespan.startup.complete"})
         await receive()
         sweeping.cancel()
-        self.relay.branches.close()
+        await adrive(self.relay.close())
         await self._client.aclose()
         await send({"type": "lifespan.shutdown.complete"})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -12,9 +13,12 @@ from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
 from backfold.session.session import check_window
+from backfold.stores.database import default_url
+from backfold.stores.retention import Retention
 from backfold.summarizers.model import ModelSummarizer, split_name
 from backfold.summarizers.request import Summarizer
 
+_MEMORY_MB = 64  # what a store in memory keeps, unless told
 _FOR_MODELS = (("window", int), ("summarizer", str), ("summarizer_url", str))
 _FOR_COMMANDS = (
     *_FOR_MODELS,
@@ -27,6 +31,10 @@ _FOR_COMMANDS = (
     ("log_format", str),
     ("max_summaries", int),
     ("forget_after", int),
+    ("store", str),
+    ("tenant_header", str),
+    ("keep_days", int),
+    ("keep_mb", int),
 )
 
 
@@ -56,10 +64,15 @@ class Settings:
     max_summaries: int = 16  # jobs at once, over all conversations
     forget_after: float = 2 * 3600  # seconds without a request
     on_event: Callable[[Event], object] | None = None
+    store: str | None = None
+    retention: Retention = field(default_factory=Retention)
+    tenant_header: str | None = None  # names the tenant, in place of its credential
 
     def __post_init__(self) -> None:
         if self.max_summaries < 1 or self.forget_after <= 0:
             raise SettingError("max_summaries and forget_after must be above 0")
+        if self.tenant_header is not None and not re.fullmatch(r"[\w-]+", self.tenant_header, re.ASCII):
+            raise SettingError("tenant_header must be a header's name, such as x-tenant-id")
 
     def of(self, model: str) -> ModelSettings:
         return next((found for pattern, found in self.models if fnmatchcase(model, pattern)), self.default)
@@ -96,8 +109,15 @@ def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings
             )
         except SettingError as error:
             raise SettingError(f"{place}: {error}") from None
-    rest = {name: values[name] for name in ("shadow", "max_summaries", "forget_after") if name in values}
-    return Settings(default, tuple(models), **rest)
+    store = values.get("store") or default_url()
+    limits = {"keep_mb": _MEMORY_MB} if store.startswith("memory") else {}
+    retention = Retention(**limits | _chosen(values, "keep_days", "keep_mb"))
+    rest = _chosen(values, "shadow", "max_summaries", "forget_after", "tenant_header")
+    return Settings(default, tuple(models), store=store, retention=retention, **rest)
+
+
+def _chosen(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: values[name] for name in names if name in values}
 
 
 def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ def http_client(
     window: int | None = None,
     summarizer: str | Summarizer | None = None,
     policy: Policy | None = None,
+    store: str | None = None,
     on_event: Callable[[Event], object] | None = None,
     **options: Any,
 ) -> httpx2.Client:
@@ -28,7 +29,7 @@ def http_client(
     """
     from backfold.relay.clients import Client, new_relay
 
-    return Client(new_relay(window, summarizer, policy, on_event), **options)
+    return Client(new_relay(window, summarizer, policy, on_event, store), **options)
 
 
 def async_http_client(
@@ -36,10 +37,11 @@ def async_http_client(
     window: int | None = None,
     summarizer: str | Summarizer | None = None,
     policy: Policy | None = None,
+    store: str | None = None,
     on_event: Callable[[Event], object] | None = None,
     **options: Any,
 ) -> httpx2.AsyncClient:
     """The twin of `http_client`, for `AsyncOpenAI(http_client=…)` and the like."""
     from backfold.relay.clients import AsyncClient, new_relay
 
-    return AsyncClient(new_relay(window, summarizer, policy, on_event), **options)
+    return AsyncClient(new_relay(window, summarizer, policy, on_event, store), **options)

@@ -36,9 +36,11 @@ def credentials(request: httpx2.Request) -> list[tuple[str, str]]:
     return found or [pair for pair in pairs if pair[0] == "cookie"]
 
 
-def tenant(request: httpx2.Request, salt: bytes) -> bytes:
-    """Conversations are matched only within one upstream and one credential."""
-    return sha256(salt + repr((request.url.netloc, credentials(request))).encode()).digest()
+def tenant(request: httpx2.Request, header: str | None) -> bytes:
+    """Conversations are matched only within one upstream and one credential, or one value of `header`."""
+    named = request.headers.get_list(header) if header else None
+    who = ("named", named) if named and any(named) else credentials(request)
+    return sha256(repr((request.url.netloc, who)).encode()).digest()
 
 
 def summarizer_for(

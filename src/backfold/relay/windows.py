@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import httpx2
@@ -16,6 +16,7 @@ from backfold.formats.models import Window, window_of
 from backfold.formats.rejections import Rejection
 from backfold.relay.upstream import ask_window, is_local
 from backfold.relay.wire import Wire
+from backfold.session.link import Link
 
 log = logging.getLogger("backfold")
 
@@ -31,33 +32,40 @@ class _Known:
     made_at: float
     asked_at: float | None = None
     guess: bool = False
+    learned: bool = False
 
 
 class Windows:
     """Kept per tenant, since limits differ between accounts."""
 
-    def __init__(self) -> None:
-        self._known: OrderedDict[tuple[Hashable, str], _Known] = OrderedDict()
+    def __init__(self, link: Link | None) -> None:
+        self._link = link
+        self._lane = link and link.lane()
+        self._known: OrderedDict[tuple[bytes, str], _Known] = OrderedDict()
         self._warned: set[str] = set()
 
-    def get(self, tenant: Hashable, model: str) -> Window | None:
+    def get(self, tenant: bytes, model: str) -> Window | None:
         known = self._known.get((tenant, model))
         return known.window if known else None
 
     async def find(
-        self, tenant: Hashable, model: str, given: int | None, wire: Wire, request: httpx2.Request, now: float
+        self, tenant: bytes, model: str, given: int | None, wire: Wire, request: httpx2.Request, now: float
     ) -> Window | None:
         known = self._known.get((tenant, model))
-        if known is None or now - known.made_at >= _KEEP:
+        fresh = known is None or now - known.made_at >= _KEEP
+        if known is None or fresh:
             known = self._known[tenant, model] = _Known(
                 Window(given, given) if given else window_of(model), now
             )
             if len(self._known) > _MOST:
                 self._known.popitem(last=False)
+        if fresh or known.window is None:  # another replica may have met the overflow
+            await self._recall(tenant, model, known, wire, now)
         # A local server often runs a listed model with far less than the table says.
         unsure = known.window is None or not (given or _HOSTED_ONLY.search(model))
         if (
             unsure
+            and not known.learned
             and (known.asked_at is None or now - known.asked_at >= _ASK_AGAIN)
             and is_local(request.url.host)
         ):
@@ -72,13 +80,36 @@ class Windows:
             )
         return known.window
 
-    def is_guess(self, tenant: Hashable, model: str) -> bool:
+    def is_guess(self, tenant: bytes, model: str) -> bool:
         known = self._known.get((tenant, model))
         return known is not None and known.guess
 
-    def learn(self, tenant: Hashable, model: str, limit: int, rejection: Rejection) -> None:
+    def learn(self, tenant: bytes, model: str, limit: int, rejection: Rejection, now: float) -> None:
         """`limit` is the rejection's own, or else a guess from the request's size."""
         if known := self._known.get((tenant, model)):
             old, known.guess = known.window or Window(10**12, 10**12), not rejection.limit
             size = old.size if rejection.input_only or known.guess else min(old.size, limit)
             known.window = Window(size, min(old.input_limit, limit))
+            value = json.dumps({"size": size, "input_limit": known.window.input_limit, "guess": known.guess})
+            if self._lane:
+                key = _key(tenant, model)
+                self._lane.submit(lambda store: store.learn_window(key, now, value.encode()), writes=True)
+
+    async def _recall(self, tenant: bytes, model: str, known: _Known, wire: Wire, now: float) -> None:
+        if self._link and self._lane:
+            call = self._lane.submit(
+                lambda store: store.window(_key(tenant, model), now - _KEEP), writes=False
+            )
+            if stored := await wire.wait(self._link.outcome(call)):
+                known.made_at, found, old = stored[0], json.loads(stored[1]), known.window
+                window = Window(found["size"], found["input_limit"])
+                known.window = (
+                    Window(min(old.size, window.size), min(old.input_limit, window.input_limit))
+                    if old
+                    else window
+                )
+                known.guess, known.learned = found["guess"], True
+
+
+def _key(tenant: bytes, model: str) -> bytes:
+    return tenant + ascii(model).encode()

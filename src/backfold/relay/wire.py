@@ -14,9 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 import httpx2
 
-from backfold.core.events import View
-from backfold.core.turn import Turn
-from backfold.relay.branches import Branch
+from backfold.session.waiting import Waits, adrive, drive
 from backfold.summarizers.request import SummaryError
 
 T = TypeVar("T")
@@ -30,6 +28,9 @@ class Reader(Protocol):
 
 
 class Wire(Protocol):
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None: ...
+
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         """Returns with the body unread."""
 
@@ -38,7 +39,7 @@ class Wire(Protocol):
 
     def reader(self, stream: Any) -> Reader: ...
 
-    async def prepare(self, branch: Branch, turn: Turn) -> View: ...
+    async def wait(self, waits: Waits[T]) -> T: ...
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -51,6 +52,8 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class SyncWire:
+    loop = None
+
     def __init__(self, send: Callable[..., httpx2.Response]) -> None:
         self._send = send
 
@@ -63,25 +66,25 @@ class SyncWire:
     def reader(self, stream: Any) -> Reader:
         return _SyncReader(stream)
 
-    async def prepare(self, branch: Branch, turn: Turn) -> View:
-        return branch.take(turn)
+    async def wait(self, waits: Waits[T]) -> T:
+        return drive(waits)
 
 
 class AsyncWire:
     def __init__(self, send: Callable[..., Coroutine[Any, Any, httpx2.Response]]) -> None:
         self._send = send
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         return await self._send(request, stream=True)
 
     async def fetch(self, request: httpx2.Request) -> httpx2.Response:
         # The client's connections belong to its loop, which may close first and tell nobody.
-        if not self._loop.is_closed():
+        if not self.loop.is_closed():
             send = self._send(request, follow_redirects=False)
-            sending = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send, self._loop))
+            sending = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send, self.loop))
             try:
-                while not (sending.done() or self._loop.is_closed()):
+                while not (sending.done() or self.loop.is_closed()):
                     await asyncio.wait([sending], timeout=0.5)
             finally:
                 sending.cancel()
@@ -92,8 +95,8 @@ class AsyncWire:
     def reader(self, stream: Any) -> Reader:
         return _AsyncReader(stream)
 
-    async def prepare(self, branch: Branch, turn: Turn) -> View:
-        return await branch.atake(turn)
+    async def wait(self, waits: Waits[T]) -> T:
+        return await adrive(waits)
 
 
 class _SyncReader:

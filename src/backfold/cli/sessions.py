@@ -1,0 +1,204 @@
+"""`backfold sessions`"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from backfold.cli import shared
+from backfold.core.text import one_line
+from backfold.errors import SettingError
+from backfold.stores import retention
+
+if TYPE_CHECKING:
+    from backfold.stores.reading import Listed
+    from backfold.stores.store import Store
+
+_COLUMNS = ("id", "last request", "model", "requests", "context", "tokens saved", "breaker")
+
+
+@click.group()
+def sessions() -> None:
+    """See, export and delete stored conversations.
+
+    \b
+        backfold sessions list
+        backfold sessions export 3fa1c09be2d4a7c1 > originals.json
+    """
+
+
+@sessions.command("list")
+@click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", help="Default: all.")
+@shared.store_option
+@shared.json_option
+def list_(limit: int | None, store: str | None, as_json: bool) -> None:
+    """List conversations, the most recently used first."""
+    from backfold.stores import reading
+
+    with _opened(store) as opened:
+        found = list(map(_facts, reading.conversations(opened, limit or 10**9))) if opened else []
+    if as_json:
+        return _print_json(found)
+    rows = [_COLUMNS, *map(_row, found)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    click.echo("\n".join(lines) if found else "No conversation is stored.")
+
+
+@sessions.command()
+@click.argument("id")
+@shared.store_option
+@shared.json_option
+@shared.lang_option
+def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
+    """Show one conversation's events and memory texts."""
+    from backfold.stores import reading
+
+    with _conversation(store, id) as (opened, listed):
+        facts, turns, folds = _facts(listed), reading.turns(opened, id), reading.folds(opened, id)
+    events = [(turn.at, event) for turn in turns for event in turn.events]
+    if as_json:
+        facts["events"] = [{"time": _iso(at), "message": e.message(lang), **vars(e)} for at, e in events]
+        facts["folds"] = [{"first": fold.first, "cut": fold.cut, "memory": fold.memory} for fold in folds]
+        return _print_json(facts)
+    for name, value in zip(_COLUMNS, _row(facts), strict=True):
+        click.echo(f"{name:14}{value}")
+    click.echo("\nEvents" if events else "\nNo events.")
+    for at, event in events:
+        click.echo(f"  {_local(_iso(at))}  {one_line(event.message(lang), 600)}")
+    for number, fold in enumerate(folds, 1):
+        click.echo(f"\nFold {number}, of messages {fold.first + 1} to {fold.cut}")
+        for line in fold.memory.split("\n"):
+            click.echo("  " + "".join(c if c.isprintable() else " " for c in line))
+
+
+@sessions.command()
+@click.argument("id")
+@shared.store_option
+@shared.json_option
+def export(id: str, store: str | None, as_json: bool) -> None:
+    """Print the stored original messages, unchanged, as a JSON list."""
+    from backfold.stores import reading
+
+    with _conversation(store, id) as (opened, _):
+        originals = reading.originals(opened, id)
+    if not originals:
+        click.echo("Nothing of it was folded or cleared, so no message is stored.", err=True)
+    _print_json([original.message for original in originals])
+
+
+@sessions.command()
+@click.argument("id")
+@shared.store_option
+@shared.json_option
+def delete(id: str, store: str | None, as_json: bool) -> None:
+    """Delete one conversation and its originals."""
+    with _conversation(store, id) as (opened, _):
+        retention.delete(opened, [id])
+    _tell_deleted([id], as_json)
+
+
+@sessions.command()
+@click.option(
+    "--keep-days", type=click.FloatRange(0), metavar="N", envvar="BACKFOLD_KEEP_DAYS", help="Default: 30."
+)
+@click.option(
+    "--keep-mb", type=click.FloatRange(0), metavar="N", envvar="BACKFOLD_KEEP_MB", help="Default: 1024."
+)
+@shared.store_option
+@shared.json_option
+def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
+    """Delete the conversations unused for longer than --keep-days, and the oldest beyond --keep-mb."""
+    with _opened(store) as opened:
+        kept = retention.Retention(**{name: value for name, value in limits.items() if value is not None})
+        deleted = retention.prune(opened, kept, time.time()) if opened else []
+    _tell_deleted(deleted, as_json)
+
+
+@contextmanager
+def _opened(url: str | None) -> Iterator[Store | None]:
+    """None where the default store has not been made yet."""
+    from backfold.stores.database import NoStoreError, database_at, default_url
+    from backfold.stores.store import Store
+
+    with shared.blaming(None):
+        try:
+            store = Store(database_at(url or default_url()), create=False)
+        except NoStoreError:
+            if url:
+                raise
+            yield None
+            return
+        try:
+            with store:
+                yield store
+        except SettingError:
+            raise
+        except (ValueError, LookupError):
+            raise SettingError("a stored record is damaged. The store was left as it is") from None
+
+
+@contextmanager
+def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
+    from backfold.stores import reading
+
+    with _opened(url) as store:
+        listed = store and reading.conversation(store, id)
+        if not (store and listed):
+            raise click.ClickException(
+                f"no conversation has the id {one_line(id)!r}: see backfold sessions list"
+            )
+        yield store, listed
+
+
+def _facts(listed: Listed) -> dict[str, Any]:
+    latest = listed.latest
+    return {
+        "id": listed.id,
+        "tenant": listed.tenant or None,
+        "created": _iso(listed.created),
+        "updated": _iso(listed.updated),
+        **{name: getattr(latest, name, None) for name in ("format", "model", "messages", "tokens", "budget")},
+        "requests": listed.requests,
+        "tokens_saved": listed.original - listed.sent,
+        "bytes": listed.size,
+        "failures": listed.failures,
+        "breaker_open": time.time() < listed.open_until,
+    }
+
+
+def _row(facts: dict[str, Any]) -> tuple[str, ...]:
+    context = facts["budget"] and f"{facts['tokens']:,} of {facts['budget']:,}"
+    return (
+        facts["id"],
+        _local(facts["updated"]),
+        one_line(facts["model"] or "", 40) or "-",
+        f"{facts['requests']:,}",
+        context or "-",
+        f"{facts['tokens_saved']:,}",
+        "open" if facts["breaker_open"] else "closed",
+    )
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _local(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _tell_deleted(ids: list[str], as_json: bool) -> None:
+    if as_json:
+        _print_json({"deleted": ids})
+    else:
+        click.echo(f"Conversations deleted: {len(ids)}.")
+
+
+def _print_json(value: object) -> None:
+    shared.write("-", shared.encoded(value))

@@ -1,0 +1,249 @@
+"""Stores that are locked, full, gone, damaged or newer, and processes that are killed."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+import sqlite3
+import stat
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+from support.summarizers import Recorder
+from support.validator import messages_of
+from support.views import grown, kinds, memory_of, play
+
+from backfold import BackfoldError, Policy, Session
+from backfold.session import link
+from backfold.stores import reading
+from backfold.stores import sqlite as sqlite_store
+from backfold.stores.database import database_at
+from backfold.stores.store import Store
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def path_of(url):
+    return Path(url.removeprefix("sqlite:///"))
+
+
+def session_on(store, summarizer=None):
+    return Session(window=6_000, summarizer=summarizer, store=store, id="one")
+
+
+def folded_into(store, agent):
+    with session_on(store, Recorder()) as session:
+        return session.prepare(agent.request())
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def check_it_catches_up(session, store, agent):
+    """Once the store is back, it gets what it missed."""
+    for _ in range(2):
+        view = session.prepare(agent.request())
+        assert session._own_link._ping.wait(20)
+    session.close()
+    with session_on(store, summarizer := Recorder()) as restarted:
+        assert restarted.prepare(agent.request()).request == view.request
+        assert agent.output_markers[0] in restarted.recall(agent.output_markers[0]).partition("\n")[2]
+    assert summarizer.requests == []
+
+
+def test_a_locked_file_costs_one_warning_and_no_turn(sqlite, caplog, monkeypatch):
+    monkeypatch.setattr(sqlite_store, "_BUSY_SECONDS", 0.01)
+    session, agent = session_on(sqlite, Recorder()), grown("openai", 5_000)
+    with closing(sqlite3.connect(path_of(sqlite))) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        assert "Summary number" in memory_of(play(session, agent, 3)[-1])
+        assert session._own_link._ping.wait(20)
+    assert [line.endswith("database is locked") for line in warnings(caplog)] == [True]
+    check_it_catches_up(session, sqlite, agent)
+
+
+def test_a_full_store_is_still_read(sqlite, caplog, monkeypatch):
+    agent = grown("openai", 5_000)
+    before, connect = folded_into(sqlite, agent), sqlite3.connect
+
+    def cramped(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA max_page_count = 1")  # which is raised to the present size
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", cramped)
+    with session_on(sqlite, Recorder()) as session:
+        views = play(session, agent, 25, output_chars=2_000)
+    assert views[0].request == before.request
+    assert sum("compressed" in kinds(view) for view in views) > 2
+    assert "full" in warnings(caplog)[0]
+
+
+def test_a_server_that_goes_away_and_returns(postgres, caplog):
+    session, agent = session_on(postgres, Recorder()), grown("openai", 3_000)
+    name = postgres.rpartition("/")[2]
+    cut_off = f"SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE datname = '{name}'"
+    with psycopg.connect(os.environ["BACKFOLD_TEST_POSTGRES"], autocommit=True) as admin:
+        play(session, agent, 1)
+        admin.execute(cut_off)
+        play(session, agent, 1)
+        assert warnings(caplog) == []  # it just connects again
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        admin.execute(cut_off)
+        assert "Summary number" in memory_of(play(session, agent, 6, output_chars=2_000)[-1])
+        session.compress(agent.request())
+        assert session._own_link._ping.wait(20)
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    assert len(warnings(caplog)) == 1
+    check_it_catches_up(session, postgres, agent)
+
+
+def test_a_server_that_was_never_there_does_not_show_its_password(caplog):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        store = f"postgresql://me:hunter2@127.0.0.1:{unused.getsockname()[1]}/db"
+        assert "Summary number" in memory_of(folded_into(store, grown("openai", 5_000)))
+    assert len(warnings(caplog)) == 1
+    assert "hunter2" not in caplog.text
+
+
+def test_a_store_that_hangs_is_waited_for_once(sqlite, caplog, monkeypatch):
+    gate, asked = threading.Event(), []
+    session, agent = session_on(sqlite, Recorder()), grown("openai", 5_000)
+    monkeypatch.setattr(link, "PATIENCE", 0.01)
+    monkeypatch.setattr(Store, "marks", lambda store, keys: (asked.append(keys), gate.wait(20), [])[2])
+    assert "Summary number" in memory_of(play(session, agent, 4)[-1])
+    gate.set()
+    assert (len(asked) <= 1, len(warnings(caplog))) == (True, 1)
+
+
+def make_newer(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA user_version = 99")
+
+
+def make_foreign(path):
+    path.unlink()
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE recipes (name)")
+
+
+def scribble(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:16_384] + b"\xff" * 8_192 + data[24_576:])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (make_newer, "version 99"),
+        (make_foreign, "another program"),
+        (scribble, "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:20_000]), "damaged"),
+        (lambda path: path.write_text("my notes\n" * 50), "not a store"),
+    ],
+)
+def test_a_newer_or_damaged_file_is_refused_and_left_alone(sqlite, spoil, cause):
+    folded_into(sqlite, grown("openai", 5_000))
+    spoil(path := path_of(sqlite))
+    before = path.read_bytes()
+    with pytest.raises(BackfoldError, match=f"store.db.*{cause}.*left as it is"):
+        session_on(sqlite)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_a_damaged_record_costs_a_summary_and_no_turn(sqlite):
+    folded_into(sqlite, agent := grown("openai", 5_000))
+    with closing(sqlite3.connect(path_of(sqlite), isolation_level=None)) as connection:
+        connection.execute("UPDATE backfold_contents SET data = x'00'")
+    assert "Summary number" in memory_of(folded_into(sqlite, agent))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("folds.db", "sqlite://folds.db", "sqlite:///", "redis://me:hunter2@host", 7),
+        *("postgresql://me:hun@ter2@host/db", "postgresql://me:hunter2%zz@host", "postgres://me:ter2/x@h/d"),
+    ],
+)
+def test_a_bad_url_is_named_as_such_and_not_quoted(url):
+    with pytest.raises(ValueError, match=r"sqlite:///relative\.db|URL cannot be read") as raised:
+        Session(store=url)
+    assert "ter2" not in str(raised.value)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "backfold.stores.postgres", raising=False)
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(BackfoldError, match=r"backfold\[postgres\]"):
+        Session(store="postgresql:///db")
+
+
+def test_only_the_owner_can_read_the_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with session_on("sqlite:///new/a?b#c.db") as session:
+        session.prepare(grown("openai", 5_000).request())
+        modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+    assert modes == {"new": 0o700} | {f"a?b#c.db{end}": 0o600 for end in ("", "-wal", "-shm")}
+
+
+KILLED = """
+import json, os, signal, sys
+import backfold
+from backfold.stores import postgres, sqlite
+
+left = int(sys.argv[2])
+def dying(run):
+    def counted(self, sql, *values):
+        global left
+        if (left := left - sql.startswith(("INSERT", "UPDATE", "COMMIT"))) < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return run(self, sql, *values)
+    return counted
+with backfold.Session(window=6_000, store=sys.argv[1], id=sys.argv[2]) as session:
+    for kind in (postgres._Connection, sqlite._Connection):
+        kind.run, kind.run_many = dying(kind.run), dying(kind.run_many)
+    session.prepare(json.load(sys.stdin))
+"""
+
+
+def test_a_kill_before_any_one_write_leaves_a_whole_fold_or_none(store):
+    request, whole = grown("openai", 5_000).request(), []
+    for writes in range(100):
+        command = [sys.executable, "-c", KILLED, store, str(writes)]
+        code = subprocess.run(command, input=json.dumps(request).encode()).returncode
+        with Store(database_at(store)) as opened:
+            folds, originals = reading.folds(opened, str(writes)), reading.originals(opened, str(writes))
+            marks = opened.run("SELECT 1 FROM backfold_marks WHERE kind = 'fold'")
+        assert [found.message for found in originals] == request["messages"][: folds[0].cut if folds else 0]
+        assert len(marks) == sum(whole) + len(folds)
+        whole.append(len(folds))
+        if code != -signal.SIGKILL:
+            break
+    assert (code, whole[:8], whole[-1]) == (0, [0] * 8, 1)
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
+    expected = json.loads((FIXTURES / "store-v1.json").read_text("utf-8"))
+    store = f"sqlite:///{shutil.copy(FIXTURES / 'store-v1.db', tmp_path)}"
+    for id, kept in expected.items():
+        with Store(database_at(store)) as opened:
+            assert [found.message for found in reading.originals(opened, id)] == messages_of(kept["request"])[
+                : kept["originals"]
+            ]
+            events = [event.kind for turn in reading.turns(opened, id) for event in turn.events]
+            assert events == kept["events"]
+        summarizer, policy = Recorder(), Policy(soft=0.8)  # so that no next summary starts
+        with Session(window=8_000, summarizer=summarizer, policy=policy, store=store, id=id) as session:
+            session._now = lambda at=kept["at"]: at  # or the years since would count as a pause
+            assert session.prepare(kept["request"]).request == kept["view"]
+            assert kept["marker"] in session.recall(kept["marker"]).partition("\n")[2]
+        assert summarizer.requests == []

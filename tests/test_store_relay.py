@@ -1,0 +1,204 @@
+"""The proxy and the SDK transport on a store, and `backfold sessions`."""
+
+import json
+import re
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx2
+import pytest
+from click.testing import CliRunner
+from support.conversations import Agent
+from support.fronts import KEY, is_summary, post, proxy, settle, summaries, turns
+from support.provider import Provider, path_for
+from support.views import grown, text_of, with_messages
+from test_relay_conversations import claude_code, codex, gemini_cli, opencode
+from test_serve import serving
+
+import backfold
+from backfold.cli.sessions import sessions
+from backfold.stores import reading
+from backfold.stores.database import database_at, default_url
+from backfold.stores.store import Store
+
+
+@pytest.fixture
+def provider():
+    with Provider(reply=lambda call: f"<summary>Summary {call.number}.</summary>") as provider:
+        yield provider
+        assert provider.rejected == []
+
+
+@pytest.fixture
+def start(provider, store):
+    with ExitStack() as stack:
+        yield lambda **more: stack.enter_context(proxy(provider.url, store=store, **{"window": 6_000} | more))
+
+
+def id_of(response):
+    return response.headers["x-backfold"].rpartition("conversation=")[2]
+
+
+def command(*arguments, code=0):
+    result = CliRunner().invoke(sessions, list(map(str, arguments)))
+    assert result.exit_code == code, result.output
+    return json.loads(result.stdout) if "--json" in arguments and not code else result.output
+
+
+def test_another_process_sends_the_same_bytes_with_no_new_summary(provider, start, format):
+    agent = grown(format, 5_500)
+    first = post(start(), agent)
+    calls = len(summaries(provider))
+    assert id_of(post(start(), agent)) == id_of(first)
+    assert turns(provider)[0].raw == turns(provider)[1].raw
+    assert len(summaries(provider)) == calls > 0
+
+
+@pytest.mark.parametrize(
+    ("format", "change"),
+    [("anthropic", claude_code), ("responses", codex), ("openai", opencode), ("gemini", gemini_cli)],
+)
+def test_what_real_clients_change_across_a_restart_costs_no_summary(provider, start, format, change):
+    agent = grown(format, 5_500, call_ids=True)
+    post(start(), agent)
+    calls = len(summaries(provider))
+    assert post(start(), agent, request=change(agent.step())).headers["x-backfold"].startswith("rewritten")
+    assert len(summaries(provider)) == calls
+
+
+def test_tenants_share_nothing_and_no_key_is_stored(provider, start, store):
+    agent, client = grown("openai", 5_500), start()
+    ids = [id_of(post(client, agent, key=key)) for key in (KEY, "sk-another-key")]
+    memories = [text_of(call.body["messages"][1]) for call in turns(provider)]
+    assert {call.headers["authorization"] for call in summaries(provider)} == {
+        f"Bearer {KEY}",
+        "Bearer sk-another-key",
+    }
+    with Store(database_at(store)) as opened:
+        references = [re.search(r"asks for it: (\S+)", memory)[1] for memory in memories]
+        assert [reading.referred_to(opened, reference).id for reference in references] == ids
+        tables = ("meta", "conversations", "marks", "turns", "items", "leases", "windows")
+        rows = [opened.run(f"SELECT * FROM backfold_{table}") for table in tables]
+        texts = opened.contents([hash for (hash,) in opened.run("SELECT hash FROM backfold_contents")])
+    assert ids[0] != ids[1]
+    assert not re.search("callers-own|another-key", repr((rows, texts)))
+
+
+def test_a_tenant_header_outlasts_a_rotating_key(provider, start):
+    agent, client, ids = grown("openai", 5_500), start(tenant_header="X-Tenant"), []
+    for key, tenant in (("sk-1", "ann"), ("sk-2", "ann"), ("sk-2", "bo"), ("sk-3", ""), ("sk-4", "")):
+        client.headers["x-tenant"] = tenant
+        ids.append(id_of(post(client, agent, key=key)))
+    assert (ids[0], len(set(ids))) == (ids[1], 4)
+
+
+def test_what_shadow_would_have_done_is_never_used(provider, start):
+    agent = grown("openai", 5_500)
+    post(start(shadow=True), agent)
+    post(start(), agent)
+    assert b"Summary " in turns(provider)[-1].raw
+
+
+def test_a_learned_window_serves_the_next_process(store):
+    with Provider(window=5_000) as provider:
+        for seed in range(2):
+            with proxy(provider.url, store=store, summarizer="digest") as client:
+                assert post(client, grown("openai", 7_000, seed=seed, model="in-house")).status_code == 200
+    assert len(provider.rejected) == 1
+
+
+def test_runs_of_one_prompt_on_several_replicas_are_told_apart(start):
+    clients, agents = [start(), start()], [Agent("openai", seed, plain=True) for seed in range(4)]
+    for number, agent in enumerate(agents):
+        agent.messages = list(agents[0].messages)
+        post(clients[number % 2], agent)
+    ids = [
+        [id_of(post(clients[(n + turn) % 2], a.step())) for n, a in enumerate(agents)] for turn in range(4)
+    ]
+    assert (ids, len(set(ids[0]))) == ([ids[0]] * 4, 4)
+
+
+def test_shared_examples_do_not_make_one_conversation(start):
+    client, examples = start(), grown("openai", 1_000).step(say="One more.")
+    asked = ([*examples.messages[:-1], {"role": "user", "content": f"Case {n}?"}] for n in range(3))
+    assert len({id_of(post(client, examples, request=with_messages(examples, each))) for each in asked}) == 3
+
+
+def test_a_client_that_leaves_its_process_does_not_stop_the_other_from_using_its_summary(provider, start):
+    entered, gate, agent = threading.Event(), threading.Event(), grown("openai", 3_800)
+    provider.reply = lambda call: (entered.set(), gate.wait(20), "Done.")[2] if is_summary(call) else "ok"
+    first, second = start(), start()
+    post(first, agent)
+    assert entered.wait(20)
+    post(second, agent.step())
+    gate.set()
+    settle(second.relay)
+    assert post(start(), agent.step()).headers["x-backfold"].startswith("compressed")
+    assert len(summaries(provider)) == 1
+
+
+def test_the_sdk_transport_takes_a_store(provider, sqlite):
+    agent = grown("openai", 5_500)
+    for _ in range(2):
+        with backfold.http_client(window=6_000, store=sqlite) as client:
+            client.post(provider.url + path_for("openai"), json=agent.request())
+    assert turns(provider)[0].raw == turns(provider)[1].raw != json.dumps(agent.request()).encode()
+
+
+def test_serve_keeps_its_folds_in_the_data_folder_unless_told_not_to(provider):
+    agent, file = grown("openai", 5_500), Path(default_url().removeprefix("sqlite:///"))
+    with serving("--upstream", provider.url, "--window", 6_000, "--store", "memory") as client:
+        post(client, agent)
+    assert (command("list"), file.parent.exists()) == ("No conversation is stored.\n", False)
+    for _ in range(2):
+        with serving("--upstream", provider.url, "--window", 6_000) as client:
+            id = id_of(post(client, agent))
+    assert turns(provider)[1].raw == turns(provider)[2].raw
+    assert [(found["id"], found["requests"]) for found in command("list", "--json")] == [(id, 2)]
+
+
+def test_the_proxy_prunes_when_it_starts(provider, sqlite):
+    with proxy(provider.url, store=sqlite, window=6_000) as client:
+        post(client, grown("openai", 1_000))
+    with serving("--upstream", provider.url, "--store", sqlite, "--keep-days", 0) as client:
+        assert isinstance(client.get("/v1/models"), httpx2.Response)
+    assert command("list", "--store", sqlite, "--json") == []
+
+
+def test_list_show_export_delete(provider, start, store):
+    agent, client = grown("anthropic", 1_000), start()
+    agent.step(say="Never \x1b[2J clear \x9b the screen.")
+    for _ in range(20):
+        id = id_of(post(client, agent.step(output_chars=2_000)))
+        settle(client.relay)
+    (listed,) = command("list", "--store", store, "--json")
+    assert (listed["id"], listed["requests"], listed["model"]) == (id, 20, agent.model)
+    assert re.search(rf"{id} .* 20 +[\d,]+ of 5,500 +[\d,]+ +closed", command("list", "--store", store))
+    shown = command("show", id, "--store", store, "--json")
+    folds = shown["folds"]
+    assert len(folds) == sum(event["kind"] == "compressed" for event in shown["events"]) > 1
+    assert [fold["first"] for fold in folds] == [1, *(fold["cut"] for fold in folds[:-1])]
+    assert folds[-1]["memory"] in text_of(turns(provider)[-1].body)
+    assert "Never  [2J clear   the screen." in command("show", id, "--store", store)
+    assert command("export", id, "--store", store, "--json") == agent.messages[: folds[-1]["cut"]]
+    assert command("prune", "--store", store, "--json") == {"deleted": []}
+    assert command("delete", id, "--store", store, "--json") == {"deleted": [id]}
+    assert "no conversation has the id" in command("export", id, "--store", store, code=1)
+    # The client still sends it, so it is stored anew, and whole.
+    post(client, agent)
+    assert command("export", id, "--store", store, "--json") == agent.messages[: folds[-1]["cut"]]
+    assert command("prune", "--store", store, "--keep-mb", 0) == "Conversations deleted: 1.\n"
+
+
+def test_deleted_text_is_gone_from_the_disk(provider, sqlite, tmp_path):
+    with proxy(provider.url, store=sqlite, window=6_000) as client:
+        id = id_of(post(client, grown("openai", 5_500)))
+        assert any(b"Summary " in path.read_bytes() for path in sorted(tmp_path.iterdir()))
+    command("delete", id, "--store", sqlite)
+    assert not any(b"Summary " in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_command_makes_no_store(store):
+    assert "there is no store at" in command("list", "--store", store, code=1)
+    assert "there is no store at" in command("list", "--store", store, code=1)
