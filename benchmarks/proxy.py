@@ -15,6 +15,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
@@ -49,13 +50,21 @@ def serve_stub(listener):
     )
 
 
+def start_stub(serve=serve_stub):
+    """Its port."""
+    listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    multiprocessing.Process(target=serve, args=[listener], daemon=True).start()
+    return listener.getsockname()[1]
+
+
 @contextmanager
-def proxy(upstream, window):
+def proxy(upstream, window, store, *more):
     """Yields the port, the process, and the seconds until its first answer."""
     began = time.perf_counter()
     options = ["--port", "0", "--upstream", f"http://127.0.0.1:{upstream}", "--window", str(window)]
     with subprocess.Popen(
-        [sys.executable, "-m", "backfold", "serve", *options], stderr=subprocess.PIPE
+        [sys.executable, "-m", "backfold", "serve", *options, "--store", store, *more], stderr=subprocess.PIPE
     ) as process:
         try:
             port = int(re.search(rb":(\d+) for", process.stderr.readline())[1])
@@ -99,21 +108,31 @@ def timed(connection, request):
     return (time.perf_counter() - began) * 1000
 
 
-def latency(upstream, window, label):
+def request_of(tokens):
     request, meter = opening(), Session(window=10**9)
-    while meter.prepare(request).tokens < 100_000:
+    while meter.prepare(request).tokens < tokens:
         add_round(request)
-    with proxy(upstream, window) as (port, _, _):
-        direct, relayed = (http.client.HTTPConnection("127.0.0.1", p) for p in (upstream, port))
-        timed(relayed, request)
-        added = []
-        for _ in range(100):  # each request is one small round longer, as an agent's is
-            add_round(request, lines=2)
-            added.append(timed(relayed, request) - timed(direct, request))
-    slowest = statistics.quantiles(added, n=20)[-1]
+    return request
+
+
+def added(upstream, port, request):
+    """Milliseconds, for requests that are each one small round longer, as an agent's are."""
+    direct, relayed = (http.client.HTTPConnection("127.0.0.1", p) for p in (upstream, port))
+    timed(relayed, request)
+    times = []
+    for _ in range(100):
+        add_round(request, lines=2)
+        times.append(timed(relayed, request) - timed(direct, request))
+    return times
+
+
+def latency(upstream, window, store, label):
+    with proxy(upstream, window, store) as (port, _, _):
+        times = added(upstream, port, request_of(100_000))
+    slowest = statistics.quantiles(times, n=20)[-1]
     print(
         f"| added to a warm 100k-token request, {label} "
-        f"| {statistics.median(added):.1f} ms (95%: {slowest:.1f}) |"
+        f"| {statistics.median(times):.1f} ms (95%: {slowest:.1f}) |"
     )
 
 
@@ -142,14 +161,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--conversations", type=int, default=200)
     conversations = parser.parse_args().conversations
-    listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    multiprocessing.Process(target=serve_stub, args=[listener], daemon=True).start()
-    upstream = listener.getsockname()[1]
+    upstream, folder = start_stub(), tempfile.TemporaryDirectory()
+    store = f"sqlite:///{folder.name}/store.db"
     print("| | measured |\n| --- | --- |")
-    latency(upstream, 1_000_000, "passed unchanged")
-    latency(upstream, 120_000, "folded")
-    with proxy(upstream, 8_000) as (port, process, seconds):
+    latency(upstream, 1_000_000, store, "passed unchanged")
+    latency(upstream, 120_000, store, "folded")
+    with proxy(upstream, 8_000, store) as (port, process, seconds):
         print(f"| from launch to the first answer | {seconds:.2f} s |")
         print(f"| memory when idle | {megabytes(process):.0f} MB |")
         outcome = asyncio.run(crowd(port, conversations))

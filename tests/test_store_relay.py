@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from support.conversations import Agent
 from support.fronts import KEY, is_summary, post, proxy, settle, summaries, turns
 from support.provider import Provider, path_for
+from support.replicas import kill_one
 from support.views import grown, text_of, with_messages
 from test_relay_conversations import claude_code, codex, gemini_cli, opencode
 from test_serve import serving
@@ -125,7 +126,7 @@ def test_shared_examples_do_not_make_one_conversation(start):
     assert len({id_of(post(client, examples, request=with_messages(examples, each))) for each in asked}) == 3
 
 
-def test_a_client_that_leaves_its_process_does_not_stop_the_other_from_using_its_summary(provider, start):
+def test_one_process_lands_what_another_wrote(provider, start):
     entered, gate, agent = threading.Event(), threading.Event(), grown("openai", 3_800)
     provider.reply = lambda call: (entered.set(), gate.wait(20), "Done.")[2] if is_summary(call) else "ok"
     first, second = start(), start()
@@ -202,3 +203,9 @@ def test_deleted_text_is_gone_from_the_disk(provider, sqlite, tmp_path):
 def test_a_command_makes_no_store(store):
     assert "there is no store at" in command("list", "--store", store, code=1)
     assert "there is no store at" in command("list", "--store", store, code=1)
+
+
+def test_three_processes_and_a_kill_during_a_summary(postgres):
+    found = kill_one(postgres, conversations=8, rounds=30)
+    assert (found["failed turns"], found["rejected"], found["written twice otherwise"]) == (0, 0, 0)
+    assert found["killed"] and found["written again after the kill"] and found["folds"] >= 16
