@@ -7,9 +7,11 @@ import logging
 import click
 
 from backfold import __version__
+from backfold.cli.chat import chat
 from backfold.cli.compress import compress
 from backfold.cli.inspect import inspect
 from backfold.cli.replay import replay
+from backfold.cli.review import review
 from backfold.cli.run import run
 from backfold.cli.serve import serve
 
@@ -21,5 +23,5 @@ def main() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # each command prints its own events
 
 
-for command in (compress, inspect, replay, run, serve):
+for command in (chat, compress, inspect, replay, review, run, serve):
     main.add_command(command)

@@ -1,0 +1,1 @@
+"""`backfold chat`: one long conversation in a terminal."""

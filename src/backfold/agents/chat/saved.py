@@ -1,0 +1,104 @@
+"""Whole conversations on disk, readable by their owner only."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from backfold.agents.catalogue import AgentError
+from backfold.formats.plain import Json, get
+
+# Every later release must open what this one writes: add fields with defaults, and change none.
+VERSION = 1
+_ID = re.compile(r"[0-9a-f]{8}")
+
+
+def new_id() -> str:
+    return os.urandom(4).hex()
+
+
+@dataclass(kw_only=True)
+class Saved:
+    model: str
+    folder: str
+    session: str  # the id of its folds in the store
+    title: str = ""
+    messages: list[Json] = field(default_factory=list)  # in the model's format
+    unanswered: bool = False
+    pins: list[str] = field(default_factory=list)
+    pins_said: int = 0  # how many of them the transcript holds
+    tokens: int = 0
+
+
+class Shelf:
+    def __init__(self) -> None:
+        self.folder = platformdirs.user_data_path("backfold", appauthor=False).absolute() / "chat"
+        self.history, self.store = self.folder / "history", self.folder / "sessions.db"
+        self._seen: dict[str, tuple[int, int] | None] = {}
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for file in (self.history, self.store):
+                file.touch(mode=0o600)
+        except OSError as error:
+            raise AgentError("saved.folder", path=self.folder, detail=error.strerror) from None
+
+    def save(self, id: str, saved: Saved) -> str:
+        """Gives the id, which is a new one if another chat has written to this one in the meantime."""
+        if self._stamp(id) not in (None, self._seen.get(id)):
+            id = new_id()
+        handle, draft = tempfile.mkstemp(dir=self.folder, suffix=".tmp")
+        try:
+            with open(handle, "w", encoding="ascii") as file:
+                file.write(json.dumps({"version": VERSION} | vars(saved)))
+                file.flush()
+                os.fsync(handle)
+            os.replace(draft, self._path(id))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        self._seen[id] = self._stamp(id)
+        return id
+
+    def open(self, id: str) -> Saved:
+        """For going on with it."""
+        stamp = self._stamp(id)
+        saved = self.read(id)
+        self._seen[id] = stamp
+        return saved
+
+    def read(self, id: str) -> Saved:
+        try:
+            found = json.loads(self._path(id).read_bytes())
+            if get(found, "version") > VERSION:
+                raise AgentError("saved.newer", id=id)
+            return msgspec.convert(found, Saved)
+        except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError):
+            raise AgentError("saved.damaged", path=self._path(id)) from None
+
+    def ids(self) -> list[tuple[str, float]]:
+        """Each with when it was saved, the newest last."""
+        files = (file for file in self.folder.glob("*.json") if _ID.fullmatch(file.stem))
+        stamps = ((file.stem, self._stamp(file.stem)) for file in files)
+        return sorted(((id, stamp[0] / 1e9) for id, stamp in stamps if stamp), key=lambda pair: pair[1])
+
+    def find(self, start: str) -> str:
+        matching = [id for id, _ in self.ids() if id.startswith(start)]
+        if len(matching) != 1:
+            raise AgentError("saved.several" if matching else "saved.unknown", id=start)
+        return matching[0]
+
+    def _path(self, id: str) -> Path:
+        return self.folder / f"{id}.json"
+
+    def _stamp(self, id: str) -> tuple[int, int] | None:
+        try:
+            found = self._path(id).stat()
+        except OSError:
+            return None
+        return found.st_mtime_ns, found.st_ino

@@ -1,0 +1,81 @@
+"""What the user sees of a turn. Everything that is printed passes through `inert`."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from backfold import BackfoldError, CompressionError, Event, View
+from backfold.agents.catalogue import explain, phrase
+from backfold.agents.display import inert, inert_line
+from backfold.formats.turns.base import Call
+
+
+class Screen:
+    def __init__(self, lang: str) -> None:
+        self.lang = lang
+        self._mid_line = False
+        self._failure: Event | None = None  # how to tell it depends on whether the turn goes on
+
+    def line(self, text: str, colour: str | None = None) -> None:
+        self.end_line()
+        text = inert(text)
+        click.echo(click.style(text, fg=colour) if colour and not os.environ.get("NO_COLOR") else text)
+
+    def tell(self, key: str, colour: str | None = "bright_black", **facts: object) -> None:
+        self.line(phrase(key, self.lang, **facts), colour)
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self._mid_line = False
+            click.echo()
+
+    def error(self, error: BackfoldError) -> None:
+        compression = isinstance(error, CompressionError)
+        if isinstance(error, CompressionError) and error.event is self._failure:
+            self._failure = None
+        self.settle()
+        self.line(f"✗ {explain(error, self.lang)}", "red")
+        if compression:
+            self.tell("chat.advice", "red")
+
+    def settle(self) -> None:
+        """Tell of a failed summary that stopped nothing."""
+        if failure := self._failure:
+            self._failure = None
+            self.tell("chat.background_failure", "yellow", message=failure.message(self.lang))
+
+    def event(self, event: Event) -> None:
+        self.settle()
+        message = event.message(self.lang)
+        if event.kind == "failed":
+            self._failure = event
+        elif event.degraded:
+            self.line(f"⚠ {message if event.success else self._light_mode(event)}", "yellow")
+            self.tell("chat.light_hint", "yellow")
+        elif event.kind == "compressed" and event.success:
+            self.line(f"✓ {message}", "green")
+        elif event.success or event.kind not in ("compressed", "cleared", "shortened"):
+            self.line(message, "bright_black")
+        else:
+            self.tell("chat.no_smaller")
+
+    def _light_mode(self, event: Event) -> str:
+        return phrase("chat.light", self.lang, count=event.cleared_count)
+
+    def waiting(self) -> None:
+        self.settle()
+        self.tell("chat.waiting", "cyan")
+
+    def sending(self, view: View) -> None:
+        self.settle()
+
+    def text(self, piece: str) -> None:
+        if piece := inert(piece):
+            click.echo(piece, nl=False)
+            self._mid_line = not piece.endswith("\n")
+
+    def calling(self, call: Call) -> None:
+        shown = inert_line(" ".join([call.name, *map(str, call.arguments.values())]))
+        self.line(f"  → {shown[:150]}{'…' * (len(shown) > 150)}", "bright_black")

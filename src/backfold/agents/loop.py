@@ -1,0 +1,163 @@
+"""The agent loop, and all that it takes to embed backfold.
+
+The transcript only grows, and it is valid whenever the task is cancelled: a reply joins it together with
+a result for each of its calls. Each round hands the whole transcript to the session and sends the view.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from typing import Any, Protocol
+
+from backfold import Event, Policy, Session, View
+from backfold.agents.model import ModelError
+from backfold.agents.setup import Setup
+from backfold.agents.tools import Tool, run_call
+from backfold.core.counting import estimate
+from backfold.core.text import quote
+from backfold.formats import prompt_tokens
+from backfold.formats.plain import Json
+from backfold.formats.turns.base import Call, Reply
+
+_PROMPTLY = 0.1  # seconds
+_NO_ANSWER = "[This answer was not finished.]"
+_NO_RESULT = "[The user interrupted this call.]"
+
+
+class Listener(Protocol):
+    def event(self, event: Event) -> None: ...
+
+    def waiting(self) -> None:
+        """The turn cannot go on until a summary is written."""
+
+    def sending(self, view: View) -> None: ...
+
+    def text(self, piece: str) -> None: ...
+
+    def calling(self, call: Call) -> None: ...
+
+
+class Agent:
+    def __init__(
+        self,
+        setup: Setup,
+        system: str,
+        policy: Policy,
+        listener: Listener,
+        tools: Sequence[Tool] = (),
+        *,
+        store: str | None = None,
+        id: str | None = None,
+    ) -> None:
+        self._setup, self._system, self._listener = setup, system, listener
+        self._model, self._turns = setup.model, setup.model.turns
+        self.session = Session(
+            window=setup.window,
+            summarizer=setup.summarizer,
+            format=self._turns.form.name,
+            policy=policy,
+            id=id,
+            on_event=self._event,
+        )
+        self._tools = [*setup.workspace.tools(), *tools]
+        self._waiting = False
+        self.messages: list[Json] = []
+        self.unanswered = False  # the model has yet to answer the last message
+        self.tokens = 0  # about what the next view will take
+        self.budget = setup.budget
+
+    @property
+    def summarizing(self) -> bool:
+        return not self.session.wait(0)
+
+    def say(self, text: str) -> None:
+        if self.unanswered:  # some providers insist that the two sides alternate
+            self.messages.append(self._unfinished(""))
+        self.messages.append(self._turns.form.user_message(self._model.endpoint.without_key(quote(text))))
+        self.unanswered = True
+
+    async def run(self, max_rounds: int) -> Reply | None:
+        """Go on until the model answers with no tool call. None if `max_rounds` came first."""
+        for _ in range(max_rounds):
+            reply = await self._ask()
+            if not reply.calls:
+                self.messages += reply.messages or [self._unfinished(reply.text)]
+                self.unanswered = False
+                return reply
+            await self._use_tools(reply)
+        return None
+
+    async def compress(self, focus: str | None) -> View:
+        return await self._view(self.session.acompress(self._request(), focus))
+
+    def _request(self) -> Json:
+        form = self._turns.form
+        tools = [form.tool(tool.name, tool.description, tool.schema) for tool in self._tools]
+        tools.append(self.session.recall_tool(form.name))
+        return self._turns.request(self._system, tools, self.messages, self._setup.window)
+
+    def _unfinished(self, text: str) -> Json:
+        return self._turns.model_message(f"{text}\n\n{_NO_ANSWER}".lstrip())
+
+    async def _ask(self) -> Reply:
+        shown: list[str] = []
+
+        def show(piece: str) -> None:
+            shown.append(piece)
+            self._listener.text(piece)
+
+        while True:
+            view = await self._view(self.session.aprepare(self._request()))
+            self._listener.sending(view)
+            try:
+                reply = await self._model.ask(view.request, show)
+            except asyncio.CancelledError:
+                if shown:  # the user has read it, and may refer to it
+                    self.messages.append(self._unfinished("".join(shown)))
+                    self.unanswered = False
+                raise
+            except ModelError as error:
+                if error.said is None or not self.session.observe_error(error.said):
+                    raise
+            else:
+                self.session.observe(reply.response)
+                self.tokens = (prompt_tokens(reply.response) or view.tokens) + estimate(reply.text)
+                return reply
+
+    async def _view(self, preparing: Coroutine[Any, Any, View]) -> View:
+        """No event tells of a wait for a summary that was already running, so the task is watched."""
+        self._waiting = False
+        task = asyncio.create_task(preparing)
+        try:
+            while not (await asyncio.wait([task], timeout=_PROMPTLY))[0]:
+                if self.summarizing:
+                    self._wait()
+        finally:
+            task.cancel()  # ends the wait only: the summary goes on, and a later round uses it
+        view = task.result()
+        self.tokens = view.tokens
+        return view
+
+    async def _use_tools(self, reply: Reply) -> None:
+        outputs = [_NO_RESULT] * len(reply.calls)
+        try:
+            for index, call in enumerate(reply.calls):
+                self._listener.calling(call)
+                output = await run_call(call, self._tools, self.session)
+                outputs[index] = self._model.endpoint.without_key(output)
+        finally:
+            self.messages += [*reply.messages, *self._turns.results(reply.calls, outputs)]
+            self.tokens += sum(map(estimate, outputs))
+
+    def _event(self, event: Event) -> None:
+        self.tokens, self.budget = event.tokens_after, event.budget or self.budget
+        if event.kind == "started" and event.reason != "soft":
+            self._wait()
+        else:
+            self._listener.event(event)
+
+    def _wait(self) -> None:
+        if not self._waiting:
+            self._waiting = True
+            self._listener.waiting()

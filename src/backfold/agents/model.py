@@ -1,0 +1,152 @@
+"""Streams a model's replies, over any of the four APIs."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+import httpx2
+
+from backfold.agents.catalogue import AgentError
+from backfold.core.text import one_line
+from backfold.formats import routes
+from backfold.formats.plain import Json
+from backfold.formats.turns import TURNS
+from backfold.formats.turns.base import Reply, Turns, as_object, complaint
+from backfold.summarizers.model import _backoff, _pause
+
+_RETRIES = 2
+_REAL_KEY = 20  # characters; a shorter key is a placeholder, such as "lm-studio", that any text may hold
+
+
+class ModelError(AgentError):
+    """`said` is the server's own error, for `Session.observe_error`."""
+
+    said: object = None
+    pause: float | None = None  # before another try, if one may help
+
+
+class Endpoint:
+    """Where "FORMAT:MODEL" is served, and its key."""
+
+    def __init__(self, name: str, base_url: str | None) -> None:
+        format, _, model = name.partition(":")
+        if format not in TURNS or not model or not model.isprintable():
+            raise AgentError("model.name", name=name, formats=", ".join(TURNS))
+        self.name = name
+        self.turns: Turns = TURNS[format](model)
+        api = self.turns.form.api
+        self.url = (base_url or os.environ.get(api.url_variable) or api.url).rstrip("/")
+        try:
+            self.address = httpx2.URL(self.url)
+        except (httpx2.InvalidURL, ValueError):
+            self.address = httpx2.URL()
+        port = self.address.port or 0
+        if self.address.scheme not in ("http", "https") or not self.address.host or not 0 <= port < 65536:
+            raise AgentError("model.url", url=one_line(self.url))
+        self.key_variable = next(filter(os.environ.get, api.key_variables), api.key_variables[0])
+        self.key = os.environ.get(self.key_variable, "").strip()
+        if not self.key and self.url == api.url:
+            raise AgentError("model.no_key", name=name, variable=self.key_variable)
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise AgentError("model.bad_key", variable=self.key_variable)
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self.key, "***") if len(self.key) >= _REAL_KEY else text
+
+
+class Model:
+    def __init__(self, endpoint: Endpoint, client: httpx2.AsyncClient) -> None:
+        self.endpoint = endpoint
+        self.turns = endpoint.turns
+        self.has_answered = False
+        self._client = client
+        self._headers = self.turns.form.headers(endpoint.key)
+        self._host = endpoint.address.netloc.decode()
+
+    async def ask(self, request: Json, on_text: Callable[[str], None]) -> Reply:
+        shown, retries = False, 0
+
+        def show(text: str) -> None:
+            nonlocal shown
+            shown = True
+            on_text(text)
+
+        while True:
+            try:
+                return await self._ask_once(request, show, retries)
+            except ModelError as error:
+                if shown or error.pause is None or retries == _RETRIES:  # shown text cannot be taken back
+                    raise
+                await asyncio.sleep(error.pause)
+                retries += 1
+
+    async def stated_window(self) -> int:
+        """The window that a local server says it loaded the model with, or 0."""
+        for path, field in routes.WINDOW_PAGES:
+            url = self.endpoint.address.copy_with(raw_path=path.encode())
+            try:
+                with suppress(httpx2.ReadTimeout, httpx2.DecodingError):
+                    page = await self._client.get(url, headers=self._headers, timeout=3)
+                    if window := routes.stated_window(as_object(page.content), field, self.turns.model):
+                        return window
+            except httpx2.TransportError as error:
+                raise self._error("model.unreachable", type(error).__name__) from None
+        return 0
+
+    async def _ask_once(self, request: Json, show: Callable[[str], None], retries: int) -> Reply:
+        path, body = self.turns.wire(request)
+        url = self.endpoint.url.removesuffix("/" + path.split("/")[1]) + path  # with or without the version
+        content = json.dumps(body, ensure_ascii=False).encode("utf-8", "replace")
+        headers = self._headers | {"content-type": "application/json"}
+        try:
+            async with self._client.stream("POST", url, content=content, headers=headers) as response:
+                if response.is_success:
+                    return await self._read(response, show, retries)
+                await response.aread()
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            raise self._error("model.unreachable", type(error).__name__, _backoff(retries)) from None
+        except httpx2.RequestError as error:
+            raise self._error("model.broken", type(error).__name__, _backoff(retries)) from None
+        key = {401: "model.unauthorized", 404: "model.not_found"}.get(response.status_code, "model.error")
+        words = f"HTTP {response.status_code}: {complaint(as_object(response.content)) or response.text}"
+        raise self._error(key, words, _pause(response, retries), response)
+
+    async def _read(self, response: httpx2.Response, show: Callable[[str], None], retries: int) -> Reply:
+        stream = self.turns.stream()
+        try:
+            async for event in _events(response):
+                if routes.is_error(event):
+                    raise self._error("model.error", complaint(event), said=event)
+                if text := stream.feed(event):
+                    show(text)
+            whole = stream.response()
+            reply = None if whole is None else self.turns.reply(whole)
+        except (TypeError, LookupError, AttributeError):  # events of some other shape
+            raise self._error("model.unreadable") from None
+        if reply is None:
+            raise self._error("model.unreadable", pause=_backoff(retries))
+        self.has_answered = True
+        return reply
+
+    def _error(
+        self, key: str, words: str = "", pause: float | None = None, said: object = None
+    ) -> ModelError:
+        detail = one_line(self.endpoint.without_key(words))
+        error = ModelError(key, host=self._host, detail=detail, variable=self.endpoint.key_variable)
+        error.pause, error.said = pause, said
+        return error
+
+
+async def _events(response: httpx2.Response) -> AsyncIterator[Json]:
+    # Split as bytes: a text reader would also break at U+2028, which JSON strings may hold.
+    rest = b""
+    async for chunk in response.aiter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield as_object(line[5:])
+    yield as_object(rest.removeprefix(b"data:"))

@@ -1,0 +1,1 @@
+"""`backfold review`: one conversation for each changed file."""

@@ -1,0 +1,53 @@
+"""What `review` and `chat` have in common."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+from backfold import BackfoldError, Policy
+from backfold.cli import shared
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def options(command: Command) -> Command:
+    for option in reversed(
+        (
+            click.option("--model", metavar="FORMAT:MODEL", required=True, help="Such as openai:gpt-5-mini."),
+            click.option("--base-url", metavar="URL", help="The model's server. Default: its provider's."),
+            shared.window_option,
+            click.option("--summarizer", metavar="FORMAT:MODEL", help="Or digest. Default: the same model."),
+            click.option("--summarizer-url", metavar="URL", help="Default: the same base URL."),
+            click.option(
+                "--summary-timeout",
+                metavar="SECONDS",
+                type=click.FloatRange(0, 86_400, min_open=True),
+                default=Policy.timeout,
+                help=f"For each summary. Default: {Policy.timeout}.",
+            ),
+            shared.lang_option,
+        )
+    ):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def explaining(lang: str) -> Iterator[None]:
+    """Turns a problem into one line, in the user's language."""
+    from backfold.agents.catalogue import explain, phrase
+    from backfold.agents.display import inert_line
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        yield
+    except BackfoldError as error:
+        click.echo(phrase("error", lang, cause=inert_line(explain(error, lang))), err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,57 @@
+"""Turns in OpenAI Responses."""
+
+from __future__ import annotations
+
+import re
+
+from backfold.formats import RESPONSES
+from backfold.formats.base import own
+from backfold.formats.plain import Json, items
+from backfold.formats.turns.base import Stream, Turns, sendable
+
+
+class ResponsesStream(Stream):
+    def __init__(self) -> None:
+        self._output: list[Json] = []
+        self._response: Json | None = None
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta":
+                return str(event.get("delta") or "")
+            case "response.output_item.done":
+                self._output.append(own(event.get("item")))
+            case "response.completed" | "response.incomplete":
+                last = own(event.get("response"))
+                self._response = last | {"output": last.get("output") or self._output}
+        return ""
+
+    def response(self) -> Json | None:
+        return self._response
+
+
+class ResponsesTurns(Turns):
+    form = RESPONSES
+    stream = ResponsesStream
+
+    def request(self, system: str, tools: list[Json], messages: list[Json], window: int) -> Json:
+        return {"model": self.model, "instructions": system, "input": list(messages), "tools": tools}
+
+    def wire(self, request: Json) -> tuple[str, Json]:
+        body = request | {"stream": True, "store": False}
+        if not re.match(r"gpt-[34]|gpt-.*-chat", self.model):  # these do not reason, and reject the field
+            body["include"] = ["reasoning.encrypted_content"]
+        return "/responses", body
+
+    def model_message(self, text: str) -> Json:
+        block = {"type": "output_text", "text": text, "annotations": []}
+        return {"type": "message", "role": "assistant", "content": [block]}
+
+    def said(self, response: Json) -> tuple[list[Json], list[Json]]:
+        output = [own(item) for item in items(response.get("output"))]
+        while output and output[-1].get("type") == "reasoning":  # rejected without what follows it
+            output.pop()
+        calls = [item for item in output if item.get("type") == "function_call"]
+        for call in calls:
+            call["arguments"] = sendable(call.get("arguments"))
+        return output, calls
