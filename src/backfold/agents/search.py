@@ -48,8 +48,6 @@ def main() -> None:
     pattern, root, start, seconds = json.load(sys.stdin)
     if hasattr(signal, "alarm"):  # in case the agent is killed before it can stop this process
         signal.alarm(seconds + 5)
-    if not os.path.exists(start):
-        sys.exit("no such file or folder")
     try:
         compiled = re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:

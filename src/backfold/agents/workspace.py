@@ -44,11 +44,12 @@ class Workspace:
 
     def inside(self, path: str) -> Path:
         try:
-            real = Path(os.path.realpath(self.root / path))
-        except (ValueError, RecursionError):
-            raise ToolError("that is not a possible path") from None
-        if not real.is_relative_to(self.root):
-            raise ToolError("that path leads outside the working folder")
+            # Strictly, since at a loop of links the lenient way gives up and leaves later links unresolved.
+            real = Path(os.path.realpath(self.root / path, strict=True))
+        except (OSError, ValueError, RecursionError):
+            real = None
+        if real is None or not real.is_relative_to(self.root):
+            raise ToolError("the working folder holds no such path, and nothing outside it is read")
         if ".git" in (part.lower() for part in real.relative_to(self.root).parts):
             raise ToolError("the .git folder is not read, since it can hold credentials")
         return real

@@ -129,7 +129,7 @@ class FileReview:
         if file and file != self.change.path:
             workspace = self._setup.workspace
             if not (real := workspace.inside(file)).is_file():
-                raise ToolError("there is no such file")
+                raise ToolError("file must name a file")
             file = real.relative_to(workspace.root).as_posix()
         finding = Finding(file or self.change.path, line, severity.lower(), message.strip())
         if finding in self.findings:

@@ -1,0 +1,243 @@
+"""What the two agents share: options, the model client, the tools and the messages."""
+
+import ast
+import asyncio
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support import agents
+from support.agents import MODELS, git, prose
+from support.fronts import summaries, turns
+from support.provider import Provider, Raw, Reply
+
+import backfold
+from backfold.agents.catalogue import CATALOGUE
+from backfold.agents.tools import run_call
+from backfold.agents.workspace import Workspace
+from backfold.cli import main
+from backfold.formats.turns import TURNS
+from backfold.formats.turns.base import Call
+
+folder, model = agents.folder, agents.model
+SOURCES = sorted(Path(backfold.__file__).parent.glob("agents/**/*.py"))
+
+
+def run(*arguments, input="Hello.\n"):
+    return CliRunner().invoke(main, arguments, input, catch_exceptions=False)
+
+
+def events(*bodies):
+    text = "".join(f"data: {json.dumps(body, ensure_ascii=False)}\n\n" for body in bodies).encode()
+    return Raw(200, (text[at : at + 7] for at in range(0, len(text), 7)))
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
+@pytest.fixture
+def tool(folder):
+    def call(name, **arguments):
+        with backfold.Session(window=4000) as session:
+            return asyncio.run(run_call(Call(name, arguments, {}), Workspace(4000).tools(), session))
+
+    return call
+
+
+def test_every_message_has_its_twin():
+    for key, (english, chinese) in CATALOGUE.items():
+        assert re.search("[\u4e00-\u9fff]", chinese) and not re.search("[\u4e00-\u9fff]", english), key
+        assert sorted(re.findall("{.*?}", english)) == sorted(re.findall("{.*?}", chinese)), key
+
+
+def test_every_message_that_is_named_exists():
+    groups = "|".join({key.partition(".")[0] for key in CATALOGUE})
+    named = {
+        key for file in SOURCES for key in re.findall(rf'"((?:{groups})\.\w+)"', file.read_text("utf-8"))
+    }
+    assert named - set(CATALOGUE) == set()
+
+
+def test_they_compress_through_the_public_names_only():
+    nodes = [node for file in SOURCES for node in ast.walk(ast.parse(file.read_text("utf-8")))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    engine = {name for name in modules if name.startswith(("backfold.core", "backfold.session"))}
+    assert engine == {"backfold.core.catalogue", "backfold.core.counting", "backfold.core.text"}
+    private = [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
+    assert {ast.unparse(node.value) for node in private} == {"self"}
+
+
+def test_help_loads_none_of_it():
+    script = "import sys, backfold.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert re.findall(r"backfold\.agents|formats\.turns|prompt_toolkit|httpx2|\brich\b", loaded) == []
+
+
+@pytest.mark.parametrize("command", ["chat", "review"])
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--model anthropic:claude-opus-5", "set ANTHROPIC_API_KEY"),
+        ("--model gemini:x --lang zh", "请设置 GEMINI_API_KEY"),
+        ("--model gpt-5", "FORMAT:MODEL"),
+        ("--model openai:x --base-url localhost:80", "not an http"),
+        ("--model openai:x --base-url {closed}", "Cannot reach 127.0.0.1"),
+        ("--model openai:x --base-url {open}", "pass --window"),
+        ("--model openai:x --base-url {open} --window 4k --summarizer nonsense", "'nonsense' is not"),
+    ],
+)
+def test_bad_settings_get_one_clear_line(folder, model, command, options, words):
+    git("init", "-q")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        closed = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        result = run(command, *options.format(closed=closed, open=model.provider.url).split())
+    assert (result.exit_code, result.output.count("\n"), words in result.stderr) == (1, 1, True)
+
+
+def test_the_window_comes_from_a_local_server_and_then_from_the_table(folder, model):
+    options = ("chat", "--model", "openai:gpt-4o", "--base-url", model.provider.url)
+    assert "of 128,000 tokens" in run(*options, input="/context").output
+    model.provider.routes["/props"] = Raw(200, {"default_generation_settings": {"n_ctx": 2048}})
+    assert "of 2,048 tokens" in run(*options, input="/context").output
+
+
+def test_where_summaries_go(folder, model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-the-model")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "for-the-summarizer")
+
+    def compress(*options):
+        model.script.append(prose(1500))
+        assert "✓" in run("chat", *model.options(), *options, input="One.\nTwo.\n/compress").output
+
+    compress()
+    compress("--summarizer", "anthropic:small")
+    compress("--summarizer", "digest")
+    with Provider(reply="<summary>It talked.</summary>") as other:
+        compress("--summarizer-url", other.url + "/v1")
+    same, small = summaries(model.provider)
+    assert [call.model for call in (same, small, *other.calls)] == [same.model, "small", "deepseek-reasoner"]
+    assert (small.headers["x-api-key"], "authorization" in small.headers) == ("for-the-summarizer", False)
+
+
+def test_signed_reasoning_goes_back_intact(folder, model, format):
+    calls = [("list_directory", {"path": "."}), ("read_file", {"path": "absent"})]
+    model.script += [
+        Reply("Let me look.", calls, thinking="A private thought."),
+        Reply("Seen.", thinking="So."),
+    ]
+    result = run("chat", *model.options(format), input="One.\nTwo.")
+    assert result.output == "Let me look.\n  → list_directory .\n  → read_file absent\nSeen.\nAll done.\n"
+    last = turns(model.provider)[-1]
+    assert (last.stream, model.provider.rejected, b"A private thought." in last.raw) == (True, [], True)
+    assert re.search(rb'"(reasoning_content|encrypted_content|signature|thoughtSignature)": "[^"]', last.raw)
+    assert last.raw.count(b"cache_control") == (format == "anthropic")
+
+
+def test_the_habits_of_compatible_servers():
+    def call(id, arguments, **more):
+        return {"index": 0, "id": id, "function": {"name": "f", "arguments": arguments}} | more
+
+    chat = TURNS["openai"]("some-model")
+    stream, signed = chat.stream(), {"google": {"thought_signature": "abc"}}
+    for event in (
+        delta(role="assistant", reasoning_details=[{"type": "reasoning.text", "index": 0, "text": "a"}]),
+        delta(role="assistant", reasoning_details=[{"index": 0, "text": "b", "signature": "s"}]),
+        delta(tool_calls=[call("one", '{"n":', extra_content=signed)]),
+        delta(tool_calls=[call("", "1}")]),
+        delta("stop", tool_calls=[call("two", "{broken")]),
+    ):
+        stream.feed(event)
+    reply = chat.reply(stream.response())
+    (message,) = reply.messages
+    assert [found.arguments for found in reply.calls] == [{"n": 1}, {}]
+    assert [found["function"]["arguments"] for found in message["tool_calls"]] == ['{"n":1}', "{}"]
+    assert message["tool_calls"][0]["extra_content"] == signed
+    assert message["reasoning_details"] == [
+        {"type": "reasoning.text", "index": 0, "text": "ab", "signature": "s"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("answers", "shown"),
+    [
+        (lambda: [Raw(529, {}, {"retry-after": 0})] * 2, "All done.\n"),
+        (lambda: [Raw(529, "Busy", {"retry-after": 0})] * 3, "✗ .*HTTP 529: Busy.*\n.*kept.*\n"),
+        (lambda: [events(delta(content="甲\u2028乙"), delta("stop"))], "甲\u2028乙\n"),
+        (lambda: [events(delta(content="Half"))], "Half\n✗ .*broke off.*\n.*kept.*\n"),
+        (lambda: [events({"error": {"message": "Overloaded"}})], "✗ .*Overloaded.*\n.*kept.*\n"),
+        (lambda: [events(delta(content="a"), delta(content={"a": 1}))], "a\n✗ .*not a stream.*\n.*kept.*\n"),
+    ],
+)
+def test_a_servers_faults(folder, model, answers, shown):
+    model.script += answers()
+    assert re.fullmatch(shown, run("chat", *model.options()).output)
+
+
+def test_the_tools_offered(folder, model):
+    run("chat", "--model", MODELS["anthropic"], "--base-url", model.provider.url, "--window", "8k")
+    names = [tool["name"] for tool in model.provider.calls[0].body["tools"]]
+    assert names == ["read_file", "search_file_content", "list_directory", "recall"]
+
+
+def test_the_tools_stay_in_the_working_folder(tool, folder, tmp_path):
+    outside = tmp_path / "work-too"
+    outside.mkdir()
+    (outside / "secret").write_text("needle outside")
+    (folder / ".git").mkdir()
+    (folder / ".git/config").write_text("needle token")
+    (folder / "mine").write_text("needle inside")
+    for name, target in {
+        "door": outside,
+        "link": outside / "secret",
+        "alias": "mine",
+        "loop": "loop",
+    }.items():
+        (folder / name).symlink_to(target)
+    paths = ("../work-too/secret", str(outside), "door", "door/secret", "link", "loop/../link", ".git/config")
+    for path in (*paths, "a\0b"):
+        for name in ("read_file", "list_directory", "search_file_content"):
+            assert re.match("Error: .*(outside|credentials)", tool(name, path=path, pattern="n"))
+    assert tool("search_file_content", pattern="needle") == "mine:1: needle inside"
+    assert (
+        tool("read_file", path="alias") == tool("read_file", path=str(folder / "mine")) == "1\tneedle inside"
+    )
+    assert tool("list_directory", path=".") == ".git/\nalias\ndoor\nlink\nloop\nmine"
+
+
+def test_a_long_file_is_read_in_pages(tool, folder):
+    lines = [f"row {n}" for n in range(1, 301)]
+    (folder / "long").write_text("\r\n".join([*lines, "x y " * 60_000, "last"]))
+    seen, start = [], "1"
+    while start:
+        page = tool("read_file", path="long", start_line=start)
+        seen += re.findall(r"(?m)^(\d+)\t(.*)", page)
+        start = "".join(re.findall(r"start_line=(\d+)", page))
+        assert len(page) < 2000
+    assert seen[:300] == [(str(n), line) for n, line in enumerate(lines, 1)]
+    assert seen[300][1].endswith("[rest of line left out]") and seen[301:] == [("302", "last")]
+    assert tool("search_file_content", pattern=r"row \d+$").endswith("narrow the search]")
+
+
+def test_a_models_mistakes_are_told_to_it(tool, folder):
+    os.mkfifo(folder / "pipe")
+    (folder / "binary").write_bytes(b"\0")
+    for name, arguments, words in [
+        ("write_file", {}, "no tool named"),
+        ("read_file", {}, "path must be a string"),
+        ("read_file", {"path": "pipe"}, "not a regular file"),
+        ("read_file", {"path": "binary"}, "binary file"),
+        ("read_file", {"path": "absent"}, "no such path"),
+        ("read_file", {"path": "binary", "start_line": []}, "whole number"),
+        ("search_file_content", {"pattern": "("}, "not a regular expression"),
+        ("search_file_content", {"pattern": "."}, "No match"),
+        ("recall", {}, "query must be a string"),
+    ]:
+        assert words in tool(name, **arguments)

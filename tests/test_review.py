@@ -1,0 +1,290 @@
+"""`backfold review` on real repositories, against the strict provider."""
+
+import json
+import os
+import re
+import signal
+import threading
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+from support import agents
+from support.agents import DOWN, git, prose, reads, terminal
+from support.fronts import summaries, turns
+from support.provider import Raw, Reply
+from support.summarizers import PATIENCE
+
+from backfold.agents.loop import Agent
+from backfold.cli import main
+
+folder, model = agents.folder, agents.model
+
+
+@pytest.fixture
+def review(folder, model):
+    git("init", "-q")
+
+    def run(*more, format="openai", window=8000):
+        result = CliRunner().invoke(
+            main, ["review", *model.options(format, window), *more], catch_exceptions=False
+        )
+        assert model.provider.rejected == []
+        return result
+
+    return run
+
+
+def commit(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    git("add", "-A")
+    git("commit", "-qm", "A change")
+
+
+def finding(line=1, severity="error", message="It is wrong.", **more):
+    return Reply(calls=[("record_finding", {"line": line, "severity": severity, "message": message} | more)])
+
+
+def task(call):
+    return call.body["messages"][1]["content"]
+
+
+def file_of(call):
+    return json.loads(re.match(r'Review (".*?"), which', task(call))[1])
+
+
+def statuses(result):
+    return {file["file"]: file["status"] for file in json.loads(result.stdout)["files"]}
+
+
+def test_thirty_rounds_pass_through_background_folds_with_no_pause(
+    review, model, folder, format, monkeypatch
+):
+    commit(folder, {f"lib/{n}.txt": prose(380, f"lib{n}") for n in range(30)})
+    (folder / "new.py").write_text("x = 1 / 0\n")
+    script = [
+        finding(message="Early."),
+        *(reads(f"lib/{n}.txt") for n in range(28)),
+        finding(message="Late."),
+    ]
+    running, say = [], Agent.say
+    monkeypatch.setattr(Agent, "say", lambda agent, text: (running.append(agent), say(agent, text)))
+
+    def turn(call):
+        # A summary is written only once the next round has been sent, so a pause for one would never end.
+        model.gate.set()
+        assert running[0].session.wait(PATIENCE)
+        model.gate.clear()
+        return script.pop(0) if script else "Fine."
+
+    model.turn = turn
+    result = review("--format", "json", format=format)
+    report = json.loads(result.stdout)
+    (file,) = report["files"]
+    assert (result.exit_code, file["rounds"], file["waits"]) == (0, 31, 0)
+    assert file["folds"] >= 2
+    assert [found["message"] for found in report["findings"]] == ["Early.", "Late."]
+    assert b"Findings: by severity" in summaries(model.provider)[0].raw
+    assert re.search(r"new.py  round \d+  █+░+ \d+%  summarizing\n.*compressed\n", result.stderr)
+
+
+def test_five_files_fold_at_once_and_no_text_crosses_over(review, model, folder):
+    names = [f"topic{n}" for n in range(6)]
+    commit(folder, {f"lib/{name}.txt": prose(450, name) for name in names})
+    for name in names:
+        (folder / name).write_text(f"about {name}\n")
+    rounds, together, sixth_began_after = Counter(), threading.Barrier(5), []
+
+    def topics(call):
+        return set(re.findall(r"topic\d", call.raw.decode()))
+
+    def turn(call):
+        name = file_of(call)
+        rounds[name] += 1
+        if name == "topic5":
+            sixth_began_after.append(max(rounds.values()))
+            return "Fine."
+        script = [finding(message=f"In {name}."), *[reads(f"lib/{name}.txt")] * 14, "Fine."]
+        return script[rounds[name] - 1]
+
+    def summary(call):
+        (name,) = topics(call)
+        if name not in folded:
+            folded.add(name)
+            together.wait(PATIENCE)
+        return f"<summary>The notes on {name} were read.</summary>"
+
+    folded, model.turn, model.summary = set(), turn, summary
+    report = json.loads(review("--format", "json").stdout)
+    assert {len(topics(call)) for call in model.provider.calls} == {1}
+    assert sixth_began_after == [16]
+    for name in names[:5]:
+        last = [call for call in turns(model.provider) if file_of(call) == name][-1]
+        assert f"The notes on {name} were read." in task(last)
+    assert [(found["file"], found["message"]) for found in report["findings"]] == [
+        (name, f"In {name}.") for name in names[:5]
+    ]
+
+
+def test_one_files_failure_leaves_the_others_alone(review, model, folder):
+    for name in ("broken", "endless", "fine", "refused"):
+        (folder / name).write_text("text\n")
+
+    def turn(call):
+        later = {
+            "broken": DOWN,
+            "endless": reads("fine"),
+            "fine": "Fine.",
+            "refused": Reply(finish="refusal"),
+        }
+        return later[file_of(call)] if len(call.body["messages"]) > 2 else finding()
+
+    model.turn = turn
+    result = review("--max-rounds", "3")
+    assert result.exit_code == 3
+    assert re.search(
+        "Not reviewed\nbroken: incomplete: .*HTTP 400.*\nendless: incomplete: .*limit of 3 rounds.\n"
+        "refused: incomplete: .*refused.*\n\nFiles reviewed: 1 of 4. Findings: 4.",
+        result.stdout,
+    )
+    assert sum(file_of(call) == "endless" for call in turns(model.provider)) == 3
+
+
+def test_renames_deletions_binaries_and_odd_names(review, model, folder):
+    body = "".join(f"line {n}\n" for n in range(30))
+    odd = ["a b.py", '新 "x".py', "new\nline", "-rf", ":(glob)*", "\x1b[2J", "b a", os.fsdecode(b"caf\xe9")]
+    files = {"moved": body, "edited": body.upper(), "gone": "one\ntwo\n", "link": "x\n", "picture": "\0old"}
+    commit(folder, files | dict.fromkeys(odd, "old\n"))
+    git("mv", "moved", "moved to")
+    git("mv", "edited", "édité")
+    git("config", "diff.external", "false")
+    git("config", "color.ui", "always")
+    (folder / "édité").write_text(body.upper() + "diff --git x x\n")
+    (folder / "gone").unlink()
+    (folder / "link").unlink()
+    (folder / "link").symlink_to("gone")
+    (folder / "picture").write_bytes(b"\0new")
+    (folder.parent / "secret").write_text("not for the model")
+    (folder / "way out").symlink_to(folder.parent / "secret")
+    for name in (*odd, "-", "un\ttracked"):
+        (folder / name).write_text("new\n")
+    model.turn = lambda call: finding() if len(call.body["messages"]) == 2 else "Fine.\x1b[2J"
+    result = review("--format", "json")
+    reviewed = [*odd, "-", "un\ttracked", "édité", "gone", "link", "way out"]
+    assert statuses(result) == dict.fromkeys(reviewed, "reviewed") | dict.fromkeys(
+        ["moved to", "picture"], "skipped"
+    )
+    assert result.exit_code == 0
+    tasks = {file_of(call): task(call) for call in turns(model.provider)}
+    assert re.search(r'renamed from "edited".*\n31\t\+diff --git x x$', tasks["édité"], re.S)
+    assert tasks["gone"].endswith("1\t-one\n2\t-two")
+    assert "not for the model" not in tasks["way out"]
+    text = review("--lang", "zh")
+    assert (
+        "new\\nline:1: 错误: It is wrong." in text.stdout and "picture: 已跳过: 这是二进制文件" in text.stdout
+    )
+    assert "\\x1b[2J" in text.stdout and "\x1b" not in text.output
+
+
+def test_a_huge_diff_is_split_by_hunks_or_skipped(review, model, folder):
+    lines = [f"value_{n} = {n}\n" for n in range(1200)]
+    commit(folder, {"hunks": "".join(lines)})
+    lines[::20] = [f"changed_{n} = 0\n" for n in range(60)]
+    (folder / "hunks").write_text("".join(lines))
+    (folder / "long").write_text("".join(lines[:500]))
+    (folder / "huge").write_text("".join(lines) * 20)
+    (folder / "minified").write_text("f(x);" * 2000)
+    result = review("--format", "json")
+    assert statuses(result) == {
+        "hunks": "reviewed",
+        "long": "reviewed",
+        "huge": "skipped",
+        "minified": "skipped",
+    }
+    assert result.exit_code == 3
+    assert "too large" in result.stdout and "One line is too long" in result.stdout
+    parts = {
+        name: [task(c) for c in turns(model.provider) if file_of(c) == name] for name in ("hunks", "long")
+    }
+    assert min(map(len, parts.values())) > 1
+    assert all(part.partition("\n\n")[2].startswith("@@ ") for part in parts["hunks"])
+    assert re.findall(r"(\d+)\t\+changed", "\n".join(parts["hunks"])) == [str(n) for n in range(1, 1200, 20)]
+    assert re.findall(r"(\d+)\t\+", "\n".join(parts["long"])) == [str(n) for n in range(1, 501)]
+
+
+def test_ranges_and_paths(review, folder):
+    commit(folder, {"a": "1\n", "src/b": "1\n", "old": "1\n"})
+    commit(folder, {"a": "2\n", "src/b": "2\n"})
+    assert review().stdout == "No changes to review.\n"
+    (folder / "src/c").write_text("new\n")
+    (folder / "old").unlink()
+    for arguments, files in [
+        ((), ["old", "src/c"]),
+        (("old",), ["old"]),
+        (("HEAD~1..HEAD",), ["a", "src/b"]),
+        (("HEAD~1...HEAD", "src"), ["src/b"]),
+        (("HEAD~1",), ["a", "old", "src/b"]),
+    ]:
+        assert list(statuses(review("--format", "json", *arguments))) == files
+    for arguments, cause in [(("mian..HEAD",), "neither a revision range nor a path"), (("..",), "outside")]:
+        result = review(*arguments)
+        assert (result.exit_code, result.output.count("\n"), cause in result.stderr) == (1, 1, True)
+
+
+def test_sarif_from_a_subfolder(review, model, folder, monkeypatch):
+    commit(folder, {"src/a b.py": "1\n", "src/other.py": "1\n", "top": "1\n"})
+    for name, text in {"src/a b.py": "2\n", "top": "2\n", "src/min.js": "f(x);" * 2000}.items():
+        (folder / name).write_text(text)
+    monkeypatch.chdir(folder / "src")
+    model.script += [finding(), finding(), finding(7, "Note", "Too.", file="./other.py")]
+    model.script += [finding(0), finding(severity="fatal"), finding(file="../top"), finding(file="absent")]
+    log = json.loads(review("--format", "sarif").stdout)
+    (run,) = log["runs"]
+
+    def place(note):
+        found = note["locations"][0]["physicalLocation"]
+        return note["level"], found["artifactLocation"]["uri"], found.get("region")
+
+    assert log["version"] == "2.1.0"
+    assert list(map(place, run["results"])) == [
+        ("error", "src/a%20b.py", {"startLine": 1}),
+        ("note", "src/other.py", {"startLine": 7}),
+    ]
+    (invocation,) = run["invocations"]
+    assert invocation["executionSuccessful"] is False
+    assert list(map(place, invocation["toolExecutionNotifications"])) == [("error", "src/min.js", None)]
+    assert turns(model.provider)[-1].raw.count(b"Error: ") == 4
+
+
+def test_live_progress_and_ctrl_c_keeps_the_findings(review, model, folder):
+    (folder / "[red]a.py").write_text("text\n")
+    release = threading.Event()
+    model.script += [finding(), lambda call: release.wait(PATIENCE) and "Late."]
+    with terminal("review", *model.options()) as screen:
+        assert re.search(
+            r"\[red\]a.py +round 2 +█+░+ \d+% +not compressed", screen.until("round 2") + screen.until("done")
+        )
+        screen.child.kill(signal.SIGINT)
+        shown = screen.end()
+        assert screen.child.exitstatus == 130
+    release.set()
+    assert "[red]a.py:1: error: It is wrong." in shown and "interrupted" in shown
+
+
+def test_a_wrong_key_is_one_line_for_all_files(review, model, folder):
+    for n in range(8):
+        (folder / f"file{n}").write_text("text\n")
+    model.turn = lambda call: Raw(401, {"error": {"message": "No key."}})
+    result = review()
+    assert (result.exit_code, result.output.count("\n"), "OPENAI_API_KEY" in result.stderr) == (1, 1, True)
+
+
+def test_outside_a_repository(folder, model):
+    result = CliRunner().invoke(main, ["review", *model.options()])
+    assert (result.exit_code, result.output.count("\n"), "not a git repository" in result.stderr) == (
+        1,
+        1,
+        True,
+    )
