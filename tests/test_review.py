@@ -233,6 +233,17 @@ def test_ranges_and_paths(review, folder):
         assert (result.exit_code, result.output.count("\n"), cause in result.stderr) == (1, 1, True)
 
 
+def test_a_merges_combined_diff_is_not_taken_for_no_changes(review, folder):
+    commit(folder, {"a": "1\n"})
+    git("checkout", "-qb", "side")
+    commit(folder, {"b": "1\n"})
+    git("checkout", "-q", "-")
+    commit(folder, {"c": "1\n"})
+    git("merge", "-q", "--no-commit", "side")
+    commit(folder, {"a": "2\n"})
+    assert "several parents" in review("HEAD^!").stderr
+
+
 def test_sarif_from_a_subfolder(review, model, folder, monkeypatch):
     commit(folder, {"src/a b.py": "1\n", "src/other.py": "1\n", "top": "1\n"})
     for name, text in {"src/a b.py": "2\n", "top": "2\n", "src/min.js": "f(x);" * 2000}.items():

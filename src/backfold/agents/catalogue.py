@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 from backfold import BackfoldError, CompressionError
 from backfold.core.catalogue import LANGUAGES
+from backfold.core.text import one_line
 
 CATALOGUE = MappingProxyType(
     {
@@ -51,6 +52,10 @@ CATALOGUE = MappingProxyType(
         "stop.max_rounds": ("Stopped at the limit of {rounds} rounds.", "已达到 {rounds} 轮的上限，停止。"),
         "review.no_git": ("git is not installed.", "未安装 git。"),
         "review.git": ("git failed: {detail}", "git 出错：{detail}"),
+        "review.merge": (
+            "That is a diff against several parents. Name two revisions, as in HEAD~1..HEAD.",
+            "这是针对多个父提交的差异。请指定两个修订，例如 HEAD~1..HEAD。",
+        ),
         "review.outside": ("{path} is outside the working folder.", "{path} 不在工作目录内。"),
         "review.unknown": (
             "{path} is neither a revision range nor a path.",
@@ -207,7 +212,9 @@ def phrase(key: str, lang: str, /, **facts: object) -> str:
     return CATALOGUE[key][LANGUAGES.index(lang)].format(**facts)
 
 
-def explain(error: BackfoldError, lang: str) -> str:
+def explain(error: Exception, lang: str) -> str:
     if isinstance(error, AgentError):
         return phrase(error.key, lang, **error.facts)
-    return error.event.message(lang) if isinstance(error, CompressionError) else str(error)
+    if isinstance(error, CompressionError):
+        return error.event.message(lang)
+    return one_line(str(error) if isinstance(error, BackfoldError) else repr(error))

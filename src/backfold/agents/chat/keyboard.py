@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,7 +24,14 @@ class Pipe:
     """Input that is not a terminal: a message or a command on each line."""
 
     async def read(self, prompt: str) -> str:
-        line = sys.stdin.buffer.readline()
+        # This read blocks the event loop, whose own signal handlers could not run.
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        handlers = [signal.signal(number, signal.default_int_handler) for number in numbers]
+        try:
+            line = sys.stdin.buffer.readline()
+        finally:
+            for number, handler in zip(numbers, handlers, strict=True):
+                signal.signal(number, handler)
         if not line:
             raise EOFError
         return line.decode(errors="replace")
@@ -55,6 +63,8 @@ class Keyboard:
             key_bindings=bindings,
             output=create_output(always_prefer_tty=True),
         )
+        # Or an Esc that comes just after a turn has ended would swallow the next key, as Alt.
+        self._prompt.app.ttimeoutlen = self._prompt.app.timeoutlen = _LONE_ESCAPE
 
     async def read(self, prompt: str) -> str:
         while True:

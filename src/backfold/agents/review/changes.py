@@ -89,6 +89,8 @@ def _untracked(path: str) -> Change:
 
 def _read(patch: bytes) -> list[Change]:
     """Every line of content has a sign in front, so none can pass for a header."""
+    if re.search(rb"(?m)^diff --(cc|combined) ", patch):
+        raise AgentError("review.merge")
     changes: dict[str, Change] = {}
     for section in re.split(rb"(?m)^diff --git ", patch)[1:]:
         header, found, hunks = section.partition(b"\n@@ ")

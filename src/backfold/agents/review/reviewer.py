@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from backfold import BackfoldError, CompressionError, Event, Policy, View
+from backfold import Event, Policy, View
 from backfold.agents.catalogue import AgentError, explain, phrase
 from backfold.agents.loop import Agent
 from backfold.agents.review.changes import Change
@@ -85,15 +85,13 @@ class FileReview:
         try:
             async with agent.session:
                 reply = await agent.run(max_rounds)
-        except BackfoldError as error:
+        except Exception as error:  # of any kind: the other files' work must not be lost
             if (
                 isinstance(error, AgentError)
                 and error.key in _HOPELESS
                 and not self._setup.model.has_answered
             ):
                 raise  # every other file would fail the same way
-            if isinstance(error, CompressionError):
-                self.compression = "failed"
             return explain(error, self._lang)
         if reply is None:
             return phrase("stop.max_rounds", self._lang, rounds=max_rounds)
