@@ -132,9 +132,10 @@ def test_the_open_breaker_and_then_a_manual_compress(chat, model):
         assert "All done." in screen.enter()
 
 
+@pytest.mark.parametrize("format", ["openai", "gemini"])  # Gemini demands that the two sides alternate
 def test_esc_during_a_summary_leaves_it_running(chat, model, format):
     model.gate.clear()
-    model.script += [prose(1300, "first"), prose(1300 if format == "anthropic" else 1600, "second")]
+    model.script += [prose(1300, "first"), prose(1600, "second")]
     with chat(format=format) as screen:
         screen.enter("Tell me a lot.")
         screen.enter("Tell me more.")

@@ -54,6 +54,16 @@ def test_a_resume_loses_nothing_and_costs_no_summary(chat, model, folder, files,
     assert (len(summaries(model.provider)), model.provider.rejected, files()) == (1, [], [file])
 
 
+def test_without_the_store_a_resume_still_has_the_transcript_and_the_pins(chat, model, files):
+    model.script.append(prose(1500))
+    chat("One.", "/pin Use tabs.", "Two.", "/compress")
+    (file,) = files()
+    for part in file.parent.glob("sessions.db*"):
+        part.unlink()
+    assert "✓" in chat(f"/session resume {file.stem}", "/compress", "Three.").output
+    assert re.search(r"<pinned_note>\s*Use tabs", turns(model.provider)[-1].body["messages"][1]["content"])
+
+
 def test_a_pin_reaches_the_model_once_before_any_fold(chat, model):
     result = chat("/pin Use tabs.", "One.", "Two.", "/pin " + prose(2000).replace("\n", " "))
     assert turns(model.provider)[-1].raw.count(b"Use tabs.") == 1
@@ -142,6 +152,7 @@ def test_a_failed_save_is_told_and_spares_the_old_file(chat, model, files, monke
         ("/session list", "No conversation is saved"),
         ("/session resume ../../x", "No saved conversation has the id"),
         ("/session", "not a whole command"),
+        ("/recall anything", "Not found"),
         ("/recall", "not a whole command"),
         ("/compres", "not a whole command"),
         ("/etc/hosts is what?", "All done."),

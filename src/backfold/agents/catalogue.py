@@ -134,6 +134,10 @@ CATALOGUE = MappingProxyType(
             "Not pinned: the pins would take too much of the window.",
             "未固定：固定内容将占用过多的窗口空间。",
         ),
+        "chat.no_hits": (
+            "Not found in what was summarized or cleared.",
+            "在已被总结或清除的内容中没有找到。",
+        ),
         "chat.new": ("Started a new conversation.", "已开始新对话。"),
         "chat.resumed": ("Resumed {id}. Messages: {messages}.", "已恢复 {id}，共 {messages} 条消息。"),
         "chat.usage": (

@@ -20,7 +20,7 @@ from backfold.formats import prompt_tokens
 from backfold.formats.plain import Json
 from backfold.formats.turns.base import Call, Reply
 
-_PROMPTLY = 0.1  # seconds
+_PROMPTLY = 0.25  # seconds; enough for the store, which is awaited too
 _NO_ANSWER = "[This answer was not finished.]"
 _NO_RESULT = "[The user interrupted this call.]"
 
@@ -58,6 +58,7 @@ class Agent:
             format=self._turns.form.name,
             policy=policy,
             id=id,
+            store=store,
             on_event=self._event,
         )
         self._tools = [*setup.workspace.tools(), *tools]

@@ -149,4 +149,5 @@ async def _events(response: httpx2.Response) -> AsyncIterator[Json]:
         for line in lines:
             if line.startswith(b"data:"):
                 yield as_object(line[5:])
-    yield as_object(rest.removeprefix(b"data:"))
+    if rest.startswith(b"data:"):
+        yield as_object(rest[5:])

@@ -48,7 +48,7 @@ class Tool:
 async def run_call(call: Call, tools: Sequence[Tool], session: Session) -> str:
     try:
         if call.name == "recall":
-            return session.recall(str(Parameter("").read("query", call.arguments.get("query"))))
+            return await session.arecall(str(Parameter("").read("query", call.arguments.get("query"))))
         tool = next((tool for tool in tools if tool.name == call.name), None)
         if tool is None:
             raise ToolError(f"there is no tool named {call.name!r:.100}")

@@ -130,7 +130,8 @@ class Chat:
                 now.save()
                 screen.tell("chat.pinned")
             case "/recall", _ if text:
-                screen.line(now.agent.session.recall(text))
+                found = await now.agent.session.arecall(text)  # a header line, then the hits
+                screen.line(found if "\n" in found else phrase("chat.no_hits", screen.lang))
             case "/session new", "":
                 await self._switch(Conversation(self._setup, self._shelf, screen))
                 screen.tell("chat.new")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from backfold import ContextOverflowError, Policy
 from backfold.agents.chat.saved import Saved, Shelf, new_id
 from backfold.agents.chat.screen import Screen
@@ -28,6 +30,9 @@ class Conversation:
         )
         self.agent.messages = self.saved.messages
         self.agent.unanswered, self.agent.tokens = self.saved.unanswered, self.saved.tokens
+        with suppress(ValueError):  # a smaller window may refuse some
+            for pin in self.saved.pins:  # in case the store was lost
+                self.agent.session.pin(pin)
         self.refused = ""  # a message that could not be sent, and so is not in the transcript
         self.is_saved = saved is not None
 

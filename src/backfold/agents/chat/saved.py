@@ -44,8 +44,7 @@ class Shelf:
         self._seen: dict[str, tuple[int, int] | None] = {}
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for file in (self.history, self.store):
-                file.touch(mode=0o600)
+            self.history.touch(mode=0o600)
         except OSError as error:
             raise AgentError("saved.folder", path=self.folder, detail=error.strerror) from None
 
