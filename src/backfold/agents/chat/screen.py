@@ -32,12 +32,12 @@ class Screen:
             click.echo()
 
     def error(self, error: BackfoldError) -> None:
-        compression = isinstance(error, CompressionError)
-        if isinstance(error, CompressionError) and error.event is self._failure:
+        event = error.event if isinstance(error, CompressionError) else None
+        if event is self._failure:
             self._failure = None
         self.settle()
         self.line(f"✗ {explain(error, self.lang)}", "red")
-        if compression:
+        if event and event.reason != "frozen_zone":  # which no summary helps, and has advice of its own
             self.tell("chat.advice", "red")
 
     def settle(self) -> None:
