@@ -14,6 +14,7 @@ from backfold.cli.replay import replay
 from backfold.cli.review import review
 from backfold.cli.run import run
 from backfold.cli.serve import serve
+from backfold.cli.sessions import sessions
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -23,5 +24,5 @@ def main() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # each command prints its own events
 
 
-for command in (chat, compress, inspect, replay, review, run, serve):
+for command in (chat, compress, inspect, replay, review, run, serve, sessions):
     main.add_command(command)
