@@ -1,0 +1,120 @@
+"""A framework's messages in a wire format that a session reads, and a view as the framework's again."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Entry:
+    source: Any  # the framework's own object
+    content: object  # the source's, to notice one that was given new content
+    wire: Json
+    kind: Literal["model", "result", "other"]
+    mark: object  # what it says, less what changes when a framework stores and loads it
+
+
+class Mirror(ABC):
+    format: ClassVar[str]
+    list_field: ClassVar[str]
+
+    @abstractmethod
+    def entry(self, source: Any, index: int) -> Entry: ...
+
+    @abstractmethod
+    def restored(self, entries: Sequence[Entry], wire: Json) -> Any:
+        """One message of a view, as the framework's."""
+
+    def entries(self, sources: Sequence[Any], known: Sequence[Entry] = ()) -> list[Entry]:
+        """Only what is not the same object as last time is read again."""
+        entries = [
+            old
+            if old.source is source and old.content is getattr(source, "content", None)
+            else self.entry(source, index)
+            for index, (source, old) in enumerate(zip(sources, known, strict=False))
+        ]
+        return entries + [self.entry(sources[index], index) for index in range(len(entries), len(sources))]
+
+
+class BlockMirror(Mirror):
+    """Anthropic's format for any model, since it can say all that a session must know: which reasoning
+    is signed, and which results failed or may not be edited. It is never sent.
+    """
+
+    format = "anthropic"
+    list_field = "messages"
+
+    @abstractmethod
+    def read(self, source: Any) -> tuple[str, list[Json]]:
+        """A role and blocks."""
+
+    @abstractmethod
+    def edited(self, source: Any, before: list[Json], after: list[Json]) -> Any:
+        """A copy of the source, changed as its blocks were."""
+
+    @abstractmethod
+    def user_message(self, text: str) -> Any:
+        """For the memory text, where no user message is frozen."""
+
+    def entry(self, source: Any, index: int) -> Entry:
+        role, blocks = self.read(source)
+        answers = any(block["type"] == "tool_result" for block in blocks)
+        return Entry(
+            source,
+            getattr(source, "content", None),
+            {"role": role, "content": blocks, "index": index},  # an edit keeps unknown fields
+            "model" if role == "assistant" else "result" if answers else "other",
+            [block for block in blocks if block["type"] != "thinking" and role != "system"],
+        )
+
+    def restored(self, entries: Sequence[Entry], wire: Json) -> Any:
+        if "index" not in wire:
+            return self.user_message(wire["content"][0]["text"])
+        entry = entries[wire["index"]]
+        if wire is entry.wire:
+            return entry.source
+        return self.edited(entry.source, entry.wire["content"], wire["content"])
+
+
+def merged(pieces: Sequence[Any], before: list[Json], after: list[Json]) -> list[Any]:
+    """The pieces whose blocks still stand, and each new block's text. `before` has a block a piece."""
+    kept = {id(block): piece for block, piece in zip(before, pieces, strict=False)}
+    added = {id(block) for block in before[len(pieces) :]}
+    return [kept[id(b)] if id(b) in kept else b["text"] for b in after if id(b) not in added]
+
+
+def joined(blocks: list[Json]) -> str:
+    """A string stays a string, since some compatible servers take nothing else."""
+    return "\n\n".join(block["text"] for block in blocks if block["text"])
+
+
+def text(words: str) -> Json:
+    return {"type": "text", "text": words}
+
+
+def thinking(words: object, encrypted: object = None) -> Json:
+    return {"type": "thinking", "thinking": words, "data": encrypted}
+
+
+def call(call_id: object, name: object, arguments: object) -> Json:
+    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def result(call_id: object, blocks: list[Json], *, failed: bool = False) -> Json:
+    return {"type": "tool_result", "tool_use_id": call_id, "content": blocks, "is_error": failed}
+
+
+def media(mime: str, data: str | bytes = "", url: str = "") -> Json:
+    if url.startswith("data:"):
+        header, _, data = url.partition(",")
+        mime, url = header[5:].split(";")[0], ""
+    return {"type": "document", "source": {"media_type": mime, "data": data, "url": url}}
+
+
+def tool(name: str, description: str | None, schema: object) -> Json:
+    return {"name": name, "description": description, "input_schema": schema}

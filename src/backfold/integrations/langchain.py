@@ -1,0 +1,167 @@
+"""LangChain and LangGraph: a middleware for `create_agent`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from backfold import Event, Policy, SummaryRequest
+from backfold.integrations import _mirror as wire
+from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
+from backfold.integrations._extras import missing
+
+try:
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+    from langchain.tools import ToolRuntime
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+    from langchain_core.runnables.config import var_child_runnable_config
+    from langchain_core.tools import BaseTool, StructuredTool
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+
+    from backfold.integrations._langchain_messages import Messages
+except ImportError as error:
+    raise missing("langchain", error) from error
+
+__all__ = ["BackfoldMiddleware"]
+
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
+    """Keeps what is sent to the model inside its window. The agent's state keeps every message.
+
+    Args:
+        window: Tokens. None takes the model's profile, or else looks the model up.
+        summarizer: A chat model, or anything that `backfold.Session` takes.
+        recall: Whether the agent gets the `recall` tool.
+
+    The other arguments are those of `backfold.Session`. A store holds runs that have a `thread_id`.
+    """
+
+    def __init__(
+        self,
+        *,
+        window: int | None = None,
+        summarizer: BaseChatModel | str | Summarizer | None = None,
+        policy: Policy | None = None,
+        store: str | None = None,
+        counter: Callable[[str], int] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        recall: bool = True,
+    ) -> None:
+        if isinstance(summarizer, BaseChatModel):
+            summarizer = _summarizer(summarizer)
+        self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
+        self._mirror = Messages()
+        self._defined: dict[int, tuple[object, wire.Json]] = {}
+        self.tools = [self._recall_tool()] if recall else []
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ModelResponse[Any]:
+        if _held_by_server(request):
+            return handler(request)
+        call = self._call(request)
+        while True:
+            prepared = request.override(messages=call.messages(call.prepare()))
+            try:
+                return _observed(call, handler(prepared))
+            except Exception as error:
+                if not call.may_retry(error):
+                    raise
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> ModelResponse[Any]:
+        if _held_by_server(request):
+            return await handler(request)
+        call = self._call(request)
+        while True:
+            prepared = request.override(messages=call.messages(await call.aprepare()))
+            try:
+                return _observed(call, await handler(prepared))
+            except Exception as error:
+                if not call.may_retry(error):
+                    raise
+
+    def _call(self, request: ModelRequest[Any]) -> Call:
+        envelope = {
+            "model": _name(request.model),
+            "system": request.system_prompt,
+            "tools": self._definitions([*request.tools, *filter(None, [request.response_format])]),
+            "max_tokens": next(filter(None, (_setting(request, name) for name in _OUTPUT_LIMITS)), None),
+            "thinking": _setting(request, "thinking"),
+        }
+        window = (getattr(request.model, "profile", None) or {}).get("max_input_tokens")
+        return self._adapter.call(self._mirror, _thread(request.runtime), request.messages, envelope, window)
+
+    def _definitions(self, tools: Sequence[Any]) -> list[wire.Json]:
+        """Building a tool's schema takes longer than all the rest of a turn, so the last ones are kept."""
+        known = self._defined
+        self._defined = defined = {id(t): known.get(id(t)) or (t, _definition(t)) for t in tools}
+        return [definition for _, definition in defined.values()]
+
+    def _recall_tool(self) -> BaseTool:
+        def recall(runtime: ToolRuntime[Any, Any], query: object = "") -> str:
+            return self._adapter.recall(self._mirror, _thread(runtime), runtime.state["messages"], str(query))
+
+        tool = self._adapter.recall_tool
+        return StructuredTool(
+            name=tool["name"], description=tool["description"], args_schema=tool["input_schema"], func=recall
+        )
+
+
+def _observed(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:
+    reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
+    # A provider's own tools add up the prompts of several passes.
+    usable = reply and all(block["type"] != "server_tool_call" for block in reply.content_blocks)
+    call.answered(reply.usage_metadata["input_tokens"] if usable and reply and reply.usage_metadata else 0)
+    return response
+
+
+def _definition(tool: Any) -> wire.Json:
+    """Of a tool, or of a strategy for structured output."""
+    if isinstance(tool, dict):
+        return tool
+    if specs := getattr(tool, "schema_specs", None):
+        return {"output": [spec.json_schema for spec in specs]}
+    schema = tool if isinstance(tool, BaseTool) or callable(tool) else tool.schema
+    return schema if isinstance(schema, dict) else convert_to_openai_tool(schema)
+
+
+def _summarizer(model: BaseChatModel) -> Summarizer:
+    quiet = model.model_copy(update={"callbacks": None})
+
+    def summarize(request: SummaryRequest) -> str:
+        # The job's thread has a copy of the run's context, through which streams and callbacks reach it.
+        var_child_runnable_config.set(None)
+        reply = quiet.invoke([SystemMessage(request.instructions), HumanMessage(request.transcript)])
+        return summary(
+            reply.text, *map(reply.response_metadata.get, ("finish_reason", "stop_reason", "status"))
+        )
+
+    summarize.__name__ = _name(model) or type(model).__name__
+    return summarize
+
+
+def _held_by_server(request: ModelRequest[Any]) -> bool:
+    names = ("use_previous_response_id", "previous_response_id", "conversation")
+    return any(_setting(request, name) for name in names)
+
+
+def _setting(request: ModelRequest[Any], name: str) -> Any:
+    given = (getattr(request.model, "model_kwargs", None) or {}) | request.model_settings
+    return given.get(name) or getattr(request.model, name, None)
+
+
+def _name(model: BaseChatModel) -> str:
+    names = (getattr(model, field, None) for field in ("model_name", "model", "model_id"))
+    return next((name for name in names if isinstance(name, str)), "")
+
+
+def _thread(runtime: Any) -> str | None:
+    thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
+    return None if thread is None else str(thread)

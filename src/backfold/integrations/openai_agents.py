@@ -1,0 +1,182 @@
+"""The OpenAI Agents SDK: a filter for `RunConfig.call_model_input_filter`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+from contextvars import ContextVar
+from copy import copy
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, Self
+
+from backfold import Event, Policy, SummaryRequest
+from backfold.integrations import _mirror as wire
+from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
+from backfold.integrations._agents_items import ClaudeTurns, Items
+from backfold.integrations._extras import missing
+
+try:
+    import agents
+    from agents.models import get_default_model
+    from agents.run import CallModelData, ModelInputData
+    from agents.tool_context import ToolContext
+except ImportError as error:
+    raise missing("openai-agents", error) from error
+
+__all__ = ["BackfoldFilter"]
+
+
+@dataclass(frozen=True)
+class _Turn:
+    agent: agents.Agent[Any]
+    context: object
+    mcp_tools: list[agents.Tool]
+    call: Call
+    recall: Callable[[str], str]
+
+
+# The SDK tells a filter nothing about its run, but a turn's hooks and tools inherit the filter's context.
+_TURN: ContextVar[_Turn | None] = ContextVar("backfold_turn", default=None)
+
+
+class BackfoldFilter(agents.RunHooks[Any]):
+    """Keeps what is sent to the model inside its window. Results and sessions keep every item.
+
+    Give it as a run's `call_model_input_filter`, and as its `hooks` to anchor the count on real usage.
+
+    Args:
+        window: Tokens. None looks the agent's model up.
+        summarizer: A `Model`, or anything that `backfold.Session` takes.
+
+    The other arguments are those of `backfold.Session`. A store holds runs that use `for_session`.
+
+    Attributes:
+        recall_tool: The `recall` tool, for an agent's `tools`.
+    """
+
+    def __init__(
+        self,
+        *,
+        window: int | None = None,
+        summarizer: agents.Model | str | Summarizer | None = None,
+        policy: Policy | None = None,
+        store: str | None = None,
+        counter: Callable[[str], int] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        if isinstance(summarizer, agents.Model):
+            summarizer = _summarizer(summarizer)
+        self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
+        self._id: str | None = None
+        tool = self._adapter.recall_tool
+        self.recall_tool = agents.FunctionTool(
+            tool["name"], tool["description"], tool["input_schema"], _recall
+        )
+
+    def for_session(self, session: agents.Session) -> Self:
+        """This filter, for the runs of one of the SDK's sessions, whose id names them in the store."""
+        bound = copy(self)
+        bound._id = session.session_id
+        return bound
+
+    async def __call__(self, data: CallModelData[Any]) -> ModelInputData:
+        agent, given, last = data.agent, data.model_data, _TURN.get()
+        if last and last.agent is agent:  # listing them is a round trip to each server
+            mcp_tools = last.mcp_tools
+        else:
+            mcp_tools = await agent.get_mcp_tools(agents.RunContextWrapper(data.context))
+        model, limit = _name(agent.model), agent.model_settings.max_tokens
+        envelope: wire.Json = {"model": model, "tools": _definitions(agent, mcp_tools)}
+        mirror = ClaudeTurns() if "claude" in model else Items()
+        sources = mirror.split(given.input)
+        if isinstance(mirror, Items):
+            envelope |= {"instructions": given.instructions, "max_output_tokens": limit}
+        else:
+            thinks = any(item.get("type") == "reasoning" for item in given.input)
+            thinking = {"type": "enabled"} if thinks else None
+            envelope |= {"system": given.instructions, "max_tokens": limit, "thinking": thinking}
+        call = self._adapter.call(mirror, self._id, sources, envelope, None)
+        view = await call.aprepare()
+        if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
+            # The thinking may be signed over a lost fold, and no rejection would reach a filter.
+            call.fold_now = True
+            view = await call.aprepare()
+        recall = partial(self._adapter.recall, mirror, self._id, sources)
+        _TURN.set(_Turn(agent, data.context, mcp_tools, call, recall))
+        return ModelInputData(mirror.items(call.messages(view)), given.instructions)
+
+    async def on_llm_end(
+        self, context: agents.RunContextWrapper[Any], agent: agents.Agent[Any], response: agents.ModelResponse
+    ) -> None:
+        turn, usage = _TURN.get(), response.usage
+        if turn and turn.agent is agent:
+            attempts = usage.request_usage_entries  # the total includes retries
+            tokens = attempts[-1].input_tokens if attempts else usage.input_tokens
+            turn.call.session.observe(
+                {"usage": {"input_tokens": tokens, "total_tokens": tokens}, "output": response.output}
+            )
+
+
+async def _recall(context: ToolContext[Any], arguments: str) -> str:
+    turn = _TURN.get()
+    filtered = context.run_config and context.run_config.call_model_input_filter
+    # A task keeps the last turn of an earlier run, which may have been somebody else's.
+    if not (turn and filtered and turn.agent is context.agent and turn.context is context.context):
+        return "Nothing was folded in this run: every earlier message is in view."
+    try:
+        query = json.loads(arguments)["query"]
+    except (ValueError, LookupError, TypeError):  # the model's mistake, so the model is told
+        return 'The arguments must be like {"query": "some words"}.'
+    return await asyncio.to_thread(turn.recall, str(query))
+
+
+def _definitions(agent: agents.Agent[Any], mcp_tools: list[agents.Tool]) -> list[wire.Json]:
+    tools = [
+        wire.tool(tool.name, getattr(tool, "description", None), getattr(tool, "params_json_schema", None))
+        for tool in (*agent.tools, *mcp_tools)
+        if getattr(tool, "is_enabled", True)
+    ]
+    for target in agent.handoffs:
+        handoff = target if isinstance(target, agents.Handoff) else agents.handoff(target)
+        tools.append(wire.tool(handoff.tool_name, handoff.tool_description, handoff.input_json_schema))
+    output: Any = agent.output_type
+    if output not in (None, str):
+        schema = output if isinstance(output, agents.AgentOutputSchemaBase) else _output_schema(output)
+        tools += [] if schema.is_plain_text() else [wire.tool("output", None, schema.json_schema())]
+    return tools
+
+
+@lru_cache(256)
+def _output_schema(output_type: type) -> agents.AgentOutputSchemaBase:
+    return agents.AgentOutputSchema(output_type, strict_json_schema=False)
+
+
+def _summarizer(model: agents.Model) -> Summarizer:
+    async def summarize(request: SummaryRequest) -> str:
+        reply = await model.get_response(
+            system_instructions=request.instructions,
+            input=request.transcript,
+            model_settings=agents.ModelSettings(),
+            tools=[],
+            output_schema=None,
+            handoffs=[],
+            tracing=agents.ModelTracing.DISABLED,
+            previous_response_id=None,
+            conversation_id=None,
+            prompt=None,
+        )
+        parts: list[Any] = [part for item in reply.output if item.type == "message" for part in item.content]
+        text = "".join(getattr(part, "text", "") for part in parts)
+        return summary(
+            text, *(p.type for p in parts), *(getattr(item, "status", "") for item in reply.output)
+        )
+
+    summarize.__name__ = _name(model) or type(model).__name__
+    return summarize
+
+
+def _name(model: str | agents.Model | None) -> str:
+    name = get_default_model() if model is None else getattr(model, "model", model)
+    return name if isinstance(name, str) else ""

@@ -1,0 +1,164 @@
+"""Pydantic AI: a capability."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Self
+
+from backfold import Event, Policy, SummaryRequest
+from backfold.integrations import _mirror as wire
+from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
+from backfold.integrations._extras import missing
+
+try:
+    from genai_prices.data_snapshot import get_snapshot
+    from pydantic_ai import FunctionToolset, RunContext, Tool
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.direct import model_request
+    from pydantic_ai.exceptions import RetryModelRequest
+    from pydantic_ai.messages import InstructionPart, ModelRequest, ModelResponse, NativeToolCallPart
+    from pydantic_ai.models import Model, ModelRequestContext
+
+    from backfold.integrations._pydantic_messages import Parts, regrouped, split
+except ImportError as error:
+    raise missing("pydantic-ai", error) from error
+
+__all__ = ["BackfoldCapability"]
+
+
+class BackfoldCapability(AbstractCapability[Any]):
+    """Keeps what is sent to the model inside its window. The run's history keeps every message.
+
+    Args:
+        window: Tokens. None takes the model's profile, or else looks the model up.
+        summarizer: A `Model`, or anything that `backfold.Session` takes.
+        recall: Whether the agent gets the `recall` tool.
+
+    The other arguments are those of `backfold.Session`.
+    """
+
+    def __init__(
+        self,
+        *,
+        window: int | None = None,
+        summarizer: Model | str | Summarizer | None = None,
+        policy: Policy | None = None,
+        store: str | None = None,
+        counter: Callable[[str], int] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        recall: bool = True,
+    ) -> None:
+        if isinstance(summarizer, Model):
+            summarizer = _summarizer(summarizer)
+        self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
+        self._mirror = Parts()
+        self._toolset = FunctionToolset([self._recall_tool()]) if recall else None
+        self._call: Call | None = None
+        self._retrying = False
+
+    # A dataclass compares and hashes by its fields, and these are not fields.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_toolset(self) -> FunctionToolset[Any] | None:
+        return self._toolset
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        return copy(self)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        model, messages = request_context.model, request_context.messages
+        settings: Any = {**(model.settings or {}), **(request_context.model_settings or {})}
+        if settings.get("openai_conversation_id"):  # the server holds the history
+            self._call = None
+            return request_context
+        if self._call is None or not self._retrying:
+            envelope = _envelope(request_context, settings)
+            self._call = self._adapter.call(
+                self._mirror, ctx.conversation_id, split(messages), envelope, _window(model)
+            )
+        call, self._retrying = self._call, False
+        view = await call.aprepare()
+        return replace(
+            request_context, messages=regrouped(messages, view.request["messages"], call.messages(view))
+        )
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        # A provider's own tools add up the prompts of several passes.
+        usable = not any(isinstance(part, NativeToolCallPart) for part in response.parts)
+        if self._call:
+            self._call.answered(response.usage.input_tokens if usable else 0)
+        return response
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        self._retrying = self._call is not None and self._call.may_retry(error)
+        if self._retrying:
+            raise RetryModelRequest from error
+        raise error
+
+    def _recall_tool(self) -> Tool[Any]:
+        def recall(ctx: RunContext[Any], query: object = "", **_: object) -> str:
+            return self._adapter.recall(self._mirror, ctx.conversation_id, split(ctx.messages), str(query))
+
+        tool = self._adapter.recall_tool
+        return Tool.from_schema(
+            recall, tool["name"], tool["description"], tool["input_schema"], takes_ctx=True
+        )
+
+
+def _envelope(context: ModelRequestContext, settings: wire.Json) -> wire.Json:
+    parameters = context.model_request_parameters
+    shown = (
+        tool
+        for tool in (*parameters.function_tools, *parameters.output_tools)
+        if not tool.defer_loading or tool.name in parameters.revealed_tool_names
+    )
+    # The portable setting becomes "enabled" on the Claude models that have no adaptive thinking.
+    thinks = settings.get("thinking") and not context.model.profile.get(
+        "anthropic_supports_adaptive_thinking"
+    )
+    return {
+        "model": context.model.model_name,
+        "system": InstructionPart.join(parameters.instruction_parts or ()),
+        "tools": [wire.tool(tool.name, tool.description, tool.parameters_json_schema) for tool in shown],
+        "output_config": {"format": parameters.output_object and parameters.output_object.json_schema},
+        "max_tokens": settings.get("max_tokens"),
+        "thinking": settings.get("anthropic_thinking")
+        or ({"type": "enabled"} if thinks and "claude" in context.model.model_name else None),
+    }
+
+
+def _window(model: Model) -> int | None:
+    """None for the price table's own figure: a session reads it too, and knows the input limit beside it."""
+    window = model.context_window
+    return None if window == _listed(model.model_name) else window
+
+
+@lru_cache(256)
+def _listed(name: str) -> int | None:
+    try:
+        return get_snapshot().find_provider_model(name, None, None, None)[1].context_window
+    except LookupError:
+        return None
+
+
+def _summarizer(model: Model) -> Summarizer:
+    async def summarize(request: SummaryRequest) -> str:
+        prompt = ModelRequest.user_text_prompt(request.transcript, instructions=request.instructions)
+        reply = await model_request(model, [prompt])
+        return summary(reply.text or "", reply.finish_reason)
+
+    summarize.__name__ = model.model_name
+    return summarize
