@@ -64,6 +64,23 @@ def test_a_warm_turn_reads_only_what_is_new_or_changed(monkeypatch):
     assert read_again == [messages[2], *messages[-2:]]
 
 
+def test_results_in_anthropics_own_blocks_are_cleared():
+    messages = history(1)
+    for at in range(2, len(messages), 2):
+        result = {
+            "type": "tool_result",
+            "tool_use_id": messages[at].tool_call_id,
+            "content": messages[at].content,
+        }
+        messages[at] = HumanMessage([result])
+    with serving(None, 5000) as provider:
+        backfold = middleware(summarizer=Recorder("error"))
+        create_agent(LangChain.model("anthropic"), [read], middleware=[backfold]).invoke(
+            {"messages": messages}
+        )
+    assert provider.rejected == [] and b"was cleared" in provider.calls[0].raw
+
+
 def test_no_callback_hears_the_summarizer():
     class Listener(BaseCallbackHandler):
         def on_llm_end(self, response, **named):

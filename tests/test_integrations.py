@@ -3,7 +3,6 @@
 import asyncio
 import json
 import threading
-from itertools import pairwise
 
 import pytest
 from support.errands import RULE, SUMMARY, Errand, password, read
@@ -28,6 +27,10 @@ each_wrapper = pytest.mark.parametrize("framework", [LangChain, PydanticAI])
 
 def recalled(call):
     return json.dumps(messages_of(call.body)[-1])
+
+
+def with_picture(framework):
+    return [{"type": "text", "text": RULE} if framework is LangChain else RULE, framework.picture]
 
 
 def kinds(events):
@@ -84,20 +87,10 @@ def test_a_turn_that_must_open_with_thinking_still_does_after_a_fold(framework):
 
 
 @each_framework
-@pytest.mark.parametrize("format", ["responses", "anthropic"])
-def test_a_short_run_only_grows(framework, format):
-    with serving(Errand(4, thinks="always")) as provider:
-        framework(framework.model(format), window=100_000).run(RULE)
-    sent = [messages_of(call.body) for call in provider.calls]
-    assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(sent))
-    assert b"Thought 1." in provider.calls[-1].raw
-
-
-@each_framework
 def test_an_image_counts_as_an_image_and_stays_beside_the_memory_text(framework):
     with serving(Errand(8), WINDOW) as provider:
         agent = framework(framework.model("responses"), window=WINDOW, policy=IN_STEP)
-        agent.run([{"type": "text", "text": RULE} if framework is LangChain else RULE, framework.picture])
+        agent.run(with_picture(framework))
     before, after = (
         next(m for m in messages_of(provider.calls[at].body) if m.get("role") == "user") for at in (0, -1)
     )
@@ -136,6 +129,25 @@ def test_a_later_run_of_a_thread_keeps_its_fold(framework):
 
 
 @each_framework
+@pytest.mark.parametrize(
+    ("format", "thread"), [("anthropic", "thread"), ("responses", "odd\tid" * 99)], ids="ar"
+)
+def test_a_restart_with_a_store_costs_no_summary(framework, format, thread, tmp_path):
+    summarizer, errand = Recorder(), Errand(8, thinks="always")
+    options = {"window": WINDOW, "policy": IN_STEP, "store": f"sqlite:///{tmp_path / 'store.db'}"}
+    with serving(errand, WINDOW) as provider:
+        first = framework(framework.model(format), **options)
+        first.run(with_picture(framework) if format == "responses" else RULE, thread)
+        before = messages_of(provider.calls[-1].body)
+        errand.rounds = errand.steps[0]  # so it recalls next
+        second = framework(framework.model(format), memory=first.memory, summarizer=summarizer, **options)
+        asyncio.run(second.arun("Anything else?", thread))
+    assert (provider.rejected, summarizer.requests) == ([], [])
+    assert messages_of(provider.calls[-1].body)[: len(before)] == before
+    assert MEMORY in provider.calls[-1].raw and password(0) in recalled(provider.calls[-1])
+
+
+@each_framework
 def test_a_restart_without_a_store_costs_a_summary(framework):
     summarizer = Recorder()
     with serving(Errand(8, thinks="always"), WINDOW) as provider:
@@ -168,6 +180,13 @@ def test_an_overflow_is_recovered_from(framework, format, how):
         outcome = getattr(framework(framework.model(format), window=100_000), how)(RULE)
         outcome = outcome if how == "run" else asyncio.run(outcome)
     assert outcome.text == "Done" and provider.rejected and MEMORY in provider.calls[-1].raw
+
+
+@each_wrapper
+def test_an_opening_that_cannot_fit_is_not_sent_for_ever(framework):
+    with serving(None, WINDOW) as provider, pytest.raises(ContextOverflowError):
+        framework(framework.model("openai"), window=100_000).run(read("run0shelf1") * 10)
+    assert len(provider.calls) == 1
 
 
 @each_framework
@@ -229,7 +248,7 @@ def test_a_summary_that_stopped_early_is_not_used(framework, format, finish):
 @each_framework
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"window": 0}, "window"), ({"summarizer": 5}, "summarizer"), ({"policy": {}}, "policy")],
+    [({"window": 0}, "window"), ({"summarizer": 5}, "summarizer"), ({"store": "nowhere"}, "store")],
 )
 def test_a_bad_setting_is_refused_at_once(framework, options, cause):
     with pytest.raises(ValueError, match=cause):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class Adapter:
         )
         self._conversations = Conversations()
         # This also refuses a bad setting now, not in the middle of a run.
-        with self._session(window=window) as session:
+        with self._session(window=window, store=store) as session:
             self.recall_tool = session.recall_tool("anthropic")
 
     def call(
@@ -82,11 +83,18 @@ class Adapter:
         session = conversation.sessions.get(window)
         resumed = session is not conversation.latest or session is None
         if session is None:
-            name = conversation.root if id else None
-            session = self._session(window=window, format=mirror.format, id=name)
+            # With no id, nothing tells a stored conversation from another's that opens alike.
+            named = {"id": conversation.root, "store": self._store} if id and conversation.root else {}
+            session = self._session(window=window, format=mirror.format, **named)
             session = conversation.sessions.setdefault(window, session)
         conversation.latest = session
         return Call(session, mirror, entries, envelope | _body(mirror, entries), resumed)
+
+    async def acall(
+        self, mirror: Mirror, id: str | None, sources: Sequence[Any], envelope: Json, window: int | None
+    ) -> Call:
+        call = partial(self.call, mirror, id, sources, envelope, window)
+        return await asyncio.to_thread(call) if self._store else call()  # a new session connects to it
 
     def recall(self, mirror: Mirror, id: str | None, sources: Sequence[Any], query: str) -> str:
         conversation, entries = self._conversations.find(mirror, id, sources, advance=False)

@@ -20,6 +20,7 @@ from backfold.integrations._mirror import Entry, Mirror
 
 _MOST_MESSAGES = 100_000  # of all conversations' last transcripts
 _LEAST_MESSAGES = 100  # what a conversation costs, however short
+_LONGEST_ID = 400
 
 
 @dataclass(eq=False)
@@ -77,8 +78,17 @@ def _root(mirror: Mirror, id: str | None, sources: Sequence[Any]) -> str:
     for index, source in enumerate(sources):
         if (entry := mirror.entry(source, index)).kind == "model":
             said = json.dumps(entry.mark, sort_keys=True, default=repr)
-            return f"{id or ''}/{sha256(said.encode()).hexdigest()[:12]}"
+            return f"{_fit(id or '')}/{_hash(said)}"
     return ""
+
+
+def _fit(id: str) -> str:
+    """A framework takes ids that a store does not."""
+    return id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id))
+
+
+def _hash(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]
 
 
 def _likeness(known: Sequence[Entry], sources: Sequence[Any]) -> int:

@@ -36,7 +36,9 @@ class Messages(BlockMirror):
         else:
             pieces = wire.merged(_pieces(source), before, after)
             content = [wire.text(piece) if isinstance(piece, str) else piece for piece in pieces]
-        return source.model_copy(update={"content": content})
+        # The only edit to a model's message is to remove its reasoning, which a gateway keeps here.
+        others = {k: v for k, v in source.additional_kwargs.items() if not k.startswith("reasoning_")}
+        return source.model_copy(update={"content": content or "", "additional_kwargs": others})
 
     def user_message(self, text: str) -> HumanMessage:
         return HumanMessage(text)
@@ -65,16 +67,19 @@ def _block(piece: str | Json) -> Json:
 
 
 def _reasoning(piece: Json) -> Json:
-    found = piece | piece.get("extras", {}) | piece.get("reasoning_content", {})
+    found = _flat(piece, "extras") | _flat(piece, "reasoning_content")
     summary = "\n".join(part.get("text", "") for part in found.get("summary") or ())
     words = found.get("thinking") or found.get("reasoning") or found.get("text") or summary
     return wire.thinking(words, found.get("encrypted_content") or found.get("data"))
 
 
+def _flat(piece: Json, field: str) -> Json:
+    return piece | piece[field] if isinstance(piece.get(field), dict) else piece
+
+
 def _media(piece: Json) -> Json:
     kind = piece["type"]
-    inner = piece.get(kind)  # OpenAI nests the fields under the type's name
-    found = piece | (inner if isinstance(inner, dict) else {})
+    found = _flat(piece, kind)  # OpenAI nests the fields under the type's name
     mime = found.get("mime_type") or ("image" if "image" in kind else kind)
     places = (found.get(key) for key in ("url", "image_url", "file_data", "file_url", "file_uri", "file_id"))
     url = next((place for place in places if isinstance(place, str)), "")

@@ -82,10 +82,10 @@ class BlockMirror(Mirror):
 
 
 def merged(pieces: Sequence[Any], before: list[Json], after: list[Json]) -> list[Any]:
-    """The pieces whose blocks still stand, and each new block's text. `before` has a block a piece."""
+    """The pieces whose blocks still stand, and what is new. `before` starts with a block for each piece."""
     kept = {id(block): piece for block, piece in zip(before, pieces, strict=False)}
     added = {id(block) for block in before[len(pieces) :]}
-    return [kept[id(b)] if id(b) in kept else b["text"] for b in after if id(b) not in added]
+    return [kept.get(id(block), block.get("text", block)) for block in after if id(block) not in added]
 
 
 def joined(blocks: list[Json]) -> str:

@@ -36,6 +36,8 @@ class Parts(BlockMirror):
             return "system", [{"type": source.part_kind, "content": content}]
         if isinstance(source, m.CapabilityPart):
             content = _blocks(source.model_content())
+        elif isinstance(source, m.RetryFeedbackPart):
+            content = source.model_response()
         # Not a text block, which would be carried as the user's own words.
         return "user", [{"type": source.part_kind, "content": content}]
 

@@ -62,7 +62,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
             return handler(request)
-        call = self._call(request)
+        call = self._adapter.call(*self._read(request))
         while True:
             prepared = request.override(messages=call.messages(call.prepare()))
             try:
@@ -78,7 +78,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
             return await handler(request)
-        call = self._call(request)
+        call = await self._adapter.acall(*self._read(request))
         while True:
             prepared = request.override(messages=call.messages(await call.aprepare()))
             try:
@@ -87,7 +87,9 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
                 if not call.may_retry(error):
                     raise
 
-    def _call(self, request: ModelRequest[Any]) -> Call:
+    def _read(
+        self, request: ModelRequest[Any]
+    ) -> tuple[Messages, str | None, list[Any], wire.Json, int | None]:
         envelope = {
             "model": _name(request.model),
             "system": request.system_prompt,
@@ -96,7 +98,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             "thinking": _setting(request, "thinking"),
         }
         window = (getattr(request.model, "profile", None) or {}).get("max_input_tokens")
-        return self._adapter.call(self._mirror, _thread(request.runtime), request.messages, envelope, window)
+        return self._mirror, _thread(request.runtime), request.messages, envelope, window
 
     def _definitions(self, tools: Sequence[Any]) -> list[wire.Json]:
         """Building a tool's schema takes longer than all the rest of a turn, so the last ones are kept."""
@@ -105,7 +107,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         return [definition for _, definition in defined.values()]
 
     def _recall_tool(self) -> BaseTool:
-        def recall(runtime: ToolRuntime[Any, Any], query: object = "") -> str:
+        def recall(runtime: ToolRuntime[Any, Any], query: object = "", **_: object) -> str:
             return self._adapter.recall(self._mirror, _thread(runtime), runtime.state["messages"], str(query))
 
         tool = self._adapter.recall_tool

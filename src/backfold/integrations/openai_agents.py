@@ -97,7 +97,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             thinks = any(item.get("type") == "reasoning" for item in given.input)
             thinking = {"type": "enabled"} if thinks else None
             envelope |= {"system": given.instructions, "max_tokens": limit, "thinking": thinking}
-        call = self._adapter.call(mirror, self._id, sources, envelope, None)
+        call = await self._adapter.acall(mirror, self._id, sources, envelope, None)
         view = await call.aprepare()
         if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
             # The thinking may be signed over a lost fold, and no rejection would reach a filter.

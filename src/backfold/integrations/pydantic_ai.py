@@ -80,12 +80,13 @@ class BackfoldCapability(AbstractCapability[Any]):
         if settings.get("openai_conversation_id"):  # the server holds the history
             self._call = None
             return request_context
-        if self._call is None or not self._retrying:
-            envelope = _envelope(request_context, settings)
-            self._call = self._adapter.call(
-                self._mirror, ctx.conversation_id, split(messages), envelope, _window(model)
-            )
-        call, self._retrying = self._call, False
+        envelope = _envelope(request_context, settings)
+        call = await self._adapter.acall(
+            self._mirror, ctx.conversation_id, split(messages), envelope, _window(model)
+        )
+        if self._call and self._retrying:  # with the session that heard the error
+            call = replace(self._call, entries=call.entries, request=call.request)
+        self._call, self._retrying = call, False
         view = await call.aprepare()
         return replace(
             request_context, messages=regrouped(messages, view.request["messages"], call.messages(view))
