@@ -140,6 +140,21 @@ def test_a_note_that_another_middleware_adds_to_each_request_costs_no_summary(co
     assert password(1).encode() in provider.calls[-1].raw
 
 
+def test_each_model_of_a_conversation_keeps_its_own_window_and_fold():
+    @wrap_model_call
+    def alternate(request, handler):
+        return handler(request.override(model=models[len(provider.calls) % 2]))
+
+    events = []
+    with serving(Errand(2)) as provider:
+        models = [LangChain.model("openai", profile={"max_input_tokens": size}) for size in (7000, 100_000)]
+        stack = [alternate, middleware(window=None, on_event=events.append)]
+        create_agent(models[0], [read], middleware=stack).invoke({"messages": history(1)})
+    assert [b"previous_review_summary" in call.raw for call in provider.calls] == [True, False] * 2
+    assert [event.kind for event in events] == ["started", "compressed"]
+    assert f"shelf 2 is {password(1)}" in provider.calls[-1].body["messages"][-1]["content"]
+
+
 def test_recall_works_when_a_restart_comes_between_its_call_and_its_answer():
     saver = InMemorySaver()
     with serving(Errand(0)) as provider:

@@ -134,13 +134,14 @@ def test_a_later_run_of_a_thread_keeps_its_fold(framework):
 )
 def test_a_restart_with_a_store_costs_no_summary(framework, format, thread, tmp_path):
     summarizer, errand = Recorder(), Errand(8, thinks="always")
-    options = {"window": WINDOW, "policy": IN_STEP, "store": f"sqlite:///{tmp_path / 'store.db'}"}
-    with serving(errand, WINDOW) as provider:
-        first = framework(framework.model(format), **options)
+    options = {"policy": IN_STEP, "store": f"sqlite:///{tmp_path / 'store.db'}"}
+    with serving(errand) as provider:
+        first = framework(framework.model(format), window=WINDOW, **options)
         first.run(with_picture(framework) if format == "responses" else RULE, thread)
         before = messages_of(provider.calls[-1].body)
         errand.rounds = errand.steps[0]  # so it recalls next
-        second = framework(framework.model(format), memory=first.memory, summarizer=summarizer, **options)
+        options |= {"window": 7000, "summarizer": summarizer}  # room for that, but not for everything
+        second = framework(framework.model(format), memory=first.memory, **options)
         asyncio.run(second.arun("Anything else?", thread))
     assert (provider.rejected, summarizer.requests) == ([], [])
     assert messages_of(provider.calls[-1].body)[: len(before)] == before
