@@ -162,7 +162,7 @@ def test_a_restart_without_a_store_costs_a_summary(framework):
 
 
 @each_framework
-@pytest.mark.filterwarnings("ignore::UserWarning")  # Pydantic AI mends this one itself, and says so
+@pytest.mark.filterwarnings("ignore:.*rejected a replayed thinking")  # Pydantic AI mends it itself
 def test_a_restart_with_thinking_signed_over_a_fold_that_is_not_yet_due(framework):
     with serving(Errand(8, thinks="always")) as provider:
         first = framework(framework.model("anthropic"), window=WINDOW, policy=IN_STEP)

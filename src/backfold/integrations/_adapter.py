@@ -84,8 +84,8 @@ class Adapter:
         resumed = session is not conversation.latest or session is None
         if session is None:
             # With no id, nothing tells a stored conversation from another's that opens alike.
-            named = {"id": conversation.root, "store": self._store} if id and conversation.root else {}
-            session = self._session(window=window, format=mirror.format, **named)
+            name, store = (conversation.root, self._store) if id and conversation.root else (None, None)
+            session = self._session(window=window, format=mirror.format, id=name, store=store)
             session = conversation.sessions.setdefault(window, session)
         conversation.latest = session
         return Call(session, mirror, entries, envelope | _body(mirror, entries), resumed)
