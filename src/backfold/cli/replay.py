@@ -76,7 +76,7 @@ def _run(
     from rich.console import Console
     from rich.progress import Progress
 
-    from backfold.replay.prices import prices_of
+    from backfold.formats.prices import prices_of
     from backfold.replay.recording import Recording
     from backfold.replay.report import Result
     from backfold.replay.simulation import STRATEGIES, simulate

@@ -13,7 +13,7 @@ from backfold.core.rewrite import Rewrite
 from backfold.core.transcript import Entry
 from backfold.formats.base import Format
 from backfold.formats.models import window_of
-from backfold.replay.prices import prices_of
+from backfold.formats.prices import prices_of
 from backfold.replay.recording import Moment, Recording, text_of
 
 _CACHE_SECONDS = 300
