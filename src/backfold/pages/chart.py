@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from backfold.core.events import Event
 
 WIDTH, HEIGHT = 880, 320
 LEFT, RIGHT, TOP, BOTTOM = 52, 790, 36, 292
-_MARKED = ("compressed", "degraded", "failed", "cleared", "shortened")
+_MARKED = ("compressed", "cleared", "shortened", "degraded", "failed")  # the gravest last
+_STRIPS = 120  # a few pixels each
 _LABELS = (
     ("sent", "sent", "发送量"),
     ("original", "without backfold", "未压缩"),
@@ -96,6 +98,32 @@ class Chart:
     def time_ticks(self) -> list[tuple[float, str]]:
         unit, name = (3600, "h") if self.span > 4 * 3600 else (60, "min") if self.span > 240 else (1, "s")
         return [(self.x(self.start + tick * unit), f"{tick:g} {name}") for tick in _ticks(self.span / unit)]
+
+
+def thinned(points: Sequence[Point]) -> Sequence[Point]:
+    """Of each narrow strip of the chart: its ends, its extremes, its longest wait and its gravest outcome."""
+    if len(points) <= 4 * _STRIPS:
+        return points
+    start, span = points[0].seconds, max(points[-1].seconds - points[0].seconds, 1)
+    kept = []
+    for _, group in groupby(points, lambda point: int((point.seconds - start) / span * _STRIPS)):
+        strip = list(group)
+        chosen = (
+            strip[0],
+            strip[-1],
+            min(strip, key=lambda point: point.tokens),
+            max(strip, key=lambda point: point.tokens),
+            max(strip, key=lambda point: point.waited),
+            max(strip, key=_gravity),
+        )
+        ids = set(map(id, chosen))
+        kept += [point for point in strip if id(point) in ids]
+    return kept
+
+
+def _gravity(point: Point) -> int:
+    kind = point.events[-1].kind if point.events else ""
+    return _MARKED.index(kind) if kind in _MARKED else -1
 
 
 def _ticks(most: float) -> list[float]:

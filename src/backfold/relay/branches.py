@@ -17,12 +17,13 @@ from backfold.core.events import View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.core.transcript import Entry, read_entry
-from backfold.core.turn import Turn
+from backfold.core.turn import Failure, Turn, Written
 from backfold.formats.base import Format
 from backfold.formats.models import Window
 from backfold.formats.rejections import Rejection
 from backfold.session.keeper import Keeper
 from backfold.session.link import Link
+from backfold.session.runner import Runner
 from backfold.session.session import Session
 from backfold.session.shelf import Scope
 from backfold.session.waiting import Waits
@@ -30,6 +31,8 @@ from backfold.summarizers.request import Summarizer
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from backfold.relay.metrics import Metrics
 
 _TWIGS = 16  # of one conversation
 _FEW = 4  # messages
@@ -46,11 +49,13 @@ class Branch(Session):
         slots: threading.Semaphore,
         link: Link | None,
         scope: Scope,
+        metrics: Metrics | None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self._conversation.lookup = lookup
         self._slots = slots
+        self._metrics = metrics
         self.family = self.id  # shared by a conversation's copies, and by those with its examples
         self.opening = 0  # messages in the conversation's first request
         if link:
@@ -63,6 +68,9 @@ class Branch(Session):
     @property
     def length(self) -> int:
         return len(self._conversation.transcript)
+
+    def breaker_is_open(self, now: float) -> bool:
+        return self._ladder.breaker.is_open(now)
 
     def shared(self, messages: list[Any], entry_at: Callable[[int], Entry]) -> tuple[int, bool]:
         """How many leading messages a request has in common with it, and whether any is a model's."""
@@ -98,6 +106,12 @@ class Branch(Session):
             helps = self._ladder.feedback.rejected(rejection, sent)
             self._amend()
             return helps
+
+    def _finish(self, runner: Runner, outcome: Written | Failure) -> None:
+        cancelled = isinstance(outcome, Failure) and not outcome.counts
+        if self._metrics and runner.seconds is not None and not cancelled:
+            self._metrics.summary(runner.seconds, written=isinstance(outcome, Written))
+        super()._finish(runner, outcome)
 
 
 def _copy(parent: Branch, common: int, new: Callable[[str | None], Branch]) -> Branch:
@@ -156,6 +170,11 @@ class Branches:
             self._size += size - self._held.pop(branch, _Held(root, 0, now)).size
             self._held[branch] = _Held(root, size, now)
             return branch
+
+    def all(self) -> list[Branch]:
+        """The longest unused first."""
+        with self._lock:
+            return list(self._held)
 
     def forget_idle(self, now: float) -> None:
         with self._lock:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from asyncio import CancelledError
 from collections import Counter
 from datetime import timedelta
 from functools import partial
+from typing import TYPE_CHECKING
 
 import httpx2
 
@@ -31,6 +33,9 @@ from backfold.session.session import Session
 from backfold.session.shelf import Scope
 from backfold.session.waiting import Waits
 
+if TYPE_CHECKING:
+    from backfold.relay.metrics import Metrics
+
 log = logging.getLogger("backfold")
 
 HEADER = "x-backfold"
@@ -46,6 +51,7 @@ class Relay:
         self.link = Link(settings.store, shared=True) if settings.store else None
         self.windows = Windows(self.link)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
+        self.metrics: Metrics | None = None  # only the proxy has any
         self.slots = threading.Semaphore(settings.max_summaries)
 
     def now(self) -> float:
@@ -94,6 +100,7 @@ class _Exchange:
         self.events: list[Event] = []
         self.outcome = "passed"
         self.tokens: tuple[int, int] | None = None  # of the request, and of its view
+        self.waited = 0.0
         self.unknown_window = False
         self.may_help = False
 
@@ -111,7 +118,10 @@ class _Exchange:
                     await self._close(response)
                     response = await self._send(second, hold=False)
         except CompressionError as error:
-            response = self._refusal(error.event)
+            self.outcome, response = "refused", self._refusal(error.event)
+        finally:  # also when the client hangs up, or the upstream does not answer
+            if self.relay.metrics:
+                self.relay.metrics.request(self.outcome, self.events, self.tokens, self.waited)
         self._tell(response)
         return response
 
@@ -157,10 +167,15 @@ class _Exchange:
             summarizer = upstream.summarizer_for(settings, self.wire, self.request, self.route, self.model)
             self.branch.summarize_with(summarizer)
         turn = self.turn = Turn(request)
+        began = time.monotonic()
         try:
             view = await self.wire.wait(self.branch.take(turn, self.wire.loop))
+        except CancelledError:
+            self.outcome, turn.waited = "hung_up", time.monotonic() - began if turn.awaited else 0
+            raise
         finally:
             self.events += turn.events
+            self.waited += turn.waited
         assert turn.sent is not None
         self.tokens = turn.sent.original_tokens, view.tokens
         self.outcome = "rewritten" if turn.sent.rewritten else "unchanged"
@@ -172,7 +187,8 @@ class _Exchange:
         relay = self.relay
         lookup = partial(relay.windows.get, self.tenant)
         options = {"format": self.route.form.name, "policy": policy, "on_event": relay.settings.on_event}
-        return Branch(lookup, relay.slots, relay.link, Scope(self.tenant, self.shadow), id=id, **options)
+        scope = Scope(self.tenant, self.shadow)
+        return Branch(lookup, relay.slots, relay.link, scope, relay.metrics, id=id, **options)
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)

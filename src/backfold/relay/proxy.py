@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hmac
-import ipaddress
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -16,6 +15,9 @@ import httpx2
 from backfold import formats
 from backfold.errors import SettingError
 from backfold.formats import routes
+from backfold.relay.access import TOKEN_HEADER, Access
+from backfold.relay.access import is_loopback as is_loopback
+from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay, answer
 from backfold.relay.wire import AsyncWire
 from backfold.session.waiting import adrive
@@ -26,7 +28,6 @@ log = logging.getLogger("backfold")
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-TOKEN_HEADER = b"x-backfold-token"
 _ONE_HOP = (
     b"connection",
     b"keep-alive",
@@ -39,13 +40,6 @@ _ONE_HOP = (
 _SWEEP_SECONDS = 60
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def upstream_url(text: str) -> httpx2.URL:
     with suppress(httpx2.InvalidURL):
         url = httpx2.URL(text.rstrip("/"))
@@ -55,10 +49,23 @@ def upstream_url(text: str) -> httpx2.URL:
 
 
 class Proxy:
-    """`upstreams` maps the start of a path to the server behind it; "" takes every path."""
+    """`upstreams` maps the start of a path to the server behind it; "" takes every path.
 
-    def __init__(self, relay: Relay, upstreams: Mapping[str, str], token: str | None = None) -> None:
+    `token` is the clients'. With an `operator_token`, only that opens the page.
+    """
+
+    def __init__(
+        self,
+        relay: Relay,
+        upstreams: Mapping[str, str],
+        token: str | None = None,
+        operator_token: str | None = None,
+    ) -> None:
+        if operator_token and not re.fullmatch(r"[\w.~-]+", operator_token, re.ASCII):
+            raise SettingError("an operator token can hold letters, digits and . _ ~ -")
         self.relay = relay
+        access = Access(token, operator_token, behind_gateway=bool(relay.settings.tenant_header))
+        self._monitor = Monitor(relay, access)
         self._upstreams = {start.encode(): upstream_url(url) for start, url in upstreams.items()}
         self._token = token.encode() if token else None
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
@@ -106,6 +113,8 @@ class Proxy:
             await response.aclose()
 
     async def _respond(self, scope: Mapping[str, Any], body: _Body) -> httpx2.Response:
+        if is_ours(scope["path"]):
+            return await self._monitor.respond(scope)
         method, headers = scope["method"], dict(scope["headers"])
         route = routes.route(method, scope["path"]) or routes.Route(formats.OPENAI)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from backfold.stores import records
 from backfold.stores.records import StoredMessage, StoredTurn
-from backfold.stores.store import Store
+from backfold.stores.store import DamagedRecordError, Store
 
+_PACKED_START = 1 << 20  # bytes
 _LISTED = (
     "SELECT id, tenant, created, updated, requests, sent, original, size, latest, state"
     " FROM backfold_conversations"
@@ -40,6 +41,10 @@ class StoredFold:
     originals: tuple[bytes, ...]  # their hashes
 
 
+def count(store: Store) -> int:
+    return int(store.run("SELECT COUNT(*) FROM backfold_conversations")[0][0])
+
+
 def conversations(store: Store, limit: int, offset: int = 0) -> list[Listed]:
     """The most recently used first."""
     return list(map(_listed, store.run(f"{_LISTED} ORDER BY updated DESC LIMIT ? OFFSET ?", limit, offset)))
@@ -60,12 +65,23 @@ def turns(store: Store, id: str) -> list[StoredTurn]:
     return [records.load_turn(value) for (value,) in store.run(query, id)]
 
 
-def folds(store: Store, id: str) -> list[StoredFold]:
-    """The oldest first. Where a pin changed a fold's text, the latest text."""
+def turns_after(store: Store, id: str, number: int, limit: int) -> list[tuple[int, bytes]]:
+    """Each with its number, and not yet parsed."""
+    query = "SELECT number, value FROM backfold_turns WHERE conversation = ? AND number > ?"
+    return store.run(f"{query} ORDER BY number LIMIT ?", id, number, limit)
+
+
+def fold_keys(store: Store, id: str) -> list[bytes]:
+    """The oldest first."""
+    return list(dict.fromkeys(item.parent for item in store.items(id, "fold")))
+
+
+def folds(store: Store, id: str, only: str | None = None) -> list[StoredFold]:
+    """The oldest first, or `only` the one with that key, in hex. Where a pin changed a text, the latest."""
     latest = {item.parent: item.hash for item in store.items(id, "fold")}
     messages = {item.key: item for item in store.items(id, "message")}
     found = []
-    for data in store.contents(list(latest.values())):
+    for data in store.contents([hash for key, hash in latest.items() if only in (None, key.hex())]):
         fold, _ = records.load_fold(data, len)
         hashes: list[bytes] = []
         key = fold.key
@@ -80,6 +96,14 @@ def originals(store: Store, id: str, fold: StoredFold | None = None) -> list[Sto
     """One fold's, or all in the order in which they were stored."""
     hashes = fold.originals if fold else [item.hash for item in store.items(id, "message")]
     return list(map(records.load_message, store.contents(hashes)))
+
+
+def packed_start(store: Store, hash: bytes) -> bytes:
+    """The start of an original, still compressed, so that a huge one takes no longer than any other."""
+    rows = store.run(f"SELECT substr(data, 1, {_PACKED_START}) FROM backfold_contents WHERE hash = ?", hash)
+    if not rows:
+        raise DamagedRecordError("a stored text is missing")
+    return bytes(rows[0][0])
 
 
 def _listed(row: Any) -> Listed:

@@ -1,0 +1,100 @@
+"use strict";
+const main = document.querySelector("main");
+const stale = document.getElementById("stale");
+
+function localTimes(root) {
+  for (const time of root.querySelectorAll("time")) {
+    const at = new Date(time.dateTime);
+    const shifted = new Date(at - at.getTimezoneOffset() * 60000);
+    time.textContent = shifted.toISOString().slice(0, 19).replace("T", " ");
+  }
+}
+
+// The server renders and escapes everything. Null if it has nothing better than what is shown.
+async function fetched(url) {
+  let found = null;
+  try {
+    const response = await fetch(url, { signal: AbortSignal.timeout(30000) });
+    const text = await response.text();
+    if (response.status !== 503) found = new DOMParser().parseFromString(text, "text/html").querySelector("main");
+  } catch {}
+  stale.hidden = found !== null;
+  if (found) localTimes(found);
+  return found;
+}
+
+// Nodes are changed in place and never moved, which keeps scroll, selection, focus and what is open.
+function patch(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  if (old.hasAttribute("data-loaded") || old.isEqualNode(fresh)) return;
+  for (const name of old.getAttributeNames()) {
+    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const ids = new Set([null, ...[...fresh.children].map(idOf)]);
+  for (const child of [...old.children]) if (!ids.has(idOf(child)) && !child.open) child.remove();
+  let at = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    let same = at;
+    if (idOf(child)) while (same && idOf(same) !== idOf(child)) same = same.nextSibling;
+    if (same && same.nodeName === child.nodeName && idOf(same) === idOf(child)) {
+      at = dropUpTo(at, same).nextSibling;
+      patch(same, child);
+    } else {
+      old.insertBefore(child, at);
+    }
+  }
+  dropUpTo(at, null);
+}
+
+// Not `.id`, which for a form is its field of that name.
+function idOf(node) {
+  return node.getAttribute?.("id") ?? null;
+}
+
+function dropUpTo(node, end) {
+  while (node !== end) {
+    const next = node.nextSibling;
+    if (!node.open) node.remove();
+    node = next;
+  }
+  return end;
+}
+
+async function refresh() {
+  const began = performance.now();
+  try {
+    const fresh = document.hidden ? null : await fetched(location.href);
+    if (fresh) patch(main, fresh);
+  } finally {
+    // A page that is slow to make is asked for less often.
+    setTimeout(refresh, Math.min(Math.max(2000, 10 * (performance.now() - began)), 15000));
+  }
+}
+
+async function load(link) {
+  const box = link.closest("[data-loaded]");
+  const fresh = await fetched(link.href);
+  if (fresh) box.replaceChildren(fresh.querySelector(".beside, #refusal"));
+}
+
+main.addEventListener("toggle", ({ target }) => {
+  const link = target.open && target.querySelector("[data-loaded] > a");
+  if (link) load(link);
+}, true);
+
+main.addEventListener("click", (event) => {
+  const link = event.target.closest("[data-loaded] a");
+  if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    load(link);
+  }
+});
+
+localTimes(main);
+if (main.hasAttribute("data-live")) setTimeout(refresh, 2000);

@@ -1,0 +1,68 @@
+"""A proxy to look at, and conversations for it to show."""
+
+from contextlib import contextmanager, nullcontext
+
+import httpx2
+
+from backfold.core.events import Event
+from backfold.relay import server
+from backfold.relay.pipeline import Relay
+from backfold.relay.proxy import Proxy
+from backfold.relay.settings import ModelSettings, Settings
+from backfold.stores import records
+from backfold.stores.database import database_at
+from backfold.stores.records import StoredTurn
+from backfold.stores.store import Batch, Store
+from support.fronts import is_summary, post, settle
+from support.views import grown
+
+MARKUP = '</pre></title><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> {{ 7 * 7 }} 你好'
+
+
+def summarize(call):
+    return f"<summary>Summary {call.number}: {MARKUP}</summary>" if is_summary(call) else "ok"
+
+
+@contextmanager
+def watched(upstream, store="memory", token=None, operator_token=None, **settings):
+    relay = Relay(Settings(ModelSettings(window=6_000), store=store, **settings))
+    listener = server.listen("127.0.0.1", 0)
+    with (
+        server.in_background(Proxy(relay, {"": upstream}, token, operator_token), listener),
+        httpx2.Client(base_url=server.url_of(listener), timeout=20) as client,
+    ):
+        client.relay = relay
+        yield client
+
+
+def id_of(response):
+    return response.headers["x-backfold"].rpartition("conversation=")[2]
+
+
+def talk(client, format="openai", rounds=12, **options):
+    """A conversation with folds, in which the user typed markup. Returns its id and its agent."""
+    agent = grown(format, 1_000, **options).step(say=MARKUP)
+    for _ in range(rounds):
+        id = id_of(post(client, agent.step(output_chars=2_000)))
+        settle(client.relay)
+    return id, agent
+
+
+def stored_turn(at, tokens, original=None, *events, fold=None, model="in-house", waited=0):
+    limits = 100_000, 60_000, 80_000
+    return StoredTurn(
+        at, "openai", model, 2, tokens, original or tokens, *limits, waited, events, fold, False
+    )
+
+
+def event(kind, before, after=None, **facts):
+    return Event(kind=kind, reason="soft", tokens_before=before, tokens_after=after or before, **facts)
+
+
+def fill(url, turns):
+    """Writes (conversation, turn) pairs straight to a store, far faster than a proxy could."""
+    with Store(database_at(url)) as store, store.connection.transaction():
+        store.connection.transaction = nullcontext  # one for all
+        for id, turn in turns:
+            tokens = turn.tokens, turn.original
+            store.save(Batch(id, "", turn.at, turn=records.dump_turn(turn), tokens=tokens))

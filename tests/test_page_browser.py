@@ -1,0 +1,132 @@
+"""The live page in Chromium."""
+
+import shutil
+import time
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.fronts import post, settle
+from support.provider import Provider
+from support.views import grown
+from support.watching import MARKUP, fill, stored_turn, summarize, talk, watched
+
+from backfold import Session
+from backfold.errors import StoreDownError
+
+QUIET = ("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        pytest.skip("no chromium on PATH")
+    expect.set_options(timeout=20_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def client(sqlite):
+    with Provider(reply=summarize) as provider, watched(provider.url, sqlite, token="secret") as client:
+        client.headers["x-backfold-token"] = "secret"
+        yield client
+
+
+@pytest.fixture
+def visit(browser, client):
+    """Opens the page with a clock that `refresh` moves. No script may fail, and no request leave the page."""
+    home, pages, faults = f"{client.base_url}/secret/_backfold/", [], []
+
+    def visit(query="", **options):
+        page = browser.new_page(**options)
+        pages.append(page)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "status of 503" in line.text or faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(home) or faults.append(request.url))
+        page.clock.install()
+        page.goto(home + query)
+        return page
+
+    yield visit
+    for page in pages:
+        page.close()
+    assert faults == []
+
+
+def refresh(page):
+    page.clock.fast_forward(15_000)
+
+
+def test_it_updates_by_itself_and_keeps_the_readers_place(client, visit):
+    page = visit(viewport={"width": 1100, "height": 500})
+    expect(page.get_by_text("No conversation yet")).to_be_visible()
+    page.fill("input", "half an id")
+    id, agent = talk(client)
+    refresh(page)
+    expect(page.locator("#list meter")).to_have_count(1)
+    expect(page.locator("input")).to_have_value("half an id")
+    page.get_by_role("link", name=id).click()
+    folds = page.locator("details").count()
+    page.locator("summary").last.click()
+    memory, rounds = page.locator(".memory"), page.locator(".rounds")
+    expect(memory).to_contain_text(MARKUP)
+    expect(rounds).to_contain_text(MARKUP)
+    rounds.evaluate("box => { box.scrollIntoView(); box.scrollTop = 120 }")
+    place = rounds.bounding_box()
+    assert memory.bounding_box()["y"] == place["y"]
+    for _ in range(10):
+        post(client, agent.step(output_chars=2_000))
+        settle(client.relay)
+    refresh(page)
+    expect(page.locator("#requests")).to_have_text("22")
+    assert page.locator("details").count() > folds
+    assert page.locator("#chart .sent").first.get_attribute("points").count(",") == 22
+    assert rounds.evaluate("box => box.scrollTop") == 120
+    assert rounds.bounding_box()["y"] == pytest.approx(place["y"], abs=2)
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
+    patched = page.inner_text("#events")
+    page.reload()
+    assert page.inner_text("#events") == patched
+    page.locator("#chart a[href] circle").first.click()
+    expect(page.locator("h1 a")).to_have_text(id)
+
+
+def test_rounds_are_paged_inside_their_fold(visit, sqlite):
+    with Session(window=100_000, store=sqlite, id="long") as session:
+        session.compress(grown("openai", 1_000).run(40, output_chars=300).request())
+    page = visit("?id=long")
+    page.click("summary")
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator(".rounds small").first).to_contain_text("23 ·")
+    assert page.url.endswith("?id=long")
+
+
+def test_it_says_when_it_is_stale_and_keeps_what_it_had(client, visit, sqlite):
+    fill(sqlite, [("one", stored_turn(time.time(), 10))])
+    page = visit()
+    client.relay.link.probe = lambda: iter(())
+    client.relay.link.fail(StoreDownError("gone"), reading=True)
+    refresh(page)
+    expect(page.locator("#stale")).to_be_visible()
+    expect(page.locator("#list")).to_contain_text("one")
+    del client.relay.link.probe
+    refresh(page)
+    expect(page.locator("#stale")).to_be_hidden()
+
+
+def test_chinese_and_dark_on_a_phone(client, visit):
+    id, _ = talk(client)
+    page = visit(locale="zh-CN", color_scheme="dark", viewport={"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.fill("input", id)
+    page.press("input", "Enter")
+    page.locator("summary").first.click()
+    expect(page.locator(".beside")).to_contain_text("记忆文本")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    for scheme, paper in (("dark", "rgb(13, 17, 23)"), ("light", "rgb(255, 255, 255)")):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", paper)
+        expect(page.locator(".chart .paper")).to_have_css("fill", paper)
+    page.get_by_role("link", name="English").click()
+    expect(page.locator("#folds h2")).to_have_text("Folds")
