@@ -1,6 +1,11 @@
-"""How each real client is set up, started and made to read a file."""
+"""How each real client is set up, started, and made to read a file or to recall."""
 
 import json
+
+from isolation import BACKFOLD
+
+# An MCP server of the user's own, which `backfold run` must not hide.
+OWN_SERVER = ("mine", [*BACKFOLD, "mcp", "--store", "sqlite:///unused.db"])
 
 
 def write(path, content):
@@ -12,10 +17,28 @@ class Client:
     window = 64_000
     output_chars = 6_000
     resume_summaries = 0  # how many new summaries a resume may cost
+    tool = "mcp__{}__recall"  # what it calls the tool of a server
+    wired = True  # whether `backfold run` gives it the tool
 
     def configure(self, home, url):
         """Point it at `url` the way a user would, and return its variables."""
         raise NotImplementedError
+
+    def add_server(self, name, command):
+        """The arguments that add an MCP server to its settings."""
+        return ["mcp", "add", name, "--", *command]
+
+    def offers(self, call, server):
+        """Whether the model can call that server's tool without loading it first."""
+        tools = [tool for tool in call.body.get("tools", ()) if not tool.get("defer_loading")]
+        return json.dumps(self.tool.format(server)) in json.dumps(tools)
+
+    def knows(self, call, server):
+        """Whether the model is told of it, if only as a tool to load."""
+        return self.tool.format(server) in str(call.body)
+
+    def recall(self, call, arguments):
+        return self.tool.format("backfold"), arguments
 
     def is_turn(self, call):
         """Whether this is the agent's own loop, and not a request for a title or the like."""
@@ -33,7 +56,8 @@ class Claude(Client):
     def configure(self, home, url):
         write(home / ".claude/settings.json", {"env": {"ANTHROPIC_BASE_URL": url}})
         off = ("DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC")
-        return {"ANTHROPIC_API_KEY": "fake", **dict.fromkeys(off, "1")}
+        # Behind another base URL it loads MCP tools on demand only when told to.
+        return {"ANTHROPIC_API_KEY": "fake", "ENABLE_TOOL_SEARCH": "true", **dict.fromkeys(off, "1")}
 
     def command(self, prompt, resume):
         model = "claude-opus-5-5"  # its thinking is bound to the prefix
@@ -73,6 +97,8 @@ features = { plugins = false, apps = false, daemon_auto_start = false, daemon_up
 
 class Gemini(Client):
     name = "gemini"
+    tool = "mcp_{}_recall"
+    wired = False
     output_chars = 8_000  # it collapses old results from 256 KiB of history
     resume_summaries = 1  # once it has, a resume loses the first prompt
 
@@ -90,6 +116,9 @@ class Gemini(Client):
         model = "gemini-3.1-pro-preview"
         return ["gemini", "--skip-trust", "-m", model, "-p", prompt, *["--resume", "latest"] * resume]
 
+    def add_server(self, name, command):
+        return ["mcp", "add", "--scope", "user", "--trust", name, command[0], "--", *command[1:]]
+
     def is_own_fault(self, call):
         # Its loop check sends a slice of the history that breaks the order of turns.
         sent = str(call.body)
@@ -101,6 +130,7 @@ class Gemini(Client):
 
 class Opencode(Client):
     name = "opencode"
+    tool = "{}_recall"
 
     def configure(self, home, url):
         provider = {

@@ -5,6 +5,7 @@ python tests/clients/run.py [CLIENT ...] [--llama LLAMA_SERVER MODEL.gguf]
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,16 +16,16 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 
 import isolation
 import llama
-from agents import CLIENTS
+from agents import CLIENTS, OWN_SERVER
 from support.provider import Provider
-from task import Task
+from task import DETAILS, Task
 
 COLUMNS = (
     *("client", "version", "rounds", "folds", "summary calls", "summaries caused by the resume", "rejected"),
     *("largest prompt / window", "`backfold run`"),
 )
 LEAST_FOLDS = 3
-SHORT_ROUNDS = 3
+SHORT_ROUNDS = 13
 
 
 class Trial:
@@ -41,11 +42,15 @@ class Trial:
         if not holds:
             self.problems.append(f"{self.client.name}: {problem}")
 
-    def work_on(self, prompt, rounds, url, *, resume=False, prefix=()):
+    def set_up(self, url):
+        self.variables = isolation.environment(self.home) | self.client.configure(self.home, url)
+
+    def work_on(self, prompt, rounds, *, resume=False, prefix=()):
         self.task.goal += rounds
-        variables = isolation.environment(self.home) | self.client.configure(self.home, url)
         command = [*prefix, *self.client.command(prompt, resume)]
-        with isolation.started(command, self.folder / "client.log", cwd=self.work, env=variables) as process:
+        with isolation.started(
+            command, self.folder / "client.log", cwd=self.work, env=self.variables
+        ) as process:
             try:
                 code = process.wait(90 + 4 * rounds)
             except subprocess.TimeoutExpired:
@@ -53,12 +58,17 @@ class Trial:
         self.expect(code == 0, f"ended with {code}")
         self.expect(self.task.rounds == self.task.goal, f"did {self.task.rounds} of {self.task.goal} rounds")
 
+    def ask(self, *arguments, prefix=()):
+        """What one of its subcommands prints."""
+        log = self.folder / "answer.log"
+        log.write_text("")
+        command = [*prefix, self.client.name, *arguments]
+        with isolation.started(command, log, cwd=self.work, env=self.variables) as process:
+            self.expect(process.wait(90) == 0, f"`{' '.join(arguments[:2])}` failed")
+        return log.read_text()
+
     def version(self):
-        variables = isolation.environment(self.home) | self.client.configure(self.home, self.provider.url)
-        said = subprocess.check_output(
-            [self.client.name, "--version"], env=variables, stderr=subprocess.DEVNULL
-        )
-        return next(word for word in said.decode().split() if word[0].isdigit())
+        return re.search(r"\d+\.\d+\.\d+", self.ask("--version"))[0]
 
     def keep_requests(self):
         lines = (json.dumps({"path": c.path, "error": c.error, "body": c.body}) for c in self.provider.calls)
@@ -68,10 +78,11 @@ class Trial:
 def through_serve(trial, rounds, more):
     client, task, provider = trial.client, trial.task, trial.provider
     with provider, isolation.serving(provider.url, trial.folder, "--window", str(client.window)) as url:
+        trial.set_up(url)
         version = trial.version()
-        trial.work_on("Read the notes in order.", rounds, url)
+        trial.work_on("Read the notes in order.", rounds)
         first, turns, repeats = task.rounds, len(task.turns), len(task.repeats)
-        trial.work_on("Now read the remaining notes.", more, url, resume=True)
+        trial.work_on("Now read the remaining notes.", more, resume=True)
     events = [json.loads(line) for line in (trial.folder / "proxy.log").read_text().splitlines()]
     folds = sum(event.get("kind") == "compressed" for event in events)
     # The new rounds earn summaries of their own. The resume's are those that read old rounds again.
@@ -100,16 +111,41 @@ def through_serve(trial, rounds, more):
 
 def through_run(trial):
     """The client's own settings name the provider, so only the closing line shows the route it took."""
-    prefix = [*isolation.BACKFOLD, "run", "--window", str(trial.client.window), "--"]
+    client, task = trial.client, trial.task
+    prefix = [*isolation.BACKFOLD, "run", "--window", str(client.window // 2), "--"]
     with trial.provider as provider:
-        trial.work_on("Read the notes in order.", SHORT_ROUNDS, provider.url, prefix=prefix)
-        trial.work_on("Read one more.", 1, provider.url, resume=True, prefix=prefix)
+        trial.set_up(provider.url)
+        trial.ask(*client.add_server(*OWN_SERVER))
+        if not client.wired:
+            trial.ask(*client.add_server("backfold", [*isolation.BACKFOLD, "mcp"]))
+        task.wanted = DETAILS[0][0]
+        trial.work_on("Read the notes in order.", SHORT_ROUNDS, prefix=prefix)
+        check_recall(trial, DETAILS[0][1])
+        task.wanted, turns = DETAILS[1][0], len(task.turns)
+        trial.work_on("Read one more.", 1, resume=True, prefix=prefix)
+        check_recall(trial, DETAILS[1][1])
+        listed = trial.ask("mcp", "list", prefix=prefix)
+    trial.expect(OWN_SERVER[0] in listed, "`mcp list` did not work under `backfold run`")
+    resumed = str(task.turns[turns].body) if task.turns[turns:] else ""
+    trial.expect("<previous_review_summary>" in resumed, "a new `backfold run` did not start from a fold")
+    trial.expect(not task.repeats, "a new `backfold run` summarized old rounds again")
     lines = (trial.folder / "client.log").read_text().splitlines()
     counts = [line.split()[2].rstrip(",") for line in lines if line.startswith("backfold: requests:")]
     relayed, received = sum(map(int, counts)), sum(bool(call.format) for call in provider.calls)
     trial.expect(relayed == received, f"`backfold run` relayed {relayed} of {received} requests")
     trial.expect(not provider.rejected, "a request was rejected under `backfold run`")
     return "failed" if trial.problems else "ok"
+
+
+def check_recall(trial, detail):
+    client, task = trial.client, trial.task
+    if task.wanted:
+        return trial.expect(False, "no memory text gave a reference")
+    before, after = task.recalls[-1], task.turns[-1]
+    trial.expect(detail not in str(before.body), f"{detail!r} was not folded")
+    trial.expect(client.offers(before, "backfold"), "the model was not shown the recall tool after a fold")
+    trial.expect(client.knows(before, OWN_SERVER[0]), "the user's own MCP server was hidden")
+    trial.expect(detail in str(after.body), f"recall did not return {detail!r}")
 
 
 def row(*cells):
@@ -121,6 +157,7 @@ def main():
     parser.add_argument("clients", nargs="*", metavar="CLIENT", help=f"Default: {', '.join(CLIENTS)}.")
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--more", type=int, default=30, help="Rounds after the resume.")
+    parser.add_argument("--short", action="store_true", help="Only the task under `backfold run`.")
     parser.add_argument("--llama", nargs=2, metavar=("LLAMA_SERVER", "MODEL"), help="Check llama.cpp.")
     parser.add_argument("--keep", action="store_true", help="Keep logs and requests, also on success.")
     options = parser.parse_args()
@@ -135,7 +172,11 @@ def main():
         row(*["---"] * len(COLUMNS))
     for name in names:
         long, short = (Trial(CLIENTS[name], scratch / name / way) for way in ("serve", "run"))
-        row(*through_serve(long, options.rounds, options.more), through_run(short))
+        skipped = (name, *["-"] * (len(COLUMNS) - 2))
+        row(
+            *(skipped if options.short else through_serve(long, options.rounds, options.more)),
+            through_run(short),
+        )
         for trial in (long, short):
             problems += trial.problems
             if trial.problems or options.keep:

@@ -1,4 +1,4 @@
-"""The scripted model: it reads one file a round, and checks that each arrives."""
+"""The scripted model: it reads one file a round, and checks that each arrives. Then it may recall."""
 
 import random
 import re
@@ -10,6 +10,8 @@ from support.provider import Reply
 SUMMARY = (
     "<summary>\nGoal: read the notes in order.\nDone: read {}.\nNext step: read the next note.\n</summary>"
 )
+# In plain words, which the memory text's index of names does not pick up. By note.
+DETAILS = (("the lighthouse keeper", "feeds seven otters"), ("the ferry pilot", "collects blue kettles"))
 
 
 class Task:
@@ -20,6 +22,8 @@ class Task:
         self.turns, self.summaries = [], []
         self.summarized = set()  # the notes that a summary has read
         self.repeats = []  # for each call that read one again, the turn that it came after
+        self.wanted = None  # a detail to recall once the notes are read
+        self.recalls = []  # the turns that called the tool
 
     def __call__(self, call):
         sent = call.raw.decode(errors="replace") if call.body is None else str(call.body)
@@ -27,11 +31,18 @@ class Task:
             return self._summary(call, sent) if "<summary></summary>" in sent else "Reading notes"
         self.turns.append(call)
         self.rounds += self.asked > self.rounds and f"NOTE-{self.asked}-TEXT" in sent
+        reference = re.search(r"asks for it: ([\w-]+)", sent)
+        if self.rounds >= self.goal and self.wanted and reference:
+            arguments, self.wanted = {"conversation": reference[1], "query": self.wanted}, None
+            self.recalls.append(call)
+            return Reply("Looking it up.", [self.client.recall(call, arguments)], thinking="It was folded.")
         if self.asked > self.rounds or self.asked >= self.goal:
             return Reply("Finished.", thinking="That was the last note.")
         self.asked += 1
         path = self.folder / f"note{self.asked}.txt"
-        write(path, self.prose.output(f"NOTE-{self.asked}-TEXT", self.client.output_chars))
+        details = [" ".join(detail) for detail in DETAILS[self.asked - 1 : self.asked]]
+        text = self.prose.output(f"NOTE-{self.asked}-TEXT", self.client.output_chars)
+        write(path, "\n".join([text, *details]))
         return Reply(self.prose.remark(), [self.client.read(call, path)], thinking=self.prose.remark())
 
     def _summary(self, call, sent):

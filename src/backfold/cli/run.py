@@ -20,8 +20,9 @@ from backfold.core.catalogue import phrase
     "--upstream", metavar="URL", help="Default: wherever the program would have sent its requests."
 )
 @proxying.option("--log-file", metavar="FILE", help="Append events here; the terminal is the program's.")
+@proxying.option("--no-mcp", is_flag=True, help="Do not give the program the recall tool.")
 @proxying.options
-def run(command: tuple[str, ...], **flags: Any) -> None:
+def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
     """Run a program behind a private proxy, and return its exit code.
 
     \b
@@ -30,7 +31,7 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
     """
     import secrets
 
-    from backfold.cli.wiring import wire
+    from backfold.cli.wiring import recall, wire
     from backfold.relay import server
     from backfold.relay.pipeline import Relay
     from backfold.relay.proxy import Proxy
@@ -46,8 +47,10 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
     token = secrets.token_hex(12)
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
-        wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"))
         relay = Relay(settings)
+        link = None if no_mcp or settings.shadow else relay.link
+        mcp = recall.server_command(settings.store, link.database) if settings.store and link else []
+        wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"), mcp)
         proxy = Proxy(relay, wiring.upstreams, token)
     server.tune_process()
     with server.in_background(proxy, listener):

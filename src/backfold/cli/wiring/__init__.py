@@ -15,8 +15,14 @@ _CLIENTS = MappingProxyType(
 )
 
 
-def wire(command: Sequence[str], environment: Mapping[str, str], proxy: str, upstream: str | None) -> Wiring:
-    wiring = Wiring(proxy, list(command), dict(environment), upstream)
+def wire(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    proxy: str,
+    upstream: str | None,
+    server: Sequence[str] = (),
+) -> Wiring:
+    wiring = Wiring(proxy, list(command), dict(environment), upstream, list(server))
     _CLIENTS.get(PurePath(command[0]).stem.lower(), _any_program)(wiring)
     _skip_forward_proxy(wiring.environment)
     return wiring

@@ -16,6 +16,8 @@ from urllib.parse import urlsplit
 
 from backfold.formats.plain import Json, get
 
+SERVER = "backfold"  # the MCP server's name. One of the user's that has it is left in its place
+
 
 class Option(NamedTuple):
     value: str
@@ -29,6 +31,7 @@ class Wiring:
     command: list[str]
     environment: dict[str, str] = field(repr=False)
     upstream: str | None  # replaces whichever the program would have used
+    server: list[str] = field(default_factory=list)  # the MCP server's command, if one is wanted
     upstreams: dict[str, str] = field(default_factory=dict)
 
     def through_proxy(self, url: str, version: str = "") -> str:
@@ -118,10 +121,10 @@ def merged(*layers: Json) -> Json:
     return result
 
 
-def private_file(settings: Json) -> str:
+def private_file(content: bytes, name: str) -> str:
     """A file that only this user can read, until we exit. Anyone can read a command line."""
     folder = tempfile.mkdtemp(prefix="backfold-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = Path(folder, "settings.json")
-    path.write_text(json.dumps(settings), "utf-8")
+    path = Path(folder, name)
+    path.write_bytes(content)
     return str(path)

@@ -2,29 +2,94 @@
 
 from __future__ import annotations
 
+import json
+import re
+from itertools import takewhile
 from pathlib import Path
 
-from backfold.cli.wiring.base import Wiring, merged, parsed, private_file, read, table, text
+from backfold.cli.wiring.base import SERVER, Wiring, merged, parsed, private_file, read, table, text
+from backfold.core.recall import TOOL_NAME
 from backfold.formats import ANTHROPIC
 from backfold.formats.plain import Json
 
 _VARIABLE = ANTHROPIC.api.url_variable
+_SUBCOMMANDS = (
+    *("accept-program", "agents", "attach", "auth", "auto-mode", "doctor", "gateway", "import", "install"),
+    *("kill", "logs", "mcp", "plugin", "plugins", "purge", "remote-control", "respawn", "rm", "setup-token"),
+    *("stop", "ultrareview", "update", "upgrade"),
+)
+_MANAGED_FOLDERS = (
+    "/etc/claude-code",
+    "/Library/Application Support/ClaudeCode",
+    "C:/Program Files/ClaudeCode",
+)
 
 
 def wire(wiring: Wiring) -> None:
+    word = "".join(wiring.command[1:2])
+    # Behind an option, some subcommands are taken for a prompt, and this word may be a new one.
+    start = 2 if re.fullmatch(r"[a-z][a-z-]*", word) else 1
+    settings = _route(wiring)
+    if word in _SUBCOMMANDS:
+        return
+    if settings:
+        flag = next(reversed(wiring.options("--settings")), None)
+        place = slice(flag.start, flag.end) if flag else slice(start, start)
+        wiring.command[place] = ["--settings", _file(settings)]
+    if wiring.server and not (wiring.has("--strict-mcp-config") or _managed() or SERVER in _servers(wiring)):
+        server = {"command": wiring.server[0], "args": wiring.server[1:], "alwaysLoad": True}
+        # With a space for the =, each would also take the words after it, such as the prompt.
+        wiring.command[start:start] = [
+            f"--mcp-config={_file({'mcpServers': {SERVER: server}})}",
+            f"--allowedTools=mcp__{SERVER}__{TOOL_NAME}",
+        ]
+
+
+def _route(wiring: Wiring) -> Json:
+    """Sets the variable, and returns what --settings must hold where that is not enough."""
     flag = next(reversed(wiring.options("--settings")), None)
     given = (parsed(flag.value) or parsed(read(flag.value))) if flag else {}
     urls = [url for layer in (*_settings(wiring), given) if (url := text(layer, "env", _VARIABLE))]
     url = urls[-1] if urls else wiring.environment.get(_VARIABLE) or ANTHROPIC.api.url
     ours = wiring.environment[_VARIABLE] = wiring.through_proxy(url)
-    if urls and (given or not flag):  # it takes one --settings, and reports an unreadable one itself
-        place = slice(flag.start, flag.end) if flag else slice(1, 1)
-        wiring.command[place] = ["--settings", private_file(merged(given, {"env": {_VARIABLE: ours}}))]
+    # It takes one --settings, and reports an unreadable one itself.
+    return merged(given, {"env": {_VARIABLE: ours}}) if urls and (given or not flag) else {}
+
+
+def _file(settings: Json) -> str:
+    return private_file(json.dumps(settings).encode(), "settings.json")
+
+
+def _managed() -> bool:
+    """Whether an organization's rules would make it refuse to start with --mcp-config."""
+    for folder in filter(Path.is_absolute, map(Path, _MANAGED_FOLDERS)):
+        files = (folder / "managed-settings.json", *folder.glob("managed-settings.d/*.json"))
+        if read(folder / "managed-mcp.json") or any(
+            parsed(read(f)).get("disableSideloadFlags") for f in files
+        ):
+            return True
+    return False
+
+
+def _servers(wiring: Wiring) -> set[str]:
+    """The names of the user's own."""
+    state = _state(wiring)
+    layers = [state]
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        layers += [table(state, "projects", folder.as_posix()), parsed(read(folder / ".mcp.json"))]
+    for option in wiring.options("--mcp-config"):
+        more = takewhile(lambda word: not word.startswith("-"), wiring.command[option.end :])
+        layers += [parsed(value) or parsed(read(value)) for value in (option.value, *more)]
+    return {name for layer in layers for name in table(layer, "mcpServers")}
+
+
+def _state(wiring: Wiring) -> Json:
+    return parsed(read(wiring.folder("CLAUDE_CONFIG_DIR") / ".claude.json"))
 
 
 def _settings(wiring: Wiring) -> list[Json]:
     """The weakest first."""
-    state = parsed(read(wiring.folder("CLAUDE_CONFIG_DIR") / ".claude.json"))
+    state = _state(wiring)
     files = {"user": wiring.folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"}
     here = Path.cwd()
     projects = [table(state, "projects", folder.as_posix()) for folder in (here, *here.parents)]

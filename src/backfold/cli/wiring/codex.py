@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from types import MappingProxyType
 
-from backfold.cli.wiring.base import Wiring, merged, parsed, read, table, text
+from backfold.cli.wiring.base import SERVER, Wiring, merged, parsed, read, table, text
 from backfold.formats import OPENAI
 from backfold.formats.plain import Json
 
@@ -33,12 +33,32 @@ def wire(wiring: Wiring) -> None:
         default = _by_login(wiring) if provider.get("requires_openai_auth") else OPENAI.api.url
         if name != "amazon-bedrock":  # whose signatures cover the host and the body
             _override(wiring, f"model_providers.{name}.base_url", text(provider, "base_url") or default)
+    if wiring.server and wiring.upstreams:
+        _offer_server(wiring, config)
+
+
+def _offer_server(wiring: Wiring, config: Json) -> None:
+    chosen = wiring.options("-C", "--cd")
+    here = Path.cwd() / (chosen[-1].value if chosen else "")
+    projects = (
+        parsed(read(folder / ".codex/config.toml"), tomllib.loads) for folder in (here, *here.parents)
+    )
+    if any(SERVER in table(layer, "mcp_servers") for layer in (config, *projects)):
+        return
+    # It hands a server only the variables that are named. These are libpq's and Python's.
+    names = sorted(name for name in wiring.environment if name.startswith(("PG", "PYTHON")))
+    for key, value in (("command", wiring.server[0]), ("args", wiring.server[1:]), ("env_vars", names)):
+        _set(wiring, f"mcp_servers.{SERVER}.{key}", value)
 
 
 def _override(wiring: Wiring, key: str, url: str) -> None:
+    _set(wiring, key, wiring.through_proxy(url, "/v1"))
+
+
+def _set(wiring: Wiring, key: str, value: str | list[str]) -> None:
     # The last -c wins, so ours follows the user's.
     place = max((option.end for option in wiring.options("-c", "--config")), default=1)
-    wiring.command[place:place] = ["-c", f"{key}={json.dumps(wiring.through_proxy(url, '/v1'))}"]
+    wiring.command[place:place] = ["-c", f"{key}={json.dumps(value, ensure_ascii=False)}"]
 
 
 def _by_login(wiring: Wiring) -> str:

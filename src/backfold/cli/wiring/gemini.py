@@ -1,4 +1,7 @@
-"""Gemini CLI: one variable for each way of signing in, so all three are set."""
+"""Gemini CLI: one variable for each way of signing in, so all three are set.
+
+It gets no MCP server: no flag adds one, and it skips a system settings file that root does not own.
+"""
 
 from __future__ import annotations
 

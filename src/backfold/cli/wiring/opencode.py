@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from types import MappingProxyType
 
-from backfold.cli.wiring.base import Wiring, merged, parsed, table, text
+from backfold.cli.wiring.base import SERVER, Wiring, merged, parsed, table, text
 from backfold.formats import ANTHROPIC, GEMINI, OPENAI
 from backfold.formats.plain import Json
 
@@ -45,7 +45,9 @@ def wire(wiring: Wiring) -> None:
     for name, models in _models(wiring.ask("models", "--verbose", *pure).stdout).items():
         if not _LEFT_ALONE.search(name):
             providers[name] = _provider(wiring, text(config, "provider", name, "options", "baseURL"), models)
-    ours = {"provider": {name: provider for name, provider in providers.items() if provider}}
+    ours: Json = {"provider": {name: provider for name, provider in providers.items() if provider}}
+    if wiring.server and wiring.upstreams and SERVER not in table(config, "mcp"):
+        ours["mcp"] = {SERVER: {"type": "local", "command": wiring.server}}
     wiring.environment[_VARIABLE] = json.dumps(merged(parsed(inline), ours))
 
 

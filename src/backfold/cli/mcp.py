@@ -1,0 +1,40 @@
+"""`backfold mcp`"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from backfold.cli import shared
+from backfold.errors import SettingError
+
+
+@click.command()
+@shared.store_option
+@click.option(
+    "--store-file", metavar="FILE", help="Read the store's URL from here, to keep its password private."
+)
+def mcp(store: str | None, store_file: str | None) -> None:
+    """Offer the recall tool to an MCP client, on standard input and output.
+
+    An agent behind the proxy reads the originals of its own conversation with it.
+
+    \b
+        claude mcp add --scope user backfold -- backfold mcp
+    """
+    from backfold.stores.database import database_at, default_url
+
+    try:
+        from backfold.cli.mcp_server import serve
+    except ImportError:
+        raise click.ClickException("MCP needs an extra: pip install 'backfold[mcp]'") from None
+    with shared.blaming(store_file):
+        url = (
+            os.fsdecode(Path(store_file).read_bytes()).strip("\r\n") if store_file else store or default_url()
+        )
+        database = database_at(url)
+        if not database.lasting:
+            raise SettingError("a store in memory cannot be read by another process")
+    serve(database)
