@@ -10,13 +10,14 @@ from subprocess import CompletedProcess
 
 import pytest
 
-from backfold.cli.wiring import codex, wire
+from backfold.cli.wiring import claude, codex, wire
 from backfold.cli.wiring.base import Wiring
 
 ASK = Wiring.ask
 PROXY = "http://127.0.0.1:1/token"
 GATEWAY = "https://gateway.example"
 OTHER = "https://other.example"
+SERVER = ['C:\\my "tools" 🐍\\python', "-m", "backfold", "mcp"]
 BROKEN = [
     b"",
     b"{",
@@ -34,13 +35,15 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setattr(codex, "_SYSTEM_FILE", tmp_path / "absent")
+    monkeypatch.setattr(claude, "_MANAGED_FOLDERS", (str(tmp_path / "managed"),))
     return tmp_path / "home"
 
 
 @pytest.fixture
 def wired(home):
-    def wired(*command, upstream=None, **variables):
-        return wire(command, {"HOME": str(home), "USERPROFILE": str(home), **variables}, PROXY, upstream)
+    def wired(*command, upstream=None, server=(), **variables):
+        variables |= {"HOME": str(home), "USERPROFILE": str(home)}
+        return wire(command, variables, PROXY, upstream, server)
 
     return wired
 
@@ -100,7 +103,7 @@ def test_broken_settings_leave_the_default(wired, home, client, content):
     ):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_bytes(content)
-    assert wired(client).upstreams == expected
+    assert wired(client, server=SERVER).upstreams == expected
 
 
 def test_a_program_is_asked_and_may_be_missing():
@@ -124,9 +127,9 @@ def test_claude_needs_only_its_variable(wired):
 
 def test_claude_settings_beat_the_variable_and_are_overridden(wired, home):
     write(home / ".claude/settings.json", claude_settings(GATEWAY))
-    wiring = wired("claude", "hi", ANTHROPIC_BASE_URL=OTHER)
+    wiring = wired("claude", "Hi.", ANTHROPIC_BASE_URL=OTHER)
     _, flag, file, prompt = wiring.command
-    assert (flag, prompt) == ("--settings", "hi")
+    assert (flag, prompt) == ("--settings", "Hi.")
     assert behind(wiring, json.loads(Path(file).read_text())["env"]["ANTHROPIC_BASE_URL"]) == GATEWAY
     assert GATEWAY not in wired("claude", "--setting-sources", "project").upstreams.values()
 
@@ -149,6 +152,40 @@ def test_claude_follows_a_project_only_once_it_is_trusted(wired, home):
     assert by_variable(wired("claude", "-p"), "ANTHROPIC_BASE_URL") == GATEWAY
     write(home / ".claude.json", {"projects": {Path.cwd().as_posix(): {"hasTrustDialogAccepted": True}}})
     assert by_variable(wired("claude"), "ANTHROPIC_BASE_URL") == GATEWAY
+
+
+@pytest.mark.parametrize(
+    ("words", "place"), [("", 1), ("Fix.", 1), ("-p hi --mcp-config a b", 1), ("new-subcommand x", 2)]
+)
+def test_claude_gets_the_server_in_options_that_take_no_further_word(wired, words, place):
+    command = wired("claude", *words.split(), server=SERVER).command
+    config, allowed = command[place : place + 2]
+    assert command[:place] + command[place + 2 :] == ["claude", *words.split()]
+    (server,) = json.loads(Path(config.removeprefix("--mcp-config=")).read_text())["mcpServers"].values()
+    assert [server["command"], *server["args"]] == SERVER
+    assert allowed == "--allowedTools=mcp__backfold__recall"
+
+
+@pytest.mark.parametrize("words", ["mcp list", "logs x"])
+def test_claude_subcommands_are_left_as_typed(wired, home, words):
+    write(home / ".claude/settings.json", claude_settings(GATEWAY))
+    assert wired("claude", *words.split(), server=SERVER).command == ["claude", *words.split()]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("home/.claude.json", {"mcpServers": {"backfold": {}}}, ""),
+        (".mcp.json", {"mcpServers": {"backfold": {}}}, ""),
+        ("work/b.json", {"mcpServers": {"backfold": {}}}, "--mcp-config a.json b.json"),
+        ("work/a.json", {}, "--mcp-config a.json --strict-mcp-config"),
+        ("managed/managed-mcp.json", {}, ""),
+        ("managed/managed-settings.d/a.json", {"disableSideloadFlags": True}, ""),
+    ],
+)
+def test_claude_gets_no_server_against_its_own_settings(wired, tmp_path, file, content, words):
+    write(tmp_path / file, content)
+    assert wired("claude", *words.split(), server=SERVER).command == ["claude", *words.split()]
 
 
 def codex_override(wiring):
@@ -181,6 +218,28 @@ def test_codex_gets_its_override_beside_the_users_last(wired, words, place):
     command = wired("codex", *words.split()).command
     assert command[place : place + 2] == ["-c", f'openai_base_url="{PROXY}/0"']
     assert command[:place] + command[place + 2 :] == ["codex", *words.split()]
+
+
+def test_codex_gets_the_server_with_the_names_of_its_variables(wired):
+    *_, flag, setting, subcommand = wired(
+        "codex", "exec", server=SERVER, PGPASSWORD="secret", KEY="k"
+    ).command
+    server = tomllib.loads(setting)["mcp_servers"]["backfold"]
+    assert (flag, subcommand, [server["command"], *server["args"]]) == ("-c", "exec", SERVER)
+    assert (server["env_vars"], "secret" in setting) == (["PGPASSWORD"], False)
+
+
+@pytest.mark.parametrize(
+    ("folder", "content"),
+    [
+        ("home", "[mcp_servers.backfold]"),
+        ("work", "[mcp_servers.backfold]"),
+        ("home", 'model_provider="amazon-bedrock"'),
+    ],
+)
+def test_codex_gets_no_server_if_it_has_its_own_or_is_not_routed(wired, tmp_path, folder, content):
+    write(tmp_path / folder / ".codex/config.toml", content)
+    assert "mcp_servers" not in str(wired("codex", server=SERVER).command)
 
 
 def test_codex_local_providers_take_a_variable(wired):
@@ -255,6 +314,18 @@ def test_opencode_routes_the_providers_that_it_lists(wired, answers):
     assert behind(wiring, providers["mixed"]["models"]["b"]["provider"]["api"]) == f"{OTHER}/b"
     assert providers["mine"]["name"] == "Mine"
     assert "secret" not in content
+
+
+def test_opencode_gets_the_server_beside_its_own(wired, answers):
+    def servers(name):
+        answers["debug"] = own = json.dumps({"mcp": {name: {"command": ["own"]}}})
+        wiring = wired("opencode", server=SERVER, OPENCODE_CONFIG_CONTENT=own)
+        found = json.loads(wiring.environment["OPENCODE_CONFIG_CONTENT"])["mcp"]
+        return {name: server["command"] for name, server in found.items()}
+
+    answers["models"] = listing(("mine", "m", {"url": OTHER}))
+    assert servers("mine") == {"mine": ["own"], "backfold": SERVER}
+    assert servers("backfold") == {"backfold": ["own"]}
 
 
 @pytest.mark.parametrize("variables", [{}, {"OPENCODE_CONFIG_CONTENT": "{ // a comment\n}"}])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
+from typing import Any
 
 from mcp import MCPError, types
 from mcp.server import Server
@@ -27,11 +28,13 @@ _REFERENCE_DESCRIPTION = (
 _UNKNOWN = f"No conversation has that reference. Copy it exactly from the {MEMORY_TAG} block."
 
 
+def server_of(database: Database) -> Server[Any]:
+    return Server("backfold", version=__version__, on_list_tools=_list, on_call_tool=partial(_call, database))
+
+
 def serve(database: Database) -> None:
     """Until standard input ends."""
-    server = Server(
-        "backfold", version=__version__, on_list_tools=_list, on_call_tool=partial(_call, database)
-    )
+    server = server_of(database)
 
     async def run() -> None:
         async with stdio_server() as (incoming, outgoing):

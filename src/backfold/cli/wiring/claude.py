@@ -64,9 +64,8 @@ def _managed() -> bool:
     """Whether an organization's rules would make it refuse to start with --mcp-config."""
     for folder in filter(Path.is_absolute, map(Path, _MANAGED_FOLDERS)):
         files = (folder / "managed-settings.json", *folder.glob("managed-settings.d/*.json"))
-        if read(folder / "managed-mcp.json") or any(
-            parsed(read(f)).get("disableSideloadFlags") for f in files
-        ):
+        forbidden = any(parsed(read(file)).get("disableSideloadFlags") for file in files)
+        if forbidden or read(folder / "managed-mcp.json"):
             return True
     return False
 

@@ -45,20 +45,29 @@ def _offer_server(wiring: Wiring, config: Json) -> None:
     )
     if any(SERVER in table(layer, "mcp_servers") for layer in (config, *projects)):
         return
-    # It hands a server only the variables that are named. These are libpq's and Python's.
-    names = sorted(name for name in wiring.environment if name.startswith(("PG", "PYTHON")))
-    for key, value in (("command", wiring.server[0]), ("args", wiring.server[1:]), ("env_vars", names)):
-        _set(wiring, f"mcp_servers.{SERVER}.{key}", value)
+    server = {
+        "command": wiring.server[0],
+        "args": wiring.server[1:],
+        # It hands a server only the variables that are named. These are libpq's and Python's.
+        "env_vars": sorted(name for name in wiring.environment if name.startswith(("PG", "PYTHON"))),
+        # Otherwise it does not wait, and a resumed conversation starts without the tool.
+        "required": True,
+        "startup_timeout_sec": 60,
+        # Otherwise the model must search for the tool, and its results are those of a script.
+        "omit_tools_from": ["deferred", "code_mode"],
+    }
+    fields = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in server.items())
+    _set(wiring, f"mcp_servers.{SERVER}={{{fields}}}")
 
 
 def _override(wiring: Wiring, key: str, url: str) -> None:
-    _set(wiring, key, wiring.through_proxy(url, "/v1"))
+    _set(wiring, f"{key}={json.dumps(wiring.through_proxy(url, '/v1'))}")
 
 
-def _set(wiring: Wiring, key: str, value: str | list[str]) -> None:
+def _set(wiring: Wiring, setting: str) -> None:
     # The last -c wins, so ours follows the user's.
     place = max((option.end for option in wiring.options("-c", "--config")), default=1)
-    wiring.command[place:place] = ["-c", f"{key}={json.dumps(value, ensure_ascii=False)}"]
+    wiring.command[place:place] = ["-c", setting]
 
 
 def _by_login(wiring: Wiring) -> str:
