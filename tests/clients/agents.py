@@ -3,6 +3,9 @@
 import json
 
 from isolation import BACKFOLD
+from support.provider import Raw, Reply
+from support.replies import render
+from support.streams import stream
 
 # An MCP server of the user's own, which `backfold run` must not hide.
 OWN_SERVER = ("mine", [*BACKFOLD, "mcp", "--store", "sqlite:///unused.db"])
@@ -24,9 +27,9 @@ class Client:
         """Point it at `url` the way a user would, and return its variables."""
         raise NotImplementedError
 
-    def add_server(self, name, command):
-        """The arguments that add an MCP server to its settings."""
-        return ["mcp", "add", name, "--", *command]
+    def add_server(self, name, command, trial):
+        """Add an MCP server to its settings."""
+        trial.ask("mcp", "add", name, "--", *command)
 
     def offers(self, call, server):
         """Whether the model can call that server's tool without loading it first."""
@@ -38,7 +41,7 @@ class Client:
         return self.tool.format(server) in str(call.body)
 
     def recall(self, call, arguments):
-        return self.tool.format("backfold"), arguments
+        return Reply("Looking it up.", [(self.tool.format("backfold"), arguments)], thinking="It was folded.")
 
     def is_turn(self, call):
         """Whether this is the agent's own loop, and not a request for a title or the like."""
@@ -69,6 +72,7 @@ class Claude(Client):
 
 class Codex(Client):
     name = "codex"
+    tool = "mcp__{}"  # a namespace, which holds `recall`
     SETTINGS = """\
 sandbox_mode = "read-only"
 check_for_update_on_startup = false
@@ -81,6 +85,21 @@ features = { plugins = false, apps = false, daemon_auto_start = false, daemon_up
     def configure(self, home, url):
         write(home / ".codex/config.toml", f'openai_base_url = "{url}/v1"\n{self.SETTINGS}')
         return {"CODEX_API_KEY": "fake"}
+
+    def add_server(self, name, command, trial):
+        super().add_server(name, command, trial)
+        with (trial.home / ".codex/config.toml").open("a") as settings:
+            settings.write("required = true\n")  # or a task this short may be over before it has started
+
+    def offers(self, call, server):
+        listed = [item for item in call.body["input"] if item.get("type") == "additional_tools"]
+        names = [tool.get("name") for holder in (call.body, *listed) for tool in holder.get("tools", ())]
+        return self.tool.format(server) in names
+
+    def recall(self, call, arguments):
+        response = render(call, Reply(calls=[("recall", arguments)]), len)
+        response["output"][-1]["namespace"] = self.tool.format("backfold")
+        return Raw(200, iter(stream(call, response)))
 
     def command(self, prompt, resume):
         return ["codex", "exec", "--skip-git-repo-check", *["resume", "--last"] * resume, prompt]
@@ -116,8 +135,8 @@ class Gemini(Client):
         model = "gemini-3.1-pro-preview"
         return ["gemini", "--skip-trust", "-m", model, "-p", prompt, *["--resume", "latest"] * resume]
 
-    def add_server(self, name, command):
-        return ["mcp", "add", "--scope", "user", "--trust", name, command[0], "--", *command[1:]]
+    def add_server(self, name, command, trial):
+        trial.ask("mcp", "add", "--scope", "user", "--trust", name, command[0], "--", *command[1:])
 
     def is_own_fault(self, call):
         # Its loop check sends a slice of the history that breaks the order of turns.

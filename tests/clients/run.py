@@ -115,9 +115,9 @@ def through_run(trial):
     prefix = [*isolation.BACKFOLD, "run", "--window", str(client.window // 2), "--"]
     with trial.provider as provider:
         trial.set_up(provider.url)
-        trial.ask(*client.add_server(*OWN_SERVER))
+        client.add_server(*OWN_SERVER, trial)
         if not client.wired:
-            trial.ask(*client.add_server("backfold", [*isolation.BACKFOLD, "mcp"]))
+            client.add_server("backfold", [*isolation.BACKFOLD, "mcp"], trial)
         task.wanted = DETAILS[0][0]
         trial.work_on("Read the notes in order.", SHORT_ROUNDS, prefix=prefix)
         check_recall(trial, DETAILS[0][1])
@@ -131,7 +131,8 @@ def through_run(trial):
     trial.expect(not task.repeats, "a new `backfold run` summarized old rounds again")
     lines = (trial.folder / "client.log").read_text().splitlines()
     counts = [line.split()[2].rstrip(",") for line in lines if line.startswith("backfold: requests:")]
-    relayed, received = sum(map(int, counts)), sum(bool(call.format) for call in provider.calls)
+    relayed = sum(map(int, counts))
+    received = sum(bool(call.format) for call in provider.calls) - len(task.summaries)
     trial.expect(relayed == received, f"`backfold run` relayed {relayed} of {received} requests")
     trial.expect(not provider.rejected, "a request was rejected under `backfold run`")
     return "failed" if trial.problems else "ok"
@@ -144,6 +145,8 @@ def check_recall(trial, detail):
     before, after = task.recalls[-1], task.turns[-1]
     trial.expect(detail not in str(before.body), f"{detail!r} was not folded")
     trial.expect(client.offers(before, "backfold"), "the model was not shown the recall tool after a fold")
+    if client.name == "claude":
+        trial.expect("defer_loading" in str(before.body["tools"]), "it did not load tools on demand")
     trial.expect(client.knows(before, OWN_SERVER[0]), "the user's own MCP server was hidden")
     trial.expect(detail in str(after.body), f"recall did not return {detail!r}")
 

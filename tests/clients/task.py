@@ -35,7 +35,7 @@ class Task:
         if self.rounds >= self.goal and self.wanted and reference:
             arguments, self.wanted = {"conversation": reference[1], "query": self.wanted}, None
             self.recalls.append(call)
-            return Reply("Looking it up.", [self.client.recall(call, arguments)], thinking="It was folded.")
+            return self.client.recall(call, arguments)
         if self.asked > self.rounds or self.asked >= self.goal:
             return Reply("Finished.", thinking="That was the last note.")
         self.asked += 1
