@@ -1,6 +1,14 @@
-"""How each real client is set up, started and made to read a file."""
+"""How each real client is set up, started, and made to read a file or to recall."""
 
 import json
+
+from isolation import BACKFOLD
+from support.provider import Raw, Reply
+from support.replies import render
+from support.streams import stream
+
+# An MCP server of the user's own, which `backfold run` must not hide.
+OWN_SERVER = ("mine", [*BACKFOLD, "mcp", "--store", "sqlite:///unused.db"])
 
 
 def write(path, content):
@@ -12,10 +20,28 @@ class Client:
     window = 64_000
     output_chars = 6_000
     resume_summaries = 0  # how many new summaries a resume may cost
+    tool = "mcp__{}__recall"  # what it calls the tool of a server
+    wired = True  # whether `backfold run` gives it the tool
 
     def configure(self, home, url):
         """Point it at `url` the way a user would, and return its variables."""
         raise NotImplementedError
+
+    def add_server(self, name, command, trial):
+        """Add an MCP server to its settings."""
+        trial.ask("mcp", "add", name, "--", *command)
+
+    def offers(self, call, server):
+        """Whether the model can call that server's tool without loading it first."""
+        tools = [tool for tool in call.body.get("tools", ()) if not tool.get("defer_loading")]
+        return json.dumps(self.tool.format(server)) in json.dumps(tools)
+
+    def knows(self, call, server):
+        """Whether the model is told of it, if only as a tool to load."""
+        return self.tool.format(server) in str(call.body)
+
+    def recall(self, call, arguments):
+        return Reply("Looking it up.", [(self.tool.format("backfold"), arguments)], thinking="It was folded.")
 
     def is_turn(self, call):
         """Whether this is the agent's own loop, and not a request for a title or the like."""
@@ -33,7 +59,8 @@ class Claude(Client):
     def configure(self, home, url):
         write(home / ".claude/settings.json", {"env": {"ANTHROPIC_BASE_URL": url}})
         off = ("DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC")
-        return {"ANTHROPIC_API_KEY": "fake", **dict.fromkeys(off, "1")}
+        # Behind another base URL it loads MCP tools on demand only when told to.
+        return {"ANTHROPIC_API_KEY": "fake", "ENABLE_TOOL_SEARCH": "true", **dict.fromkeys(off, "1")}
 
     def command(self, prompt, resume):
         model = "claude-opus-5-5"  # its thinking is bound to the prefix
@@ -45,6 +72,7 @@ class Claude(Client):
 
 class Codex(Client):
     name = "codex"
+    tool = "mcp__{}"  # a namespace, which holds `recall`
     SETTINGS = """\
 sandbox_mode = "read-only"
 check_for_update_on_startup = false
@@ -57,6 +85,21 @@ features = { plugins = false, apps = false, daemon_auto_start = false, daemon_up
     def configure(self, home, url):
         write(home / ".codex/config.toml", f'openai_base_url = "{url}/v1"\n{self.SETTINGS}')
         return {"CODEX_API_KEY": "fake"}
+
+    def add_server(self, name, command, trial):
+        super().add_server(name, command, trial)
+        with (trial.home / ".codex/config.toml").open("a") as settings:
+            settings.write("required = true\n")  # or a task this short may be over before it has started
+
+    def offers(self, call, server):
+        listed = [item for item in call.body["input"] if item.get("type") == "additional_tools"]
+        names = [tool.get("name") for holder in (call.body, *listed) for tool in holder.get("tools", ())]
+        return self.tool.format(server) in names
+
+    def recall(self, call, arguments):
+        response = render(call, Reply(calls=[("recall", arguments)]), len)
+        response["output"][-1]["namespace"] = self.tool.format("backfold")
+        return Raw(200, iter(stream(call, response)))
 
     def command(self, prompt, resume):
         return ["codex", "exec", "--skip-git-repo-check", *["resume", "--last"] * resume, prompt]
@@ -73,6 +116,8 @@ features = { plugins = false, apps = false, daemon_auto_start = false, daemon_up
 
 class Gemini(Client):
     name = "gemini"
+    tool = "mcp_{}_recall"
+    wired = False
     output_chars = 8_000  # it collapses old results from 256 KiB of history
     resume_summaries = 1  # once it has, a resume loses the first prompt
 
@@ -90,6 +135,9 @@ class Gemini(Client):
         model = "gemini-3.1-pro-preview"
         return ["gemini", "--skip-trust", "-m", model, "-p", prompt, *["--resume", "latest"] * resume]
 
+    def add_server(self, name, command, trial):
+        trial.ask("mcp", "add", "--scope", "user", "--trust", name, command[0], "--", *command[1:])
+
     def is_own_fault(self, call):
         # Its loop check sends a slice of the history that breaks the order of turns.
         sent = str(call.body)
@@ -101,6 +149,7 @@ class Gemini(Client):
 
 class Opencode(Client):
     name = "opencode"
+    tool = "{}_recall"
 
     def configure(self, home, url):
         provider = {
