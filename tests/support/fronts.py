@@ -63,7 +63,7 @@ def post(client, agent, key=KEY, request=None, stream=False):
 
 def settle(relay):
     """Wait for every background summary."""
-    assert all(branch.wait(20) for branch in list(relay.branches._held))
+    assert all(branch.wait(20) for branch in relay.branches.all())
 
 
 def sdk_call(format, url, client, *, is_async):

@@ -10,6 +10,7 @@ from backfold import __version__
 from backfold.cli.chat import chat
 from backfold.cli.compress import compress
 from backfold.cli.inspect import inspect
+from backfold.cli.mcp import mcp
 from backfold.cli.replay import replay
 from backfold.cli.review import review
 from backfold.cli.run import run
@@ -24,5 +25,5 @@ def main() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # each command prints its own events
 
 
-for command in (chat, compress, inspect, replay, review, run, serve, sessions):
+for command in (chat, compress, inspect, mcp, replay, review, run, serve, sessions):
     main.add_command(command)

@@ -46,6 +46,7 @@ def options(command: Command) -> Command:
             "Default: a file in your data folder.",
         ),
         option("--shadow", is_flag=True, help="Change nothing, and report what would have been done."),
+        option("--never-wait", is_flag=True, help="Start summaries earlier, and clear rather than wait."),
         option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's own server."),
         option(
             "--summarizer",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import sys
 from collections import Counter
 from typing import Any
 
@@ -44,14 +45,18 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
         )
     warnings = _Warnings()
     logging.getLogger("backfold").addHandler(warnings)
-    token = secrets.token_hex(12)
+    # Two, since some programs take the first on their command line, where other users can read it.
+    token, operator_token = secrets.token_hex(12), secrets.token_hex(12)
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
         relay = Relay(settings)
         link = None if no_mcp or settings.shadow else relay.link
         mcp = recall.server_command(settings.store, link.database) if settings.store and link else []
         wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"), mcp)
-        proxy = Proxy(relay, wiring.upstreams, token)
+        proxy = Proxy(relay, wiring.upstreams, token, operator_token)
+    if sys.stderr.isatty():
+        page = f"{server.url_of(listener)}/{operator_token}/_backfold/"
+        click.echo(f"backfold: {phrase('run.page', values['lang'])} {page}", err=True)
     server.tune_process()
     with server.in_background(proxy, listener):
         code = _run_child(wiring.command, wiring.environment)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +19,7 @@ _PORT = 8787
 @proxying.option("--host", metavar="HOST", help="Default: 127.0.0.1. Any but loopback needs --token.")
 @proxying.option("--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {_PORT}; 0 is any.")
 @proxying.option("--token", metavar="TEXT", help="Clients send it as x-backfold-token, or first in the path.")
+@proxying.option("--operator-token", metavar="TEXT", help="Opens /_backfold/, which --token then does not.")
 @proxying.option(
     "--tenant-header", metavar="NAME", help="Tell tenants apart by this header, not by their keys."
 )
@@ -34,8 +34,9 @@ def serve(**flags: Any) -> None:
         ANTHROPIC_BASE_URL=http://127.0.0.1:8787 your-agent
     """
     from backfold.relay import server
+    from backfold.relay.access import is_loopback
     from backfold.relay.pipeline import Relay
-    from backfold.relay.proxy import Proxy, is_loopback
+    from backfold.relay.proxy import Proxy
 
     values, settings = proxying.configure(flags)
     if not values.get("upstream"):
@@ -47,16 +48,16 @@ def serve(**flags: Any) -> None:
             raise SettingError(
                 f"others can reach {host!r}, so it needs a token: set BACKFOLD_TOKEN or --token"
             )
-        if token and not re.fullmatch(r"[\w.~-]+", token, re.ASCII):
-            raise SettingError("a token can hold letters, digits and . _ ~ -")
-        proxy = Proxy(Relay(settings), {"": values["upstream"]}, token)
+        proxy = Proxy(Relay(settings), {"": values["upstream"]}, token, values.get("operator_token"))
         listener = server.listen(host, values.get("port", _PORT))
-    kept_in = proxy.relay.link and proxy.relay.link.database.name
+    url, kept_in = server.url_of(listener), proxy.relay.link and proxy.relay.link.database.name
+    page = f"{url}{'/TOKEN' * bool(token or values.get('operator_token'))}/_backfold/"
     logging.getLogger("backfold").info(
-        "Listening on %s for %s. Conversations are kept in %s",
-        server.url_of(listener),
+        "Listening on %s for %s. Conversations are kept in %s and shown at %s",
+        url,
         values["upstream"],
         kept_in,
+        page,
     )
     server.tune_process()
     with suppress(KeyboardInterrupt):

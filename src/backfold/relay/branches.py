@@ -38,6 +38,7 @@ _TWIGS = 16  # of one conversation
 _FEW = 4  # messages
 _MOST_BYTES = 256 << 20  # of all branches' last requests
 _LEAST_BYTES = 16 << 10  # what a branch costs, however small its request
+_MOST_STORED = 1_000  # branches, where a store can bring one back
 
 
 class Branch(Session):
@@ -132,7 +133,8 @@ class _Held:
 
 
 class Branches:
-    def __init__(self, forget_after: float) -> None:
+    def __init__(self, forget_after: float, *, stored: bool) -> None:
+        self._least_bytes = _MOST_BYTES // _MOST_STORED if stored else _LEAST_BYTES
         self._forget_after = forget_after
         self._lock = threading.Lock()
         self._by_root: dict[Hashable, list[Branch]] = {}
@@ -166,7 +168,7 @@ class Branches:
                 branch = _copy(parent, common, new) if parent else new(None)
                 branch.opening = branch.opening or len(messages)
                 self._add(root, branch)
-            size = max(size, _LEAST_BYTES)
+            size = max(size, self._least_bytes)
             self._size += size - self._held.pop(branch, _Held(root, 0, now)).size
             self._held[branch] = _Held(root, size, now)
             return branch

@@ -47,8 +47,8 @@ _HOLD_BYTES = 1 << 20
 class Relay:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.branches = Branches(settings.forget_after)
         self.link = Link(settings.store, shared=True) if settings.store else None
+        self.branches = Branches(settings.forget_after, stored=self.link is not None)
         self.windows = Windows(self.link)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any

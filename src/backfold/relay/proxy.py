@@ -15,8 +15,7 @@ import httpx2
 from backfold import formats
 from backfold.errors import SettingError
 from backfold.formats import routes
-from backfold.relay.access import TOKEN_HEADER, Access
-from backfold.relay.access import is_loopback as is_loopback
+from backfold.relay.access import TOKEN_HEADER, Access, is_loopback
 from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay, answer
 from backfold.relay.wire import AsyncWire
@@ -61,8 +60,8 @@ class Proxy:
         token: str | None = None,
         operator_token: str | None = None,
     ) -> None:
-        if operator_token and not re.fullmatch(r"[\w.~-]+", operator_token, re.ASCII):
-            raise SettingError("an operator token can hold letters, digits and . _ ~ -")
+        if not re.fullmatch(r"[\w.~-]*", f"{token or ''}{operator_token or ''}", re.ASCII):
+            raise SettingError("a token can hold letters, digits and . _ ~ -")
         self.relay = relay
         access = Access(token, operator_token, behind_gateway=bool(relay.settings.tenant_header))
         self._monitor = Monitor(relay, access)

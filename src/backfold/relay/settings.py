@@ -26,6 +26,7 @@ _FOR_COMMANDS = (
     ("host", str),
     ("port", int),
     ("token", str),
+    ("operator_token", str),
     ("shadow", bool),
     ("lang", str),
     ("log_format", str),
@@ -91,9 +92,10 @@ def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings
     values = _overlaid(file, flags)
     policy = dict.fromkeys((setting.name for setting in fields(Policy)), object)
     _check(values.get("policy", {}), policy, "policy.")
+    forced = _chosen(flags, "never_wait")
     default = ModelSettings(
         **{name: values.get(name) for name, _ in _FOR_MODELS},
-        policy=Policy(**_policy(values.get("policy", {}))),
+        policy=Policy(**_policy(values.get("policy", {})) | forced),
     )
     models = []
     for pattern, table in values.get("models", {}).items():
@@ -103,7 +105,9 @@ def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings
         _check(table, dict(_FOR_MODELS) | policy, f"{place}.")
         own = _overlaid(_overlaid(file, table), flags)
         try:
-            changed = replace(default.policy, **_policy({k: v for k, v in table.items() if k in policy}))
+            changed = replace(
+                default.policy, **_policy({k: v for k, v in table.items() if k in policy}) | forced
+            )
             models.append(
                 (pattern, ModelSettings(**{name: own.get(name) for name, _ in _FOR_MODELS}, policy=changed))
             )
