@@ -12,7 +12,7 @@ from backfold import Policy
 from backfold.relay.settings import read_toml, settings_from
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def block(page, language):

@@ -15,7 +15,7 @@ from support.fronts import KEY, post
 from support.provider import Provider
 from support.views import grown
 
-from backfold.cli import main
+from backfold.cli import main, proxying
 from backfold.relay.settings import settings_from
 
 BACKFOLD = [sys.executable, "-m", "backfold"]
@@ -53,6 +53,20 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
     ]
     assert "对话已压缩" in lines[1]["message"]
     assert KEY not in client.log
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_the_file_as_windows_saves_it(tmp_path, encoding):
+    file = tmp_path / "settings.toml"
+    file.write_bytes('\r\nwindow = 8000\r\n\r\n[policy]\r\ninstructions = "保留"\r\n'.encode(encoding))
+    found = proxying.configure({"config": str(file)})[1].default
+    assert (found.window, found.policy.instructions) == (8_000, "保留")
+
+
+def test_never_wait_as_a_flag_beats_the_file():
+    file = {"policy": {"never_wait": False}, "models": {"m": {"never_wait": False}}}
+    settings = settings_from(file, {"never_wait": True})
+    assert settings.of("m").policy.never_wait and settings.of("another").policy.never_wait
 
 
 def test_one_line_for_each_event_in_shadow():
