@@ -1,16 +1,20 @@
-"""What a turn costs in time, as a conversation grows.
+"""What a turn costs in time, beside LangChain's SummarizationMiddleware where that is installed.
 
 python benchmarks/turns.py
 """
 
-import statistics
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
+from statistics import median
 
-from proxy import add_round, opening
+from common import NO_LIMIT, print_table
+from synthetic import Talk
 
-from backfold import Session
+from backfold import Policy, Session
+
+TURNS = 100
 
 
 def milliseconds(function, *arguments):
@@ -19,40 +23,91 @@ def milliseconds(function, *arguments):
     return (time.perf_counter() - began) * 1000, result
 
 
+def langchain():
+    """Its check before a model call, with nothing to summarize. Converting messages is not timed."""
+    from langchain.agents.middleware import SummarizationMiddleware
+    from langchain_core.messages import convert_to_messages
+    from peer_langchain import Summarizer
+
+    model = Summarizer(write=str, profile={"max_input_tokens": NO_LIMIT})
+    middleware, state = SummarizationMiddleware(model, trigger=("fraction", 0.8)), []
+
+    def turn(messages):
+        state.extend(convert_to_messages(messages[len(state) :]))
+        return milliseconds(middleware.before_model, {"messages": state}, None)[0]
+
+    return turn
+
+
 def warm(messages):
-    """The median turn of a conversation that has been folded, and the turn on which a fold lands."""
-    request, session = opening(), Session(window=200_000)
-    while len(request["messages"]) < messages:
-        add_round(request)
-    session.prepare(request)
-    quiet, landing = [], []
-    for _ in range(400):
-        add_round(request)
-        took, view = milliseconds(session.prepare, request)
-        (landing if view.events and view.events[-1].kind == "compressed" else quiet).append(took)
-        session.wait()
-    return statistics.median(quiet), statistics.median(landing)
-
-
-def first(tokens):
-    request, meter = opening(), Session(window=10**9)
-    while meter.prepare(request).tokens < tokens:
-        add_round(request)
-    return statistics.median(milliseconds(Session(window=10**9).prepare, request)[0] for _ in range(5))
-
-
-def importing():
-    script = "import time; t = time.perf_counter(); import backfold; print(time.perf_counter() - t)"
-    return statistics.median(
-        float(subprocess.check_output([sys.executable, "-c", script])) * 1000 for _ in range(9)
+    """Both see the same growing conversation, turn about. backfold also runs with folds applied."""
+    talk, whole, folded = (
+        Talk().grow(messages=messages, lines=20),
+        Session(window=NO_LIMIT),
+        Session(window=64_000),
     )
+    turns = [
+        lambda _, session=session: milliseconds(session.prepare, talk.request)[0]
+        for session in (whole, folded)
+    ]
+    turns += [langchain()] if find_spec("langchain") else []
+    times = []
+    for _ in range(TURNS):
+        times.append([turn(talk.messages) for turn in turns])
+        talk.add(lines=20)
+        folded.wait()
+    ours, ours_folded, *peer = map(median, zip(*times, strict=True))
+    talk.messages[4]["tool_calls"][0]["function"]["arguments"] = '{"path": "edited in place"}'
+    assert "edited in place" in str(folded.prepare(talk.request).request) or folded.recall("edited in place")
+    for label, took in (("", ours), (", with a fold applied", ours_folded)):
+        beside = f"{peer[0]:.1f} ms: {peer[0] / took:.1f} times as long" if peer else "not installed"
+        yield f"a turn at {messages:,} messages{label}", f"{took:.2f} ms", beside
+
+
+def first():
+    request = Talk().grow(tokens=1_000_000).request
+    return median(milliseconds(Session(window=NO_LIMIT).prepare, request)[0] for _ in range(7))
+
+
+def clearing():
+    """The turn after an idle pause, which here is any pause."""
+    request, session = Talk().grow(tokens=1_000_000).request, Session(window=NO_LIMIT, policy=Policy(idle=0))
+    session.prepare(request)
+    took, view = milliseconds(session.prepare, request)
+    assert view.events[-1].kind == "cleared"
+    return took
+
+
+def landing():
+    """Four rounds come in while each summary is written."""
+    talk, session, times = Talk(), Session(window=200_000), []
+    while len(times) < 9:
+        if session.prepare(talk.add().request).events:
+            session.wait()
+            took, view = milliseconds(session.prepare, talk.add().add().add().add().request)
+            assert view.events[-1].kind == "compressed"
+            times.append(took)
+    return median(times)
+
+
+def importing(statement):
+    script = f"import time; began = time.perf_counter(); {statement}; print(time.perf_counter() - began)"
+    return median(float(subprocess.check_output([sys.executable, "-c", script])) * 1000 for _ in range(9))
+
+
+def helping():
+    command = [sys.executable, "-m", "backfold", "--help"]
+    return median(milliseconds(subprocess.check_output, command)[0] for _ in range(9))
 
 
 if __name__ == "__main__":
-    print("| | ms |\n| --- | --: |")
-    for messages in (1_000, 10_000):
-        quiet, landing = warm(messages)
-        print(f"| a turn, from {messages:,} messages on | {quiet:.1f} |")
-    print(f"| a turn on which a fold lands, 200k window | {landing:.0f} |")
-    print(f"| the first turn of a 1M-token history | {first(1_000_000):.0f} |")
-    print(f"| `import backfold` | {importing():.0f} |")
+    alone = {
+        "the first turn of a 1M-token history": first(),
+        "clearing a 1M-token history": median(clearing() for _ in range(5)),
+        "a turn on which a fold lands, 200k window": landing(),
+        "`import backfold`": importing("import backfold"),
+        "`from backfold import Session`": importing("from backfold import Session"),
+        "`backfold --help`, with Python's start": helping(),
+    }
+    rows = [*warm(1_000), *warm(10_000), *((label, f"{took:.0f} ms", "") for label, took in alone.items())]
+    print_table(["", "backfold", "LangChain"], rows)

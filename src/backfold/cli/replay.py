@@ -30,6 +30,7 @@ _SECONDS = click.FloatRange(0, 86_400)
     default="digest",
     help="blank names nothing, to show what survives by code alone. Default: digest.",
 )
+@click.option("--never-wait", is_flag=True, help="Start summaries early, and clear rather than wait for one.")
 @click.option("--html", metavar="FILE", help="Also write a page with a chart and each fold's text.")
 @shared.format_option
 @shared.json_option
@@ -39,6 +40,7 @@ def replay(
     turn_seconds: float,
     summary_seconds: float,
     summarizer: str,
+    never_wait: bool,
     html: str | None,
     format: str | None,
     as_json: bool,
@@ -50,13 +52,14 @@ def replay(
     \b
         backfold replay session.jsonl --window 64000 --html replay.html
     """
+    from backfold.core.policy import Policy
     from backfold.replay import report
     from backfold.replay.simulation import Setup
 
     if math.isnan(turn_seconds + summary_seconds):
         raise click.UsageError("seconds must be a number")
     shared.refuse_overwriting(html, *files)
-    setup = Setup(turn_seconds, summary_seconds, blank=summarizer == "blank")
+    setup = Setup(turn_seconds, summary_seconds, summarizer == "blank", Policy(never_wait=never_wait))
     results, problems = _run(files, window, format, setup)
     for problem in problems:
         problem.show()

@@ -47,6 +47,10 @@ CATALOGUE = MappingProxyType(
             "Old tool outputs cleared after a pause: {count} ({before} to {after} tokens).",
             "闲置后已清除 {count} 条旧的工具输出（从 {before} 降至 {after} tokens）。",
         ),
+        "cleared.bridge": (
+            "Old tool outputs cleared until the summary is ready: {count} ({before} to {after} tokens).",
+            "摘要完成前，已先清除 {count} 条旧的工具输出（从 {before} 降至 {after} tokens）。",
+        ),
         "shortened": (
             "Shortened what was too large to fit ({before} to {after} tokens).",
             "已截短过大的内容（从 {before} 降至 {after} tokens）。",
@@ -63,6 +67,10 @@ CATALOGUE = MappingProxyType(
         "skipped": (
             "Nothing to compress: a summary would not make these {before} tokens fewer.",
             "无需压缩：摘要无法进一步缩短这 {before} tokens。",
+        ),
+        "skipped.bridged": (
+            "The summary was not used: clearing had already made more room ({before} tokens).",
+            "未使用该摘要：清除旧输出已腾出更多空间（{before} tokens）。",
         ),
         "shadow": ("[shadow: nothing was changed]", "[影子模式：未做任何更改]"),
         "run.summary": (

@@ -18,7 +18,7 @@ from backfold.formats.message import Message
 
 # Shares of the room that the frozen zone leaves.
 _SUMMARY = 0.025
-_SUMMARIES = 0.10
+_SUMMARIES = 0.15  # a merge is a second call, so there is room for several folds between two
 _WORDS = 0.09
 _SYSTEM = 0.10
 _WORTHWHILE = 0.05  # a fold costs a call and a cold cache, so it must save this much

@@ -15,8 +15,10 @@ from backfold.core.breaker import Breaker
 from backfold.core.conversation import Conversation
 from backfold.core.events import View
 from backfold.core.feedback import Feedback, Sent
-from backfold.core.rewrite import stands
+from backfold.core.pace import Pace
+from backfold.core.rewrite import Rewrite, stands
 from backfold.core.turn import Failure, Job, Step, Ticket, Turn, Written
+from backfold.core.zones import Limits
 from backfold.errors import ContextOverflowError
 
 _LEAST_ROOM = 150  # for the smallest memory text and round
@@ -32,6 +34,8 @@ class Ladder:
         self.feedback = Feedback()
         self.job: Job | None = None
         self.active_at: float | None = None
+        self.latency: float | None = None  # seconds that a job takes
+        self._pace = Pace()
 
     def step(self, turn: Turn, now: float) -> View | Job:
         conversation = self.conversation
@@ -46,6 +50,8 @@ class Ladder:
             raise ContextOverflowError(step.tell("failed", "frozen_zone"))
         if ready := self._resume(step):
             return ready
+        told = len(turn.events)
+        self._pace.note(step.layout.transcript, now, self.latency)
         rungs.apply_remedy(step, self.feedback)
         self._collect(step, now)
         rungs.apply_pins(step)
@@ -56,12 +62,16 @@ class Ladder:
         if step.size >= limits.hard or (turn.manual and not turn.satisfied):
             needed = self._summary_needed(step, now)
             if isinstance(needed, Job):
+                if self.policy.never_wait and not turn.manual and rungs.bridge(step, needed.plan.cut):
+                    # The outcome comes last, also where a job was started after it.
+                    turn.events[told:] = sorted(turn.events[told:], key=lambda event: event.kind != "started")
+                    return self._view(step)
                 turn.awaited = needed
                 return needed
             failure = needed
         rungs.make_fit(step, failure)
         # A turn that has an outcome ends with it; the next one can start a job.
-        if not turn.events and step.size >= limits.soft and not self._running(step):
+        if not turn.events and step.size >= self._starts_at(limits) and not self._running(step):
             self._start(step, "soft", now)
         return self._view(step)
 
@@ -69,6 +79,9 @@ class Ladder:
         if job is self.job and job.outcome is None:
             job.outcome = outcome
             self._count_failure(job, now)
+            if isinstance(outcome, Written) and not job.resumed:
+                took = max(now - job.ticket.started_at, 0)
+                self.latency = took if self.latency is None else (self.latency + took) / 2
 
     def cancel(self) -> None:
         if self.job and self.job.owner is self and self.job.outcome is None:
@@ -78,6 +91,7 @@ class Ladder:
     def copy_from(self, other: Ladder) -> None:
         self.breaker = replace(other.breaker, policy=self.policy)
         self.active_at, self.feedback.remedy = other.active_at, other.feedback.remedy
+        self.latency, self._pace = other.latency, replace(other._pace)
         self.job = other.job if other.job and not isinstance(other.job.outcome, Failure) else None
 
     def _resume(self, step: Step) -> Job | None:
@@ -100,6 +114,13 @@ class Ladder:
     def _count_failure(self, job: Job, now: float) -> None:
         if isinstance(job.outcome, Failure) and job.outcome.counts:
             self.breaker.fail(now, job.ticket.failures)
+
+    def _starts_at(self, limits: Limits) -> float:
+        if not self.policy.never_wait:
+            return limits.soft
+        # Much earlier than this, a fold would free too little to pay for itself.
+        earliest = (limits.target + limits.soft) / 2
+        return min(max(limits.hard - self._pace.growth, earliest), limits.soft)
 
     def _running(self, step: Step) -> Job | None:
         job, limits = self.job, step.limits
@@ -165,8 +186,16 @@ class Ladder:
         )
         outputs = [place for place, _ in clearing.parts(layout, fold.carried, "result")]
         new = layout.revised(old, fold, clearing.placeholders(layout, old, outputs, self.policy))
-        if step.scene.gauge.tokens(layout.size(new)) >= step.scene.gauge.tokens(step.size):
-            return False
+
+        def tokens(rewrite: Rewrite) -> int:
+            return step.scene.gauge.tokens(layout.size(rewrite))
+
+        if tokens(new.unbridged()) < tokens(old):
+            new = new.unbridged()
+        elif tokens(new) >= tokens(old):
+            if blameless := tokens(new.unbridged()) < tokens(old.unbridged()):
+                step.tell("skipped", "bridged")
+            return blameless
         self.breaker.succeed()
         for entry in job.plan.zone:
             conversation.archive.add(entry)

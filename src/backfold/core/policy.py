@@ -20,6 +20,9 @@ class Policy:
     max_failures: int = 3  # in a row, before the breaker opens
     cooldown: float = 300  # before an open breaker lets one probe through
     stop_on_failure: bool = False  # raise rather than send a request that fits but was not compressed
+    never_wait: bool = (
+        False  # start summaries early, and clear rather than wait for one, if the view then fits
+    )
     frozen_messages: int | None = None  # None: everything before the first model turn
 
     profile: Literal["agent", "review"] = "agent"
@@ -50,8 +53,9 @@ class Policy:
             self._refuse("profile", '"agent" or "review"')
         if not isinstance(self.instructions, str):
             self._refuse("instructions", "a string")
-        if not isinstance(self.stop_on_failure, bool):
-            self._refuse("stop_on_failure", "true or false")
+        for name in ("stop_on_failure", "never_wait"):
+            if not isinstance(getattr(self, name), bool):
+                self._refuse(name, "true or false")
         for name in ("protect_tools", *(() if self.clear_tools is None else ("clear_tools",))):
             tools = getattr(self, name)
             if isinstance(tools, str) or not isinstance(tools, Collection):

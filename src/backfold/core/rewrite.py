@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from backfold.core.memory import Memory
@@ -12,7 +12,7 @@ from backfold.core.transcript import Transcript, within
 from backfold.core.zones import Frozen
 from backfold.formats.message import Part
 
-EditKind = Literal["cleared", "shortened", "media"]
+EditKind = Literal["cleared", "bridged", "shortened", "media"]
 Place = tuple[int, int]  # a message, and a position among its parts
 
 
@@ -60,6 +60,10 @@ class Rewrite:
 
     def __bool__(self) -> bool:
         return bool(self.fold or self.edits)
+
+    def unbridged(self) -> Rewrite:
+        """Without what was cleared only to bridge a summary."""
+        return replace(self, edits={at: edit for at, edit in self.edits.items() if edit.kind != "bridged"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,24 @@ def clear_after(step: Step, pause: float) -> None:
         )
 
 
+def bridge(step: Step, cut: int) -> bool:
+    """Clear no more than it takes to send the view while a summary runs. False if clearing is not enough."""
+    layout, old, size = step.layout, step.rewrite, step.size
+    offered = clearing.clear(layout, old, step.conversation.policy)
+    savings = {place: layout.part_tokens(place, old) - edit.tokens for place, edit in offered.items()}
+    edits = {}
+    for place in sorted(offered, key=lambda place: (place[0] >= cut, -savings[place])):
+        # What the summary will replace goes first, and the rest only to spare a wait.
+        if size >= step.limits.hard if place[0] < cut else size > step.limits.safe:
+            edits[place], size = replace(offered[place], kind="bridged"), size - savings[place]
+    new = layout.revised(old, edits=edits)
+    if layout.size(new) > step.limits.safe:
+        return False
+    if edits:
+        step.change(new, "cleared", "bridge", cleared_count=len(edits))
+    return True
+
+
 def make_fit(step: Step, failure: Failure | None) -> None:
     """Clear if a summary failed, shorten if need be, and tell the outcome. An error changes nothing."""
     conversation, layout, events = step.conversation, step.layout, step.turn.events

@@ -63,6 +63,7 @@ def as_json(results: Sequence[Result], setup: Setup) -> dict[str, Any]:
         "turn_seconds": setup.turn_seconds,
         "summary_seconds": setup.summary_seconds,
         "summarizer": "blank" if setup.blank else "digest",
+        "never_wait": setup.policy.never_wait,
         "estimated": True,
         "total": {name: asdict(score) for name, score in totals(results).items()},
         "files": [

@@ -85,7 +85,9 @@ class _Engine:
     """Stands in for `Session`: a job is written at once, and handed over when its time has come."""
 
     def __init__(self, recording: Recording, strategy: str, setup: Setup, scorer: Scorer) -> None:
-        policy = setup.policy if strategy == "backfold" else replace(setup.policy, soft=setup.policy.hard)
+        policy = setup.policy
+        if strategy != "backfold":
+            policy = replace(policy, soft=policy.hard, never_wait=False)
         self.now = 0.0
         self.conversation = Conversation(policy, recording.window, window_of, recording.form)
         self._ladder = Ladder(self.conversation, "blank" if setup.blank else "digest")
