@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import defaultdict, deque
-from itertools import count, groupby, takewhile
+from itertools import chain, count, groupby, takewhile
 from pathlib import Path
 
 from backfold.core.conversation import Conversation
@@ -103,6 +103,6 @@ def summarize(prompt, window, scorer):
 
 
 def print_table(header, rows):
-    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
+    for cells in chain([header, ["---", *["--:"] * (len(header) - 1)]], rows):
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     print()

@@ -3,8 +3,10 @@
 python benchmarks/turns.py
 """
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.util import find_spec
 from statistics import median
@@ -101,6 +103,9 @@ def helping():
 
 
 if __name__ == "__main__":
+    # Imports are timed from bytecode, as they run once installed.
+    bytecode = tempfile.TemporaryDirectory()
+    os.environ.update(PYTHONPYCACHEPREFIX=bytecode.name, PYTHONDONTWRITEBYTECODE="")
     alone = {
         "the first turn of a 1M-token history": first(),
         "clearing a 1M-token history": median(clearing() for _ in range(5)),

@@ -18,7 +18,8 @@ from backfold.formats.message import Message
 
 # Shares of the room that the frozen zone leaves.
 _SUMMARY = 0.025
-_SUMMARIES = 0.15  # a merge is a second call, so there is room for several folds between two
+_SUMMARIES = 0.10
+_MORE_SUMMARIES = 0.15  # if six would not fit otherwise: a merge is a second call to wait for
 _WORDS = 0.09
 _SYSTEM = 0.10
 _WORTHWHILE = 0.05  # a fold costs a call and a cold cache, so it must save this much
@@ -40,7 +41,7 @@ class Shares:
         summary = max(min(round(room * _SUMMARY), 3000), min(256, room // 12), 20)
         return cls(
             summary,
-            max(round(room * _SUMMARIES), 2 * summary),
+            max(round(room * _SUMMARIES), min(round(room * _MORE_SUMMARIES), 6 * summary), 2 * summary),
             round(room * _WORDS),
             min(round(budget * _NAMES), room // 4, 12_000),
             round(room * _SYSTEM),
@@ -50,6 +51,14 @@ class Shares:
         """The tokens for one zone's summary: fewer for a small zone, more for a huge one."""
         usual = min(self.summary, max(zone // 5, 40))
         return max(usual, min(zone // 24, self.summaries - self.summary, 3 * self.summary))
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """The part of a new memory text that later turns cannot change, made before it lands."""
+
+    memory: Memory
+    shown: frozenset[str]  # the names in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +91,12 @@ class Plan:
         for entry in self.active:  # read now, so that landing need not
             names.found_in(entry)
         return names.tally(self.tally, self.memory.names, self.zone, self.shares.names, count)
+
+    def draft(self, summaries: Sequence[str], count: Count) -> Draft:
+        base = self.memory
+        said, left_out = words.choose(words.said_in(self.zone, base.words), self.shares.words, count)
+        memory = Memory(tuple(summaries), base.pins, said, base.left_out + left_out)
+        return Draft(memory, frozenset(names.names_in(memory.render(recall=False))))
 
 
 def choose_cut(
@@ -180,7 +195,7 @@ def make_fold(
     layout: Layout,
     rewrite: Rewrite,
     plan: Plan,
-    summaries: Sequence[str],
+    draft: Draft,
     tally: Tally,
     pins: Sequence[str],
     reference: str,
@@ -188,13 +203,10 @@ def make_fold(
     """Runs when the fold lands, so it sees what was said and done while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
     base, active = plan.memory, transcript.entries[plan.cut :]
-    said, left_out = words.choose(words.said_in(plan.zone, base.words), plan.shares.words, count)
-    spoke_since = bool(words.said_in(active))
-    memory = Memory(
-        summaries=tuple(summaries),
+    said, spoke_since = draft.memory.words, bool(words.said_in(active))
+    memory = replace(
+        draft.memory,
         pins=tuple(dict.fromkeys([*base.pins, *pins])),
-        words=said,
-        left_out=base.left_out + left_out,
         opening_past=bool(plan.opening) and (bool(said) or spoke_since or base.opening_past),
         current="below" if spoke_since else "quoted" if said else "opening" if plan.opening else None,
         reference=reference,
@@ -203,7 +215,8 @@ def make_fold(
     in_view = [entry for index, entry in enumerate(active, plan.cut) if index not in edited]
     folded = sum(transcript.tokens[plan.cut - len(plan.zone) : plan.cut])
     share = _names_share(base, plan.shares, folded, count)
-    memory = replace(memory, names=names.index(tally, in_view, memory.render(recall=False), share))
+    shown = draft.shown.union(names.names_in(" ".join(pins)))
+    memory = replace(memory, names=names.index(tally, in_view, shown, share))
     carried = {
         *_system_messages(layout, rewrite, plan.cut, plan.shares.system),
         *_lead(layout, rewrite, plan.cut),

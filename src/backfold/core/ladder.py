@@ -181,8 +181,9 @@ class Ladder:
 
     def _land(self, step: Step, job: Job, written: Written) -> bool:
         conversation, layout, old, turn = self.conversation, step.layout, step.rewrite, step.turn
+        draft = written.draft or job.plan.draft(written.summaries, conversation.count)
         fold = folding.make_fold(
-            layout, old, job.plan, written.summaries, written.tally, conversation.pins, conversation.reference
+            layout, old, job.plan, draft, written.tally, conversation.pins, conversation.reference
         )
         outputs = [place for place, _ in clearing.parts(layout, fold.carried, "result")]
         new = layout.revised(old, fold, clearing.placeholders(layout, old, outputs, self.policy))

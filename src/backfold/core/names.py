@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ _LINE_NUMBER = re.compile(r"(?<=\.[a-z])([a-z]{0,4})-\d+(?:-.*)?$")  # grep's co
 _DEFINED = re.compile(
     r"\b(?:def|class|func(?: \([^)\n]{0,60}\))?|function|fn|type|interface|struct|enum) (\w{4,})"
 )
-_LONGEST = 200
+_SHORTEST, _LONGEST = 4, 200
 _READ = 60_000  # characters read from each end of a huge text
 
 # Added to a name's worth, by its shape. The first match counts.
@@ -76,9 +76,11 @@ class Tally:
     uses: Mapping[str, Use] = field(default_factory=dict)
     clock: int = 0  # messages tallied
     ranked: Sequence[tuple[str, int]] = ()  # the best names first, each with its tokens
+    # Which of those each contains. Only landing needs it, so it is not stored.
+    inner: Mapping[str, Collection[str]] = field(default_factory=dict, compare=False)
 
     def release(self) -> None:
-        self.uses, self.ranked = {}, ()
+        self.uses, self.ranked, self.inner = {}, (), {}
 
 
 def found_in(entry: Entry) -> Found:
@@ -111,7 +113,7 @@ def names_in(text: str) -> list[str]:
     for run in runs:
         name = _LINE_NUMBER.sub(r"\1", run) if "-" in run and "://" not in run else run
         name = name.rstrip(".,:;-/").lstrip("-")
-        if 4 <= len(name) <= _LONGEST and _SHAPED.search(name):
+        if _SHORTEST <= len(name) <= _LONGEST and _SHAPED.search(name):
             names.append(name)
             if "." in name and "/" not in name:  # the members of a dotted name are used by themselves too
                 names += [member for member in name.split(".") if len(member) > 3 and _SHAPED.search(member)]
@@ -163,7 +165,7 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
     order = sorted(uses, key=rank)[: 300 + min(3 * share, 15_000)]
     known = dict(base.ranked)
     ranked = [(name, known.get(name) or count(" " + name)) for name in order[: 100 + min(share, 5_000)]]
-    return Tally({name: uses[name] for name in order}, clock, ranked)
+    return Tally({name: uses[name] for name in order}, clock, ranked, _inner([name for name, _ in ranked]))
 
 
 def _worth(name: str, use: Use) -> float:
@@ -181,26 +183,39 @@ def _worth(name: str, use: Use) -> float:
     )
 
 
-def index(counted: Tally, in_view: Iterable[Entry], text: str, share: int) -> tuple[str, ...]:
+def _inner(names: Sequence[str]) -> dict[str, set[str]]:
+    """For each name that contains others, those others."""
+    known = set(names)
+    lengths: dict[str, set[int]] = {}
+    for name in names:
+        lengths.setdefault(name[:_SHORTEST], set()).add(len(name))
+    found = {}
+    for name in names:
+        pieces = (
+            name[at : at + length]
+            for at in range(len(name) - _SHORTEST + 1)
+            for length in lengths.get(name[at : at + _SHORTEST], ())
+            if at + length <= len(name)
+        )
+        if inner := known.intersection(pieces) - {name}:
+            found[name] = inner
+    return found
+
+
+def index(counted: Tally, in_view: Iterable[Entry], known: Iterable[str], share: int) -> tuple[str, ...]:
     """The best names that fit, less those that the view shows anyway or another name contains."""
-    shown = set(names_in(text)).union(*(found_in(entry).shown for entry in in_view))
+    shown = set(known).union(*(found_in(entry).shown for entry in in_view))
     chosen: dict[str, int] = {}
-    joined = ""
     for name, tokens in counted.ranked:
         if share < 2:
             break
-        if name in shown or name in joined:
+        if name in shown:
             continue
-        inside = [piece for piece in _pieces(name) if piece in chosen]
-        if (needed := tokens - sum(chosen[piece] for piece in inside)) <= share:
-            for piece in inside:
-                del chosen[piece]
-            chosen[name], share, joined = tokens, share - needed, f"{joined} {name}"
-    joined = " ".join(chosen)
-    return tuple(name for name in chosen if joined.find(name) == joined.rfind(name))
-
-
-def _pieces(name: str) -> set[str]:
-    """The starts and ends of a name, cut at its separators."""
-    cuts = [found.start() for found in re.finditer(r"[/._-]", name)]
-    return {piece for at in cuts for piece in (name[:at], name[at + 1 :])}
+        inner = counted.inner.get(name, ())
+        needed = tokens - sum([chosen.get(piece, 0) for piece in inner]) if inner else tokens
+        if needed <= share:
+            for piece in inner:
+                chosen.pop(piece, None)
+                shown.add(piece)
+            chosen[name], share = tokens, share - needed
+    return tuple(chosen)

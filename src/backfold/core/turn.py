@@ -9,7 +9,7 @@ from typing import Any
 from backfold.core.conversation import Conversation, Scene, Taken
 from backfold.core.events import Event
 from backfold.core.feedback import Sent
-from backfold.core.folding import Plan
+from backfold.core.folding import Draft, Plan
 from backfold.core.names import Tally
 from backfold.core.rewrite import Rewrite
 
@@ -29,6 +29,7 @@ class Failure:
 class Written:
     summaries: Sequence[str]
     tally: Tally
+    draft: Draft | None = None  # saves the turn on which it lands from making one
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ class Writer:
         try:
             summaries = self._summaries(plan, ask)
             self.finished = {}
-            return Written(summaries, plan.count_names(self.count))
+            return Written(summaries, plan.count_names(self.count), plan.draft(summaries, self.count))
         except SummaryError as error:
             return Failure(error.reason, error.detail and one_line(error.detail))
         except Exception as error:
