@@ -16,7 +16,7 @@ from synthetic import Talk
 
 from backfold import Session
 
-WINDOW = 200_000
+WINDOW = 32_000
 
 
 def folded(talk):
@@ -59,7 +59,7 @@ def filled(piece, size):
 
 
 def paths(size):
-    return Talk().add(arguments={"paths": [filled("文件/目录~", 10_000)] * (size // 10_000)})
+    return Talk().add(arguments={"paths": [filled("~" * 40 + "文件/目录", 10_000)] * (size // 10_000)})
 
 
 CASES = (

@@ -8,7 +8,7 @@ from backfold.core.counting import estimate
 _WORDS = (
     "order user cart price stock token cache queue retry batch index parse load save check merge "
     "route event batch limit owner draft audit grant quota shard lease trace scope field"
-).split()
+)
 
 
 class Talk:
@@ -21,6 +21,7 @@ class Talk:
         ]
         self.request = {"model": "m", "messages": self.messages}
         self.tokens = 0
+        self._words = _WORDS.split()
         self._random = random.Random(0)
 
     def add(self, output=None, *, arguments=None, lines=40):
@@ -47,4 +48,4 @@ class Talk:
         )
 
     def _name(self, separator, words):
-        return separator.join(self._random.choices(_WORDS, k=words))
+        return separator.join(self._random.choices(self._words, k=words))

@@ -59,8 +59,9 @@ def warm(messages):
         talk.add(lines=20)
         folded.wait()
     ours, ours_folded, *peer = map(median, zip(*times, strict=True))
-    talk.messages[4]["tool_calls"][0]["function"]["arguments"] = '{"path": "edited in place"}'
-    assert "edited in place" in str(folded.prepare(talk.request).request) or folded.recall("edited in place")
+    before = whole.prepare(talk.request).tokens
+    talk.messages[4]["tool_calls"][0]["function"]["arguments"] = "{}"
+    assert whole.prepare(talk.request).tokens < before, "an edit deep in an old message went unnoticed"
     for label, took in (("", ours), (", with a fold applied", ours_folded)):
         beside = f"{peer[0]:.1f} ms: {peer[0] / took:.1f} times as long" if peer else "not installed"
         yield f"a turn at {messages:,} messages{label}", f"{took:.2f} ms", beside

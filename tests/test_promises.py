@@ -42,7 +42,8 @@ def run(format, seed):
     fault = [*FAULTS, None][seed % (len(FAULTS) + 1)]
     window = rng.choice([5_000, 8_000, 14_000])
     turns = []
-    with ClockedSession(window=window, summarizer=summarizer) as session:
+    policy = Policy(never_wait=seed % 3 == 2)
+    with ClockedSession(window=window, summarizer=summarizer, policy=policy) as session:
         for _ in range(50):
             summarizer.fault = rng.choice([None, fault]) if rng.random() < 0.15 else summarizer.fault
             session.now += rng.choices([5, 400, 4000], [90, 8, 2])[0]

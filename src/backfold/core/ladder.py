@@ -186,7 +186,7 @@ class Ladder:
             layout, old, job.plan, draft, written.tally, conversation.pins, conversation.reference
         )
         outputs = [place for place, _ in clearing.parts(layout, fold.carried, "result")]
-        new = layout.revised(old, fold, clearing.placeholders(layout, old, outputs, self.policy))
+        new = layout.revised(old, fold, clearing.placeholders(layout, old.unbridged(), outputs, self.policy))
 
         def tokens(rewrite: Rewrite) -> int:
             return step.scene.gauge.tokens(layout.size(rewrite))

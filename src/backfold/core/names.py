@@ -13,12 +13,12 @@ from backfold.core.text import Count
 from backfold.core.transcript import Entry
 
 _RUN = re.compile(r"https?://[^\s\"'`<>()\[\]{}\\|]+|(?:[A-Za-z]:\\)?[\w@~./-]+(?:\\[\w.-]{2,})*", re.ASCII)
-_WIDE_PATH = re.compile(r"(?<![\w./-])[\w.~-]{0,80}(?:/[\w.-]{1,80}){1,20}\.[A-Za-z]{1,5}\b")
+_WIDE_PATH = re.compile(r"(?<![\w.~/-])[\w.~-]{0,80}+(?:/[\w.-]{1,80}){1,20}\.[A-Za-z]{1,5}\b")
 _SHAPED = re.compile(r"[A-Za-z\d][_/.\\-]+\w|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|^_|^\d{5,}$")
 _PATH = re.compile(r"[^\n]{0,300}(?:[/\\][^\s/\\]+|\w\.[A-Za-z]\w{0,7})")
 _WRITTEN = re.compile(
     r"(?m)(?:^\*\*\* (?:Update|Add|Delete) File: |^\+\+\+ (?:b/)?|\btee (?:-a )?|(?<=\s)>>? ?"
-    r"|\bsed -i\b[^\n|;&]{0,300} )['\"]?([\w@~./-]+\.[A-Za-z]\w*)"
+    r"|\bsed -i\b(?:(?!sed -i)[^\n|;&]){0,300} )['\"]?([\w@~./-]+\.[A-Za-z]\w*)"
 )
 _LINE_NUMBER = re.compile(r"(?<=\.[a-z])([a-z]{0,4})-\d+(?:-.*)?$")  # grep's context lines
 _DEFINED = re.compile(
@@ -84,25 +84,28 @@ class Tally:
 
 
 def found_in(entry: Entry) -> Found:
-    found: Found | None = entry.names
-    if found is None:
-        uses: list[tuple[str, Use]] = []
-        shown: set[str] = set()
-        for part in entry.message.parts:
-            call, result = part.kind == "call", part.kind in ("result", "other")
-            texts = list(strings(part.text)) if call or result else [part.text]
-            changed = dict.fromkeys(_changed(texts) if call else ())
-            names = {**changed, **dict.fromkeys(name for text in texts for name in names_in(text))}
-            defined = {name for text in texts for name in _DEFINED.findall(text[:_READ])}
-            use = Use(call, not call, 1 / (len(names) + 4), False, False)
-            for name in names:
-                special = name in defined or name in changed
-                uses.append(
-                    (name, use._replace(defined=name in defined, changed=name in changed) if special else use)
-                )
-            shown.update(names if part.kind != "reasoning" else ())
-        found = entry.names = Found(uses, frozenset(shown))
+    found: Found = entry.names or _read(entry)
+    entry.names = found
     return found
+
+
+def _read(entry: Entry) -> Found:
+    uses: list[tuple[str, Use]] = []
+    shown: set[str] = set()
+    for part in entry.message.parts:
+        call, result = part.kind == "call", part.kind in ("result", "other")
+        texts = list(strings(part.text)) if call or result else [part.text]
+        changed = dict.fromkeys(_changed(texts) if call else ())
+        names = {**changed, **dict.fromkeys(name for text in texts for name in names_in(text))}
+        defined = {name for text in texts for name in _DEFINED.findall(text[:_READ])}
+        use = Use(call, not call, 1 / (len(names) + 4), False, False)
+        for name in names:
+            special = name in defined or name in changed
+            uses.append(
+                (name, use._replace(defined=name in defined, changed=name in changed) if special else use)
+            )
+        shown.update(names if part.kind != "reasoning" else ())
+    return Found(uses, frozenset(shown))
 
 
 def names_in(text: str) -> list[str]:
@@ -153,7 +156,7 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
     clock = base.clock
     for entry in entries:
         clock += 1
-        for name, use in found_in(entry).uses:
+        for name, use in (entry.names or _read(entry)).uses:  # not kept: a zone can be huge
             touched[name] = (touched.get(name) or base.uses.get(name, _UNUSED)).then(use, clock)
     uses = {**base.uses, **{name: use._replace(worth=_worth(name, use)) for name, use in touched.items()}}
 

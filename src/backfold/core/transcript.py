@@ -12,12 +12,13 @@ from typing import Any
 
 from backfold.core.counting import message_tokens
 from backfold.core.text import Count
-from backfold.errors import NestingError
+from backfold.errors import InvalidRequestError, NestingError
 from backfold.formats.base import Format
 from backfold.formats.message import Message
 from backfold.formats.plain import plain, snapshot
 
 _BATCH = 128  # messages compared at once, in C
+_LONGEST = 100_000_000  # characters in one message
 
 
 @dataclass(slots=True)
@@ -196,6 +197,8 @@ class Transcript:
 def read_entry(form: Format, message: Any, index: int) -> Entry:
     with nesting(place := f"{form.list_field}[{index}]"):
         read = form.read(plain(message), place)
+    if (length := sum([len(part.text) for part in read.parts])) > _LONGEST:
+        raise InvalidRequestError(f"{place}: {length:,} characters of text; the limit is {_LONGEST:,}")
     return Entry(read, _key(read))
 
 

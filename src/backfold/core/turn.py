@@ -82,6 +82,7 @@ class Step:
         self.scene = turn.scene = scene
         self.layout = scene.layout
         self.limits = scene.limits
+        self._measured: tuple[Rewrite, int] | None = None
 
     @property
     def rewrite(self) -> Rewrite:
@@ -89,7 +90,9 @@ class Step:
 
     @property
     def size(self) -> int:
-        return self.layout.size(self.rewrite)
+        if self._measured is None or self._measured[0] is not self.rewrite:
+            self._measured = self.rewrite, self.layout.size(self.rewrite)
+        return self._measured[1]
 
     def change(self, new: Rewrite, kind: str, reason: str | None, *, before: int = 0, **facts: Any) -> None:
         before = before or self.size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +16,7 @@ from backfold.formats.responses import Responses
 
 OPENAI, RESPONSES, ANTHROPIC, GEMINI = OpenAI(), Responses(), Anthropic(), Gemini()
 FORMATS = MappingProxyType({form.name: form for form in (OPENAI, RESPONSES, ANTHROPIC, GEMINI)})
+_MOST_MESSAGES = 500_000
 
 
 def named(name: object) -> Format:
@@ -27,7 +28,7 @@ def named(name: object) -> Format:
 def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[Any]]:
     """A request's body, which a bare list lacks, and its messages."""
     if isinstance(request, list | tuple):
-        return None, list(request)
+        return None, _listed(request)
     body = fields(request)
     if body is None:
         raise InvalidRequestError(f"expected a request body or a list of messages, found {_kind(request)}")
@@ -39,7 +40,7 @@ def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[
         raise InvalidRequestError(f"the request has no {' or '.join(map(repr, wanted))} field")
     messages = body[field]
     if isinstance(messages, list | tuple):
-        return body, list(messages)
+        return body, _listed(messages)
     if field != "messages" and (isinstance(messages, str) or (field == "contents" and fields(messages))):
         return body, [messages]
     raise InvalidRequestError(f"{field}: expected a list, found {_kind(messages)}")
@@ -90,6 +91,14 @@ def prompt_tokens(response: Any) -> int:
         if (tokens := form.prompt_tokens(found)) is not None:
             return tokens
     return 0
+
+
+def _listed(messages: Sequence[Any]) -> list[Any]:
+    if len(messages) > _MOST_MESSAGES:
+        raise InvalidRequestError(
+            f"the request has {len(messages):,} messages; the limit is {_MOST_MESSAGES:,}"
+        )
+    return list(messages)
 
 
 def _kind(value: Any) -> str:

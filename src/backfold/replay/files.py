@@ -11,12 +11,15 @@ from typing import Any
 from backfold.errors import InvalidRequestError
 from backfold.formats.logs import claude_code, codex, gemini_cli
 
+MAX_FILE = 256 << 20
 _SPACE = re.compile(r"\s*")
 _LOGS = (gemini_cli, codex, claude_code)
 
 
 def load(data: bytes, warn: Callable[[str], None]) -> Any:
     """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
+    if len(data) > MAX_FILE:
+        raise InvalidRequestError(f"the file is larger than {MAX_FILE >> 20} MiB")
     text = decode(data)
     values, error = _values(text)
     if error and not values and text.lstrip().startswith("{"):
