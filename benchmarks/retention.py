@@ -7,24 +7,27 @@ No model is called: the summaries name nothing, so the table shows what survives
 """
 
 import argparse
+from dataclasses import replace
 from functools import partial
 
 import peer_langchain
 import peer_pydantic
 from common import SETUP, as_chat, print_table
 
+from backfold import Policy
 from backfold.formats import OPENAI
 from backfold.replay.recording import Recording
 from backfold.replay.score import total
 from backfold.replay.simulation import simulate
 
 
-def backfold(strategy, recording):
-    return simulate(recording, strategy, SETUP).score
+def backfold(strategy, recording, **policy):
+    return simulate(recording, strategy, replace(SETUP, policy=Policy(**policy))).score
 
 
 OURS = {
     "backfold": partial(backfold, "backfold"),
+    "backfold, never_wait": partial(backfold, "backfold", never_wait=True),
     "backfold, blocking-only": partial(backfold, "blocking-only"),
 }
 PEERS = {

@@ -186,7 +186,7 @@ def _worth(name: str, use: Use) -> float:
     )
 
 
-def _inner(names: Sequence[str]) -> dict[str, set[str]]:
+def _inner(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """For each name that contains others, those others."""
     known = set(names)
     lengths: dict[str, set[int]] = {}
@@ -201,7 +201,7 @@ def _inner(names: Sequence[str]) -> dict[str, set[str]]:
             if at + length <= len(name)
         )
         if inner := known.intersection(pieces) - {name}:
-            found[name] = inner
+            found[name] = tuple(inner)
     return found
 
 
@@ -215,10 +215,12 @@ def index(counted: Tally, in_view: Iterable[Entry], known: Iterable[str], share:
         if name in shown:
             continue
         inner = counted.inner.get(name, ())
-        needed = tokens - sum([chosen.get(piece, 0) for piece in inner]) if inner else tokens
+        needed = tokens
+        for piece in inner:
+            needed -= chosen.get(piece, 0)
         if needed <= share:
             for piece in inner:
                 chosen.pop(piece, None)
-                shown.add(piece)
+            shown.update(inner)
             chosen[name], share = tokens, share - needed
     return tuple(chosen)
