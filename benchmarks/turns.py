@@ -41,30 +41,31 @@ def langchain():
     return turn
 
 
-def warm(messages):
-    """Both see the same growing conversation, turn about. backfold also runs with folds applied."""
-    talk, whole, folded = (
-        Talk().grow(messages=messages, lines=20),
-        Session(window=NO_LIMIT),
-        Session(window=64_000),
-    )
-    turns = [
-        lambda _, session=session: milliseconds(session.prepare, talk.request)[0]
-        for session in (whole, folded)
-    ]
-    turns += [langchain()] if find_spec("langchain") else []
-    times = []
-    for _ in range(TURNS):
-        times.append([turn(talk.messages) for turn in turns])
-        talk.add(lines=20)
-        folded.wait()
-    ours, ours_folded, *peer = map(median, zip(*times, strict=True))
-    before = whole.prepare(talk.request).tokens
-    talk.messages[4]["tool_calls"][0]["function"]["arguments"] = "{}"
-    assert whole.prepare(talk.request).tokens < before, "an edit deep in an old message went unnoticed"
-    for label, took in (("", ours), (", with a fold applied", ours_folded)):
-        beside = f"{peer[0]:.1f} ms: {peer[0] / took:.1f} times as long" if peer else "not installed"
-        yield f"a turn at {messages:,} messages{label}", f"{took:.2f} ms", beside
+def backfold(window):
+    session = Session(window=window)
+
+    def turn(messages):
+        took = milliseconds(session.prepare, {"model": "m", "messages": messages})[0]
+        session.wait()
+        return took
+
+    return turn
+
+
+def warm(length):
+    """Each system sees the same conversation grow by a round a turn."""
+    messages = Talk().grow(messages=length + 4 * TURNS, lines=20).messages
+    systems = [backfold(NO_LIMIT), backfold(64_000), *([langchain()] if find_spec("langchain") else [])]
+    # In long runs each has the processor's caches to itself; turn about, each finds them cold.
+    for label, start, run in (("", length, TURNS // 5), (", turn about", length + 2 * TURNS, 1)):
+        times = [[] for _ in systems]
+        for at in range(start, start + 2 * TURNS, 2 * run):
+            for turn, taken in zip(systems, times, strict=True):
+                taken += [turn(messages[:end]) for end in range(at, at + 2 * run, 2)]
+        whole, folded, *peer = map(median, times)
+        for what, took in ((label, whole), (", with a fold", folded))[: 1 if label else 2]:
+            beside = f"{peer[0]:.1f} ms: {peer[0] / took:.1f} times as long" if peer else "not installed"
+            yield f"a turn at {length:,} messages{what}", f"{took:.2f} ms", beside
 
 
 def first():

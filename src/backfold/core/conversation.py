@@ -21,7 +21,7 @@ from backfold.errors import SettingError, UnknownWindowError
 from backfold.formats.base import Format, offers
 from backfold.formats.message import Envelope
 from backfold.formats.models import Window
-from backfold.formats.plain import Json, snapshot
+from backfold.formats.plain import Json, fields, snapshot
 
 _TALLIES = 3  # folds that keep their large tally; an older one falls back on its index
 _PINS = 0.2  # of the room; they are never dropped, so too many are refused
@@ -110,7 +110,7 @@ class Conversation:
         self.gauges = {model: replace(gauge) for model, gauge in other.gauges.items()}
 
     def held_by_server(self, request: Any) -> bool:
-        body, _ = formats.unpack(request, self._given)
+        body = None if isinstance(request, list) else fields(request)
         form = self._given or (formats.ANTHROPIC if "messages" in (body or ()) else formats.RESPONSES)
         return body is not None and form.envelope(body).server_held
 

@@ -7,6 +7,7 @@ any change, comes from the same counter, and usage of an older view is never mis
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from backfold.formats.rejections import Rejection
@@ -59,6 +60,6 @@ class Gauge:
 
 
 def _along(line: list[tuple[int, int]], x: int) -> int:
-    at = next((index for index in range(1, len(line)) if x <= line[index][0]), len(line) - 1)
+    at = bisect_left(line, (x,), 1, len(line) - 1)
     (x0, y0), (x1, y1) = line[at - 1], line[at]
     return y0 + (x - x0) * (y1 - y0) // (x1 - x0)

@@ -57,11 +57,11 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
 
 def snapshot(value: Any) -> Any:
     """A private copy that equals `value` for as long as nobody changes it."""
-    if isinstance(value, Mapping):
-        return {key: item if type(item) in _ATOMS else snapshot(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         copies = [item if type(item) in _ATOMS else snapshot(item) for item in value]
         return copies if isinstance(value, list) else tuple(copies)
+    if isinstance(value, (dict, Mapping)):  # asking an abstract class is slow
+        return {key: item if type(item) in _ATOMS else snapshot(item) for key, item in value.items()}
     return _ObjectSnapshot(value) if hasattr(value, "model_dump") and not isinstance(value, type) else value
 
 
@@ -102,6 +102,8 @@ def _describe(value: Any) -> str:
 def get(value: Any, *path: str | int) -> Any:
     """What lies at `path`, or None."""
     for step in path:
+        if value is None:
+            break
         if isinstance(step, int):
             value = value[step] if isinstance(value, list | tuple) and value[step:] else None
         else:
