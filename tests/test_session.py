@@ -277,6 +277,6 @@ def test_events_read_well_and_travel():
 
 def test_the_public_names():
     public = {
-        name for name, value in vars(backfold).items() if name[0] != "_" and not inspect.ismodule(value)
+        name for name, value in inspect.getmembers(backfold) if name[0] != "_" and not inspect.ismodule(value)
     }
     assert public == set(backfold.__all__)

@@ -1,9 +1,9 @@
 """Keeps long LLM agent conversations inside the context window. Only these names are public."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+import importlib
+import typing
 
-if TYPE_CHECKING:
+if typing.TYPE_CHECKING:
     from backfold.core.events import Event, View
     from backfold.core.policy import Policy
     from backfold.errors import BackfoldError, CompressionError, ContextOverflowError, InvalidRequestError
@@ -40,12 +40,12 @@ _HOMES = (
     "session.session",
 )
 
-if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+if not typing.TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        homes = (import_module(f"{__name__}.{home}") for home in _HOMES)
+        homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
         return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
