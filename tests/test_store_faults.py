@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import psycopg
@@ -21,8 +22,9 @@ from support.validator import messages_of
 from support.views import grown, kinds, memory_of, play
 
 from backfold import BackfoldError, Policy, Session
+from backfold.errors import StoreDownError
 from backfold.session import link
-from backfold.stores import reading
+from backfold.stores import originals, reading
 from backfold.stores import sqlite as sqlite_store
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
@@ -84,7 +86,7 @@ def test_a_full_store_is_still_read(sqlite, caplog, monkeypatch):
         views = play(session, agent, 25, output_chars=2_000)
     assert views[0].request == before.request
     assert sum("compressed" in kinds(view) for view in views) > 2
-    assert "full" in warnings(caplog)[0]
+    assert ["full" in line for line in warnings(caplog)] == [True]
 
 
 def test_a_server_that_goes_away_and_returns(postgres, caplog):
@@ -125,6 +127,36 @@ def test_a_store_that_hangs_is_waited_for_once(sqlite, caplog, monkeypatch):
     assert (len(asked) <= 1, len(warnings(caplog))) == (True, 1)
 
 
+def test_a_store_that_fails_again_at_once_is_left_alone_for_longer_each_time(sqlite, monkeypatch):
+    session, agent, tries = session_on(sqlite), grown("openai", 500), []
+    clock = session._own_link.now = lambda: float(len(agent.round_markers))
+
+    def refuse(store, batch):
+        tries.append(clock())
+        raise StoreDownError("the table is locked")
+
+    monkeypatch.setattr(Store, "save", refuse)
+    monkeypatch.setattr(link, "_PING_SECONDS", 20)
+    play(session, agent, 60, output_chars=20)
+    assert [later - earlier for earlier, later in pairwise(tries)] == [1, 5, 15, 35]
+
+
+def test_a_deleted_file_is_made_again(sqlite):
+    session, agent = session_on(sqlite, Recorder()), grown("openai", 5_000)
+    session.prepare(agent.request())
+    for file in path_of(sqlite).parent.iterdir():
+        file.unlink()
+    view = session.prepare(agent.step().request())
+    with session_on(sqlite, Recorder("error")) as restarted:
+        assert restarted.prepare(agent.request()).request == view.request
+
+
+def test_a_pin_outlives_a_program_that_never_closes_its_session(sqlite):
+    code = f"import backfold; backfold.Session(store={sqlite!r}, id='one').pin('Keep the old API.')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert "Keep the old API." in memory_of(folded_into(sqlite, grown("openai", 5_000)))
+
+
 def make_newer(path):
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("PRAGMA user_version = 99")
@@ -160,10 +192,11 @@ def test_a_newer_or_damaged_file_is_refused_and_left_alone(sqlite, spoil, cause)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
-def test_a_damaged_record_costs_a_summary_and_no_turn(sqlite):
+@pytest.mark.parametrize("damage", ["contents SET data", "conversations SET state", "marks SET value"])
+def test_a_damaged_record_costs_no_turn(sqlite, damage):
     folded_into(sqlite, agent := grown("openai", 5_000))
     with closing(sqlite3.connect(path_of(sqlite), isolation_level=None)) as connection:
-        connection.execute("UPDATE backfold_contents SET data = x'00'")
+        connection.execute(f"UPDATE backfold_{damage} = x'00'")
     assert "Summary number" in memory_of(folded_into(sqlite, agent))
 
 
@@ -171,7 +204,12 @@ def test_a_damaged_record_costs_a_summary_and_no_turn(sqlite):
     "url",
     [
         *("folds.db", "sqlite://folds.db", "sqlite:///", "redis://me:hunter2@host", 7),
-        *("postgresql://me:hun@ter2@host/db", "postgresql://me:hunter2%zz@host", "postgres://me:ter2/x@h/d"),
+        *(
+            "postgresql://me:hun@ter2@host/db",
+            "postgresql://me:hunter2%zz@host",
+            "postgres://me:ter2/x@h/d",
+            "postgres://me:ter2%e9@h/d",
+        ),
     ],
 )
 def test_a_bad_url_is_named_as_such_and_not_quoted(url):
@@ -221,9 +259,9 @@ def test_a_kill_before_any_one_write_leaves_a_whole_fold_or_none(store):
         command = [sys.executable, "-c", KILLED, store, str(writes)]
         code = subprocess.run(command, input=json.dumps(request).encode()).returncode
         with Store(database_at(store)) as opened:
-            folds, originals = reading.folds(opened, str(writes)), reading.originals(opened, str(writes))
+            folds, kept = reading.folds(opened, str(writes)), originals.exported(opened, str(writes))
             marks = opened.run("SELECT 1 FROM backfold_marks WHERE kind = 'fold'")
-        assert [found.message for found in originals] == request["messages"][: folds[0].cut if folds else 0]
+        assert [found.message for found in kept] == request["messages"][: folds[0].cut if folds else 0]
         assert len(marks) == sum(whole) + len(folds)
         whole.append(len(folds))
         if code != -signal.SIGKILL:
@@ -236,9 +274,9 @@ def test_a_version_1_file_opens_whole(tmp_path):
     store = f"sqlite:///{shutil.copy(FIXTURES / 'store-v1.db', tmp_path)}"
     for id, kept in expected.items():
         with Store(database_at(store)) as opened:
-            assert [found.message for found in reading.originals(opened, id)] == messages_of(kept["request"])[
-                : kept["originals"]
-            ]
+            assert [found.message for found in originals.exported(opened, id)] == messages_of(
+                kept["request"]
+            )[: kept["originals"]]
             events = [event.kind for turn in reading.turns(opened, id) for event in turn.events]
             assert events == kept["events"]
         summarizer, policy = Recorder(), Policy(soft=0.8)  # so that no next summary starts

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,8 +20,8 @@ from test_serve import serving
 
 import backfold
 from backfold.cli.sessions import sessions
-from backfold.stores import reading
 from backfold.stores.database import database_at, default_url
+from backfold.stores.originals import recallable
 from backfold.stores.store import Store
 
 
@@ -78,7 +79,7 @@ def test_tenants_share_nothing_and_no_key_is_stored(provider, start, store):
     }
     with Store(database_at(store)) as opened:
         references = [re.search(r"asks for it: (\S+)", memory)[1] for memory in memories]
-        assert [reading.referred_to(opened, reference).id for reference in references] == ids
+        assert [reference.rpartition("-")[0] for reference in references] == ids
         tables = ("meta", "conversations", "marks", "turns", "items", "leases", "windows")
         rows = [opened.run(f"SELECT * FROM backfold_{table}") for table in tables]
         texts = opened.contents([hash for (hash,) in opened.run("SELECT hash FROM backfold_contents")])
@@ -118,6 +119,40 @@ def test_runs_of_one_prompt_on_several_replicas_are_told_apart(start):
         [id_of(post(clients[(n + turn) % 2], a.step())) for n, a in enumerate(agents)] for turn in range(4)
     ]
     assert (ids, len(set(ids[0]))) == ([ids[0]] * 4, 4)
+
+
+def recalled_by(store, call):
+    reference = re.search(r"asks for it: ([\w-]+)", text_of(call.body))[1]
+    with Store(database_at(store)) as opened:
+        return text_of([original.message for original in recallable(opened, reference)])
+
+
+@pytest.mark.parametrize("shared", ["two requests", "a long history"])
+def test_users_who_start_alike_cannot_recall_each_others_text(provider, start, store, shared):
+    client, last, users = start(), {}, {}
+    for name in ("Alice", "Bob"):
+        agent = users[name] = Agent("openai", plain=True)
+        if shared == "two requests":
+            post(client, agent)
+            post(client, agent.step(say="Hello."))
+        else:
+            agent.run(16)
+        agent.step(say=f"{name} has a secret.")
+    for _ in range(20):
+        for name, agent in users.items():
+            post(client, agent)
+            last[name] = turns(provider)[-1]
+            settle(client.relay)
+            agent.step()
+    found = {name: re.findall(r"(\w+) has a secret", recalled_by(store, call)) for name, call in last.items()}
+    assert found == {"Alice": ["Alice"], "Bob": ["Bob"]}
+
+
+def test_one_first_request_at_two_replicas_at_once_gives_the_same_bytes(provider, start):
+    agent, clients = grown("openai", 5_500), [start(), start()]
+    with ThreadPoolExecutor() as pool:
+        assert len(set(map(id_of, pool.map(post, clients, [agent] * 2)))) == 1
+    assert turns(provider)[0].raw == turns(provider)[1].raw
 
 
 def test_shared_examples_do_not_make_one_conversation(start):

@@ -13,8 +13,9 @@ from support.views import CLEARED, grow, grown, kinds, memory_of, play, text_of
 
 from backfold import Policy, Session
 from backfold.session.lease import LEASE_SECONDS
-from backfold.stores import reading
+from backfold.stores import originals
 from backfold.stores.database import database_at
+from backfold.stores.retention import delete
 from backfold.stores.store import Store
 
 SEEDS = range(int(os.environ.get("BACKFOLD_SEEDS", 2)))
@@ -35,7 +36,7 @@ def start(store):
 
 def exported(store, id="one"):
     with Store(database_at(store)) as opened:
-        return [original.message for original in reading.originals(opened, id)]
+        return [original.message for original in originals.exported(opened, id)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -178,6 +179,37 @@ def test_a_caller_that_stores_its_views_loses_no_original(start, store):
     everything = text_of([exported(store), agent.messages])
     assert all(marker in everything for marker in agent.markers)
     assert "previous_review_summary" not in text_of(exported(store))
+
+
+def test_stored_views_export_each_original_once_and_none_of_our_notes(start, store):
+    agent, summarizer = Agent("openai", plain=True), Recorder()
+    session = start(summarizer)
+    for turn in range(40):
+        summarizer.fault = "error" if turn % 12 < 6 else None
+        session.now += 400
+        play(session, agent, 1, store=True, output_chars=2_000)
+    texts = list(map(text_of, exported(store)))
+    assert {sum(marker in text for text in texts) for marker in agent.markers[:50]} == {1}
+    assert not any(CLEARED in text for text in texts)
+
+
+def test_recall_finds_what_another_replica_has_just_folded(start):
+    agent, first = grown("openai", 2_000), start()
+    first.prepare(agent.request())
+    start().prepare(grow(agent, 5_000).request())
+    assert first.recall(agent.output_markers[0]).startswith("Matches")
+
+
+def test_a_live_session_stores_everything_again_after_a_delete(start, store):
+    agent, session = grown("openai", 5_000), start()
+    session.prepare(agent.request())
+    with Store(database_at(store)) as opened:
+        delete(opened, ["one"])
+    session.now += 1
+    session.pin("This makes the row again.")
+    play(session, agent, 12)
+    found = exported(store)
+    assert found == agent.messages[: len(found)] != []
 
 
 def test_a_pin_is_kept_with_no_turn_at_all(start):

@@ -1,5 +1,7 @@
 """The store's own operations: one suite for memory, SQLite and PostgreSQL."""
 
+import math
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,8 @@ import pytest
 from backfold.errors import SettingError, StoreDownError
 from backfold.stores import reading, schema
 from backfold.stores.database import database_at
-from backfold.stores.retention import Retention, delete, prune
+from backfold.stores.originals import recallable
+from backfold.stores.retention import Retention, delete, prune, remember
 from backfold.stores.store import Batch, Claim, Mark, Store
 
 DAY = 86_400
@@ -87,12 +90,28 @@ def test_pruning_by_age_and_then_by_size_spares_the_newest(opened):
     assert [found.id for found in reading.conversations(opened, 10)] == ["day5", "day4"]
 
 
-def test_a_reference_cannot_be_made_from_an_id(opened):
+def test_one_huge_conversation_takes_no_other_with_it(opened):
+    saved(opened, "small")
+    saved(opened, "huge", random.Random(0).randbytes(50_000), now=1)
+    assert prune(opened, Retention(keep_mb=0.01), 1) == ["huge"]
+
+
+def test_limits_that_a_store_was_told_beat_the_defaults(opened):
     saved(opened, "a")
-    saved(opened, "b")
-    assert reading.referred_to(opened, opened.reference("a")).id == "a"
-    for guess in ("a", "a-", "", "\0-x", "\ud800", "b" + opened.reference("a")[1:]):
-        assert reading.referred_to(opened, guess) is None
+    remember(opened, Retention(keep_days=math.inf, keep_mb=math.inf))
+    assert prune(opened, Retention(), 100 * DAY) == []
+    assert prune(opened, Retention(keep_days=99), 100 * DAY) == ["a"]
+
+
+def test_a_reference_cannot_be_made_from_an_id(opened):
+    for id in "ab":
+        batch = Batch(id, "t", 0)
+        batch.add("fold", b"{}", parent=b"key")
+        opened.save(batch)
+    reference = opened.references("a").of(b"key")
+    assert recallable(opened, reference) == []
+    for guess in ("a", "a-", "", "\0-x", "a-\ud800", "b" + reference[1:]):
+        assert recallable(opened, guess) is None
 
 
 def test_a_migration_runs_once_and_whole(database, opened, monkeypatch):

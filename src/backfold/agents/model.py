@@ -16,7 +16,7 @@ from backfold.formats import routes
 from backfold.formats.plain import Json
 from backfold.formats.turns import TURNS
 from backfold.formats.turns.base import Reply, Turns, as_object, complaint
-from backfold.summarizers.model import _backoff, _pause
+from backfold.summarizers.retries import backoff, pause_after
 
 _RETRIES = 2
 _REAL_KEY = 20  # characters; a shorter key is a placeholder, such as "lm-studio", that any text may hold
@@ -108,12 +108,12 @@ class Model:
                     return await self._read(response, show, retries)
                 await response.aread()
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise self._error("model.unreachable", type(error).__name__, _backoff(retries)) from None
+            raise self._error("model.unreachable", type(error).__name__, backoff(retries)) from None
         except httpx2.RequestError as error:
-            raise self._error("model.broken", type(error).__name__, _backoff(retries)) from None
+            raise self._error("model.broken", type(error).__name__, backoff(retries)) from None
         key = {401: "model.unauthorized", 404: "model.not_found"}.get(response.status_code, "model.error")
         words = f"HTTP {response.status_code}: {complaint(as_object(response.content)) or response.text}"
-        raise self._error(key, words, _pause(response, retries), response)
+        raise self._error(key, words, pause_after(response, retries), response)
 
     async def _read(self, response: httpx2.Response, show: Callable[[str], None], retries: int) -> Reply:
         stream = self.turns.stream()
@@ -128,7 +128,7 @@ class Model:
         except (TypeError, LookupError, AttributeError):  # events of some other shape
             raise self._error("model.unreadable") from None
         if reply is None:
-            raise self._error("model.unreadable", pause=_backoff(retries))
+            raise self._error("model.unreadable", pause=backoff(retries))
         self.has_answered = True
         return reply
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import click
 
-from backfold import CompressionError, Event, ModelSummarizer, Session
 from backfold.cli import shared
 
 
@@ -36,6 +35,8 @@ def compress(
     \b
         backfold compress request.json --window 48000 -o smaller.json
     """
+    from backfold import CompressionError, Event, ModelSummarizer, Session
+
     shared.refuse_overwriting(output, file)
     if summarizer_url and summarizer == "digest":
         raise click.UsageError("--summarizer-url needs --summarizer FORMAT:MODEL")

@@ -8,14 +8,9 @@ from typing import Any
 import click
 
 from backfold.cli import shared
-from backfold.core.conversation import Conversation
-from backfold.core.folding import choose_cut
-from backfold.core.policy import Policy
 from backfold.core.text import one_line
-from backfold.core.transcript import within
 from backfold.errors import InvalidRequestError
 from backfold.formats import named
-from backfold.formats.models import window_of
 
 _ZONES = (("frozen", "█", "blue"), ("compress", "▒", "yellow"), ("active", "▓", "green"))
 _KINDS = (("call", "tool calls"), ("result", "tool outputs"), ("reasoning", "reasoning"), ("media", "media"))
@@ -41,6 +36,12 @@ def inspect(file: str, window: int | None, format: str | None, as_json: bool) ->
 
 
 def _facts(request: Any, window: int | None, format: str | None) -> dict[str, Any]:
+    from backfold.core.conversation import Conversation
+    from backfold.core.folding import choose_cut
+    from backfold.core.policy import Policy
+    from backfold.core.transcript import within
+    from backfold.formats.models import window_of
+
     policy = Policy()
     conversation = Conversation(policy, window, window_of, named(format) if format else None)
     if conversation.held_by_server(request):

@@ -15,10 +15,12 @@ from backfold.core.conversation import Conversation
 from backfold.core.counting import estimate
 from backfold.core.policy import Policy
 from backfold.core.recall import QUERY_DESCRIPTION, TOOL_DESCRIPTION, TOOL_NAME, recall
+from backfold.core.reference import conversation_of
 from backfold.core.text import MEMORY_TAG
 from backfold.errors import SettingError, StoreDownError
 from backfold.stores import reading, records
 from backfold.stores.database import Database
+from backfold.stores.originals import recallable
 from backfold.stores.store import Store
 
 _REFERENCE_DESCRIPTION = (
@@ -71,7 +73,7 @@ async def _call(
         text = await asyncio.to_thread(_recall, database, reference.strip(), query)
     except (SettingError, StoreDownError) as error:
         return _result(f"The store cannot be read, so nothing can be recalled now: {error}", failed=True)
-    except (ValueError, LookupError, TypeError):
+    except records.DAMAGE:
         return _result("A stored record of this conversation is damaged.", failed=True)
     return _result(_UNKNOWN, failed=True) if text is None else _result(text)
 
@@ -79,10 +81,10 @@ async def _call(
 def _recall(database: Database, reference: str, query: str) -> str | None:
     # Opened for each call, since the store may be made, or come back, at any time.
     with Store(database, create=False) as store:
-        found = reading.referred_to(store, reference)
-        if not found:
+        messages = recallable(store, reference)
+        if messages is None:
             return None
-        messages, turns = reading.originals(store, found.id), reading.turns(store, found.id)
+        turns = reading.turns(store, conversation_of(reference))
     return recall(records.archive_of(messages).originals(), query, _tokens(turns), estimate)
 
 

@@ -35,9 +35,17 @@ def options(command: Command) -> Command:
         option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
         option("--log-format", type=click.Choice(_LOG_FORMATS), help="Default: text."),
         option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
-        option("--keep-mb", type=click.IntRange(0), metavar="N", help="Size of the store. Default: 1024."),
         option(
-            "--keep-days", type=click.IntRange(0), metavar="N", help="Age of the store's oldest. Default: 30."
+            "--keep-mb",
+            type=click.FloatRange(0),
+            metavar="N",
+            help="Size of the store, which remembers it. Default: 1024.",
+        ),
+        option(
+            "--keep-days",
+            type=click.FloatRange(0),
+            metavar="N",
+            help="Days that an unused conversation is kept. Default: 30.",
         ),
         option(
             "--store",

@@ -83,10 +83,10 @@ def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
 @shared.json_option
 def export(id: str, store: str | None, as_json: bool) -> None:
     """Print the stored original messages, unchanged, as a JSON list."""
-    from backfold.stores import reading
+    from backfold.stores.originals import exported
 
     with _conversation(store, id) as (opened, _):
-        originals = reading.originals(opened, id)
+        originals = exported(opened, id)
     if not originals:
         click.echo("Nothing of it was folded or cleared, so no message is stored.", err=True)
     _print_json([original.message for original in originals])
@@ -105,17 +105,25 @@ def delete(id: str, store: str | None, as_json: bool) -> None:
 
 @sessions.command()
 @click.option(
-    "--keep-days", type=click.FloatRange(0), metavar="N", envvar="BACKFOLD_KEEP_DAYS", help="Default: 30."
+    "--keep-days",
+    type=click.FloatRange(0),
+    metavar="N",
+    envvar="BACKFOLD_KEEP_DAYS",
+    help="Default: the store's, or 30.",
 )
 @click.option(
-    "--keep-mb", type=click.FloatRange(0), metavar="N", envvar="BACKFOLD_KEEP_MB", help="Default: 1024."
+    "--keep-mb",
+    type=click.FloatRange(0),
+    metavar="N",
+    envvar="BACKFOLD_KEEP_MB",
+    help="Default: the store's, or 1024.",
 )
 @shared.store_option
 @shared.json_option
 def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
     """Delete the conversations unused for longer than --keep-days, and the oldest beyond --keep-mb."""
     with _opened(store) as opened:
-        kept = retention.Retention(**{name: value for name, value in limits.items() if value is not None})
+        kept = retention.Retention(**limits)
         deleted = retention.prune(opened, kept, time.time()) if opened else []
     _tell_deleted(deleted, as_json)
 
@@ -124,6 +132,7 @@ def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
 def _opened(url: str | None) -> Iterator[Store | None]:
     """None where the default store has not been made yet."""
     from backfold.stores.database import NoStoreError, database_at, default_url
+    from backfold.stores.records import DAMAGE
     from backfold.stores.store import Store
 
     with shared.blaming(None):
@@ -139,7 +148,7 @@ def _opened(url: str | None) -> Iterator[Store | None]:
                 yield store
         except SettingError:
             raise
-        except (ValueError, LookupError):
+        except DAMAGE:
             raise SettingError("a stored record is damaged. The store was left as it is") from None
 
 

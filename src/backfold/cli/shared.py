@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import click
@@ -67,9 +66,12 @@ def shown(file: str) -> str:
 
 
 def read(file: str) -> Any:
-    from backfold.replay.files import load
+    from backfold.replay.files import MAX_FILE, load
 
-    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    data = bytearray()
+    with click.open_file(file, "rb") as source:
+        while len(data) <= MAX_FILE and (piece := source.read(1 << 20)):  # no more than it takes to refuse it
+            data += piece
     return load(data, lambda warning: click.echo(f"Warning: {shown(file)}: {warning}", err=True))
 
 

@@ -79,6 +79,7 @@ CATALOGUE = MappingProxyType(
             "请求 {requests} 次，压缩 {compressed} 次，降级 {degraded} 次，失败 {failed} 次。"
             "提示共约 {sent_tokens} tokens，未压缩时为 {original_tokens}。",
         ),
+        "run.page": ("the live page is at", "实时页面："),
         "run.unused": (
             "no conversation came through the proxy. The program's own settings may name another base URL.",
             "没有对话经过代理。该程序自身的配置可能指定了其他基础 URL。",

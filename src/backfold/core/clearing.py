@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from backfold.core.policy import Policy
-from backfold.core.recall import TOOL_NAME
+from backfold.core.recall import is_recall
 from backfold.core.rewrite import Edit, EditKind, Layout, Place, Rewrite
 from backfold.core.text import head_and_tail
 from backfold.formats.base import MEDIA_NOTE
@@ -27,7 +27,7 @@ def clear(layout: Layout, rewrite: Rewrite, policy: Policy) -> Edits:
     old = [
         place
         for place, part in results[: max(0, len(results) - policy.keep_tool_outputs)]
-        if place[0] < newest and not (part.name == TOOL_NAME and place[0] >= fresh)
+        if place[0] < newest and not (is_recall(part) and place[0] >= fresh)
     ]
     return placeholders(layout, rewrite, old, policy)
 

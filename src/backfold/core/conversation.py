@@ -14,6 +14,7 @@ from backfold.core.counting import envelope_tokens, estimate
 from backfold.core.gauge import Gauge
 from backfold.core.policy import Policy
 from backfold.core.recall import TOOL_NAME, Archive
+from backfold.core.reference import References
 from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.core.text import Count, quote
 from backfold.core.transcript import Transcript, nesting, within
@@ -34,7 +35,6 @@ class Taken:
     body: Json | None
     messages: list[Any]
     envelope: Envelope
-    extended: int | None  # the last request's length, if this one extends it
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Conversation:
         self.rewrite = Rewrite()  # the one that holds for the transcript
         self.archive = Archive()
         self.pins: list[str] = []
-        self.reference = ""  # by which a recall tool outside the session finds this conversation
+        self.references: References | None = None
         self.envelope_tokens = (0, 0)
         self._room = window  # as of the latest request
         self.lookup: Callable[[str], Window | None] = cache(lookup)
@@ -82,6 +82,7 @@ class Conversation:
         self._rewrites: dict[bytes, Rewrite] = {}
         self.gauges: dict[str, Gauge] = {}
         self.taken: Taken | None = None
+        self._matched: tuple[int, bytes | None] = 0, b""  # the last request's length and key
         self._envelope: object = None
         self._has_recall = False
 
@@ -89,6 +90,12 @@ class Conversation:
     def recall_tokens(self) -> int:
         """The size of one recall result: small enough never to need shortening."""
         return max(150, min(2500, (self._room or 0) // 10))
+
+    @property
+    def extended(self) -> int | None:
+        """The last request's length, if the transcript extends it."""
+        length, key = self._matched
+        return length if self.transcript.keys[length : length + 1] == [key] else None
 
     def pin(self, text: str) -> None:
         pins = list(dict.fromkeys([*self.pins, quote(text)]))
@@ -102,7 +109,7 @@ class Conversation:
 
     def copy_from(self, other: Conversation, common: int) -> None:
         """Take what the other knows about its first `common` messages."""
-        self.transcript = other.transcript.copy()
+        self.transcript, self._matched = other.transcript.copy(), other._matched
         keys = self.transcript.keys[: common + 1]
         self._rewrites = {key: other._rewrites[key] for key in keys if key in other._rewrites}
         shared = set(keys)
@@ -117,7 +124,6 @@ class Conversation:
     def take(self, request: Any) -> Taken:
         self.taken = None
         body, messages = formats.unpack(request, self._given)
-        known = len(self.transcript)
         changed = self.transcript.changed(messages)
         form = self._format(body, messages, changed)
         transcript = self.transcript
@@ -125,9 +131,9 @@ class Conversation:
             transcript, changed = Transcript(form, self.count), list(range(len(messages)))
         envelope = form.envelope(body or {})
         self._count_envelope(envelope, form)
-        common = transcript.update(messages, changed, envelope.model)
+        transcript.update(messages, changed, envelope.model)
         self.transcript = transcript
-        self.taken = Taken(body, messages, envelope, known if common == known else None)
+        self.taken = Taken(body, messages, envelope)
         return self.taken
 
     def read(self, request: Any, taken: Taken | None = None) -> Scene:
@@ -142,7 +148,7 @@ class Conversation:
         layout = Layout(transcript, frozen, binds, envelope.needs_lead, self._has_recall)
         limits = zones.limits(budget, frozen.tokens, gauge, self.policy, estimated=self.estimated)
         self._room = max(limits.room, 1)
-        self._match(layout, limits, taken.extended)
+        self._match(layout, limits)
         return Scene(taken.body, taken.messages, envelope, layout, gauge, limits)
 
     def request(self, scene: Scene) -> Any:
@@ -162,31 +168,37 @@ class Conversation:
 
     def commit(self, rewrite: Rewrite) -> None:
         if rewrite.fold and rewrite.fold is not self.rewrite.fold:
-            self.remember_fold(rewrite.fold)
+            self._keep(rewrite.fold)
         for place, edit in rewrite.edits.items():
             if self.rewrite.edits.get(place) is not edit:
                 self.archive.add(self.transcript.entries[place[0]], [place[1]])
         self.rewrite = self._rewrites[self.transcript.keys[-1]] = rewrite
 
-    def remember_fold(self, fold: Fold) -> None:
+    def _keep(self, fold: Fold) -> None:
         self._folds.pop(fold.key, None)  # the newest is tried first
         self._folds[fold.key] = fold
         for older in list(self._folds.values())[-_TALLIES - 1 : -_TALLIES]:
             older.tally.release()
 
+    def remember_fold(self, fold: Fold) -> None:
+        """One that another session made. The next request is matched afresh, so that it can use it."""
+        self._keep(fold)
+        self._matched = 0, None
+
     def remember(self, key: bytes, rewrite: Rewrite) -> None:
         """The rewrite under which another session sent this prefix."""
         if rewrite.fold:
-            self.remember_fold(rewrite.fold)
+            self._keep(rewrite.fold)
         self._rewrites[key] = rewrite
 
-    def _match(self, layout: Layout, limits: zones.Limits, extended: int | None) -> None:
+    def _match(self, layout: Layout, limits: zones.Limits) -> None:
         """Find the rewrite that holds."""
         transcript, frozen, keys = layout.transcript, layout.frozen, layout.transcript.keys
         seen = next((length for length in range(len(transcript), 0, -1) if keys[length] in self._rewrites), 0)
         old = self._rewrites[keys[seen]] if seen else Rewrite()
         fold = old.fold if old.fold and old.fold.stands(transcript, frozen) else None
-        jumped = seen != extended
+        jumped = seen != self.extended
+        self._matched = len(transcript), keys[-1]
         if jumped or fold is not old.fold:
             # A fold that a side request needed for its smaller budget is used only where one is due.
             due = layout.size(Rewrite(fold)) >= limits.soft

@@ -10,6 +10,7 @@ from backfold.core import names, words
 from backfold.core.memory import Memory, parse, said_line, summary_lines
 from backfold.core.names import Tally
 from backfold.core.recall import Archive
+from backfold.core.reference import References
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.core.text import Count
 from backfold.core.transcript import Entry, within
@@ -198,7 +199,7 @@ def make_fold(
     draft: Draft,
     tally: Tally,
     pins: Sequence[str],
-    reference: str,
+    references: References | None,
 ) -> Fold:
     """Runs when the fold lands, so it sees what was said and done while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
@@ -209,7 +210,7 @@ def make_fold(
         pins=tuple(dict.fromkeys([*base.pins, *pins])),
         opening_past=bool(plan.opening) and (bool(said) or spoke_since or base.opening_past),
         current="below" if spoke_since else "quoted" if said else "opening" if plan.opening else None,
-        reference=reference,
+        reference=references.of(plan.key, plan.memory.reference) if references else plan.memory.reference,
     )
     edited = {index for index, _ in rewrite.edits}
     in_view = [entry for index, entry in enumerate(active, plan.cut) if index not in edited]

@@ -48,6 +48,7 @@ class Ladder:
         step, limits = Step(conversation, turn, scene), scene.limits
         if limits.room < _LEAST_ROOM and step.size > limits.budget:
             raise ContextOverflowError(step.tell("failed", "frozen_zone"))
+        rungs.apply_reference(step)
         if ready := self._resume(step):
             return ready
         told = len(turn.events)
@@ -183,7 +184,7 @@ class Ladder:
         conversation, layout, old, turn = self.conversation, step.layout, step.rewrite, step.turn
         draft = written.draft or job.plan.draft(written.summaries, conversation.count)
         fold = folding.make_fold(
-            layout, old, job.plan, draft, written.tally, conversation.pins, conversation.reference
+            layout, old, job.plan, draft, written.tally, conversation.pins, conversation.references
         )
         outputs = [place for place, _ in clearing.parts(layout, fold.carried, "result")]
         new = layout.revised(old, fold, clearing.placeholders(layout, old.unbridged(), outputs, self.policy))

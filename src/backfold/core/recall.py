@@ -31,6 +31,11 @@ _ESCAPES = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 _HITS = 8
 
 
+def is_recall(part: Part) -> bool:
+    """MCP clients put the server's name before the tool's."""
+    return part.name == TOOL_NAME or part.name.endswith((f"backfold_{TOOL_NAME}", f"backfold__{TOOL_NAME}"))
+
+
 @dataclass(frozen=True)
 class Original:
     ref: str
@@ -93,7 +98,7 @@ def recall(originals: list[Original], query: str, tokens: int, count: Count) -> 
         if reference[1]:
             return "No original has that reference."
     # Earlier recall results would only echo the originals.
-    hits = _search([original for original in originals if original.part.name != TOOL_NAME], query)
+    hits = _search([original for original in originals if not is_recall(original.part)], query)
     if not hits:
         return f"No match in {len(originals)} earlier originals."
     shown = hits[: max(1, min(_HITS, tokens // 120))]

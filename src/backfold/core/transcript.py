@@ -76,12 +76,12 @@ class Transcript:
         twin._calls = {call: list(places) for call, places in self._calls.items()}
         return twin
 
-    def update(self, messages: list[Any], changed: list[int], model: str) -> int:
-        """Take in a request's messages. Returns how many at the start still mean what they meant."""
+    def update(self, messages: list[Any], changed: list[int], model: str) -> None:
+        """Take in a request's messages."""
         # Read first, so that a bad message leaves the index as it was.
         fresh = [(index, *self._read(messages[index], index, model)) for index in changed]
         try:
-            return self._take(len(messages), fresh, model)
+            self._take(len(messages), fresh, model)
         except BaseException:  # such as Ctrl-C, halfway through
             self._clear()
             raise
@@ -105,7 +105,7 @@ class Transcript:
     def newest_round(self) -> int:
         return next((index for index in reversed(self.starts) if self.is_cut(index)), len(self))
 
-    def _take(self, length: int, fresh: list[tuple[int, Any, Entry, int]], model: str) -> int:
+    def _take(self, length: int, fresh: list[tuple[int, Any, Entry, int]], model: str) -> None:
         if model != self.model:
             self.model = model
             for index, entry in enumerate(self.entries):
@@ -127,7 +127,6 @@ class Transcript:
             self._copies[index : index + 1] = [private]
         for index in range(common, length):
             self._index(index)
-        return common
 
     def _differing(self, messages: list[Any]) -> Iterator[int]:
         known = min(len(messages), len(self._copies))

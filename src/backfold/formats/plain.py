@@ -12,6 +12,7 @@ from backfold.errors import InvalidRequestError
 Json = dict[str, Any]
 
 _DEEPEST = 200  # levels; Python's own limit differs between versions
+_LARGEST = 10**12  # of counts; a larger one is nonsense, and may not fit a float
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -117,7 +118,7 @@ def items(value: Any) -> list[Any]:
 
 def positive(value: Any) -> int:
     """A count, or 0 for anything else, such as an SDK's "not given" marker."""
-    return value if type(value) is int and value > 0 else 0
+    return value if type(value) is int and 0 < value < _LARGEST else 0
 
 
 def expect(value: Any, kind: type, place: str) -> Any:

@@ -20,7 +20,8 @@ from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay, answer
 from backfold.relay.wire import AsyncWire
 from backfold.session.waiting import adrive
-from backfold.stores.retention import prune
+from backfold.stores.retention import prune, remember
+from backfold.stores.store import Store
 
 log = logging.getLogger("backfold")
 
@@ -168,12 +169,14 @@ class Proxy:
     async def _live(self, receive: Receive, send: Send) -> None:
         relay = self.relay
 
+        def tidy(store: Store) -> None:
+            remember(store, relay.settings.retention)
+            prune(store, relay.settings.retention, relay.now())
+
         async def sweep() -> None:
             while True:
                 if relay.link:
-                    relay.link.spare.submit(
-                        lambda store: prune(store, relay.settings.retention, relay.now()), writes=True
-                    )
+                    relay.link.spare.submit(tidy, writes=True)
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
                 relay.branches.forget_idle(relay.now())
 

@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
+from numbers import Real
 from typing import Any
 
 from backfold.core.events import Event
@@ -34,8 +35,8 @@ _FOR_COMMANDS = (
     ("forget_after", int),
     ("store", str),
     ("tenant_header", str),
-    ("keep_days", int),
-    ("keep_mb", int),
+    ("keep_days", Real),
+    ("keep_mb", Real),
 )
 
 
@@ -142,5 +143,11 @@ def _check(table: Mapping[str, Any], known: Mapping[str, type], place: str) -> N
         if name not in known:
             raise SettingError(f"unknown setting {place}{name}; known are {', '.join(sorted(known))}")
         if not isinstance(value, known[name]):
-            kind = {"int": "a whole number", "str": "a string", "bool": "true or false", "dict": "a table"}
+            kind = {
+                "int": "a whole number",
+                "str": "a string",
+                "bool": "true or false",
+                "dict": "a table",
+                "Real": "a number",
+            }
             raise SettingError(f"{place}{name} must be {kind[known[name].__name__]}")

@@ -16,7 +16,7 @@ _SPACE = re.compile(r"\s*")
 _LOGS = (gemini_cli, codex, claude_code)
 
 
-def load(data: bytes, warn: Callable[[str], None]) -> Any:
+def load(data: bytes | bytearray, warn: Callable[[str], None]) -> Any:
     """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
     if len(data) > MAX_FILE:
         raise InvalidRequestError(f"the file is larger than {MAX_FILE >> 20} MiB")
@@ -43,7 +43,7 @@ def load(data: bytes, warn: Callable[[str], None]) -> Any:
     return values if len(values) > 1 or lone_message else values[0]
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes | bytearray) -> str:
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding, "surrogatepass")

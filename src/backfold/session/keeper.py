@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -35,7 +35,7 @@ class Keeper:
     ) -> None:
         self.link = link
         self.shelf = Shelf(id, scope, ladder.conversation.count)
-        self.loaded = False
+        self._loaded = False
         self._lane = link.lane()
         self._ladder = ladder
         self._conversation = ladder.conversation
@@ -71,7 +71,7 @@ class Keeper:
             self._lane.submit(partial(self.shelf.load, first, keys), writes=False)
         )
         with self._lock:
-            self.loaded = found is not None
+            self._loaded = found is not None
             if found:
                 conversation.pins = list(dict.fromkeys([*found.pins, *conversation.pins]))
                 if found.archive:
@@ -80,7 +80,7 @@ class Keeper:
                     self._adopt(found, turn)
 
     def save(self, turn: Turn, scene: Scene, *, ended: bool) -> Call[None] | None:
-        if not self.loaded or self.link.problem:  # saving blindly could hide a fold that is stored
+        if not self._loaded or self.link.problem:  # saving blindly could hide a fold that is stored
             self._behind = True
             return None
         transcript, rewrite, job = scene.layout.transcript, self._conversation.rewrite, self._ladder.job
@@ -136,16 +136,15 @@ class Keeper:
     def _adopt(self, found: Found, turn: Turn | None) -> None:
         ladder, conversation = self._ladder, self._conversation
         if self.link.database.lasting:
-            conversation.reference = found.reference
-        ours = turn.taken.extended if turn and turn.taken else None
+            conversation.references = found.references
+        ours = conversation.extended if turn else None
         if self._missed and ours and found.length <= ours:
             return
         if found.state:
-            records.load_state(found.state, ladder)
+            with suppress(*records.DAMAGE):
+                records.load_state(found.state, ladder)
         if found.fold:
             conversation.remember_fold(found.fold)
-            if turn and turn.taken and turn.taken is conversation.taken:  # so that all folds are tried
-                turn.taken = conversation.taken = replace(turn.taken, extended=None)
         job, ticket = ladder.job, found.ticket
         if job and ticket and (job.ticket.name, job.ticket.failures) == (ticket.name, ticket.failures):
             found.ticket = job.ticket  # two sessions started it at once

@@ -47,7 +47,8 @@ class Lease:
                 outcome = records.load_outcome(claim.outcome)
                 if isinstance(outcome, Failure):
                     return outcome
-                return Written(outcome, self._job.plan.count_names(self._count))
+                plan = self._job.plan
+                return Written(outcome, plan.count_names(self._count), plan.draft(outcome, self._count))
             if claim.holder == self._holder:
                 break
             if self._over.wait(_POLL_SECONDS):

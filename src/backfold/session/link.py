@@ -6,9 +6,12 @@ call has failed, turns go on from memory without waiting, until a ping gets thro
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -24,6 +27,7 @@ T = TypeVar("T")
 
 PATIENCE = 5.0  # seconds
 _PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
+_RELAPSE_SECONDS = 60.0  # a store that fails again this soon was never really back
 _IDLE_SECONDS = 60.0  # before a lane gives up its thread and its connection
 
 
@@ -43,15 +47,20 @@ class Link:
         self.problem: str | None = None  # why it cannot be written
         self.readable = True
         self._refused = False
+        self._back_at = self._retry_at = -math.inf
+        self._pause = 0.0  # before a ping
         self._ping: Call[None] | None = None
         self._lanes = [Lane(self) for _ in range(self.database.lanes if shared else 1)]
         self._turns = itertools.cycle(self._lanes)
         # For what no turn should queue behind. Memory has only the one connection.
-        self.spare = Lane(self) if shared and self.database.lasting else self._lanes[0]
+        self.spare = Lane(self) if self.database.lasting else self._lanes[0]
         try:
             Store(self.database).close()
         except StoreDownError as error:
             self.fail(error, reading=True)
+
+    def now(self) -> float:
+        return time.monotonic()
 
     def lane(self) -> Lane:
         """Calls on one lane are made in order."""
@@ -64,7 +73,8 @@ class Link:
         return call.value
 
     def probe(self) -> Waits[None]:
-        if self.problem and not self._refused and (self._ping is None or self._ping.done.is_set()):
+        due = self.problem and not self._refused and self.now() >= self._retry_at
+        if due and (self._ping is None or self._ping.done.is_set()):
             self._ping = self.spare.submit(self._come_back, writes=None)
             yield self._ping, _PING_SECONDS
 
@@ -80,16 +90,22 @@ class Link:
 
     def fail(self, error: Exception, *, reading: bool) -> None:
         refused = isinstance(error, SettingError)
-        if self.problem is None or refused:
-            log.warning("The store cannot be used, so conversations go on from memory: %s", error)
+        if self.problem is None or (refused and not self._refused):
+            now = self.now()
+            # A ping can pass where a turn's larger write cannot, and each try costs a turn a wait.
+            relapse = now - self._back_at < _RELAPSE_SECONDS
+            self._pause = min(2 * self._pause + 5, _RELAPSE_SECONDS) if relapse else 0
+            self._retry_at = now + self._pause
+            if refused or not relapse:
+                log.warning("The store cannot be used, so conversations go on from memory: %s", error)
         self.problem = str(error)
         self._refused = self._refused or refused
         self.readable = self.readable and not (reading or refused)
 
     def _come_back(self, store: Store) -> None:
         store.ping()
-        self.problem, self.readable = None, True
-        log.info("The store is back: %s", self.database.name)
+        self.problem, self.readable, self._back_at = None, True, self.now()
+        log.info("Trying the store again: %s", self.database.name)
 
 
 class Lane:
@@ -122,6 +138,7 @@ class Lane:
                 self._store = None
                 self._thread = threading.Thread(target=self._run, name="backfold-store", daemon=True)
                 self._thread.start()
+                atexit.register(self._flush)
         return call
 
     def _run(self) -> None:
@@ -140,7 +157,13 @@ class Lane:
             with self._lock:
                 if leaving and self._queue.empty():
                     self._thread = None
+                    atexit.unregister(self._flush)
                     return
+
+    def _flush(self) -> None:
+        """For a program that ends without closing its session, just after a pin."""
+        if self._thread and self._thread.is_alive() and not self._link.problem and (call := self.close()):
+            call.wait(1)
 
     def _make(self, call: Call[Any]) -> None:
         work, call.work = call.work, None
@@ -148,21 +171,25 @@ class Lane:
             return
         try:
             try:
-                reused = self._store is not None
-                self._store = self._store or Store(self._link.database)
-                call.value = work(self._store)
+                call.value = work(self._connected())
             except StoreDownError:
-                if not (reused and self._store and self._store.connection.broken):
+                if not (self._store and self._store.connection.broken):
                     raise
-                self._disconnect()  # the server has restarted, or dropped an idle connection
-                self._store = Store(self._link.database)
-                call.value = work(self._store)
+                call.value = work(
+                    self._connected()
+                )  # the server had restarted, or dropped an idle connection
             call.ok = True
         except (StoreDownError, SettingError) as error:
             self._link.fail(error, reading=call.writes is False or self._store is None)
             self._disconnect()
         except Exception as error:  # its text might quote a conversation
             log.warning("A record of the store could not be used (%s)", type(error).__name__)
+
+    def _connected(self) -> Store:
+        if self._store and self._store.connection.broken:
+            self._disconnect()
+        self._store = self._store or Store(self._link.database)
+        return self._store
 
     def _disconnect(self) -> None:
         store, self._store = self._store, None

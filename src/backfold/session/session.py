@@ -206,7 +206,7 @@ class Session:
     def _recall(self, query: str) -> Waits[str]:
         if not isinstance(query, str):
             raise SettingError(f"a query must be a string, found {type(query).__name__}")
-        if self._keeper and not self._keeper.loaded:
+        if self._keeper:
             yield from self._keeper.load(None)
         with self._lock:
             originals, tokens = self._conversation.archive.originals(), self._conversation.recall_tokens

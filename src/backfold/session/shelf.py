@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 from backfold.core.names import Tally
 from backfold.core.recall import Archive
+from backfold.core.reference import References
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.text import Count
 from backfold.core.turn import Ticket
 from backfold.stores import records
-from backfold.stores.records import StoredMessage, StoredTurn
+from backfold.stores.records import DAMAGE, StoredMessage, StoredTurn
 from backfold.stores.store import Batch, Head, Mark, Store
 
 
@@ -37,7 +39,7 @@ class Found:
     ready: bool = False  # the ticket's job has an outcome
     fold: Fold | None = None  # one that reaches further than the rewrite's
     state: bytes | None = None
-    reference: str = ""
+    references: References | None = None
     pins: list[str] = field(default_factory=list)
     archive: Archive | None = None
 
@@ -65,7 +67,8 @@ class Shelf:
         self.id = id
         self.scope = scope
         self._count = count
-        self._namespace = b""
+        self._salt = self._namespace = b""
+        self._created: float | None = None  # of the conversation's row, which may be deleted and made again
         self._state: bytes | None = None
         self._stamp = b""
         self._read = {"pin": 0, "message": 0}  # the last item's number
@@ -81,12 +84,13 @@ class Shelf:
 
     def copy_from(self, other: Shelf) -> None:
         self.reached, self._rewrite, self._fold = set(other.reached), other._rewrite, other._fold
+        self._created = other._created
 
     def key(self, key: bytes, store: Store) -> bytes:
         """Keys are hashed with the tenant, so no request can reach another tenant's rows."""
-        if not self._namespace:
+        if self._salt != store.salt:  # at first, and when the store has been replaced
             owner = self.scope.tenant or b"id:" + self.id.encode()
-            self._namespace = store.salted(owner + b"shadow" * self.scope.shadow)
+            self._salt, self._namespace = store.salt, store.salted(owner + b"shadow" * self.scope.shadow)
         return sha256(self._namespace + key).digest()[:20]
 
     def whole_keys(self, shapes: dict[int, bytes], store: Store) -> dict[int, bytes]:
@@ -101,24 +105,28 @@ class Shelf:
         if mark:
             found.length = lengths[mark.key]
             found.key = keys[found.length - first]
-        after = keys[found.length - first + 1 :][:1]
-        head = self._identify(mark, found.length, after[0] if after else None, store)
-        if head is None:
+        id, head = self.id, self._identify(mark, found, keys[-1] if keys else b"", store)
+        remade = head is not None and id == self.id and self._created not in (None, head.created)
+        self._created = head and head.created
+        if head is None or id != self.id:
             self.forget()
-        elif head.state != self._state:
+        if head and head.state != self._state:
             found.state = self._state = head.state
         try:
             self._load_marks(found, mark, marks.get("fold"), lengths, store)
-        except (ValueError, LookupError, TypeError):  # deleted meanwhile, or damaged: it is folded anew
+            if found.rewrite and mark and mark.conversation == self.id:
+                end, fold = reach(found.rewrite), found.rewrite.fold
+                self.reached.add(keys[end - first] if end >= first else fold.key if fold else b"")
+        except DAMAGE:  # or deleted meanwhile: it is folded anew
             found.rewrite = found.ticket = found.fold = None
             self.forget()
-        if found.rewrite and mark and mark.conversation == self.id:
-            end, fold = reach(found.rewrite), found.rewrite.fold
-            self.reached.add(keys[end - first] if end >= first else fold.key if fold else b"")
-        if head and self.scope.tenant is None:
-            self._load_items(found, store)
         if self.scope.tenant:
-            found.reference = store.reference(self.id)
+            found.references = store.references(self.id)
+        elif head:
+            with suppress(*DAMAGE):
+                self._load_items(found, store, all_new=remade or not keys)
+        if remade:
+            self.forget()
         return found
 
     def save(self, saving: Saving, store: Store) -> None:
@@ -148,7 +156,7 @@ class Shelf:
                 records.dump_turn(saving.turn),
                 (saving.turn.tokens, saving.turn.original),
             )
-        store.save(batch)
+        self._save(batch, store)
         self._mark, self._rewrite, self._fold = mark, rewrite, fold
         self._state, self._stamp = saving.state, batch.stamp
         self._pins.update(saving.pins)
@@ -159,8 +167,13 @@ class Shelf:
         self._state = state
 
     def pin(self, now: float, pins: Sequence[str], store: Store) -> None:
-        store.save(self._batch(now, pins, store))
+        self._save(self._batch(now, pins, store), store)
         self._pins.update(pins)
+
+    def _save(self, batch: Batch, store: Store) -> None:
+        store.save(batch)
+        if self._created is None:
+            self._created = (head := store.head(self.id)) and head.created
 
     def _batch(self, now: float, pins: Sequence[str], store: Store) -> Batch:
         batch = Batch(self.id, store.salted(self.scope.tenant).hex() if self.scope.tenant else "", now)
@@ -169,23 +182,24 @@ class Shelf:
                 batch.add("pin", records.dump(pin))
         return batch
 
-    def _identify(self, mark: Mark | None, length: int, after: bytes | None, store: Store) -> Head | None:
-        """Settles the id. None if nothing is stored under it."""
-        if self.scope.tenant is None or mark is None:
-            return store.head(self.id)
-        head = store.head(mark.conversation)
-        if head and length == head.opening:  # which many conversations may have in common
-            if after is None:
-                ours = head.origin is None
-            else:
-                ours = head.origin == after if head.origin else store.go_on(mark.conversation, after)
-            if not ours:
-                self.id = new_id() if self.id == mark.conversation else self.id
-                return store.head(self.id)
-        if head and self.id != mark.conversation:
-            self.id = mark.conversation
-            self.forget()
-        return head
+    def _identify(self, mark: Mark | None, found: Found, key: bytes, store: Store) -> Head | None:
+        """Settles the id of the request with this key. None if nothing is stored under that id."""
+        if self.scope.tenant and mark is None and self._created is None:
+            self.id = self.key(key, store)[:8].hex()  # so that replicas which get it at once agree
+        elif self.scope.tenant and mark and (head := store.head(mark.conversation)):
+            ours = True
+            # Many conversations can open with one request. If that needed a fold, they are forks of one.
+            if found.length == head.opening and not records.load_mark(mark.value)[0]:
+                if key == found.key:
+                    ours = head.origin is None
+                else:
+                    ours = head.origin == key if head.origin else store.go_on(mark.conversation, key)
+            if ours:
+                self.id = mark.conversation
+                return head
+            if self.id == mark.conversation:
+                self.id = os.urandom(8).hex()
+        return store.head(self.id)
 
     def _load_marks(
         self, found: Found, mark: Mark | None, folded: Mark | None, lengths: dict[bytes, int], store: Store
@@ -216,22 +230,18 @@ class Shelf:
             self._fold = replace(fold, tally=records.load_tally(store.contents([tally])[0])), hash
         return self._fold[0]
 
-    def _load_items(self, found: Found, store: Store) -> None:
+    def _load_items(self, found: Found, store: Store, *, all_new: bool) -> None:
+        """Messages are read only after a sign that another session has been at work, or with `all_new`."""
         pins = store.items(self.id, "pin", self._read["pin"])
-        foreign = found.state or found.rewrite is not None or found.fold
+        foreign = all_new or found.state or found.rewrite is not None or found.fold
         messages = store.items(self.id, "message", self._read["message"]) if foreign else []
-        found.pins = list(map(json.loads, store.contents([item.hash for item in pins])))
-        found.archive = records.archive_of(
-            map(records.load_message, store.contents([m.hash for m in messages]))
-        )
-        self._pins.update(found.pins)
         self._read |= {item.kind: item.number for item in (*pins, *messages)}
+        found.pins = list(map(json.loads, store.contents([item.hash for item in pins])))
+        self._pins.update(found.pins)
+        originals = store.contents([item.hash for item in messages])
+        found.archive = records.archive_of(map(records.load_message, originals))
 
 
 def reach(rewrite: Rewrite) -> int:
     """How many leading messages hold all that the rewrite replaces."""
     return max([rewrite.fold.cut if rewrite.fold else 0, *(index + 1 for index, _ in rewrite.edits)])
-
-
-def new_id() -> str:
-    return os.urandom(8).hex()

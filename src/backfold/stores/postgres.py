@@ -33,7 +33,7 @@ class PostgreSQL:
             # With a bare @ or / in it, part of a password would be read, and shown, as something else.
             readable = "@" not in f"{given.get('host')}{given.get('dbname')}"
             readable = readable and bool(re.fullmatch(r"[\d,]*", str(given.get("port", ""))))
-        except psycopg.Error:  # whose text quotes the URL
+        except (psycopg.Error, ValueError):  # whose text quotes the URL
             readable = False
         if not readable:
             raise SettingError("the PostgreSQL URL cannot be read; percent-encode any sign in its password")

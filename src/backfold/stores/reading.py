@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hmac
 from dataclasses import dataclass
 from typing import Any
 
 from backfold.stores import records
-from backfold.stores.records import StoredMessage, StoredTurn
+from backfold.stores.records import StoredTurn
 from backfold.stores.store import DamagedRecordError, Store
 
 _PACKED_START = 1 << 20  # bytes
@@ -54,12 +53,6 @@ def conversation(store: Store, id: str) -> Listed | None:
     return next(map(_listed, store.run(f"{_LISTED} WHERE id = ?", id)), None) if id.isprintable() else None
 
 
-def referred_to(store: Store, reference: str) -> Listed | None:
-    found = conversation(store, reference.rpartition("-")[0])
-    given = reference.encode("utf-8", "replace")
-    return found if found and hmac.compare_digest(store.reference(found.id).encode(), given) else None
-
-
 def turns(store: Store, id: str) -> list[StoredTurn]:
     query = "SELECT value FROM backfold_turns WHERE conversation = ? ORDER BY number"
     return [records.load_turn(value) for (value,) in store.run(query, id)]
@@ -90,12 +83,6 @@ def folds(store: Store, id: str, only: str | None = None) -> list[StoredFold]:
             key = messages[key].parent
         found.append(StoredFold(fold.key, fold.cut - len(hashes), fold.cut, fold.texts[0], (*hashes[::-1],)))
     return found
-
-
-def originals(store: Store, id: str, fold: StoredFold | None = None) -> list[StoredMessage]:
-    """One fold's, or all in the order in which they were stored."""
-    hashes = fold.originals if fold else [item.hash for item in store.items(id, "message")]
-    return list(map(records.load_message, store.contents(hashes)))
 
 
 def packed_start(store: Store, hash: bytes) -> bytes:

@@ -23,6 +23,8 @@ from backfold.core.transcript import Entry
 from backfold.core.turn import Failure, Ticket
 from backfold.formats.plain import Json
 
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # what a damaged record raises
+
 _SAID = ("text", "shown", "ref", "latest", "missing")
 _MEMORY = ("left_out", "opening_past", "current", "reference")
 _USE = ("calls", "mentions", "salience", "defined", "changed", "last", "worth")
@@ -164,6 +166,7 @@ def dump_state(ladder: Ladder) -> bytes:
             "gauges": {model: _pick(gauge, _GAUGE) for model, gauge in ladder.conversation.gauges.items()},
             "breaker": _pick(breaker, ("failures", "failed_at")) | {"open_until": max(breaker.open_until, 0)},
             "active_at": ladder.active_at,
+            "latency": ladder.latency,
             "remedy": ladder.feedback.remedy,
         }
     )
@@ -178,7 +181,7 @@ def load_state(data: bytes, ladder: Ladder) -> None:
             setattr(gauge, name, tuple(value) if isinstance(value, list) else value)
     ladder.breaker.failures = found["breaker"]["failures"]
     ladder.breaker.failed_at = found["breaker"]["failed_at"]
-    ladder.active_at = found["active_at"]
+    ladder.active_at, ladder.latency = found["active_at"], found["latency"]
     ladder.feedback.remedy = found["remedy"]
 
 

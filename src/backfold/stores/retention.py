@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from backfold.errors import SettingError
@@ -12,26 +13,45 @@ if TYPE_CHECKING:
     from backfold.stores.store import Store
 
 _A_DAY = 86_400
+_DEFAULTS = MappingProxyType({"keep_days": 30.0, "keep_mb": 1024.0})
 
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    keep_days: float = 30  # since a conversation's last request
-    keep_mb: float = 1024  # over all conversations
+    """None stands for what a proxy last told this store, or else for the default."""
+
+    keep_days: float | None = None  # since a conversation's last request
+    keep_mb: float | None = None  # over all conversations
 
     def __post_init__(self) -> None:
-        if not (self.keep_days >= 0 and self.keep_mb >= 0):
+        if not all(limit >= 0 for limit in self.given.values()):
             raise SettingError("keep_days and keep_mb must be 0 or more")
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {name: limit for name in _DEFAULTS if (limit := getattr(self, name)) is not None}
+
+
+def remember(store: Store, retention: Retention) -> None:
+    """So that a command with no limits of its own does not cut a large store down to the defaults."""
+    for name, limit in retention.given.items():
+        store.run(
+            "INSERT INTO backfold_meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+            *(name, str(limit)),
+        )
 
 
 def prune(store: Store, retention: Retention, now: float) -> list[str]:
     """The ids of what was deleted."""
-    oldest = now - retention.keep_days * _A_DAY
+    told = store.run("SELECT name, value FROM backfold_meta WHERE name IN (?, ?)", *_DEFAULTS)
+    limits = _DEFAULTS | {name: float(value) for name, value in told} | retention.given
+    oldest, most = now - limits["keep_days"] * _A_DAY, limits["keep_mb"] * 2.0**20
+    # One that is too large by itself goes, but takes no other with it.
     rows = store.run(
-        "SELECT id FROM (SELECT id, updated, SUM(size) OVER (ORDER BY updated DESC, id) AS filled"
-        " FROM backfold_conversations) AS sized WHERE updated < ? OR filled > ? ORDER BY updated",
-        oldest,
-        retention.keep_mb * 2.0**20,
+        "SELECT id FROM (SELECT id, updated, size,"
+        " SUM(CASE WHEN size > ? THEN 0 ELSE size END) OVER (ORDER BY updated DESC, id) AS filled"
+        " FROM backfold_conversations) AS sized WHERE updated < ? OR size > ? OR filled > ? ORDER BY updated",
+        *(most, oldest, most, most),
     )
     ids = [id for (id,) in rows]
     store.run("DELETE FROM backfold_windows WHERE learned < ?", oldest)

@@ -92,11 +92,21 @@ class Memory(_Dialect):
 
 
 class _Connection:
-    broken = False
-
     def __init__(self, link: sqlite3.Connection, name: str) -> None:
         self._link = link
         self._name = name
+        self._file = self._file_now()
+
+    @property
+    def broken(self) -> bool:
+        """SQLite would go on writing to a file that has been deleted."""
+        return self._file != self._file_now()
+
+    def _file_now(self) -> int | None:
+        try:
+            return os.stat(self._name).st_ino
+        except OSError:
+            return None
 
     def run(self, sql: str, *values: object) -> list[Any]:
         try:
@@ -134,6 +144,9 @@ class _Connection:
 
 
 class _Kept(_Connection):
+    def _file_now(self) -> None:
+        return None
+
     def close(self) -> None:
         """Closing would lose the tables."""
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Literal, NamedTuple, Self
 
+from backfold.core.reference import References
 from backfold.errors import SettingError
 from backfold.stores import schema
 from backfold.stores.database import Database
@@ -44,8 +45,9 @@ class Item(NamedTuple):
 
 
 class Head(NamedTuple):
+    created: float
     opening: int  # messages in its first request
-    origin: bytes | None  # the prefix key one message after those
+    origin: bytes | None  # the key of its second
     state: bytes | None
 
 
@@ -89,7 +91,7 @@ class Store:
             salt = self.run("SELECT value FROM backfold_meta WHERE name = 'salt'")
             if not salt:
                 raise SettingError(f"{database.name} is damaged: it has no salt. It was left as it is")
-            self._salt: bytes = salt[0][0].encode()
+            self.salt: bytes = salt[0][0].encode()
         except BaseException:
             self.close()
             raise
@@ -104,11 +106,10 @@ class Store:
         self.connection.close()
 
     def salted(self, secret: bytes) -> bytes:
-        return hmac.digest(self._salt, secret, "sha256")[:16]
+        return hmac.digest(self.salt, secret, "sha256")[:16]
 
-    def reference(self, conversation: str) -> str:
-        """Unlike its id, which logs and headers show, this cannot be guessed."""
-        return f"{conversation}-{self.salted(b'reference' + conversation.encode()).hex()[:24]}"
+    def references(self, conversation: str) -> References:
+        return References(conversation, self.salted(b"reference" + conversation.encode()))
 
     def ping(self) -> None:
         """A write, since a locked or full store can still be read."""
@@ -123,7 +124,7 @@ class Store:
         return [Mark(*row) for places, some in chunks(keys) for row in self.run(query.format(places), *some)]
 
     def head(self, conversation: str) -> Head | None:
-        query = "SELECT opening, origin, state FROM backfold_conversations WHERE id = ?"
+        query = "SELECT created, opening, origin, state FROM backfold_conversations WHERE id = ?"
         return next((Head(*row) for row in self.run(query, conversation)), None)
 
     def go_on(self, conversation: str, origin: bytes) -> bool:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +14,13 @@ from backfold.errors import SettingError
 from backfold.formats.base import Format
 from backfold.formats.models import window_of
 from backfold.formats.plain import Json, dumps, get
-from backfold.formats.rejections import rejection
 from backfold.summarizers.request import SummaryError, SummaryRequest
+from backfold.summarizers.retries import backoff, pause_after
 
 if TYPE_CHECKING:
     import httpx2
 
-_LONGEST_PAUSE = 60.0  # a server that asks for more will not answer within a summary's time
 _FIRST_LIMIT = 8192  # nearly every model allows this much output
-_POINTLESS = re.compile(r"insufficient_quota|spend(?:ing)? (?:cap|limit)|usage limits", re.IGNORECASE)
 
 
 Post = Callable[..., Awaitable["httpx2.Response"]]
@@ -117,7 +114,7 @@ class ModelSummarizer:
                 response = await post(url, json=body, headers=headers)
             except httpx2.TransportError as error:
                 problem = f"no answer from {httpx2.URL(url).netloc.decode()}: {type(error).__name__}"
-                pause = _backoff(retries)
+                pause = backoff(retries)
             else:
                 found = _json(response)
                 if response.is_success and found and not found.get("error"):
@@ -130,7 +127,7 @@ class ModelSummarizer:
                 ):
                     body, respelled = other, True
                     continue
-                pause = _pause(response, retries)
+                pause = pause_after(response, retries)
             if pause is None or retries >= self._max_retries:
                 for secret in self._secrets:
                     problem = problem.replace(secret, "***") if len(secret) > 7 else problem
@@ -153,36 +150,6 @@ class ModelSummarizer:
         import asyncio
 
         await asyncio.sleep(seconds)
-
-
-def _pause(response: httpx2.Response, retries: int) -> float | None:
-    """How long to wait before another try, or None if there should be none."""
-    status, advice = response.status_code, response.headers.get("x-should-retry")
-    passing = status in (408, 409, 429) or status >= 500 or advice == "true"
-    if not passing or advice == "false" or _POINTLESS.search(response.text) or rejection(response):
-        return None
-    asked = _asked_pause(response)
-    return _backoff(retries) if asked is None else asked if asked <= _LONGEST_PAUSE else None
-
-
-def _asked_pause(response: httpx2.Response) -> float | None:
-    from email.utils import parsedate_to_datetime
-
-    in_body = re.search(r'"retryDelay":\s*"([\d.]+)s"', response.text)
-    after = response.headers.get("retry-after") or (in_body[1] if in_body else "")
-    with suppress(ValueError):
-        return max(0.0, float(response.headers.get("retry-after-ms", "")) / 1000)
-    with suppress(ValueError):
-        return max(0.0, float(after))
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
-    return None
-
-
-def _backoff(retries: int) -> float | None:
-    import random
-
-    return min(0.5 * 2.0**retries, 8) * random.uniform(0.75, 1)
 
 
 def _json(response: httpx2.Response) -> Json:
