@@ -46,7 +46,9 @@ class Machine:
         self.agent = Agent(self.format, seed, images=False, sizes=False)
         self.store = store if rng.random() < 0.5 else None
         self.id, self.window = f"seed {seed}", rng.choice([3_500, 5_000])
-        self.policy = Policy(timeout=rng.choice([0.02, PATIENCE]), cooldown=rng.choice([0, 300]))
+        self.policy = Policy(
+            timeout=rng.choice([0.02, PATIENCE]), cooldown=rng.choice([0, 300]), never_wait=seed % 5 == 0
+        )
         limit = self.agent.options.limit or (500 if self.format == "anthropic" else 0)
         self.budget = self.window - (0 if self.format == "gemini" else limit)
         self.count = cache(estimate)

@@ -185,8 +185,9 @@ class Conversation:
         self._keep(fold)
         self._matched = 0, None
 
-    def remember(self, key: bytes, rewrite: Rewrite) -> None:
-        """The rewrite under which another session sent this prefix."""
+    def remember(self, length: int, key: bytes, rewrite: Rewrite, *, latest: bool) -> None:
+        """The rewrite under which another session sent this prefix, perhaps as the last request."""
+        self._matched = (length, key) if latest else self._matched
         if rewrite.fold:
             self._keep(rewrite.fold)
         self._rewrites[key] = rewrite

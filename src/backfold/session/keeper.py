@@ -149,7 +149,7 @@ class Keeper:
         if job and ticket and (job.ticket.name, job.ticket.failures) == (ticket.name, ticket.failures):
             found.ticket = job.ticket  # two sessions started it at once
         if found.rewrite is not None:
-            conversation.remember(found.key, found.rewrite)
+            conversation.remember(found.length, found.key, found.rewrite, latest=found.latest)
             fold = found.rewrite.fold
             landed = job and fold and job.plan.cut <= fold.cut
             if job and job.ticket != found.ticket and (landed or (ours is not None and found.length >= ours)):

@@ -35,6 +35,7 @@ class Found:
     length: int = 0  # of the longest earlier request that this one starts with
     key: bytes = b""
     rewrite: Rewrite | None = None  # None: that request was our own last, or there is none
+    latest: bool = False  # no request of the conversation has come after that one
     ticket: Ticket | None = None
     ready: bool = False  # the ticket's job has an outcome
     fold: Fold | None = None  # one that reaches further than the rewrite's
@@ -112,8 +113,9 @@ class Shelf:
             self.forget()
         if head and head.state != self._state:
             found.state = self._state = head.state
+        found.latest = bool(mark and head and head.stamp and head.stamp.startswith(mark.key))
         try:
-            self._load_marks(found, mark, marks.get("fold"), lengths, store)
+            self._load_marks(found, mark, None if found.latest else marks.get("fold"), lengths, store)
             if found.rewrite and mark and mark.conversation == self.id:
                 end, fold = reach(found.rewrite), found.rewrite.fold
                 self.reached.add(keys[end - first] if end >= first else fold.key if fold else b"")
@@ -131,7 +133,8 @@ class Shelf:
 
     def save(self, saving: Saving, store: Store) -> None:
         batch = self._batch(saving.now, saving.pins, store)
-        batch.length, batch.state, batch.stamp = saving.length, saving.state, os.urandom(8)
+        key = self.key(saving.key, store)
+        batch.length, batch.state, batch.stamp = saving.length, saving.state, key + os.urandom(8)
         for before, after, message in saving.originals:
             batch.add("message", records.dump_message(message), after, before)
         rewrite, fold = self._rewrite, self._fold
@@ -148,9 +151,11 @@ class Shelf:
                 batch.add("rewrite", records.dump_rewrite(new, fold[1] if fold and new.fold else None)),
             )
         value = records.dump_mark(rewrite[1] if rewrite else None, saving.ticket)
-        mark = Mark(self.key(saving.key, store), "request", self.id, value)
+        mark = Mark(key, "request", self.id, value)
         batch.marks.append(mark)
-        batch.marks += [Mark(self.key(s, store), "collapsed", self.id, key) for s, key in saving.collapsible]
+        batch.marks += [
+            Mark(self.key(s, store), "collapsed", self.id, whole) for s, whole in saving.collapsible
+        ]
         if saving.turn:
             batch.turn, batch.tokens = (
                 records.dump_turn(saving.turn),

@@ -48,6 +48,7 @@ class Head(NamedTuple):
     created: float
     opening: int  # messages in its first request
     origin: bytes | None  # the key of its second
+    stamp: bytes | None
     state: bytes | None
 
 
@@ -65,7 +66,7 @@ class Batch:
     tenant: str
     now: float
     length: int = 0  # messages
-    stamp: bytes | None = None  # tells this save from any other
+    stamp: bytes | None = None  # its mark's key, and then what tells this save from any other
     state: bytes | None = None
     turn: bytes | None = None
     tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
@@ -124,7 +125,7 @@ class Store:
         return [Mark(*row) for places, some in chunks(keys) for row in self.run(query.format(places), *some)]
 
     def head(self, conversation: str) -> Head | None:
-        query = "SELECT created, opening, origin, state FROM backfold_conversations WHERE id = ?"
+        query = "SELECT created, opening, origin, stamp, state FROM backfold_conversations WHERE id = ?"
         return next((Head(*row) for row in self.run(query, conversation)), None)
 
     def go_on(self, conversation: str, origin: bytes) -> bool:
