@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 from multiprocessing import Pool
 from pathlib import Path
 
@@ -39,10 +40,12 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=2)
     options = parser.parse_args()
-    began = time.monotonic()
+    began, seen = time.monotonic(), Counter()
     with Pool(options.processes) as pool:
         seeds = range(options.first_seed, options.first_seed + options.steps // STEPS)
-        seen = sum(pool.imap_unordered(run, seeds), Counter())
+        with suppress(KeyboardInterrupt):  # what was done until then is still reported
+            for counts in pool.imap_unordered(run, seeds):
+                seen.update(counts)
     steps = sum(seen[name] for name in WEIGHTS)
     print(f"{steps:,} steps in {time.monotonic() - began:.0f} s; broken runs: {seen['broken runs']}")
     print(", ".join(f"{name} {count:,}" for name, count in seen.most_common()))

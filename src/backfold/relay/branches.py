@@ -44,6 +44,8 @@ _MOST_STORED = 1_000  # branches, where a store can bring one back
 class Branch(Session):
     """A session that can be copied, and told which of several requests in flight an answer is for."""
 
+    _saves_behind = True  # while the upstream works
+
     def __init__(
         self,
         lookup: Callable[[str], Window | None],
@@ -95,6 +97,10 @@ class Branch(Session):
 
     def take(self, turn: Turn, loop: AbstractEventLoop | None) -> Waits[View]:
         return self._turn(turn, loop)
+
+    def saved(self) -> Waits[None]:
+        if self._keeper:
+            yield from self._keeper.saved()
 
     def measured(self, sent: Sent, tokens: int) -> None:
         with self._lock:

@@ -205,6 +205,8 @@ class _Exchange:
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:
+            if self.branch:  # before the client can send its next request, perhaps to another replica
+                await self.wire.wait(self.branch.saved())
             while hold and tap.opening and held < _HOLD_BYTES:
                 length = await stream.hold(deadline and max(0.0, deadline - time.monotonic()))
                 hold, held = length > 0, held + length

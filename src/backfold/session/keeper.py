@@ -22,7 +22,7 @@ from backfold.stores.records import StoredMessage, StoredTurn
 
 
 class Keeper:
-    """`load` takes the session's lock itself. The other methods are called with it held."""
+    """`load` takes the session's lock itself, and `saved` needs none. The others are called with it held."""
 
     def __init__(
         self,
@@ -111,6 +111,10 @@ class Keeper:
         self._saved = self._lane.submit(partial(self.shelf.save, saving), writes=True)
         self._prefix, self._behind = (saving.length, saving.key), False
         return self._saved
+
+    def saved(self) -> Waits[None]:
+        if self._saved:
+            yield from self.link.outcome(self._saved)
 
     def amend(self) -> None:
         """After usage, an error or a summary's failure. Nobody waits for it."""

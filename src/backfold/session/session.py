@@ -56,6 +56,8 @@ class Session:
         on_event: Called with each event, on the thread or task that is preparing a request.
     """
 
+    _saves_behind = False  # whether a turn with no event leaves it to the caller to wait for the store
+
     def __init__(
         self,
         *,
@@ -235,8 +237,8 @@ class Session:
         began = None
         while True:
             step, saving = self._step(turn, loop)
-            if self._keeper and saving:  # before anything is sent, so that a restart sends the same
-                yield from self._keeper.link.outcome(saving)
+            if self._keeper and saving and (turn.events or not self._saves_behind):
+                yield from self._keeper.link.outcome(saving)  # first, so that a restart sends the same
             if isinstance(step, CompressionError):
                 raise step
             if isinstance(step, View):
