@@ -84,7 +84,7 @@ def make_fit(step: Step, failure: Failure | None) -> None:
     if after > step.limits.safe:
         new = _shortened(step, new)
         after = layout.size(new)
-    if after > step.limits.budget:
+    if step.scene.gauge.tokens(after) > step.limits.budget_tokens:
         failure = failure or Failure("pins" if conversation.too_many(conversation.pins) else "newest_round")
         raise ContextOverflowError(step.tell("failed", failure.reason, detail=failure.detail, after=after))
     if failure and not cleared and policy.stop_on_failure:
