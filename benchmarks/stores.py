@@ -80,7 +80,8 @@ def main():
             if store:
                 print(f"| {name} | {turns(upstream, store, 'a')} |", flush=True)
                 with Store(database_at(store)) as opened:
-                    once, often = sorted(reading.conversations(opened, 20), key=lambda c: c.requests)[-2:]
+                    folded = [found for found in reading.conversations(opened, 20) if found.latest.fold]
+                once, *_, often = sorted(folded, key=lambda found: found.requests)
                 each = (often.size - once.size) / (often.requests - once.requests)
                 notes.append(f"{name}: {once.size / 1024:.0f} KB a conversation, {each:.0f} bytes a turn")
                 notes.append(f"{name}, filling: {fill(upstream, store)}")

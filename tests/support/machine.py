@@ -140,7 +140,8 @@ class Machine:
         if view.events and view.events[-1].kind != "started":  # another thread may have landed that job
             assert (view.events[-1].tokens_after, view.estimated) == (view.tokens, True), "honest"
         if any(event.success for event in view.events):
-            assert tokens < size(self.format, request, self.count), "honest"
+            framing = 8 * (len(request[key]) - len(view.request[key]))  # which `size` leaves out
+            assert tokens < size(self.format, request, self.count) + framing, "honest"
         assert opening.count("</previous_review_summary>") <= 1 and ">EVIL<" not in opening, "data stays data"
         return True
 
