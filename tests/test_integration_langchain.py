@@ -5,8 +5,11 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
+from langchain_core import exceptions
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.output_parsers import StrOutputParser
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel, Field
 from support.errands import RULE, SUMMARY, Errand, password, read
@@ -79,6 +82,33 @@ def test_results_in_anthropics_own_blocks_are_cleared():
             {"messages": messages}
         )
     assert provider.rejected == [] and b"was cleared" in provider.calls[0].raw
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        lambda model: model.bind(seed=1).with_retry(),
+        lambda model: model | StrOutputParser(),
+    ],
+)
+def test_the_summarizer_is_the_object_that_was_given_however_it_is_wrapped(wrap):
+    seen, summarizer = [], FakeListChatModel(responses=[SUMMARY] * 99)
+    chain = [middleware(summarizer=wrap(summarizer), recall=False), spy(seen)]
+    create_agent(FakeListChatModel(responses=["Done"]), middleware=chain).invoke({"messages": history(1)})
+    assert SUMMARY in seen[0][0].text and summarizer.i > 0
+
+
+def test_an_overflow_in_any_words_is_known_by_its_class():
+    @wrap_model_call
+    def refuse(request, handler):
+        if len(request.messages) == 21:
+            raise exceptions.ContextOverflowError("Too much.")
+        return handler(request)
+
+    chain = [middleware(window=100_000, recall=False), refuse]
+    agent = create_agent(FakeListChatModel(responses=["Done"]), middleware=chain)
+    assert agent.invoke({"messages": history(1)})["messages"][-1].text == "Done"
 
 
 def test_no_callback_hears_the_summarizer():

@@ -8,6 +8,9 @@ import pytest
 from pydantic_ai import Agent, BinaryContent, ModelRetry
 from pydantic_ai import messages as m
 from pydantic_ai.capabilities import Hooks
+from pydantic_ai.exceptions import ModelContextWindowExceededError
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
 from support.errands import RULE, SUMMARY, Errand, password, read
 from support.frameworks import IMAGE, PydanticAI, serving
 from support.fronts import turns
@@ -116,6 +119,22 @@ def test_parallel_runs_from_one_history_stay_apart():
     for run, other in ((1, 2), (2, 1)):
         found = errand.last[run].body["messages"][-1]["content"]
         assert password(run) in found and password(other) not in found
+
+
+def test_an_overflow_in_any_words_is_known_by_its_class():
+    def answer(messages, info):
+        if len(messages) >= 21:
+            raise ModelContextWindowExceededError("function", "Too much.")
+        return m.ModelResponse([m.TextPart("Done")])
+
+    agent = Agent(FunctionModel(answer), capabilities=[capability(window=100_000)])
+    assert agent.run_sync("Go on.", message_history=history()).output == "Done"
+
+
+def test_a_fallback_model_may_think():
+    model = FallbackModel(FunctionModel(lambda messages, info: m.ModelResponse([m.TextPart("Done")])))
+    agent = Agent(model, model_settings={"thinking": True}, capabilities=[capability()])
+    assert agent.run_sync("Go on.", message_history=history()).output == "Done"
 
 
 def test_summaries_are_no_part_of_the_runs_usage():

@@ -12,7 +12,7 @@ from support.provider import Raw, Reply
 from support.summarizers import PATIENCE, Recorder
 from support.validator import messages_of
 
-from backfold import ContextOverflowError, Policy
+from backfold import ContextOverflowError, InvalidRequestError, Policy
 
 WINDOW = 5000
 MEMORY = b"<previous_review_summary>"
@@ -230,6 +230,27 @@ def test_the_window_comes_from_the_framework_or_the_table(framework, name, optio
     with serving(None), pytest.raises(ContextOverflowError) as caught:
         framework(framework.model("openai", name, **options), counter=lambda text: 10**6).run(RULE)
     assert caught.value.event.budget == budget
+
+
+@each_framework
+def test_an_unknown_window_is_asked_of_the_adapter(framework):
+    with serving(None), pytest.raises(InvalidRequestError, match=r"'local'.*give the adapter a window"):
+        framework(framework.model("openai", "local")).run(RULE)
+
+
+@each_wrapper
+@pytest.mark.parametrize("listed", [2000, 100_000])
+def test_a_summary_request_fits_both_the_summarizers_profile_and_the_given_window(framework, listed):
+    profile = {"max_input_tokens" if framework is LangChain else "context_window": listed}
+    errand = Errand(20, outage=range(12))
+    with serving(errand, min(listed, WINDOW)) as other:
+        summarizer = framework.model("openai", "other", profile=profile)
+        with serving(errand) as provider:
+            policy = Policy(soft=0.8, max_failures=99)
+            framework(framework.model("openai"), window=WINDOW, summarizer=summarizer, policy=policy).run(
+                RULE
+            )
+    assert other.rejected == [] and SUMMARY.encode() in provider.calls[-1].raw
 
 
 @each_framework

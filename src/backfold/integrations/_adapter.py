@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from backfold import BackfoldError, CompressionError, Event, Policy, Session, SummaryRequest, View
+from backfold import (
+    BackfoldError,
+    CompressionError,
+    Event,
+    InvalidRequestError,
+    Policy,
+    Session,
+    SummaryRequest,
+    View,
+)
+from backfold.errors import UnknownWindowError
 from backfold.integrations._conversations import Conversations
 from backfold.integrations._mirror import Entry, Json, Mirror
 
@@ -33,10 +43,12 @@ class Call:
     fold_now: bool = False
 
     def prepare(self) -> View:
-        return (self.session.compress if self.fold_now else self.session.prepare)(self.request)
+        with _asking_for_the_window():
+            return (self.session.compress if self.fold_now else self.session.prepare)(self.request)
 
     async def aprepare(self) -> View:
-        return await (self.session.acompress if self.fold_now else self.session.aprepare)(self.request)
+        with _asking_for_the_window():
+            return await (self.session.acompress if self.fold_now else self.session.aprepare)(self.request)
 
     def messages(self, view: View) -> list[Any]:
         return [self.mirror.restored(self.entries, wire) for wire in view.request[self.mirror.list_field]]
@@ -44,8 +56,11 @@ class Call:
     def answered(self, prompt_tokens: int) -> None:
         self.session.observe({"prompt_tokens": prompt_tokens})
 
-    def may_retry(self, error: Exception) -> bool:
-        if self.session.observe_error(error):
+    def may_retry(self, error: Exception, overflow: type[Exception]) -> bool:
+        """`overflow` is the framework's class for one, which may be in words that a session does not know."""
+        if self.session.observe_error(error) or (
+            isinstance(error, overflow) and self.session.observe_error("context_length_exceeded")
+        ):
             self.fold_now = False
             return True
         # The thinking was signed over the lost session's view. A fold removes it.
@@ -109,12 +124,27 @@ class Adapter:
             return session.recall(query)
 
 
+def described(summarize: Summarizer, name: str, listed: int | None, given: int | None) -> Summarizer:
+    """Events tell the name. The model's window bounds its chunks, and so does one that the user gave."""
+    summarize.__name__ = name
+    vars(summarize)["window"] = min(listed, given) if listed and isinstance(given, int) else listed
+    return summarize
+
+
 def summary(text: str, *stop_reasons: object) -> str:
     """A framework model's answer, unless it stopped early."""
     for reason in (str(reason).lower() for reason in stop_reasons):
         if reason in (*_CUT_OFF, *_REFUSED):
             raise BackfoldError(f"the summary was {'cut off' if reason in _CUT_OFF else 'refused'}: {reason}")
     return text
+
+
+@contextmanager
+def _asking_for_the_window() -> Iterator[None]:
+    try:
+        yield
+    except UnknownWindowError as error:
+        raise InvalidRequestError(f"{error.cause}: give the adapter a window, as in window=128_000") from None
 
 
 def _body(mirror: Mirror, entries: Sequence[Entry]) -> Json:

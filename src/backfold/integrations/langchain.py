@@ -7,14 +7,16 @@ from typing import Any
 
 from backfold import Event, Policy, SummaryRequest
 from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
+from backfold.integrations._adapter import Adapter, Call, Summarizer, described, summary
 from backfold.integrations._extras import missing
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
     from langchain.tools import ToolRuntime
+    from langchain_core.exceptions import ContextOverflowError
     from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+    from langchain_core.runnables import Runnable
     from langchain_core.runnables.config import var_child_runnable_config
     from langchain_core.tools import BaseTool, StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -33,7 +35,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
 
     Args:
         window: Tokens. None takes the model's profile, or else looks the model up.
-        summarizer: A chat model, or anything that `backfold.Session` takes.
+        summarizer: A chat model, a runnable around one, or anything that `backfold.Session` takes.
         recall: Whether the agent gets the `recall` tool.
 
     The other arguments are those of `backfold.Session`. A store holds runs that have a `thread_id`.
@@ -43,15 +45,15 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         self,
         *,
         window: int | None = None,
-        summarizer: BaseChatModel | str | Summarizer | None = None,
+        summarizer: Runnable[Any, Any] | str | Summarizer | None = None,
         policy: Policy | None = None,
         store: str | None = None,
         counter: Callable[[str], int] | None = None,
         on_event: Callable[[Event], object] | None = None,
         recall: bool = True,
     ) -> None:
-        if isinstance(summarizer, BaseChatModel):
-            summarizer = _summarizer(summarizer)
+        if isinstance(summarizer, Runnable):
+            summarizer = _summarizer(summarizer, window)
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
         self._mirror = Messages()
         self._defined: dict[int, tuple[object, wire.Json]] = {}
@@ -68,7 +70,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             try:
                 return _observed(call, handler(prepared))
             except Exception as error:
-                if not call.may_retry(error):
+                if not call.may_retry(error, ContextOverflowError):
                     raise
 
     async def awrap_model_call(
@@ -84,7 +86,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             try:
                 return _observed(call, await handler(prepared))
             except Exception as error:
-                if not call.may_retry(error):
+                if not call.may_retry(error, ContextOverflowError):
                     raise
 
     def _read(
@@ -97,8 +99,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             "max_tokens": next(filter(None, (_setting(request, name) for name in _OUTPUT_LIMITS)), None),
             "thinking": _setting(request, "thinking"),
         }
-        window = (getattr(request.model, "profile", None) or {}).get("max_input_tokens")
-        return self._mirror, _thread(request.runtime), request.messages, envelope, window
+        return self._mirror, _thread(request.runtime), request.messages, envelope, _window(request.model)
 
     def _definitions(self, tools: Sequence[Any]) -> list[wire.Json]:
         """Building a tool's schema takes longer than all the rest of a turn, so the last ones are kept."""
@@ -134,19 +135,25 @@ def _definition(tool: Any) -> wire.Json:
     return schema if isinstance(schema, dict) else convert_to_openai_tool(schema)
 
 
-def _summarizer(model: BaseChatModel) -> Summarizer:
-    quiet = model.model_copy(update={"callbacks": None})
+def _summarizer(model: Runnable[Any, Any], window: int | None) -> Summarizer:
+    if isinstance(model, BaseChatModel) and model.callbacks:
+        model = model.model_copy(update={"callbacks": None})
 
     def summarize(request: SummaryRequest) -> str:
         # The job's thread has a copy of the run's context, through which streams and callbacks reach it.
         var_child_runnable_config.set(None)
-        reply = quiet.invoke([SystemMessage(request.instructions), HumanMessage(request.transcript)])
+        reply = model.invoke([SystemMessage(request.instructions), HumanMessage(request.transcript)])
+        if isinstance(reply, str):
+            return reply
         return summary(
             reply.text, *map(reply.response_metadata.get, ("finish_reason", "stop_reason", "status"))
         )
 
-    summarize.__name__ = _name(model) or type(model).__name__
-    return summarize
+    return described(summarize, _name(model) or type(model).__name__, _window(model), window)
+
+
+def _window(model: object) -> int | None:
+    return (getattr(model, "profile", None) or {}).get("max_input_tokens")
 
 
 def _held_by_server(request: ModelRequest[Any]) -> bool:
@@ -159,7 +166,7 @@ def _setting(request: ModelRequest[Any], name: str) -> Any:
     return given.get(name) or getattr(request.model, name, None)
 
 
-def _name(model: BaseChatModel) -> str:
+def _name(model: object) -> str:
     names = (getattr(model, field, None) for field in ("model_name", "model", "model_id"))
     return next((name for name in names if isinstance(name, str)), "")
 

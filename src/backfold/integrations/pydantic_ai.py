@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
 from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
+from backfold.integrations._adapter import Adapter, Call, Summarizer, described, summary
 from backfold.integrations._extras import missing
 
 try:
@@ -18,9 +18,11 @@ try:
     from pydantic_ai import FunctionToolset, RunContext, Tool
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.direct import model_request
-    from pydantic_ai.exceptions import RetryModelRequest
+    from pydantic_ai.exceptions import ModelContextWindowExceededError, RetryModelRequest
     from pydantic_ai.messages import InstructionPart, ModelRequest, ModelResponse, NativeToolCallPart
     from pydantic_ai.models import Model, ModelRequestContext
+    from pydantic_ai.models.fallback import FallbackModel
+    from pydantic_ai.models.wrapper import WrapperModel
 
     from backfold.integrations._pydantic_messages import Parts, regrouped, split
 except ImportError as error:
@@ -52,7 +54,7 @@ class BackfoldCapability(AbstractCapability[Any]):
         recall: bool = True,
     ) -> None:
         if isinstance(summarizer, Model):
-            summarizer = _summarizer(summarizer)
+            summarizer = _summarizer(summarizer, window)
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
         self._mirror = Parts()
         self._toolset = FunctionToolset([self._recall_tool()]) if recall else None
@@ -104,7 +106,9 @@ class BackfoldCapability(AbstractCapability[Any]):
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        self._retrying = self._call is not None and self._call.may_retry(error)
+        self._retrying = self._call is not None and self._call.may_retry(
+            error, ModelContextWindowExceededError
+        )
         if self._retrying:
             raise RetryModelRequest from error
         raise error
@@ -126,19 +130,26 @@ def _envelope(context: ModelRequestContext, settings: wire.Json) -> wire.Json:
         for tool in (*parameters.function_tools, *parameters.output_tools)
         if not tool.defer_loading or tool.name in parameters.revealed_tool_names
     )
-    # The portable setting becomes "enabled" on the Claude models that have no adaptive thinking.
-    thinks = settings.get("thinking") and not context.model.profile.get(
-        "anthropic_supports_adaptive_thinking"
-    )
     return {
         "model": context.model.model_name,
         "system": InstructionPart.join(parameters.instruction_parts or ()),
         "tools": [wire.tool(tool.name, tool.description, tool.parameters_json_schema) for tool in shown],
         "output_config": {"format": parameters.output_object and parameters.output_object.json_schema},
         "max_tokens": settings.get("max_tokens"),
-        "thinking": settings.get("anthropic_thinking")
-        or ({"type": "enabled"} if thinks and "claude" in context.model.model_name else None),
+        "thinking": _thinking(context.model, settings),
     }
+
+
+def _thinking(model: Model, settings: wire.Json) -> object:
+    """The portable setting becomes "enabled" on the Claude models that have no adaptive thinking."""
+    if settings.get("anthropic_thinking") or not settings.get("thinking"):
+        return settings.get("anthropic_thinking")
+    while isinstance(model, WrapperModel):
+        model = model.wrapped
+    if isinstance(model, FallbackModel):  # which has no profile of its own
+        return next(filter(None, (_thinking(one, settings) for one in model.models)), None)
+    adapts = model.profile.get("anthropic_supports_adaptive_thinking")
+    return {"type": "enabled"} if "claude" in model.model_name and not adapts else None
 
 
 def _window(model: Model) -> int | None:
@@ -155,11 +166,10 @@ def _listed(name: str) -> int | None:
         return None
 
 
-def _summarizer(model: Model) -> Summarizer:
+def _summarizer(model: Model, window: int | None) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
         prompt = ModelRequest.user_text_prompt(request.transcript, instructions=request.instructions)
         reply = await model_request(model, [prompt])
         return summary(reply.text or "", reply.finish_reason)
 
-    summarize.__name__ = model.model_name
-    return summarize
+    return described(summarize, model.model_name, model.context_window, window)
