@@ -46,7 +46,7 @@ def delta(finish=None, **fields):
 def tool(folder):
     def call(name, **arguments):
         with backfold.Session(window=4000) as session:
-            return asyncio.run(run_call(Call(name, arguments, {}), Workspace(4000).tools(), session))
+            return asyncio.run(run_call(Call(name, arguments, {}), Workspace(400).tools(), session))
 
     return call
 
@@ -173,12 +173,50 @@ def test_the_habits_of_compatible_servers():
         (lambda: [events(delta(content="甲\u2028乙"), delta("stop"))], "甲\u2028乙\n"),
         (lambda: [events(delta(content="Half"))], "Half\n✗ .*broke off.*\n.*kept.*\n"),
         (lambda: [events({"error": {"message": "Overloaded"}})], "✗ .*Overloaded.*\n.*kept.*\n"),
-        (lambda: [events(delta(content="a"), delta(content={"a": 1}))], "a\n✗ .*not a stream.*\n.*kept.*\n"),
+        (lambda: [events(delta(content="a"), delta(content={"a": 1}))], "a\n✗ .*not in this.*\n.*kept.*\n"),
+        (lambda: [Raw(200, {"error": {"message": "No credit"}})], "✗ .*No credit.*\n.*kept.*\n"),
     ],
 )
 def test_a_servers_faults(folder, model, answers, shown):
     model.script += answers()
     assert re.fullmatch(shown, run("chat", *model.options()).output)
+
+
+CALL = {"name": "list_directory", "arguments": "{}"}
+USE = {"type": "tool_use", "id": "c", "name": "list_directory", "input": {}}
+SAID = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hi."}]}
+PARTS = [{"text": "Hi."}, {"functionCall": {"name": "list_directory", "args": {}}}]
+WHOLE = {
+    "openai": {"choices": [{"message": {"content": "Hi.", "tool_calls": [{"id": "c", "function": CALL}]}}]},
+    "responses": {"output": [SAID, {"type": "function_call", "call_id": "c"} | CALL]},
+    "anthropic": {"content": [{"type": "text", "text": "Hi."}, USE]},
+    "gemini": {"candidates": [{"content": {"parts": PARTS}}]},
+}
+SPARSE = {
+    "openai": [delta(**WHOLE["openai"]["choices"][0]["message"])],
+    "responses": [{"type": "response.completed", "response": WHOLE["responses"]}],
+    "anthropic": [
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "H"}},
+        {"type": "content_block_delta", "index": 0, "delta": {"text": "i."}},
+        {"type": "content_block_start", "index": 1, "content_block": USE},
+        {"type": "message_stop"},
+    ],
+    "gemini": [WHOLE["gemini"]],
+}
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_server_that_does_not_stream_or_gives_no_stop_reason(folder, model, format, streams):
+    def stream():
+        yield from events(*SPARSE[format]).body
+        yield b"data: [DONE]\n\n"
+        raise ConnectionError  # nothing after the end is read
+
+    model.script.append(Raw(200, stream() if streams else json.dumps(WHOLE[format], indent=1)))
+    name = f"{format}:plain"
+    result = run("chat", *model.options(format), "--model", name)
+    assert (result.output, model.provider.rejected) == ("Hi.\n  → list_directory\nAll done.\n", [])
+    assert b"[Empty folder]" in turns(model.provider)[-1].raw
 
 
 def test_the_tools_offered(folder, model):
@@ -212,17 +250,17 @@ def test_the_tools_stay_in_the_working_folder(tool, folder, tmp_path):
     assert tool("list_directory", path=".") == ".git/\nalias\ndoor\nlink\nloop\nmine"
 
 
-def test_a_long_file_is_read_in_pages(tool, folder):
-    lines = [f"row {n}" for n in range(1, 301)]
-    (folder / "long").write_text("\r\n".join([*lines, "x y " * 60_000, "last"]))
-    seen, start = [], "1"
+def test_a_long_file_is_read_in_pages_and_so_is_a_long_line(tool, folder):
+    lines = [*(f"row {n}" for n in range(1, 301)), " ".join(f"word{n}" for n in range(15_000)), "", "last"]
+    (folder / "long").write_text("\r\n".join(lines))
+    seen, start = {}, {"start_line": "1"}
     while start:
-        page = tool("read_file", path="long", start_line=start)
-        seen += re.findall(r"(?m)^(\d+)\t(.*)", page)
-        start = "".join(re.findall(r"start_line=(\d+)", page))
+        page = tool("read_file", path="long", **start)
+        for number, text in re.findall(r"(?m)^(\d+)\t(.*)", page):
+            seen[int(number)] = seen.get(int(number), "") + text
+        start = dict(re.findall(r"(start_\w+)=(\d+)", page))
         assert len(page) < 2000
-    assert seen[:300] == [(str(n), line) for n, line in enumerate(lines, 1)]
-    assert seen[300][1].endswith("[rest of line left out]") and seen[301:] == [("302", "last")]
+    assert seen == dict(enumerate(lines, 1))
     assert tool("search_file_content", pattern=r"row \d+$").endswith("narrow the search]")
 
 

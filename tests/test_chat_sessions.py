@@ -185,6 +185,29 @@ def test_a_message_that_cannot_be_sent_does_not_spoil_later_turns(chat, model):
     assert said[1::2] == ["One.", "Two.", "Three."]
 
 
+def test_a_message_that_was_not_sent_outlives_a_restart(chat, model, files):
+    model.script += ["Hello.", Raw(400, {"error": {"message": "busy"}})]
+    chat("One.", "Two.")
+    assert "kept" in chat(f"/session resume {files()[0].stem}", "", "").output
+    assert turns(model.provider)[-1].body["messages"][-1]["content"] == "Two."
+
+
+def test_a_message_stays_when_only_a_failed_summary_left_it_no_room(chat, model):
+    model.script += [prose(1500, "a"), prose(2400, "b")]
+    answers = [DOWN]
+    model.summary = lambda call: answers.pop() if answers else "<summary>It talked.</summary>"
+    result = chat("One.", "Two.", "My third question.", "/compress", "Go on.")
+    assert re.search("budget is 4,000.*kept.*✓.*All done", result.output, re.S)
+    assert b"My third question." in turns(model.provider)[-1].raw
+
+
+def test_a_file_of_a_sixth_of_the_window_is_read_whole(chat, model, folder):
+    (folder / "notes").write_text(prose(650).replace("\n", " ") + " The end.")
+    model.script.append(reads("notes"))
+    chat("Read.")
+    assert turns(model.provider)[-1].body["messages"][-1]["content"].endswith("The end.")
+
+
 def test_an_overflow_teaches_the_real_window(chat, model, format):
     model.script += [prose(1500, "a"), prose(1500, "b"), prose(1500, "c")]
     result = chat(

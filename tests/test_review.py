@@ -152,6 +152,17 @@ def test_one_files_failure_leaves_the_others_alone(review, model, folder):
     assert sum(file_of(call) == "endless" for call in turns(model.provider)) == 3
 
 
+def test_the_severities_are_in_the_schema_and_their_usual_synonyms_count(review, model, folder):
+    (folder / "new.py").write_text("x = 1 / 0\n")
+    model.script += [finding(n, word) for n, word in enumerate(("High", "medium", "info", "purple"), 1)]
+    found = json.loads(review("--format", "json").stdout)["findings"]
+    last = turns(model.provider)[-1].body
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in last["tools"]}
+    offered = schemas["record_finding"]["properties"]["severity"]["enum"]
+    assert [one["severity"] for one in found] == offered == ["error", "warning", "note"]
+    assert "severity must be one of" in last["messages"][-1]["content"]
+
+
 def test_renames_deletions_binaries_and_odd_names(review, model, folder):
     body = "".join(f"line {n}\n" for n in range(30))
     odd = ["a b.py", '新 "x".py', "new\nline", "-rf", ":(glob)*", "\x1b[2J", "b a", os.fsdecode(b"caf\xe9")]

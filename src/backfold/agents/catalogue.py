@@ -43,8 +43,8 @@ CATALOGUE = MappingProxyType(
         ),
         "model.error": ("{host} answered with an error ({detail}).", "{host} 返回了错误（{detail}）。"),
         "model.unreadable": (
-            "The answer from {host} broke off, or is not a stream in this format.",
-            "{host} 的回答中途中断，或不是此格式的流式响应。",
+            "The answer from {host} broke off, or is not in this format.",
+            "{host} 的回答中途中断，或不符合此格式。",
         ),
         "stop.cut_off": ("The model's answer was cut off.", "模型的回答被截断。"),
         "stop.refused": ("The model refused to answer.", "模型拒绝回答。"),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
 
 import httpx2
 
@@ -77,12 +77,16 @@ class Model:
 
         while True:
             try:
-                return await self._ask_once(request, show, retries)
+                reply = await self._ask_once(request, show, retries)
             except ModelError as error:
                 if shown or error.pause is None or retries == _RETRIES:  # shown text cannot be taken back
                     raise
                 await asyncio.sleep(error.pause)
                 retries += 1
+            else:
+                if not shown:  # it came whole
+                    on_text(reply.text)
+                return reply
 
     async def stated_window(self) -> int:
         """The window that a local server says it loaded the model with, or 0."""
@@ -116,21 +120,32 @@ class Model:
         raise self._error(key, words, pause_after(response, retries), response)
 
     async def _read(self, response: httpx2.Response, show: Callable[[str], None], retries: int) -> Reply:
-        stream = self.turns.stream()
         try:
-            async for event in _events(response):
-                if routes.is_error(event):
-                    raise self._error("model.error", complaint(event), said=event)
-                if text := stream.feed(event):
-                    show(text)
-            whole = stream.response()
-            reply = None if whole is None else self.turns.reply(whole)
+            whole = await self._assemble(response, show)
+            reply = self.turns.reply(whole) if self.turns.reply_field in whole else None
         except (TypeError, LookupError, AttributeError):  # events of some other shape
             raise self._error("model.unreadable") from None
         if reply is None:
             raise self._error("model.unreadable", pause=backoff(retries))
         self.has_answered = True
         return reply
+
+    async def _assemble(self, response: httpx2.Response, show: Callable[[str], None]) -> Json:
+        stream, others = self.turns.stream(), []
+        async with aclosing(_lines(response)) as lines:
+            async for line in lines:
+                if not line.startswith(b"data:"):
+                    others.append(line)
+                elif line[5:].strip() == b"[DONE]":
+                    return stream.response()
+                elif text := stream.feed(self._checked(line[5:])):
+                    show(text)
+        return stream.response() if stream.ended else self._checked(b"".join(others))  # not all stream
+
+    def _checked(self, data: bytes) -> Json:
+        if routes.is_error(found := as_object(data)):
+            raise self._error("model.error", complaint(found), said=found)
+        return found
 
     def _error(
         self, key: str, words: str = "", pause: float | None = None, said: object = None
@@ -141,13 +156,11 @@ class Model:
         return error
 
 
-async def _events(response: httpx2.Response) -> AsyncIterator[Json]:
+async def _lines(response: httpx2.Response) -> AsyncGenerator[bytes]:
     # Split as bytes: a text reader would also break at U+2028, which JSON strings may hold.
     rest = b""
     async for chunk in response.aiter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:"):
-                yield as_object(line[5:])
-    if rest.startswith(b"data:"):
-        yield as_object(rest[5:])
+            yield line
+    yield rest

@@ -38,14 +38,16 @@ class Setup:
 
 
 @asynccontextmanager
-async def connect(options: Options) -> AsyncIterator[Setup]:
+async def connect(options: Options, output_share: float) -> AsyncIterator[Setup]:
+    """`output_share` is how much of the budget one tool output may take."""
     endpoint = Endpoint(options.model, options.base_url)
     limits = httpx2.Limits(max_connections=None)
     async with httpx2.AsyncClient(timeout=httpx2.Timeout(600, connect=10), limits=limits) as client:
         model = Model(endpoint, client)
         window = options.window or await _window(model)
         budget = window - model.turns.output_limit(window)
-        yield Setup(options, model, window, budget, _summarizer(options, window), Workspace(budget))
+        workspace = Workspace(int(budget * output_share))
+        yield Setup(options, model, window, budget, _summarizer(options, window), workspace)
 
 
 async def _window(model: Model) -> int:

@@ -19,6 +19,12 @@ class Parameter:
     description: str
     type: type[str | int] = str
     required: bool = True
+    choices: tuple[str, ...] = ()
+
+    @property
+    def schema(self) -> Json:
+        schema: Json = {"type": "integer" if self.type is int else "string", "description": self.description}
+        return schema | ({"enum": list(self.choices)} if self.choices else {})
 
     def read(self, name: str, value: object) -> object:
         if self.type is int and isinstance(value, str | float) and str(value).removesuffix(".0").isdecimal():
@@ -37,10 +43,7 @@ class Tool:
 
     @property
     def schema(self) -> Json:
-        properties = {
-            name: {"type": "integer" if one.type is int else "string", "description": one.description}
-            for name, one in self.parameters.items()
-        }
+        properties = {name: one.schema for name, one in self.parameters.items()}
         required = [name for name, one in self.parameters.items() if one.required]
         return {"type": "object", "properties": properties, "required": required}
 

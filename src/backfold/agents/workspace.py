@@ -6,8 +6,7 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TextIO
 
@@ -17,29 +16,27 @@ from backfold.core.counting import estimate
 from backfold.core.text import head
 
 _SEARCH_SECONDS = 20
-_LONGEST_LINE = 100_000  # characters that are held in memory
+_PIECE = 100_000  # characters that are held in memory; more than any page has
 
 
 class Workspace:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, output_tokens: int) -> None:
         self.root = Path(os.path.realpath(os.getcwd()))
-        # Half the gap between the thresholds, so that one output leaves a summary time to be written.
-        self._tokens = max(200, min(10_000, budget // 10))
+        self._tokens = max(200, min(10_000, output_tokens))
 
     def tools(self) -> list[Tool]:
-        path = Parameter("Relative to the working folder.")
         start = Parameter("Default: 1.", int, required=False)
-        where = Parameter("A file or folder. Default: all.", required=False)
-        pattern = Parameter("A Python regular expression.")
+        read = {
+            "path": Parameter("Relative to the working folder."),
+            "start_line": start,
+            "start_column": start,
+        }
+        where = {"path": Parameter("Default: the working folder.", required=False)}
+        find = {"pattern": Parameter("A Python regular expression.")} | where
         return [
-            Tool("read_file", "Read a text file.", {"path": path, "start_line": start}, self.read_file),
-            Tool(
-                "search_file_content",
-                "Find matching lines.",
-                {"pattern": pattern, "path": where},
-                self.search,
-            ),
-            Tool("list_directory", "List a folder.", {"path": path}, self.list_directory),
+            Tool("read_file", "Read a text file.", read, self.read_file),
+            Tool("search_file_content", "Find matching lines.", find, self.search),
+            Tool("list_directory", "List a folder.", where, self.list_directory),
         ]
 
     def inside(self, path: str) -> Path:
@@ -54,10 +51,12 @@ class Workspace:
             raise ToolError("the .git folder is not read, since it can hold credentials")
         return real
 
-    async def read_file(self, path: str, start_line: int = 1) -> str:
-        return await asyncio.to_thread(self._read, self.inside(path), min(max(start_line, 1), 10**9))
+    async def read_file(self, path: str, start_line: int = 1, start_column: int = 1) -> str:
+        return await asyncio.to_thread(
+            self._read, self.inside(path), max(start_line, 1), max(start_column, 1)
+        )
 
-    async def list_directory(self, path: str) -> str:
+    async def list_directory(self, path: str = ".") -> str:
         with os.scandir(self.inside(path)) as entries:
             names = sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries)
         return self._page(names, lambda shown: f"[{len(names) - shown} more entries]") or "[Empty folder]"
@@ -83,16 +82,26 @@ class Workspace:
         cut = [more] if len(hits) == search.MOST_HITS else []
         return self._page(hits + cut, lambda shown: more) or "[No match]"
 
-    def _read(self, file: Path, start: int) -> str:
-        if file.exists() and not file.is_file():  # opening a pipe would block for good
+    def _read(self, file: Path, number: int, column: int) -> str:
+        if not file.is_file():  # opening a pipe would block for good
             raise ToolError("that is not a regular file")
+        kept: list[str] = []
+        room = self._tokens
         with file.open(encoding="utf-8", errors="replace", newline="\n") as text:
             if "\0" in text.read(8000):
                 raise ToolError("that is a binary file")
-            text.seek(0)
-            lines = (f"{n}\t{line}" for n, line in islice(enumerate(_lines(text), 1), start - 1, None))
-            page = self._page(lines, lambda shown: f"[More follows: use start_line={start + shown}]")
-        return page or f"[The file has no line {start}]"
+            _seek(text, number, column)
+            while line := text.readline(_PIECE):
+                line = line.rstrip("\r\n")
+                short = head(line, room, estimate)
+                if kept and (short != line or room <= 0):
+                    return "\n".join([*kept, f"[More follows: use start_line={number}]"])
+                kept.append(f"{number}\t{short}")
+                if short != line:
+                    rest = f"start_line={number}, start_column={column + len(short)}"
+                    return f"{kept[0]}\n[More follows: use {rest}]"
+                number, room = number + 1, room - estimate(kept[-1]) - 1
+        return "\n".join(kept) or f"[The file has no line {number}]"
 
     def _page(self, lines: Iterable[str], more: Callable[[int], str]) -> str:
         kept: list[str] = []
@@ -106,8 +115,11 @@ class Workspace:
         return "\n".join(kept)
 
 
-def _lines(text: TextIO) -> Iterator[str]:
-    while line := text.readline(_LONGEST_LINE):
-        yield line.rstrip("\r\n")
-        while line and not line.endswith("\n"):
-            line = text.readline(_LONGEST_LINE)
+def _seek(text: TextIO, number: int, column: int) -> None:
+    text.seek(0)
+    while number > 1 and (piece := text.readline(_PIECE)):
+        number -= piece.endswith("\n")
+    while column > 1 and (piece := text.readline(min(column - 1, _PIECE))):
+        if piece.endswith("\n"):
+            raise ToolError("start_column is past the end of that line")
+        column -= len(piece)

@@ -20,6 +20,7 @@ from backfold.agents.chat.screen import Screen
 from backfold.agents.display import gauge, inert_line
 from backfold.agents.setup import Options, Setup, connect
 
+_OUTPUT_SHARE = 0.2  # the gap between the thresholds, so that no one output crosses both
 _COMMANDS = (
     *("/compress", "/context", "/pin", "/recall"),
     *("/session new", "/session list", "/session resume", "/help", "/exit"),
@@ -35,7 +36,7 @@ async def chat(options: Options) -> int:
         for number in (signal.SIGHUP, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, main.cancel)
     with suppress(asyncio.CancelledError):
-        async with connect(options) as setup:
+        async with connect(options, _OUTPUT_SHARE) as setup:
             return await Chat(setup).run()
     return 130
 

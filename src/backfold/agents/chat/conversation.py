@@ -33,17 +33,16 @@ class Conversation:
         with suppress(ValueError):  # a smaller window may refuse some
             for pin in self.saved.pins:  # in case the store was lost
                 self.agent.session.pin(pin)
-        self.refused = ""  # a message that could not be sent, and so is not in the transcript
         self.is_saved = saved is not None
 
     @property
     def unfinished(self) -> bool:
-        return bool(self.refused) or self.agent.unanswered
+        return bool(self.saved.unsent) or self.agent.unanswered
 
     async def turn(self, text: str) -> bool:
         """Whether the model answered. With no text, the last turn is taken up again."""
         agent, saved = self.agent, self.saved
-        text, self.refused = text or self.refused, ""
+        text, saved.unsent = self._setup.model.endpoint.without_key(text) or saved.unsent, ""
         length, unanswered, tokens, pins_said = (
             len(agent.messages),
             agent.unanswered,
@@ -54,15 +53,16 @@ class Conversation:
             # A pin stands in every memory text, but there is none before the first fold.
             agent.say("".join(f"Keep in mind: {pin}\n\n" for pin in saved.pins[pins_said:]) + text)
             saved.pins_said = len(saved.pins)
-            saved.title = saved.title if length else self._setup.model.endpoint.without_key(text)[:200]
+            saved.title = saved.title if length else text[:200]
         said = len(agent.messages)
         try:
             reply = await agent.run(_MAX_ROUNDS)
-        except (ModelError, ContextOverflowError):
-            if text and len(agent.messages) == said:  # it may be the cause, and would fail every later turn
+        except (ModelError, ContextOverflowError) as error:
+            suspect = isinstance(error, ModelError) or error.event.reason in ("frozen_zone", "newest_round")
+            if text and suspect and len(agent.messages) == said:  # it could fail every later turn
                 del agent.messages[length:]
                 agent.unanswered, agent.tokens, saved.pins_said = unanswered, tokens, pins_said
-                self.refused = text
+                saved.unsent = text
             raise
         if reply is None:
             self._screen.tell("stop.max_rounds", "yellow", rounds=_MAX_ROUNDS)

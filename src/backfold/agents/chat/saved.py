@@ -32,6 +32,7 @@ class Saved:
     title: str = ""
     messages: list[Json] = field(default_factory=list)  # in the model's format
     unanswered: bool = False
+    unsent: str = ""  # a message that could not be sent, and so is not in the transcript
     pins: list[str] = field(default_factory=list)
     pins_said: int = 0  # how many of them the transcript holds
     tokens: int = 0

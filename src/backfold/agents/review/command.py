@@ -13,6 +13,7 @@ from backfold.agents.review.reviewer import FileReview, review_all
 from backfold.agents.setup import Options, connect
 
 _INCOMPLETE, _INTERRUPTED = 3, 130
+_OUTPUT_SHARE = 0.1  # half the gap between the thresholds, which leaves a summary time to be written
 
 
 def review(
@@ -25,7 +26,7 @@ def review(
     reviews: list[FileReview] = []
 
     async def run() -> None:
-        async with connect(options) as setup:
+        async with connect(options, _OUTPUT_SHARE) as setup:
             reviews.extend(FileReview(change, setup, progress.update) for change in changes)
             with progress.shown():
                 await review_all(reviews, jobs, max_rounds)

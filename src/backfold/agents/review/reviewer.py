@@ -6,6 +6,7 @@ import asyncio
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from backfold import Event, Policy, View
 from backfold.agents.catalogue import AgentError, explain, phrase
@@ -16,7 +17,14 @@ from backfold.agents.setup import Setup
 from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.formats.turns.base import Call
 
-SEVERITIES = ("error", "warning", "note")
+# With the words that models use in spite of the schema.
+_SEVERITIES = MappingProxyType(
+    {
+        "error": ("error", "critical", "high", "major"),
+        "warning": ("warning", "medium"),
+        "note": ("note", "info", "low", "minor"),
+    }
+)
 _HARMLESS = ("binary", "no_text")  # there is nothing that a model could read
 _HOPELESS = ("model.unreachable", "model.unauthorized", "model.not_found")
 _SYSTEM = (
@@ -113,15 +121,16 @@ class FileReview:
     def _finding_tool(self) -> Tool:
         parameters = {
             "line": Parameter("Where the problem is.", int),
-            "severity": Parameter(f"One of: {', '.join(SEVERITIES)}."),
+            "severity": Parameter("How much it matters.", choices=tuple(_SEVERITIES)),
             "message": Parameter("What is wrong, and why."),
             "file": Parameter("Default: the file under review.", required=False),
         }
         return Tool("record_finding", "Report one problem.", parameters, self._record)
 
     async def _record(self, line: int, severity: str, message: str, file: str = "") -> str:
-        if severity.lower() not in SEVERITIES:
-            raise ToolError(f"severity must be one of {', '.join(SEVERITIES)}")
+        level = next((level for level, words in _SEVERITIES.items() if severity.lower() in words), None)
+        if level is None:
+            raise ToolError(f"severity must be one of {', '.join(_SEVERITIES)}")
         if line < 1 or not message.strip():
             raise ToolError("a finding needs a line from 1 up, and a message")
         if file and file != self.change.path:
@@ -129,7 +138,7 @@ class FileReview:
             if not (real := workspace.inside(file)).is_file():
                 raise ToolError("file must name a file")
             file = real.relative_to(workspace.root).as_posix()
-        finding = Finding(file or self.change.path, line, severity.lower(), message.strip())
+        finding = Finding(file or self.change.path, line, level, message.strip())
         if finding in self.findings:
             return "Already recorded."
         self.findings.append(finding)

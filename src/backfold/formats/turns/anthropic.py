@@ -25,8 +25,12 @@ class AnthropicStream(Stream):
             case "message_start" | "message_delta":
                 self._usage = with_usage(self._usage, event)
                 self._stop = delta.get("stop_reason") or self._stop
+                self.ended = bool(self._stop)
+            case "message_stop":
+                self.ended = True
             case "content_block_start":
                 self._blocks[event.get("index")] = own(event.get("content_block"))
+                return str(get(event, "content_block", "text") or "")
             case "content_block_delta":
                 block = self._blocks[event.get("index")]
                 for name in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
@@ -34,17 +38,18 @@ class AnthropicStream(Stream):
                 return str(delta.get("text") or "")
         return ""
 
-    def response(self) -> Json | None:
+    def response(self) -> Json:
         blocks = [own(block) for block in self._blocks.values()]
         for block in blocks:
             if block.get("type") == "tool_use":
                 block["input"] = as_object(block.pop("partial_json", None)) or own(block.get("input"))
-        return {"content": blocks, "stop_reason": self._stop} | self._usage if self._stop else None
+        return {"content": blocks, "stop_reason": self._stop} | self._usage
 
 
 class AnthropicTurns(Turns):
     form = ANTHROPIC
     stream = AnthropicStream
+    reply_field = "content"
 
     def output_limit(self, window: int) -> int:
         return max(1, min(_MOST_OUTPUT, window // 8))

@@ -31,18 +31,20 @@ class Reply:
 class Stream(ABC):
     """Builds the response that the same request would have had without streaming."""
 
+    ended = False  # whether the event that ends a reply has come
+
     @abstractmethod
     def feed(self, event: Json) -> str:
         """Take one event, and give the text in it that the user should see."""
 
     @abstractmethod
-    def response(self) -> Json | None:
-        """None until the event that ends a reply has come."""
+    def response(self) -> Json: ...
 
 
 class Turns(ABC):
     form: ClassVar[Format]
     stream: ClassVar[type[Stream]]
+    reply_field: ClassVar[str]  # of a response
 
     def __init__(self, model: str) -> None:
         self.model = model

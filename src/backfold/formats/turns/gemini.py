@@ -20,6 +20,7 @@ class GeminiStream(Stream):
         for name, known in self._rest.items():  # later chunks may omit fields
             known.update(own(event.get(name)))
         self._finish = get(event, "candidates", 0, "finishReason") or self._finish
+        self.ended = bool(self._finish or self._rest["promptFeedback"].get("blockReason"))
         parts = [own(part) for part in items(get(event, "candidates", 0, "content", "parts"))]
         for part in parts:
             last = self._parts[-1] if self._parts else {}
@@ -29,15 +30,15 @@ class GeminiStream(Stream):
                 self._parts.append(part)
         return "".join(part.get("text", "") for part in parts if not part.get("thought"))
 
-    def response(self) -> Json | None:
+    def response(self) -> Json:
         candidate = {"content": {"parts": self._parts}, "finishReason": self._finish}
-        ended = self._finish or self._rest["promptFeedback"].get("blockReason")
-        return {"candidates": [candidate], **self._rest} if ended else None
+        return {"candidates": [candidate], **self._rest}
 
 
 class GeminiTurns(Turns):
     form = GEMINI
     stream = GeminiStream
+    reply_field = "candidates"
 
     def request(self, system: str, tools: list[Json], messages: list[Json], window: int) -> Json:
         declarations = [declaration for tool in tools for declaration in tool["functionDeclarations"]]

@@ -23,17 +23,19 @@ class OpenAIStream(Stream):
         self._usage = event.get("usage") or self._usage
         choice = get(event, "choices", 0)
         self._finish = get(choice, "finish_reason") or self._finish
+        self.ended = bool(self._finish)
         _extend(self._message, own(get(choice, "delta")))
         return str(get(choice, "delta", "content") or "")
 
-    def response(self) -> Json | None:
+    def response(self) -> Json:
         choice = {"message": self._message, "finish_reason": self._finish}
-        return {"choices": [choice], "usage": self._usage} if self._finish else None
+        return {"choices": [choice], "usage": self._usage}
 
 
 class OpenAITurns(Turns):
     form = OPENAI
     stream = OpenAIStream
+    reply_field = "choices"
 
     def request(self, system: str, tools: list[Json], messages: list[Json], window: int) -> Json:
         opening = {"role": "system", "content": system}

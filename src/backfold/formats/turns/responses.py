@@ -13,7 +13,7 @@ from backfold.formats.turns.base import Stream, Turns, sendable
 class ResponsesStream(Stream):
     def __init__(self) -> None:
         self._output: list[Json] = []
-        self._response: Json | None = None
+        self._last: Json = {}
 
     def feed(self, event: Json) -> str:
         match event.get("type"):
@@ -22,17 +22,17 @@ class ResponsesStream(Stream):
             case "response.output_item.done":
                 self._output.append(own(event.get("item")))
             case "response.completed" | "response.incomplete":
-                last = own(event.get("response"))
-                self._response = last | {"output": last.get("output") or self._output}
+                self._last, self.ended = own(event.get("response")), True
         return ""
 
-    def response(self) -> Json | None:
-        return self._response
+    def response(self) -> Json:
+        return self._last | {"output": self._last.get("output") or self._output}
 
 
 class ResponsesTurns(Turns):
     form = RESPONSES
     stream = ResponsesStream
+    reply_field = "output"
 
     def request(self, system: str, tools: list[Json], messages: list[Json], window: int) -> Json:
         return {"model": self.model, "instructions": system, "input": list(messages), "tools": tools}
