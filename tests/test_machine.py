@@ -5,7 +5,7 @@ import os
 import pytest
 from support.machine import Machine
 
-FOUND_FAULTS = (90,)
+FOUND_FAULTS = (90, 1386, 1394)
 
 
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("BACKFOLD_SEEDS", 24))), *FOUND_FAULTS}))

@@ -15,6 +15,7 @@ from msgspec.json import encode
 from backfold import ContextOverflowError, Policy, Session
 from backfold.core.counting import estimate
 from backfold.errors import StoreDownError
+from backfold.session.lease import LEASE_SECONDS
 from backfold.stores.store import Store
 from support.conversations import Agent
 from support.dialects import DIALECTS
@@ -109,6 +110,8 @@ class Machine:
             self.last = None
         valid = [self._check(request, view) for view in views]
         if self.rng.random() < 0.8:  # or else the summary races with the next step
+            if self.store_failed and not self.session.wait(0.1):  # for a lease that could not be given up
+                self.session.now += LEASE_SECONDS
             assert self.session.wait(PATIENCE)
         if len(views) > 1 and changes:  # which of them the model answers is the caller's choice: the latest
             return self._step("repeat")
@@ -139,9 +142,9 @@ class Machine:
         assert self.changed or view.request == request, "honest"
         if view.events and view.events[-1].kind != "started":  # another thread may have landed that job
             assert (view.events[-1].tokens_after, view.estimated) == (view.tokens, True), "honest"
-        if any(event.success for event in view.events):
-            framing = 8 * (len(request[key]) - len(view.request[key]))  # which `size` leaves out
-            assert tokens < size(self.format, request, self.count) + framing, "honest"
+        if any(event.success for event in view.events) and tokens >= size(self.format, request, self.count):
+            sent, given = (Session(window=10**9).prepare(each).tokens for each in (view.request, request))
+            assert sent < given, "honest"  # by its framing, which `size` leaves out
         assert opening.count("</previous_review_summary>") <= 1 and ">EVIL<" not in opening, "data stays data"
         return True
 

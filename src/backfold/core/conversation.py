@@ -204,7 +204,11 @@ class Conversation:
             # A fold that a side request needed for its smaller budget is used only where one is due.
             due = layout.size(Rewrite(fold)) >= limits.soft
             others = (other for other in reversed(self._folds.values()) if due or limits.like(other.budget))
-            newest = next((other for other in others if other.stands(transcript, frozen)), None)
+            standing = (other for other in others if other.stands(transcript, frozen))
+            # One that landed after its turn had ended lacks what a rewind into that turn needs.
+            newest = next(
+                (other for other in standing if {*layout.lead(other.cut)} <= {*other.carried}), None
+            )
             fold = newest if newest and (fold is None or newest.cut > fold.cut) else fold
         edits = {at: edit for at, edit in old.edits.items() if at[0] >= frozen.end and in_view(at, fold)}
         first_change = len(transcript)

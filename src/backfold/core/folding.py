@@ -13,7 +13,7 @@ from backfold.core.recall import Archive
 from backfold.core.reference import References
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.core.text import Count
-from backfold.core.transcript import Entry, within
+from backfold.core.transcript import Entry
 from backfold.core.zones import Limits
 from backfold.formats.message import Message
 
@@ -139,10 +139,8 @@ def choose_cut(
             break
         sizes[cut], end = size, cut
     # A round that stands by itself is a better start than one whose lead has to be carried.
-    cut = next((cut for cut in reversed(sizes) if not _lead(layout, rewrite, cut)), end)
-    lead = (
-        index for index in _lead(layout, rewrite, cut) if transcript.entries[index].message.role == "model"
-    )
+    cut = next((cut for cut in reversed(sizes) if not layout.lead(cut)), end)
+    lead = (index for index in layout.lead(cut) if transcript.entries[index].message.role == "model")
     return cut, sizes[cut] + sum(transcript.tokens[index] for index in lead)
 
 
@@ -220,7 +218,7 @@ def make_fold(
     memory = replace(memory, names=names.index(tally, in_view, shown, share))
     carried = {
         *_system_messages(layout, rewrite, plan.cut, plan.shares.system),
-        *_lead(layout, rewrite, plan.cut),
+        *layout.lead(plan.cut),
     }
     return Fold(
         plan.start,
@@ -282,23 +280,3 @@ def _system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> 
             seen.add(text)
             share -= transcript.tokens[index]
     return kept
-
-
-def _lead(layout: Layout, rewrite: Rewrite, cut: int) -> list[int]:
-    """The earlier round whose signed reasoning the round at `cut` is rejected without, if there is one."""
-    transcript = layout.transcript
-    entries = transcript.entries
-    first = entries[cut].message
-    if not layout.needs_lead or layout.binds_reasoning or first.signed or not first.follower:
-        return []
-    signed = within(transcript.signed, layout.frozen.end, cut)
-    start = within(transcript.starts, 0, signed[-1] + 1)[-1] if signed else cut
-    if transcript.form.item_per_message:  # only the reply that the reasoning led needs it
-        ended = any(entry.message.spoken for entry in entries[start:cut])
-    else:  # only the final turn is checked, and text after tool results does not start one
-        following = zip(entries[start:], entries[start + 1 :], strict=False)
-        ended = any(a.message.role == "model" and b.message.starts_turn for a, b in following)
-    if not signed or ended:
-        return []
-    end = next(index for index in range(start + 1, cut + 1) if transcript.is_cut(index))
-    return list(range(start, end)) if transcript.is_cut(start) else []

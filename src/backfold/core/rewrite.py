@@ -126,6 +126,25 @@ class Layout:
         in_frozen = within(signed, self.frozen.live, min(self.frozen.end, rewrite.stale))
         return [*in_frozen, *carried, *within(signed, self.active(rewrite), rewrite.stale)]
 
+    def lead(self, cut: int) -> list[int]:
+        """The earlier round whose signed reasoning the round at `cut` is rejected without, if there is one."""
+        transcript = self.transcript
+        entries = transcript.entries
+        first = entries[cut].message
+        if not self.needs_lead or self.binds_reasoning or first.signed or not first.follower:
+            return []
+        signed = within(transcript.signed, self.frozen.end, cut)
+        start = within(transcript.starts, 0, signed[-1] + 1)[-1] if signed else cut
+        if transcript.form.item_per_message:  # only the reply that the reasoning led needs it
+            ended = any(entry.message.spoken for entry in entries[start:cut])
+        else:  # only the final turn is checked, and text after tool results does not start one
+            following = zip(entries[start:], entries[start + 1 :], strict=False)
+            ended = any(a.message.role == "model" and b.message.starts_turn for a, b in following)
+        if not signed or ended:
+            return []
+        end = next(index for index in range(start + 1, cut + 1) if transcript.is_cut(index))
+        return list(range(start, end)) if transcript.is_cut(start) else []
+
     def build(self, messages: list[Any], rewrite: Rewrite) -> list[Any]:
         """Untouched messages stay the caller's own objects. Edited ones are new on every turn."""
         form, fold, frozen = self.transcript.form, rewrite.fold, self.frozen
