@@ -127,7 +127,7 @@ class Layout:
         return [*in_frozen, *carried, *within(signed, self.active(rewrite), rewrite.stale)]
 
     def lead(self, cut: int) -> list[int]:
-        """The earlier round whose signed reasoning the round at `cut` is rejected without, if there is one."""
+        """The earlier round whose signed reasoning the round at `cut` is rejected without, if any."""
         transcript = self.transcript
         entries = transcript.entries
         first = entries[cut].message
