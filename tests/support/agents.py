@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -96,7 +97,13 @@ class Terminal:
     def __init__(self, arguments):
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         self.child = pexpect.spawn(
-            COMMAND[0], [*COMMAND[1:], *arguments], env=environment, encoding="utf-8", dimensions=(40, 160)
+            COMMAND[0],
+            [*COMMAND[1:], *arguments],
+            env=environment,
+            encoding="utf-8",
+            dimensions=(40, 160),
+            # A run that was started in the background inherits an ignored Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self.child.delaybeforesend, self.child.timeout = None, PATIENCE
         self.raw = ""
