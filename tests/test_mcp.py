@@ -89,7 +89,16 @@ def test_recall_reaches_the_conversation_of_its_reference_and_no_other(store):
         assert recall(other, ref) == (False, "No original has that reference.")
 
         id, secret = mine.partition("-")[0], other.partition("-")[2]
-        wrong = (id, f"{id}-{secret}", f"{'0' * 16}-{secret}", mine[:-1], "", "\0-", "对话-" * 9_000)
+        wrong = (
+            id,
+            f"{id}-{secret}",
+            f"{'0' * 16}-{secret}",
+            mine[:-1],
+            "",
+            "\0-",
+            f"{id}-",
+            "对话-" * 9_000,
+        )
         ((failed, text),) = {recall(reference, "only knows") for reference in wrong}
         assert failed and text.startswith("No conversation has that reference.")
         assert recall(mine, 3) == (True, "Give both conversation and query, as strings.")

@@ -20,8 +20,8 @@ from test_serve import serving
 
 import backfold
 from backfold.cli.sessions import sessions
+from backfold.stores import originals
 from backfold.stores.database import database_at, default_url
-from backfold.stores.originals import recallable
 from backfold.stores.store import Store
 
 
@@ -121,10 +121,10 @@ def test_runs_of_one_prompt_on_several_replicas_are_told_apart(start):
     assert (ids, len(set(ids[0]))) == ([ids[0]] * 4, 4)
 
 
-def recalled_by(store, call):
+def recalled_by(store, call, query="has a secret"):
     reference = re.search(r"asks for it: ([\w-]+)", text_of(call.body))[1]
     with Store(database_at(store)) as opened:
-        return text_of([original.message for original in recallable(opened, reference)])
+        return originals.recall(opened, reference, query)
 
 
 @pytest.mark.parametrize("shared", ["two requests", "a long history"])

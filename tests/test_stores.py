@@ -10,7 +10,6 @@ import pytest
 from backfold.errors import SettingError, StoreDownError
 from backfold.stores import reading, schema
 from backfold.stores.database import database_at
-from backfold.stores.originals import recallable
 from backfold.stores.retention import Retention, delete, prune, remember
 from backfold.stores.store import Batch, Claim, Mark, Store
 
@@ -101,17 +100,6 @@ def test_limits_that_a_store_was_told_beat_the_defaults(opened):
     remember(opened, Retention(keep_days=math.inf, keep_mb=math.inf))
     assert prune(opened, Retention(), 100 * DAY) == []
     assert prune(opened, Retention(keep_days=99), 100 * DAY) == ["a"]
-
-
-def test_a_reference_cannot_be_made_from_an_id(opened):
-    for id in "ab":
-        batch = Batch(id, "t", 0)
-        batch.add("fold", b"{}", parent=b"key")
-        opened.save(batch)
-    reference = opened.references("a").of(b"key")
-    assert recallable(opened, reference) == []
-    for guess in ("a", "a-", "", "\0-x", "a-\ud800", "b" + reference[1:]):
-        assert recallable(opened, guess) is None
 
 
 def test_a_migration_runs_once_and_whole(database, opened, monkeypatch):

@@ -11,20 +11,15 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 from backfold import __version__
-from backfold.core.conversation import Conversation
-from backfold.core.counting import estimate
-from backfold.core.policy import Policy
-from backfold.core.recall import QUERY_DESCRIPTION, TOOL_DESCRIPTION, TOOL_NAME, recall
-from backfold.core.reference import conversation_of
+from backfold.core.recall import QUERY_DESCRIPTION, TOOL_DESCRIPTION, TOOL_NAME
 from backfold.core.text import MEMORY_TAG
 from backfold.errors import SettingError, StoreDownError
-from backfold.stores import reading, records
+from backfold.stores import originals, records
 from backfold.stores.database import Database
-from backfold.stores.originals import recallable
 from backfold.stores.store import Store
 
 _REFERENCE_DESCRIPTION = (
-    f"This conversation's reference, from the top of its {MEMORY_TAG} block. "
+    f"This conversation's reference, from its latest {MEMORY_TAG} block. "
     "Without that block, this tool cannot be used yet."
 )
 _UNKNOWN = f"No conversation has that reference. Copy it exactly from the {MEMORY_TAG} block."
@@ -81,18 +76,7 @@ async def _call(
 def _recall(database: Database, reference: str, query: str) -> str | None:
     # Opened for each call, since the store may be made, or come back, at any time.
     with Store(database, create=False) as store:
-        messages = recallable(store, reference)
-        if messages is None:
-            return None
-        turns = reading.turns(store, conversation_of(reference))
-    return recall(records.archive_of(messages).originals(), query, _tokens(turns), estimate)
-
-
-def _tokens(turns: list[records.StoredTurn]) -> int:
-    """What a session with the same room would allow. Only events tell the frozen zone's size."""
-    frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
-    room = (turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0)
-    return Conversation(Policy(), room, lambda model: None).recall_tokens
+        return originals.recall(store, reference, query)
 
 
 def _result(text: str, *, failed: bool = False) -> types.CallToolResult:

@@ -13,8 +13,7 @@ from backfold.core import zones
 from backfold.core.counting import envelope_tokens, estimate
 from backfold.core.gauge import Gauge
 from backfold.core.policy import Policy
-from backfold.core.recall import TOOL_NAME, Archive
-from backfold.core.reference import References
+from backfold.core.recall import TOOL_NAME, Archive, result_tokens
 from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.core.text import Count, quote
 from backfold.core.transcript import Transcript, nesting, within
@@ -71,7 +70,7 @@ class Conversation:
         self.rewrite = Rewrite()  # the one that holds for the transcript
         self.archive = Archive()
         self.pins: list[str] = []
-        self.references: References | None = None
+        self.references: Callable[[bytes], str] | None = None
         self.envelope_tokens = (0, 0)
         self._room = window  # as of the latest request
         self.lookup: Callable[[str], Window | None] = cache(lookup)
@@ -88,8 +87,7 @@ class Conversation:
 
     @property
     def recall_tokens(self) -> int:
-        """The size of one recall result: small enough never to need shortening."""
-        return max(150, min(2500, (self._room or 0) // 10))
+        return result_tokens(self._room or 0)
 
     @property
     def extended(self) -> int | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -10,7 +10,6 @@ from backfold.core import names, words
 from backfold.core.memory import Memory, parse, said_line, summary_lines
 from backfold.core.names import Tally
 from backfold.core.recall import Archive
-from backfold.core.reference import References
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.core.text import Count
 from backfold.core.transcript import Entry
@@ -197,7 +196,7 @@ def make_fold(
     draft: Draft,
     tally: Tally,
     pins: Sequence[str],
-    references: References | None,
+    reference_of: Callable[[bytes], str] | None,
 ) -> Fold:
     """Runs when the fold lands, so it sees what was said and done while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
@@ -208,7 +207,7 @@ def make_fold(
         pins=tuple(dict.fromkeys([*base.pins, *pins])),
         opening_past=bool(plan.opening) and (bool(said) or spoke_since or base.opening_past),
         current="below" if spoke_since else "quoted" if said else "opening" if plan.opening else None,
-        reference=references.of(plan.key, plan.memory.reference) if references else plan.memory.reference,
+        reference=reference_of(plan.key) if reference_of else "",
     )
     edited = {index for index, _ in rewrite.edits}
     in_view = [entry for index, entry in enumerate(active, plan.cut) if index not in edited]

@@ -48,7 +48,6 @@ class Ladder:
         step, limits = Step(conversation, turn, scene), scene.limits
         if limits.room < _LEAST_ROOM and step.size > limits.budget:
             raise ContextOverflowError(step.tell("failed", "frozen_zone"))
-        rungs.apply_reference(step)
         if ready := self._resume(step):
             return ready
         told = len(turn.events)

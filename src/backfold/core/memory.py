@@ -49,9 +49,9 @@ class Memory:
     def render(self, *, recall: bool) -> str:
         """What changes least comes first, so that a prompt cache keeps as much as it can."""
         lines = [OPEN, f"{_INTRO} {_RECALL}" if recall else _INTRO]
-        lines += [_REFERENCE + self.reference] if self.reference else []
         lines += map(summary_lines, self.summaries)
         lines += [f"<pinned_note>{quote(pin)}</pinned_note>" for pin in self.pins]
+        lines += [_REFERENCE + self.reference] if self.reference else []
         if self.names:
             lines.append(f"<name_index>\n{quote(' '.join(self.names))}\n</name_index>")
         lines.append("<user_words>")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from backfold.core.text import Count, head, quote
 from backfold.core.transcript import Entry
@@ -88,11 +89,22 @@ class Archive:
         return list(self._originals.values())
 
 
-def recall(originals: list[Original], query: str, tokens: int, count: Count) -> str:
-    """A header line, then the hits or one page of an original, within about `tokens`."""
+def result_tokens(room: int) -> int:
+    """The size of one result: small enough never to need shortening."""
+    return max(150, min(2500, room // 10))
+
+
+def recall(
+    originals: list[Original], query: str, tokens: int, count: Count, unlisted: Iterable[Original] = ()
+) -> str:
+    """A header line, then the hits or one page of an original, within about `tokens`.
+
+    The `unlisted` originals open by their exact ref, and no search finds them.
+    """
     query = query.strip()
     if reference := _REFERENCE.fullmatch(query):
-        found = next((original for original in originals if original.ref == reference[2].lower()), None)
+        known = chain(originals, unlisted)
+        found = next((original for original in known if original.ref == reference[2].lower()), None)
         if found:
             return _page(found, int(reference[3] or 1), tokens, count)
         if reference[1]:

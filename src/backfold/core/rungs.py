@@ -21,19 +21,6 @@ def apply_remedy(step: Step, feedback: Feedback) -> None:
         step.change(step.layout.revised(step.rewrite, edits=edits), "stripped", remedy)
 
 
-def apply_reference(step: Step) -> None:
-    """A fold that was taken over from another conversation must not open that one's originals."""
-    fold, references = step.rewrite.fold, step.conversation.references
-    if (
-        fold
-        and references
-        and (old := fold.memory.reference)
-        and old != (new := references.of(fold.key, old))
-    ):
-        fold = folding.with_memory(fold, replace(fold.memory, reference=new), step.conversation.count)
-        step.conversation.commit(step.layout.revised(step.rewrite, fold))
-
-
 def apply_pins(step: Step) -> None:
     pins = step.conversation.pins
     fold = step.rewrite.fold or (folding.inherited(step.layout) if pins else None)

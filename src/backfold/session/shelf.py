@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 from backfold.core.names import Tally
 from backfold.core.recall import Archive
-from backfold.core.reference import References
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.text import Count
 from backfold.core.turn import Ticket
@@ -40,7 +39,7 @@ class Found:
     ready: bool = False  # the ticket's job has an outcome
     fold: Fold | None = None  # one that reaches further than the rewrite's
     state: bytes | None = None
-    references: References | None = None
+    references: Callable[[bytes], str] | None = None
     pins: list[str] = field(default_factory=list)
     archive: Archive | None = None
 
@@ -142,6 +141,7 @@ class Shelf:
         if new.fold and saving.tally and not (fold and fold[0] is new.fold):
             tally = batch.add("tally", records.dump_tally(saving.tally))
             fold = new.fold, batch.add("fold", records.dump_fold(new.fold, tally), parent=new.fold.key)
+            batch.reference = new.fold.memory.reference
             batch.marks.append(Mark(self.key(new.fold.key, store), "fold", self.id, fold[1]))
         if not (new or new.stale):
             rewrite = None

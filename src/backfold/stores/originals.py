@@ -6,10 +6,12 @@ import hmac
 from collections import defaultdict
 from collections.abc import Iterable
 
+from backfold.core import recall as core_recall
 from backfold.core.clearing import is_edited
+from backfold.core.counting import estimate
 from backfold.core.reference import conversation_of
 from backfold.stores import reading, records
-from backfold.stores.records import StoredMessage
+from backfold.stores.records import StoredMessage, StoredTurn
 from backfold.stores.store import Item, Store
 
 
@@ -25,26 +27,51 @@ def exported(store: Store, id: str) -> list[StoredMessage]:
     return found
 
 
-def recallable(store: Store, reference: str) -> list[StoredMessage] | None:
-    """What leads up to the reference's fold, and what follows from it. None for an unknown reference."""
-    id = conversation_of(reference)
-    if not reading.conversation(store, id):
+def recall(store: Store, reference: str, query: str) -> str | None:
+    """Answers a recall tool that knows only the reference in a memory text. None if that is unknown.
+
+    A search covers what led up to the reference's fold. It goes on past the fold only if no other
+    conversation was sent that fold, since later text may be another user's. Such text opens by its exact
+    ref alone, which only the user who sent it has been shown.
+    """
+    maker, given = conversation_of(reference), reference.encode("utf-8", "replace")
+    holders, shared = store.holders(reference)
+    # A store of version 1 did not note who held a reference.
+    holders = holders or ([maker] if reading.conversation(store, maker) else [])
+    if not holders:
         return None
-    references, given = store.references(id), reference.encode("utf-8", "replace")
-    keys = reading.fold_keys(store, id)
-    first = next((key for key in keys if hmac.compare_digest(references.of(key).encode(), given)), None)
-    if first is None:
+    items, folds = store.items(holders[0], "message"), store.items(holders[0], "fold")
+    reference_of, keys = store.references(maker), (item.key for item in items)
+    cut = next((key for key in keys if hmac.compare_digest(reference_of(key).encode(), given)), None)
+    if cut is None or not folds:
         return None
-    items = store.items(id, "message")
-    by_key, children = {item.key: item for item in items}, _children(items)
-    before, key = [], first
+    line, children = _leading_to(cut, items), _children(items)
+    while not shared and len(children[line[-1].key]) == 1:  # version 1 stored several users as branches
+        line += children[line[-1].key]
+    # The frozen zone is in view anyway, and its system text may be another user's.
+    start = records.load_fold(store.contents([folds[-1].hash])[0], len)[0].start
+    frozen = 0 if line[0].parent else start  # that of a stored view is not kept
+    unlisted = (found for id in holders for found in _originals(store, store.items(id, "message")))
+    tokens = _result_tokens(reading.turns(store, holders[0]))
+    return core_recall.recall(_originals(store, line[frozen:]), query, tokens, estimate, unlisted)
+
+
+def _result_tokens(turns: list[StoredTurn]) -> int:
+    """What a session with the same room would allow. Only events tell the frozen zone's size."""
+    frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
+    return core_recall.result_tokens((turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0))
+
+
+def _leading_to(key: bytes, items: list[Item]) -> list[Item]:
+    by_key, line = {item.key: item for item in items}, []
     while key in by_key:
-        before.append(by_key[key])
+        line.append(by_key[key])
         key = by_key[key].parent
-    after = list(children[first])
-    for item in after:  # which grows
-        after += children[item.key]
-    return _loaded(store, [*reversed(before), *after])
+    return line[::-1]
+
+
+def _originals(store: Store, items: list[Item]) -> list[core_recall.Original]:
+    return records.archive_of(_loaded(store, items)).originals()
 
 
 def _lines(items: list[Item]) -> list[list[Item]]:

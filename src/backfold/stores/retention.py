@@ -75,7 +75,7 @@ def delete(store: Store, ids: Sequence[str]) -> None:
                 " WHERE other.hash = backfold_contents.hash AND other.conversation <> ?)",
                 *(id, id),
             )
-            for table in ("items", "marks", "turns", "leases"):
+            for table in ("items", "marks", "turns", "leases", "references"):
                 store.run(f"DELETE FROM backfold_{table} WHERE conversation = ?", id)
             store.run("DELETE FROM backfold_conversations WHERE id = ?", id)
     if ids:

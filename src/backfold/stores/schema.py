@@ -47,6 +47,13 @@ CREATE TABLE backfold_windows (
     key {binary} PRIMARY KEY, learned DOUBLE PRECISION NOT NULL, value {binary} NOT NULL)
 """
 
+_VERSION_2 = """
+CREATE TABLE backfold_references (
+    hash {binary} NOT NULL, conversation TEXT NOT NULL, shared BIGINT NOT NULL,
+    PRIMARY KEY (hash, conversation));
+CREATE INDEX backfold_references_by_conversation ON backfold_references (conversation)
+"""
+
 
 def _create(database: Database, connection: Connection) -> None:
     for statement in _TABLES.format(serial=database.serial, binary=database.binary).split(";"):
@@ -54,7 +61,13 @@ def _create(database: Database, connection: Connection) -> None:
     connection.run("INSERT INTO backfold_meta VALUES ('salt', ?)", os.urandom(32).hex())
 
 
-STEPS: tuple[Callable[[Database, Connection], None], ...] = (_create,)  # step N makes version N + 1
+def _keep_users_apart(database: Database, connection: Connection) -> None:
+    for statement in _VERSION_2.format(binary=database.binary).split(";"):
+        connection.run(statement)
+
+
+# Step N makes version N + 1.
+STEPS: tuple[Callable[[Database, Connection], None], ...] = (_create, _keep_users_apart)
 
 
 def migrate(database: Database, connection: Connection, *, create: bool) -> None:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import hmac
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 from typing import Literal, NamedTuple, Self
 
-from backfold.core.reference import References
+from backfold.core.reference import conversation_of, reference_of
 from backfold.errors import SettingError
 from backfold.stores import schema
 from backfold.stores.database import Database
@@ -22,6 +23,7 @@ MarkKind = Literal["request", "fold", "collapsed"]
 ItemKind = Literal["message", "pin", "fold", "tally", "rewrite"]
 
 _AT_ONCE = 500  # values in one statement
+_HOLDERS = 16  # of one reference; a common opening can have thousands
 _ROW_BYTES = 150  # a row's keys and index entries
 
 
@@ -70,6 +72,7 @@ class Batch:
     state: bytes | None = None
     turn: bytes | None = None
     tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
+    reference: str = ""  # of a fold that it starts to use
     marks: list[Mark] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     contents: dict[bytes, bytes] = field(default_factory=dict)
@@ -109,8 +112,18 @@ class Store:
     def salted(self, secret: bytes) -> bytes:
         return hmac.digest(self.salt, secret, "sha256")[:16]
 
-    def references(self, conversation: str) -> References:
-        return References(conversation, self.salted(b"reference" + conversation.encode()))
+    def references(self, conversation: str) -> Callable[[bytes], str]:
+        """From a fold's key to its reference."""
+        return partial(reference_of, conversation, self.salted(b"reference" + conversation.encode()))
+
+    def holders(self, reference: str) -> tuple[list[str], bool]:
+        """The latest conversations that were sent this reference, and whether it is more than one's."""
+        rows = self.run(
+            "SELECT id, shared FROM backfold_references JOIN backfold_conversations ON id = conversation"
+            " WHERE hash = ? ORDER BY updated DESC LIMIT ?",
+            *(self._hash(reference), _HOLDERS),
+        )
+        return [id for id, _ in rows], any(shared for _, shared in rows)
 
     def ping(self) -> None:
         """A write, since a locked or full store can still be read."""
@@ -182,6 +195,18 @@ class Store:
                 )
             if batch.turn:
                 self.run("INSERT INTO backfold_turns (conversation, value) VALUES (?, ?)", id, batch.turn)
+            if batch.reference:
+                self._hold(batch.reference, id)
+
+    def _hold(self, reference: str, conversation: str) -> None:
+        maker = conversation_of(reference)
+        insert = "INSERT INTO backfold_references VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+        self.run(insert, self._hash(reference), conversation, int(maker != conversation))
+        if maker != conversation:  # whoever shares this fold may have been sent the earlier ones too
+            self.run("UPDATE backfold_references SET shared = 1 WHERE conversation = ? AND shared = 0", maker)
+
+    def _hash(self, reference: str) -> bytes:
+        return self.salted(reference.encode("utf-8", "replace"))
 
     def amend(self, conversation: str, stamp: bytes, state: bytes) -> None:
         """What was learned after a turn, unless a later turn has been saved."""
