@@ -6,10 +6,8 @@ from collections import defaultdict, deque
 from itertools import chain, count, groupby, takewhile
 from pathlib import Path
 
-from backfold.core.conversation import Conversation
 from backfold.core.counting import estimate
-from backfold.core.policy import Policy
-from backfold.formats.models import window_of
+from backfold.core.request import Request
 from backfold.replay.files import load
 from backfold.replay.simulation import Setup, blank
 from backfold.summarizers.request import SummaryRequest
@@ -21,10 +19,8 @@ NO_LIMIT = 10**7
 
 def read(request, form=None):
     """A request's envelope, its messages as backfold reads them, and its tokens."""
-    conversation = Conversation(Policy(), NO_LIMIT, window_of, form)
-    envelope, transcript = conversation.read(request).envelope, conversation.transcript
-    tokens = sum(conversation.envelope_tokens) + sum(transcript.tokens)
-    return envelope, transcript, tokens
+    found = Request.blank(form).read(request)
+    return found.envelope, found.transcript, sum(found.preamble.tokens) + found.transcript.tokens(0)
 
 
 def read_file(path):

@@ -17,7 +17,6 @@ from support.frameworks import IMAGE_URL, LangChain, serving
 from support.summarizers import Recorder
 
 from backfold import ContextOverflowError, Policy
-from backfold.integrations import _conversations
 from backfold.integrations._langchain_messages import Messages
 from backfold.integrations.langchain import BackfoldMiddleware
 
@@ -206,7 +205,7 @@ def test_conversations_with_the_same_examples_cannot_recall_each_other():
 
 
 def test_the_longest_unused_conversation_is_forgotten(monkeypatch):
-    monkeypatch.setattr(_conversations, "_MOST_MESSAGES", 200)
+    monkeypatch.setattr("backfold.session.pool.MOST_BYTES", 2.5 * 2_600 * len(history(1)))
     events, written = [], []
     with serving(None):
         agent = create_agent(

@@ -9,6 +9,7 @@ from support.validator import messages_of, validate
 from support.views import CLEARED, grow, grown, kinds, memory_of, play, text_of, with_messages
 
 from backfold import CompressionError, ContextOverflowError, Policy, Session
+from backfold.session.runner import Runner
 
 WINDOW = 20_000
 
@@ -42,13 +43,12 @@ def test_the_hard_threshold_folds_now_and_lands_near_the_target(format):
     assert messages_of(view.request)[-1] is agent.messages[-1]
 
 
-def test_the_hard_threshold_waits_for_the_running_job():
+def test_the_hard_threshold_waits_for_the_running_job(monkeypatch):
     agent, summarizer = grown("openai", 12_100), Recorder(gated=True)
     session = Session(window=WINDOW, summarizer=summarizer)
     session.prepare(agent.request())
-    session._runner.wait = lambda seconds, wait=session._runner.wait: (summarizer.gate.set(), wait(seconds))[
-        1
-    ]
+    wait = Runner.wait
+    monkeypatch.setattr(Runner, "wait", lambda *given: summarizer.gate.set() or wait(*given))
     assert kinds(session.prepare(grow(agent, 16_100).request())) == ["compressed"]
     assert len(summarizer.requests) == 1
 

@@ -20,7 +20,7 @@ from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import ModelSettings, Settings
 from backfold.relay.wire import AsyncWire
-from backfold.session.waiting import drive
+from backfold.waiting import drive
 
 
 @pytest.fixture

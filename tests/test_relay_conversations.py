@@ -78,7 +78,7 @@ def test_what_real_clients_change_costs_no_summary(provider, client, format, cha
     post(client, agent)
     calls = len(summaries(provider))
     assert post(client, agent, request=change(agent.step())).headers["x-backfold"].startswith("rewritten")
-    assert (len(summaries(provider)), len(client.relay.branches), folded(provider)) == (calls, 1, True)
+    assert (len(summaries(provider)), folded(provider)) == (calls, True)
 
 
 def test_another_credential_shares_nothing(provider, client):
@@ -147,21 +147,23 @@ def test_many_conversations_with_one_opening_do_not_mix(provider, client):
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(talk, range(12)))
     assert all(len(set(re.findall(r"talk_\d+_end", text_of(call.body)))) == 1 for call in provider.calls)
-    assert len(client.relay.branches) == 12
+    assert len(client.relay.pool.drivers()) == 12
     assert summaries(provider)
 
 
-def test_idle_conversations_leave_memory_and_forks_are_bounded(provider, client):
-    agent = grown("openai", 1_000)
+def test_side_requests_stay_in_their_conversation_which_leaves_memory_when_idle(provider, client):
+    agent, pool = grown("openai", 1_000), client.relay.pool
+    for _ in range(3):
+        post(client, agent.step())
     for number in range(30):
-        post(
-            client,
-            agent,
-            request=with_messages(agent, [*agent.messages, {"role": "user", "content": f"{number}?"}]),
-        )
-    assert len(client.relay.branches) == 16
-    client.relay.branches.forget_idle(client.relay.now() + 7_200)
-    assert len(client.relay.branches) == 0
+        side = [*agent.messages, {"role": "user", "content": f"{number}?"}]
+        post(client, agent, request=with_messages(agent, side))
+    post(client, agent.step())
+    assert len(pool.drivers()) == 1
+    later = client.relay.now() + 7_200
+    client.relay.clock.now = lambda: later
+    pool.forget_idle()
+    assert pool.drivers() == []
 
 
 @pytest.mark.parametrize("refused", [False, True])

@@ -180,7 +180,7 @@ def test_a_failed_ladder_gives_the_providers_own_overflow(provider, client, form
 
 def test_a_fault_of_ours_forwards_the_original(provider, client, monkeypatch, caplog):
     agent = grown("openai", 5_000)
-    monkeypatch.setattr("backfold.core.ladder.Ladder.step", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("backfold.core.ladder.climb", lambda *arguments: 1 / 0)
     assert post(client, agent).status_code == 200
     assert provider.calls[0].body == agent.request()
     assert "ZeroDivisionError" in caplog.text

@@ -16,6 +16,7 @@ import backfold
 from backfold import BackfoldError, CompressionError, Event, InvalidRequestError, Policy, Session
 from backfold.core.catalogue import CATALOGUE
 from backfold.core.counting import estimate
+from backfold.session.runner import Runner
 
 WINDOW = 20_000
 
@@ -34,14 +35,15 @@ def test_a_call_that_times_out_counts_for_the_breaker(full):
     assert not memory_of(session.prepare(full))
 
 
-def test_a_wait_that_expires_leaves_the_job_running(full):
+def test_a_wait_that_expires_leaves_the_job_running(full, monkeypatch):
     summarizer = Recorder(gated=True)
     session = Session(window=WINDOW, summarizer=summarizer)
-    session._on_event = lambda event: setattr(session._runner, "wait", lambda seconds: False)
-    view = session.prepare(full)
+    with monkeypatch.context() as patched:
+        patched.setattr(Runner, "wait", lambda runner, seconds: False)
+        view = session.prepare(full)
     assert (kinds(view)[-1], view.events[-1].reason) == ("degraded", "timeout")
     summarizer.gate.set()
-    assert session._runner.done.wait(20)
+    assert session.wait(20)
     assert kinds(session.prepare(full)) == ["compressed"]
     assert len(summarizer.requests) == 1
 

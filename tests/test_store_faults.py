@@ -17,14 +17,13 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from support.summarizers import Recorder
+from support.summarizers import ClockedSession, Recorder
 from support.validator import messages_of
 from support.views import grown, kinds, memory_of, play
 
 from backfold import BackfoldError, Policy, Session
 from backfold.errors import StoreDownError
-from backfold.session import link
-from backfold.stores import originals, reading
+from backfold.stores import client, originals, reading
 from backfold.stores import sqlite as sqlite_store
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
@@ -49,11 +48,25 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def check_it_catches_up(session, store, agent):
+@pytest.fixture
+def pinged(monkeypatch):
+    """Waits for the last ping of a store that was down."""
+    pings, submit = [], client.Lane.submit
+
+    def noting(lane, work, *, writes):
+        call = submit(lane, work, writes=writes)
+        pings.extend([call] * (writes is None))
+        return call
+
+    monkeypatch.setattr(client.Lane, "submit", noting)
+    return lambda: pings[-1].wait(20)
+
+
+def check_it_catches_up(session, store, agent, pinged):
     """Once the store is back, it gets what it missed."""
     for _ in range(2):
         view = session.prepare(agent.request())
-        assert session._own_link._ping.wait(20)
+        assert pinged()
     session.close()
     with session_on(store, summarizer := Recorder()) as restarted:
         assert restarted.prepare(agent.request()).request == view.request
@@ -61,15 +74,15 @@ def check_it_catches_up(session, store, agent):
     assert summarizer.requests == []
 
 
-def test_a_locked_file_costs_one_warning_and_no_turn(sqlite, caplog, monkeypatch):
+def test_a_locked_file_costs_one_warning_and_no_turn(sqlite, caplog, monkeypatch, pinged):
     monkeypatch.setattr(sqlite_store, "_BUSY_SECONDS", 0.01)
     session, agent = session_on(sqlite, Recorder()), grown("openai", 5_000)
     with closing(sqlite3.connect(path_of(sqlite))) as other:
         other.execute("BEGIN EXCLUSIVE")
         assert "Summary number" in memory_of(play(session, agent, 3)[-1])
-        assert session._own_link._ping.wait(20)
+        assert pinged()
     assert [line.endswith("database is locked") for line in warnings(caplog)] == [True]
-    check_it_catches_up(session, sqlite, agent)
+    check_it_catches_up(session, sqlite, agent, pinged)
 
 
 def test_a_full_store_is_still_read(sqlite, caplog, monkeypatch):
@@ -89,7 +102,7 @@ def test_a_full_store_is_still_read(sqlite, caplog, monkeypatch):
     assert ["full" in line for line in warnings(caplog)] == [True]
 
 
-def test_a_server_that_goes_away_and_returns(postgres, caplog):
+def test_a_server_that_goes_away_and_returns(postgres, caplog, pinged):
     session, agent = session_on(postgres, Recorder()), grown("openai", 3_000)
     name = postgres.rpartition("/")[2]
     cut_off = f"SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE datname = '{name}'"
@@ -102,10 +115,10 @@ def test_a_server_that_goes_away_and_returns(postgres, caplog):
         admin.execute(cut_off)
         assert "Summary number" in memory_of(play(session, agent, 6, output_chars=2_000)[-1])
         session.compress(agent.request())
-        assert session._own_link._ping.wait(20)
+        assert pinged()
         admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
     assert len(warnings(caplog)) == 1
-    check_it_catches_up(session, postgres, agent)
+    check_it_catches_up(session, postgres, agent, pinged)
 
 
 def test_a_server_that_was_never_there_does_not_show_its_password(caplog):
@@ -120,7 +133,7 @@ def test_a_server_that_was_never_there_does_not_show_its_password(caplog):
 def test_a_store_that_hangs_is_waited_for_once(sqlite, caplog, monkeypatch):
     gate, asked = threading.Event(), []
     session, agent = session_on(sqlite, Recorder()), grown("openai", 5_000)
-    monkeypatch.setattr(link, "PATIENCE", 0.01)
+    monkeypatch.setattr(client, "PATIENCE", 0.01)
     monkeypatch.setattr(Store, "marks", lambda store, keys: (asked.append(keys), gate.wait(20), [])[2])
     assert "Summary number" in memory_of(play(session, agent, 4)[-1])
     gate.set()
@@ -129,14 +142,18 @@ def test_a_store_that_hangs_is_waited_for_once(sqlite, caplog, monkeypatch):
 
 def test_a_store_that_fails_again_at_once_is_left_alone_for_longer_each_time(sqlite, monkeypatch):
     session, agent, tries = session_on(sqlite), grown("openai", 500), []
-    clock = session._own_link.now = lambda: float(len(agent.round_markers))
+
+    def clock(link=None):
+        return float(len(agent.round_markers))
+
+    monkeypatch.setattr(client.Link, "now", clock)
 
     def refuse(store, batch):
         tries.append(clock())
         raise StoreDownError("the table is locked")
 
     monkeypatch.setattr(Store, "save", refuse)
-    monkeypatch.setattr(link, "_PING_SECONDS", 20)
+    monkeypatch.setattr(client, "_PING_SECONDS", 20)
     play(session, agent, 60, output_chars=20)
     assert [later - earlier for earlier, later in pairwise(tries)] == [1, 5, 15, 35]
 
@@ -280,8 +297,10 @@ def test_a_version_1_file_opens_whole(tmp_path):
             events = [event.kind for turn in reading.turns(opened, id) for event in turn.events]
             assert events == kept["events"]
         summarizer, policy = Recorder(), Policy(soft=0.8)  # so that no next summary starts
-        with Session(window=8_000, summarizer=summarizer, policy=policy, store=store, id=id) as session:
-            session._now = lambda at=kept["at"]: at  # or the years since would count as a pause
+        with ClockedSession(
+            window=8_000, summarizer=summarizer, policy=policy, store=store, id=id
+        ) as session:
+            session.now = kept["at"]  # or the years since would count as a pause
             assert session.prepare(kept["request"]).request == kept["view"]
             assert kept["marker"] in session.recall(kept["marker"]).partition("\n")[2]
         assert summarizer.requests == []

@@ -12,9 +12,9 @@ from support.validator import validate
 from support.views import CLEARED, grow, grown, kinds, memory_of, play, text_of
 
 from backfold import Policy, Session
-from backfold.session.lease import LEASE_SECONDS
 from backfold.stores import originals
 from backfold.stores.database import database_at
+from backfold.stores.lease import LEASE_SECONDS
 from backfold.stores.retention import delete
 from backfold.stores.store import Store
 

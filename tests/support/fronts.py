@@ -12,6 +12,7 @@ from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import ModelSettings, Settings
+from backfold.waiting import drive
 from support.provider import path_for
 
 KEY = "sk-the-callers-own-key"
@@ -63,7 +64,7 @@ def post(client, agent, key=KEY, request=None, stream=False):
 
 def settle(relay):
     """Wait for every background summary."""
-    assert all(branch.wait(20) for branch in relay.branches.all())
+    assert all(drive(driver.wait(20)) for driver in relay.pool.drivers())
 
 
 def sdk_call(format, url, client, *, is_async):

@@ -15,7 +15,7 @@ from msgspec.json import encode
 from backfold import ContextOverflowError, Policy, Session
 from backfold.core.counting import estimate
 from backfold.errors import StoreDownError
-from backfold.session.lease import LEASE_SECONDS
+from backfold.stores.lease import LEASE_SECONDS
 from backfold.stores.store import Store
 from support.conversations import Agent
 from support.dialects import DIALECTS

@@ -7,6 +7,7 @@ from functools import cache
 import httpx2
 
 from backfold import BackfoldError, Session
+from backfold.formats import OPENAI
 from backfold.relay.tap import Tap
 from backfold.replay.files import load
 from support.views import grown
@@ -32,7 +33,9 @@ def log(records):
 def stream(events):
     """The tap's own safety net is left out, so that what it would hide is seen."""
     session, usage = _session(), []
-    tap = Tap(httpx2.Response(200, headers={"content-type": "text/event-stream"}), usage.append, repr)
+    tap = Tap(
+        httpx2.Response(200, headers={"content-type": "text/event-stream"}), OPENAI, usage.append, repr, repr
+    )
     for event in events:
         tap._read(b"data: %b\n\n" % json.dumps(event).encode(), last=False)
         session.observe(event)

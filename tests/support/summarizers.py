@@ -1,9 +1,12 @@
 """Summarizers that a test can steer, and sessions on a clock that it can move."""
 
 import threading
+from unittest.mock import patch
 
 from backfold import Session
+from backfold.waiting import Clock
 
+_ONE_AT_A_TIME = threading.Lock()
 PATIENCE = 20  # seconds before a gate that nobody opens fails its test
 
 
@@ -48,8 +51,14 @@ FAULTS = {
 REASONS = {name: name for name in FAULTS} | {"exit": "error", "not_text": "error", "none": "empty"}
 
 
+class SetClock(Clock):
+    def __init__(self, read):
+        self.now = read
+
+
 class ClockedSession(Session):
     now = 0.0
 
-    def _now(self):
-        return self.now
+    def __init__(self, **options):
+        with _ONE_AT_A_TIME, patch("backfold.session.session.Clock", lambda: SetClock(lambda: self.now)):
+            super().__init__(**options)

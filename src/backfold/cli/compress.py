@@ -6,6 +6,8 @@ import click
 
 from backfold.cli import shared
 
+_A_DAY = 86_400
+
 
 @click.command()
 @click.argument("file")
@@ -35,7 +37,12 @@ def compress(
     \b
         backfold compress request.json --window 48000 -o smaller.json
     """
-    from backfold import CompressionError, Event, ModelSummarizer, Session
+    from backfold import CompressionError, Event, ModelSummarizer, Policy, formats
+    from backfold.core.request import Request
+    from backfold.core.turn import Progress
+    from backfold.formats.models import window_of
+    from backfold.session.driver import Driver, Options, Services
+    from backfold.waiting import drive
 
     shared.refuse_overwriting(output, file)
     if summarizer_url and summarizer == "digest":
@@ -46,13 +53,17 @@ def compress(
     def tell(event: Event) -> None:
         click.echo(event.message(lang), err=True)
 
-    with (
-        shared.blaming(file),
-        Session(window=window, summarizer=model, format=format, on_event=tell) as session,
-    ):
-        request = shared.read(file)
+    with shared.blaming(file):
+        request, form = shared.read(file), formats.named(format) if format else None
+        if formats.held_by_server(request, form):
+            return shared.write(output, shared.encoded(request))
+        driver = Driver("compress", Request.blank(form), Services(on_event=tell))
+        arrival = drive(driver.read(request))
+        listed = window_of(arrival.request.envelope.model, window)
+        # There is no next turn, so it waits for all of a long job. Each call still has its timeout.
+        options = Options(Policy(), listed, model, manual=True, focus=focus, patience=_A_DAY)
         try:
-            view = session._compress_to_the_end(request, focus)
+            view, _ = drive(driver.turn(arrival, options, Progress()))
         except CompressionError:
             raise SystemExit(1) from None
     if view.events and view.events[-1].kind == "failed":

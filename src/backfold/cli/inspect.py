@@ -10,7 +10,7 @@ import click
 from backfold.cli import shared
 from backfold.core.text import one_line
 from backfold.errors import InvalidRequestError
-from backfold.formats import named
+from backfold.formats import held_by_server, named
 
 _ZONES = (("frozen", "█", "blue"), ("compress", "▒", "yellow"), ("active", "▓", "green"))
 _KINDS = (("call", "tool calls"), ("result", "tool outputs"), ("reasoning", "reasoning"), ("media", "media"))
@@ -36,22 +36,22 @@ def inspect(file: str, window: int | None, format: str | None, as_json: bool) ->
 
 
 def _facts(request: Any, window: int | None, format: str | None) -> dict[str, Any]:
-    from backfold.core.conversation import Conversation
     from backfold.core.folding import choose_cut
     from backfold.core.policy import Policy
+    from backfold.core.request import Request
+    from backfold.core.rewrite import Layout, Rewrite
     from backfold.core.transcript import within
     from backfold.formats.models import window_of
 
-    policy = Policy()
-    conversation = Conversation(policy, window, window_of, named(format) if format else None)
-    if conversation.held_by_server(request):
+    form = named(format) if format else None
+    if held_by_server(request, form):
         raise InvalidRequestError("the server holds this request's history, so it has no zones")
-    scene = conversation.read(request)
-    transcript, frozen, tokens = conversation.transcript, scene.layout.frozen, scene.gauge.tokens
-    cut, _ = choose_cut(scene.layout, conversation.rewrite, scene.limits, scene.limits.target, ())
-    size = scene.layout.size(conversation.rewrite)
-    cut = frozen.end if size <= scene.limits.target else cut
-    kinds = Counter(dict(zip(("system", "tool definitions"), conversation.envelope_tokens, strict=True)))
+    read = Request.blank(form).read(request)
+    layout = Layout.of(read, Policy(), window_of(read.envelope.model, window))
+    transcript, frozen, limits, tokens = layout.transcript, layout.frozen, layout.limits, layout.scale.tokens
+    size = layout.size(Rewrite())
+    cut = frozen.end if size <= limits.target else choose_cut(layout, Rewrite(), limits.target, ())[0]
+    kinds = Counter(dict(zip(("system", "tool definitions"), read.preamble.tokens, strict=True)))
     tools: Counter[str] = Counter()
     for entry in transcript.entries[frozen.live :]:
         for part in entry.message.parts:
@@ -61,18 +61,18 @@ def _facts(request: Any, window: int | None, format: str | None) -> dict[str, An
     bounds = {"frozen": (0, frozen.end), "compress": (frozen.end, cut), "active": (cut, len(transcript))}
     return {
         "format": transcript.form.name,
-        "model": scene.envelope.model or None,
+        "model": read.envelope.model or None,
         "messages": len(transcript),
         "tokens": tokens(size),
         "estimated": True,
-        "budget": scene.limits.budget_tokens,
-        "thresholds": {name: tokens(getattr(scene.limits, name)) for name in ("target", "soft", "hard")},
+        "budget": limits.budget_tokens,
+        "thresholds": {name: tokens(getattr(limits, name)) for name in ("target", "soft", "hard")},
         "zones": {
             name: {
                 "start": start,
                 "end": end,
                 "rounds": len(within(transcript.cuts(0), start, end)),
-                "tokens": tokens(frozen.tokens if name == "frozen" else sum(transcript.tokens[start:end])),
+                "tokens": tokens(frozen.tokens if name == "frozen" else transcript.tokens(start, end)),
             }
             for name, (start, end) in bounds.items()
         },

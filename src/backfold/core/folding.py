@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from hashlib import sha256
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold.core import names, words
 from backfold.core.memory import Memory, parse, said_line, summary_lines
@@ -27,8 +29,7 @@ _NAMES = 0.09  # of the budget: a large frozen zone does not make the agent need
 _FRAME = Memory(names=("-",), opening_past=True, current="quoted").render(recall=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Shares:
+class Shares(Struct, frozen=True):
     summary: int
     summaries: int
     words: int
@@ -53,16 +54,7 @@ class Shares:
         return max(usual, min(zone // 24, self.summaries - self.summary, 3 * self.summary))
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
-    """The part of a new memory text that later turns cannot change, made before it lands."""
-
-    memory: Memory
-    shown: frozenset[str]  # the names in it
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """All that a summary job needs. It shares nothing that later turns change."""
 
     start: int
@@ -87,29 +79,44 @@ class Plan:
     def stands(self, layout: Layout) -> bool:
         return stands(layout.transcript, layout.frozen, self.start, self.cut, self.key)
 
-    def count_names(self, count: Count) -> Tally:
-        for entry in self.active:  # read now, so that landing need not
+
+class Failure(Struct, frozen=True):
+    reason: str
+    detail: str | None = None
+
+    @property
+    def counts(self) -> bool:
+        """Whether the breaker hears of it."""
+        return self.reason != "cancelled"
+
+
+class Written(Struct, frozen=True):
+    summarizer: str | None  # who wrote it; a store of version 1 does not say
+    tally: Tally
+    memory: Memory  # the part of the new memory text that later turns cannot change
+    shown: frozenset[str]  # the names in it
+
+    @classmethod
+    def of(cls, plan: Plan, summaries: Sequence[str], summarizer: str | None, count: Count) -> Written:
+        """Does the slow part of a fold, so that the turn on which it lands need not."""
+        for entry in plan.active:
             names.found_in(entry)
-        return names.tally(self.tally, self.memory.names, self.zone, self.shares.names, count)
-
-    def draft(self, summaries: Sequence[str], count: Count) -> Draft:
-        base = self.memory
-        said, left_out = words.choose(words.said_in(self.zone, base.words), self.shares.words, count)
-        memory = Memory(tuple(summaries), base.pins, said, base.left_out + left_out)
-        return Draft(memory, frozenset(names.names_in(memory.render(recall=False))))
+        tally = names.tally(plan.tally, plan.memory.names, plan.zone, plan.shares.names, count)
+        base = plan.memory
+        said, left_out = words.choose(words.said_in(plan.zone, base.words), plan.shares.words, count)
+        memory = Memory(tuple(summaries), base.pins, words=said, left_out=base.left_out + left_out)
+        return cls(summarizer, tally, memory, frozenset(names.names_in(memory.render(recall=False))))
 
 
-def choose_cut(
-    layout: Layout, rewrite: Rewrite, limits: Limits, target: int, pins: Sequence[str]
-) -> tuple[int, int]:
+def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str]) -> tuple[int, int]:
     """Where the active zone starts, and how large the view is expected to be then."""
     transcript, count = layout.transcript, layout.transcript.count
     first = layout.active(rewrite)
     cuts = transcript.cuts(first)
     if not cuts:
         return len(transcript), layout.size(rewrite)
-    memory, shares = memory_of(layout, rewrite), Shares.of(limits)
-    most = sum(transcript.tokens[first : cuts[-1]])
+    memory, shares = memory_of(layout, rewrite), Shares.of(layout.limits)
+    most = transcript.tokens(first, cuts[-1])
     said = words.said_in(transcript.entries[first : cuts[-1]], memory.words)
     summaries = sum(count(summary_lines(summary)) for summary in (*memory.summaries, "")) + shares.summary_of(
         most
@@ -122,11 +129,9 @@ def choose_cut(
         + min(shares.words, sum(count(said_line(one.text[: shares.words * 8])) for one in said))
         + _names_share(memory, shares, most, count)
         + sum(map(count, {*memory.pins, *pins}))
-        + sum(
-            transcript.tokens[index] for index in _system_messages(layout, rewrite, cuts[-1], shares.system)
-        )
+        + sum(map(transcript.tokens_at, _system_messages(layout, rewrite, cuts[-1], shares.system)))
     )
-    tokens = transcript.tokens[first:]
+    tokens = list(map(transcript.tokens_at, range(first, len(transcript))))
     for place, edit in rewrite.edits.items():
         if place[0] >= first:
             tokens[place[0] - first] -= layout.part(place).tokens - edit.tokens
@@ -140,13 +145,12 @@ def choose_cut(
     # A round that stands by itself is a better start than one whose lead has to be carried.
     cut = next((cut for cut in reversed(sizes) if not layout.lead(cut)), end)
     lead = (index for index in layout.lead(cut) if transcript.entries[index].message.role == "model")
-    return cut, sizes[cut] + sum(transcript.tokens[index] for index in lead)
+    return cut, sizes[cut] + sum(map(transcript.tokens_at, lead))
 
 
 def plan(
     layout: Layout,
     rewrite: Rewrite,
-    limits: Limits,
     archive: Archive,
     pins: Sequence[str],
     *,
@@ -154,21 +158,20 @@ def plan(
     focus: str | None = None,
 ) -> Plan | None:
     """None when a fold would not pay."""
-    frozen, size, target = layout.frozen, layout.size(rewrite), limits.target
+    frozen, limits = layout.frozen, layout.limits
+    size, target = layout.size(rewrite), limits.target
     if manual_target is not None:  # asked for, so it folds even what is under the target
         target = min(target, frozen.tokens + round(manual_target * (size - frozen.tokens)))
-    cut, expected = choose_cut(layout, rewrite, limits, target, pins)
+    cut, expected = choose_cut(layout, rewrite, target, pins)
     urgent = manual_target is not None or size > limits.safe
     if size - expected < (1 if urgent else _WORTHWHILE * limits.room):
         return None
-    return plan_at(layout, rewrite, limits, archive, cut, focus)
+    return plan_at(layout, rewrite, archive, cut, focus)
 
 
-def plan_at(
-    layout: Layout, rewrite: Rewrite, limits: Limits, archive: Archive, cut: int, focus: str | None
-) -> Plan:
+def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus: str | None) -> Plan:
     transcript, frozen, first = layout.transcript, layout.frozen, layout.active(rewrite)
-    zone = transcript.entries[first:cut]
+    zone, limits = transcript.entries[first:cut], layout.limits
     shares = Shares.of(limits)
     opening = words.said_in(transcript.entries[frozen.live : frozen.end])
     return Plan(
@@ -182,7 +185,7 @@ def plan_at(
         memory=memory_of(layout, rewrite),
         tally=rewrite.fold.tally if rewrite.fold else Tally(),
         shares=shares,
-        max_tokens=shares.summary_of(sum(transcript.tokens[first:cut])),
+        max_tokens=shares.summary_of(transcript.tokens(first, cut)),
         window=limits.budget,
         budget=limits.budget_tokens,
         focus=focus,
@@ -193,17 +196,16 @@ def make_fold(
     layout: Layout,
     rewrite: Rewrite,
     plan: Plan,
-    draft: Draft,
-    tally: Tally,
+    written: Written,
     pins: Sequence[str],
     reference_of: Callable[[bytes], str] | None,
 ) -> Fold:
     """Runs when the fold lands, so it sees what was said and done while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
     base, active = plan.memory, transcript.entries[plan.cut :]
-    said, spoke_since = draft.memory.words, bool(words.said_in(active))
+    said, spoke_since = written.memory.words, bool(words.said_in(active))
     memory = replace(
-        draft.memory,
+        written.memory,
         pins=tuple(dict.fromkeys([*base.pins, *pins])),
         opening_past=bool(plan.opening) and (bool(said) or spoke_since or base.opening_past),
         current="below" if spoke_since else "quoted" if said else "opening" if plan.opening else None,
@@ -211,10 +213,10 @@ def make_fold(
     )
     edited = {index for index, _ in rewrite.edits}
     in_view = [entry for index, entry in enumerate(active, plan.cut) if index not in edited]
-    folded = sum(transcript.tokens[plan.cut - len(plan.zone) : plan.cut])
+    folded = transcript.tokens(plan.cut - len(plan.zone), plan.cut)
     share = _names_share(base, plan.shares, folded, count)
-    shown = draft.shown.union(names.names_in(" ".join(pins)))
-    memory = replace(memory, names=names.index(tally, in_view, shown, share))
+    shown = written.shown.union(names.names_in(" ".join(pins)))
+    memory = replace(memory, names=names.index(written.tally, in_view, shown, share))
     carried = {
         *_system_messages(layout, rewrite, plan.cut, plan.shares.system),
         *layout.lead(plan.cut),
@@ -225,8 +227,8 @@ def make_fold(
         plan.key,
         tuple(sorted(carried)),
         memory,
-        *_written(memory, count),
-        tally,
+        *_rendered(memory, count),
+        written.tally,
         plan.budget,
     )
 
@@ -237,12 +239,12 @@ def inherited(layout: Layout) -> Fold | None:
     if not layout.frozen.inherited or not (cuts := transcript.cuts(start)):
         return None
     memory, cut = parse(layout.frozen.inherited), cuts[0]
-    written = _written(memory, transcript.count)
-    return Fold(start, cut, transcript.keys[cut], tuple(range(start, cut)), memory, *written, Tally(), 0)
+    texts = _rendered(memory, transcript.count)
+    return Fold(start, cut, transcript.keys[cut], tuple(range(start, cut)), memory, *texts, Tally(), 0)
 
 
 def with_memory(fold: Fold, memory: Memory, count: Count) -> Fold:
-    texts, tokens = _written(memory, count)
+    texts, tokens = _rendered(memory, count)
     return replace(fold, memory=memory, texts=texts, tokens=tokens)
 
 
@@ -252,7 +254,7 @@ def memory_of(layout: Layout, rewrite: Rewrite) -> Memory:
     return parse(layout.frozen.inherited) if layout.frozen.inherited else Memory()
 
 
-def _written(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int, int]]:
+def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int, int]]:
     bare, with_recall = memory.render(recall=False), memory.render(recall=True)
     return (bare, with_recall), (count(bare), count(with_recall))
 
@@ -274,8 +276,8 @@ def _system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> 
         text = tuple(part.text for part in message.parts)
         if message.settings:
             kept.append(index)
-        elif not message.expired and text not in seen and transcript.tokens[index] <= share:
+        elif not message.expired and text not in seen and transcript.tokens_at(index) <= share:
             kept.append(index)
             seen.add(text)
-            share -= transcript.tokens[index]
+            share -= transcript.tokens_at(index)
     return kept

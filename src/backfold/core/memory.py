@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from backfold.core.text import MEMORY_TAG, quote
 
@@ -24,8 +25,7 @@ _REFERENCE = "This conversation's reference, for a recall tool that asks for it:
 _LEFT_OUT = "Messages left out for lack of room: "
 
 
-@dataclass(frozen=True, slots=True)
-class Said:
+class Said(Struct, frozen=True):
     """One message that the user typed."""
 
     text: str
@@ -35,16 +35,15 @@ class Said:
     missing: int = 0  # characters that `text` lacks, having been read back from a stored view
 
 
-@dataclass(frozen=True, slots=True)
-class Memory:
+class Memory(Struct, frozen=True):
     summaries: tuple[str, ...] = ()
     pins: tuple[str, ...] = ()
-    words: tuple[Said, ...] = ()
+    names: tuple[str, ...] = ()
     left_out: int = 0  # of the user's messages
     opening_past: bool = False
     current: Current | None = None
-    names: tuple[str, ...] = ()
     reference: str = ""
+    words: tuple[Said, ...] = ()
 
     def render(self, *, recall: bool) -> str:
         """What changes least comes first, so that a prompt cache keeps as much as it can."""

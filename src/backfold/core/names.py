@@ -6,8 +6,10 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from backfold.core.text import Count
 from backfold.core.transcript import Entry
@@ -69,15 +71,14 @@ class Found(NamedTuple):
     shown: frozenset[str]  # outside reasoning, which a view may lose
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct):
     """Carried from fold to fold, so that each message is read once."""
 
     uses: Mapping[str, Use] = field(default_factory=dict)
     clock: int = 0  # messages tallied
     ranked: Sequence[tuple[str, int]] = ()  # the best names first, each with its tokens
     # Which of those each contains. Only landing needs it, so it is not stored.
-    inner: Mapping[str, Collection[str]] = field(default_factory=dict, compare=False)
+    inner: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def release(self) -> None:
         self.uses, self.ranked, self.inner = {}, (), {}

@@ -6,13 +6,17 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from backfold.core.text import Count, head, quote
 from backfold.core.transcript import Entry
+from backfold.formats.base import Format
 from backfold.formats.message import Part
+from backfold.formats.plain import Json
 
 TOOL_NAME = "recall"
 TOOL_DESCRIPTION = (
@@ -37,8 +41,7 @@ def is_recall(part: Part) -> bool:
     return part.name == TOOL_NAME or part.name.endswith((f"backfold_{TOOL_NAME}", f"backfold__{TOOL_NAME}"))
 
 
-@dataclass(frozen=True)
-class Original:
+class Original(Struct, frozen=True, dict=True):
     ref: str
     role: str
     part: Part
@@ -87,6 +90,12 @@ class Archive:
 
     def originals(self) -> list[Original]:
         return list(self._originals.values())
+
+
+def tool(form: Format) -> Json:
+    query = {"type": "string", "description": QUERY_DESCRIPTION}
+    schema = {"type": "object", "properties": {"query": query}, "required": ["query"]}
+    return form.tool(TOOL_NAME, TOOL_DESCRIPTION, schema)
 
 
 def result_tokens(room: int) -> int:

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from backfold import formats
+from backfold.core import zones
+from backfold.core.calibration import Calibration, Scale
 from backfold.core.memory import Memory
 from backfold.core.names import Tally
+from backfold.core.policy import Policy
+from backfold.core.request import Request
 from backfold.core.transcript import Transcript, within
-from backfold.core.zones import Frozen
+from backfold.core.zones import Frozen, Limits, Thresholds
 from backfold.formats.message import Part
+from backfold.formats.models import Window
 
 EditKind = Literal["cleared", "bridged", "shortened", "media"]
 Place = tuple[int, int]  # a message, and a position among its parts
 
 
-@dataclass(frozen=True, slots=True)
-class Edit:
+class Edit(Struct, frozen=True):
     """New content for one result, or a note for one piece of media."""
 
     kind: EditKind
@@ -25,8 +32,7 @@ class Edit:
     tokens: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Fold:
+class Fold(Struct, frozen=True, eq=False):
     """Messages from `start` up to `cut` are replaced by the memory text and the `carried` messages."""
 
     start: int
@@ -52,8 +58,7 @@ def in_view(place: Place, fold: Fold | None) -> bool:
     return fold is None or place[0] >= fold.cut or place[0] in fold.carried
 
 
-@dataclass(frozen=True, slots=True)
-class Rewrite:
+class Rewrite(Struct, frozen=True):
     fold: Fold | None = None
     edits: Mapping[Place, Edit] = field(default_factory=dict)
     stale: int = 0  # reasoning before this message was signed over another prefix
@@ -61,13 +66,17 @@ class Rewrite:
     def __bool__(self) -> bool:
         return bool(self.fold or self.edits)
 
+    @property
+    def reach(self) -> int:
+        """How many leading messages hold all that it replaces."""
+        return max([self.fold.cut if self.fold else 0, *(index + 1 for index, _ in self.edits)])
+
     def unbridged(self) -> Rewrite:
         """Without what was cleared only to bridge a summary."""
         return replace(self, edits={at: edit for at, edit in self.edits.items() if edit.kind != "bridged"})
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """One request, ready to be measured or built under any rewrite."""
 
     transcript: Transcript
@@ -75,12 +84,32 @@ class Layout:
     binds_reasoning: bool
     needs_lead: bool
     has_recall: bool
+    scale: Scale
+    limits: Limits
+
+    @classmethod
+    def of(
+        cls, request: Request, policy: Policy, window: Window | None, learned: Calibration | None = None
+    ) -> Layout:
+        transcript, envelope, learned = request.transcript, request.envelope, learned or Calibration()
+        scale = Scale(learned, transcript.form.density(envelope.model) if request.estimated else 1.0)
+        budget = zones.budget_of(request, window, learned, scale)
+        frozen = zones.frozen_zone(transcript, policy, sum(request.preamble.tokens))
+        limits = zones.limits(budget, frozen.tokens, scale, policy, estimated=request.estimated)
+        binds = envelope.binds_reasoning or learned.binds_reasoning
+        return cls(transcript, frozen, binds, envelope.needs_lead, request.preamble.has_recall, scale, limits)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        limits, tokens = self.limits, self.scale.tokens
+        return Thresholds(limits.budget_tokens, tokens(limits.soft), tokens(limits.hard))
 
     def active(self, rewrite: Rewrite) -> int:
         """The first message after the fold."""
         return rewrite.fold.cut if rewrite.fold else self.frozen.end
 
     def part(self, place: Place) -> Part:
+        self.transcript.tokens_at(place[0])  # which counts the part, if nothing has yet
         return self.transcript.entries[place[0]].message.parts[place[1]]
 
     def part_tokens(self, place: Place, rewrite: Rewrite) -> int:
@@ -105,9 +134,9 @@ class Layout:
 
     def size(self, rewrite: Rewrite) -> int:
         transcript, fold = self.transcript, rewrite.fold
-        size = self.frozen.tokens + sum(transcript.tokens[self.active(rewrite) :])
+        size = self.frozen.tokens + transcript.tokens(self.active(rewrite))
         if fold:
-            size += fold.tokens[self.has_recall] + sum(transcript.tokens[index] for index in fold.carried)
+            size += fold.tokens[self.has_recall] + sum(map(transcript.tokens_at, fold.carried))
             size += transcript.form.framing[1] if self.frozen.host is None else -self.inherited_tokens()
         size -= sum(self.part(place).tokens - edit.tokens for place, edit in rewrite.edits.items())
         for index in self.stripped(rewrite):
@@ -145,7 +174,16 @@ class Layout:
         end = next(index for index in range(start + 1, cut + 1) if transcript.is_cut(index))
         return list(range(start, end)) if transcript.is_cut(start) else []
 
-    def build(self, messages: list[Any], rewrite: Rewrite) -> list[Any]:
+    def view(self, request: Request, rewrite: Rewrite) -> Any:
+        """What to send, in the shape that the caller gave."""
+        if not (rewrite or self.stripped(rewrite) or self.frozen.inherited):
+            return formats.copied(request.body, list(request.messages))
+        messages = self._messages(request.messages, rewrite)
+        if request.body is None:
+            return messages
+        return self.transcript.form.finish(request.body, messages, binds_reasoning=self.binds_reasoning)
+
+    def _messages(self, messages: list[Any], rewrite: Rewrite) -> list[Any]:
         """Untouched messages stay the caller's own objects. Edited ones are new on every turn."""
         form, fold, frozen = self.transcript.form, rewrite.fold, self.frozen
         view = list(messages)

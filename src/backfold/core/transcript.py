@@ -1,30 +1,34 @@
-"""The caller's messages, indexed. An update costs one comparison, plus work on what changed."""
+"""A request's messages, indexed. The next request costs one comparison, plus work on what changed."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold.core.counting import message_tokens
 from backfold.core.text import Count
 from backfold.errors import InvalidRequestError, NestingError
 from backfold.formats.base import Format
-from backfold.formats.message import Message
+from backfold.formats.message import Message, Part
 from backfold.formats.plain import plain, snapshot
 
 _BATCH = 128  # messages compared at once, in C
 _LONGEST = 100_000_000  # characters in one message
 
+_Call = tuple[int, str, "_Call | None"]  # its message, its tool, and the call that had its id before
 
-@dataclass(slots=True)
-class Entry:
+
+class Entry(Struct):
     message: Message
     key: bytes  # of this message alone
+    unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
     names: Any = None  # filled in by `names`, when a fold first needs them
 
     def ref(self, position: int) -> str:
@@ -34,65 +38,101 @@ class Entry:
 
 
 class Transcript:
-    def __init__(self, form: Format, count: Count) -> None:
+    """It never changes once it is made, so any thread may read it.
+
+    `strict` is for transcripts of many users. A collapsed result then stands for a whole one only if it
+    has an id of its own, since two users' calls may be alike in all else.
+    """
+
+    def __init__(self, form: Format, count: Count, *, strict: bool = False) -> None:
         self.form = form
         self.count = count
+        self.strict = strict
         self.model = ""
-        self._clear()
-
-    def _clear(self) -> None:
         self.entries: list[Entry] = []
-        self.tokens: list[int] = []
         self.keys = [b""]  # keys[n] stands for the first n messages
         # Sorted message indexes:
+        self.changed: list[int] = []  # since the transcript that this one was made from
         self.starts: list[int] = []  # of model turns
         self.compactions: list[int] = []
         self.signed: list[int] = []
         self.marked: list[int] = []
+        self.unkeyed: list[int] = []
+        self._tokens: list[Any] = []  # None until counted: what a stored fold replaces never is
         self._copies: list[Any] = []
-        self._calls: dict[str, list[tuple[int, str]]] = {}  # id -> (message, tool); ids get reused
+        self._calls: dict[str, _Call] = {}  # the latest with each id, since ids get reused
         self._late: list[tuple[int, int]] = []  # (call, result) with a model turn between them
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def changed(self, messages: list[Any]) -> list[int]:
-        """The indexes of the messages that are new, or differ in any way from last time."""
-        return [*self._differing(messages), *range(len(self._copies), len(messages))]
+    def differences(self, messages: list[Any]) -> list[int]:
+        """The indexes of the messages that are new, or differ in any way from ours."""
+        known, found = min(len(messages), len(self._copies)), []
+        for start in range(0, known, _BATCH):
+            end = min(start + _BATCH, known)
+            if self._copies[start:end] != messages[start:end]:
+                found += [index for index in range(start, end) if self._copies[index] != messages[index]]
+        return [*found, *range(known, len(messages))]
 
-    def common(self, messages: list[Any], entry_at: Callable[[int], Entry]) -> int:
-        """How many leading messages mean the same as ours. It stops at the first that does not."""
-        edited = (
-            index for index in self._differing(messages) if not _same(self.entries[index], entry_at(index))
-        )
-        return next(edited, min(len(self), len(messages)))
+    def likeness(self, messages: list[Any]) -> int:
+        """A quick guess at how many of the messages are the same as ours, from a few of them."""
+        known = min(len(messages), len(self._copies))
+        samples = (known - 1, known - 2, known - 3, known // 2, 1, 0)
+        return known * sum(self._copies[index] == messages[index] for index in samples if 0 <= index < known)
 
-    def copy(self) -> Transcript:
-        """Entries are shared: an update replaces them, and never changes what they mean."""
-        twin = copy(self)
-        vars(twin).update(
-            {name: list(value) for name, value in vars(self).items() if isinstance(value, list)}
-        )
-        twin._calls = {call: list(places) for call, places in self._calls.items()}
-        return twin
+    def updated(self, messages: list[Any], changed: list[int], model: str) -> Transcript:
+        """The transcript of these messages, which differ from ours at the `changed` indexes."""
+        fresh = {index: read_entry(self.form, messages[index], index) for index in changed}
+        common = min(len(self), len(messages))
+        common = next((at for at in changed if at < common and not self._is_same(at, fresh[at])), common)
+        new = self._copy(changed)
+        new._unindex(common)
+        for values in (new.entries, new._tokens, new._copies):
+            values[len(messages) :] = ()
+            values += [None] * (len(messages) - len(values))
+        for index, entry in fresh.items():
+            if index < common:
+                new._respell(index, entry)
+            new.entries[index], new._tokens[index] = entry, None
+            new._copies[index] = snapshot(messages[index])
+        for index in range(common, len(messages)):
+            new._index(index)
+        if model != self.model:
+            new._switch_to(model)
+        return new
 
-    def update(self, messages: list[Any], changed: list[int], model: str) -> None:
-        """Take in a request's messages."""
-        # Read first, so that a bad message leaves the index as it was.
-        fresh = [(index, *self._read(messages[index], index, model)) for index in changed]
-        try:
-            self._take(len(messages), fresh, model)
-        except BaseException:  # such as Ctrl-C, halfway through
-            self._clear()
-            raise
+    def rekeyed(self, keys: Mapping[int, bytes]) -> Transcript:
+        """With the keys that collapsed results had when they were whole."""
+        new = self._copy(self.changed)
+        for index in range(min(keys), len(self)):
+            if index in keys:
+                new.entries[index] = replace(new.entries[index], key=keys[index])
+            new.keys[index + 1] = sha256(new.keys[index] + new.entries[index].key).digest()
+        return new
 
-    def rekey(self, keys: Mapping[int, bytes]) -> None:
-        """Give collapsed results the keys that they had when they were whole."""
-        if wrong := [index for index, key in keys.items() if self.entries[index].key != key]:
-            for index in wrong:
-                self.entries[index] = replace(self.entries[index], key=keys[index])
-            for index in range(min(wrong), len(self)):
-                self.keys[index + 1] = sha256(self.keys[index] + self.entries[index].key).digest()
+    def tokens(self, start: int, end: int | None = None) -> int:
+        """Of a range of messages. Counting a message also sets `tokens` on each of its parts."""
+        with suppress(TypeError):
+            return int(sum(self._tokens[start:end]))
+        return sum(map(self.tokens_at, range(len(self))[start:end]))
+
+    def counted(self) -> int:
+        """The tokens of all messages, or 0 if some have not been counted."""
+        with suppress(TypeError):
+            return int(sum(self._tokens))
+        return 0
+
+    def tokens_at(self, index: int) -> int:
+        if self._tokens[index] is None:
+            self._tokens[index] = message_tokens(
+                self.entries[index].message, self.form, self.model, self.count
+            )
+        return int(self._tokens[index])
+
+    def has(self, length: int, key: bytes) -> bool:
+        """Whether it starts with the prefix of this length and key."""
+        return length < len(self.keys) and self.keys[length] == key
 
     def is_cut(self, index: int) -> bool:
         """Whether a round starts here: a model turn, with no call before it answered after it."""
@@ -105,51 +145,53 @@ class Transcript:
     def newest_round(self) -> int:
         return next((index for index in reversed(self.starts) if self.is_cut(index)), len(self))
 
-    def _take(self, length: int, fresh: list[tuple[int, Any, Entry, int]], model: str) -> None:
-        if model != self.model:
-            self.model = model
-            for index, entry in enumerate(self.entries):
-                if any(part.media for part in entry.message.parts):
-                    message = replace(entry.message, parts=list(map(copy, entry.message.parts)))
-                    self.entries[index] = replace(entry, message=message)
-                    self.tokens[index] = message_tokens(message, self.form, model, self.count)
-        common = min(len(self), length)
-        for index, _, entry, _ in fresh:
-            if index < common and not _same(self.entries[index], entry):
-                common = index
-        self._unindex(common)
-        del self.entries[length:], self.tokens[length:], self._copies[length:]
-        for index, private, entry, tokens in fresh:
-            if index < common:
-                self._replace(index, entry)
-            self.entries[index : index + 1] = [entry]
-            self.tokens[index : index + 1] = [tokens]
-            self._copies[index : index + 1] = [private]
-        for index in range(common, length):
-            self._index(index)
+    def identifies(self, part: Part) -> bool:
+        """Whether a result can be recognised without its text."""
+        return part.kind == "result" and not (self.strict and part.id == part.name)
 
-    def _differing(self, messages: list[Any]) -> Iterator[int]:
-        known = min(len(messages), len(self._copies))
-        for start in range(0, known, _BATCH):
-            end = min(start + _BATCH, known)
-            if self._copies[start:end] != messages[start:end]:
-                yield from (index for index in range(start, end) if self._copies[index] != messages[index])
+    def _is_same(self, index: int, new: Entry) -> bool:
+        before, after = self.entries[index].message.parts, new.message.parts
+        if not any(part.collapsed for part in after):
+            return self.entries[index].key == new.key
+        return len(before) == len(after) and all(
+            (a.kind, a.id) == (b.kind, b.id) and ((b.collapsed and self.identifies(b)) or a.text == b.text)
+            for a, b in zip(before, after, strict=True)
+        )
 
-    def _read(self, message: Any, index: int, model: str) -> tuple[Any, Entry, int]:
-        entry = read_entry(self.form, message, index)
-        with nesting(f"{self.form.list_field}[{index}]"):
-            return snapshot(message), entry, message_tokens(entry.message, self.form, model, self.count)
+    # The rest works on a copy that nobody else has seen yet.
 
-    def _replace(self, index: int, entry: Entry) -> None:
-        """The same message in another form: only its cache marker and its reasoning can have changed."""
+    def _copy(self, changed: list[int]) -> Transcript:
+        new = Transcript.__new__(Transcript)
+        new.__dict__ = {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(self).items()}
+        new.changed = changed
+        return new
+
+    def _switch_to(self, model: str) -> None:
+        """Each model has its own price for media."""
+        self.model = model
+        for index, entry in enumerate(self.entries):
+            if any(part.media for part in entry.message.parts):
+                message = replace(entry.message, parts=list(map(copy, entry.message.parts)))
+                self.entries[index], self._tokens[index] = replace(entry, message=message), None
+
+    def _respell(self, index: int, entry: Entry) -> None:
+        """The same message in another form: only what its key leaves out can have changed."""
         old = self.entries[index]
         entry.key = old.key
         tools = {part.id: part.name for part in old.message.parts if part.kind == "result"}
         for part in entry.message.parts:
             part.name = part.name or tools.get(part.id, "")
-        for indexes, member in ((self.marked, entry.message.marker), (self.signed, entry.message.signed)):
+        for indexes, member in self._listings(entry):
             at = bisect_left(indexes, index)
             indexes[at : at + (indexes[at : at + 1] == [index])] = [index] if member else []
+
+    def _listings(self, entry: Entry) -> tuple[tuple[list[int], object], ...]:
+        return (
+            (self.compactions, entry.message.compaction),
+            (self.signed, entry.message.signed),
+            (self.marked, entry.message.marker),
+            (self.unkeyed, entry.unkeyed),
+        )
 
     def _index(self, index: int) -> None:
         entry = self.entries[index]
@@ -159,18 +201,14 @@ class Transcript:
             not self.form.merges_neighbours or self._role_before(index) != "model"
         ):
             self.starts.append(index)
-        for indexes, member in (
-            (self.compactions, message.compaction),
-            (self.signed, message.signed),
-            (self.marked, message.marker),
-        ):
+        for indexes, member in self._listings(entry):
             if member:
                 indexes.append(index)
         for part in message.parts:
             if part.kind == "call":
-                self._calls.setdefault(part.id, []).append((index, part.name))
-            elif part.kind == "result" and (calls := self._calls.get(part.id)):
-                called_at, part.name = calls[-1]
+                self._calls[part.id] = index, part.name, self._calls.get(part.id)
+            elif part.kind == "result" and (call := self._calls.get(part.id)):
+                called_at, part.name, _ = call
                 if self.starts and called_at < self.starts[-1]:
                     self._late.append((called_at, index))
 
@@ -185,10 +223,10 @@ class Transcript:
             return
         for entry in self.entries[start:]:
             for part in entry.message.parts:
-                if part.kind == "call":
-                    self._calls[part.id].pop()
+                if part.kind == "call" and (earlier := self._calls.pop(part.id)[2]):
+                    self._calls[part.id] = earlier
         del self.keys[start + 1 :]
-        for indexes in (self.starts, self.compactions, self.signed, self.marked):
+        for indexes in (self.starts, self.compactions, self.signed, self.marked, self.unkeyed):
             del indexes[bisect_left(indexes, start) :]
         self._late = [pair for pair in self._late if pair[1] < start]
 
@@ -198,7 +236,7 @@ def read_entry(form: Format, message: Any, index: int) -> Entry:
         read = form.read(plain(message), place)
     if (length := sum([len(part.text) for part in read.parts])) > _LONGEST:
         raise InvalidRequestError(f"{place}: {length:,} characters of text; the limit is {_LONGEST:,}")
-    return Entry(read, _key(read))
+    return Entry(read, *_keys(read))
 
 
 @contextmanager
@@ -213,24 +251,26 @@ def within(indexes: list[int], start: int, end: int) -> list[int]:
     return indexes[bisect_left(indexes, start) : bisect_left(indexes, end)]
 
 
-def _key(message: Message) -> bytes:
-    """Leaves out what clients change between turns: system text, reasoning, markers, trailing space."""
-    digest = sha256(f"{message.role}{message.settings}".encode())
-    for part in message.parts if message.role != "system" or message.settings else ():
-        if part.kind == "reasoning" or (part.kind == "text" and part.text.startswith("<session_context>")):
+def _keys(message: Message) -> tuple[bytes, bytes]:
+    """The message's key, and a hash of the text that the key leaves out.
+
+    A key leaves out what clients change between turns: system text, reasoning, markers, trailing space.
+    """
+    keyed, unkeyed = (
+        [f"{message.role}{message.settings}".encode()],
+        [message.author.encode("utf-8", "replace")],
+    )
+    for part in message.parts:
+        changeable = (
+            (message.role == "system" and not message.settings)
+            or part.kind == "reasoning"
+            or (part.kind == "text" and part.text.startswith("<session_context>"))
+        )
+        if changeable and not (part.text or part.media):
             continue
         fields: list[str | bytes] = [part.kind, part.name, part.id, "!" * part.failed, part.text.rstrip()]
         for field in (*fields, *(media.data or media.source for media in part.media)):
             data = field if isinstance(field, bytes) else field.encode("utf-8", "surrogatepass")
-            digest.update(b"%d:%b" % (len(data), data))
-    return digest.digest()
-
-
-def _same(old: Entry, new: Entry) -> bool:
-    if not any(part.collapsed for part in new.message.parts):
-        return old.key == new.key
-    before, after = old.message.parts, new.message.parts
-    return len(before) == len(after) and all(
-        (a.kind, a.id) == (b.kind, b.id) and (b.collapsed or a.text == b.text)
-        for a, b in zip(before, after, strict=True)
-    )
+            (unkeyed if changeable else keyed).append(b"%d:%b" % (len(data), data))
+    rest = b"".join(unkeyed)
+    return sha256(b"".join(keyed)).digest(), rest and sha256(rest).digest()

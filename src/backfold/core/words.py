@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from backfold.core.memory import Said, block_in, said_line
 from backfold.core.text import Count, head_and_tail

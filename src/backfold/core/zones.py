@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
 from typing import NamedTuple
 
-from backfold.core.gauge import Gauge
+from msgspec import Struct
+
+from backfold.core.calibration import Calibration, Scale
 from backfold.core.memory import block_in
 from backfold.core.policy import Policy
+from backfold.core.request import Request
 from backfold.core.transcript import Transcript, within
+from backfold.errors import UnknownWindowError
+from backfold.formats.models import Window
 
 _GREETINGS = 2  # model turns that may come before the opening user message
 _SCALED = 0.75  # a large frozen zone moves each threshold to this part of its share of the room
 
 
-@dataclass(frozen=True, slots=True)
-class Frozen:
+class Frozen(Struct, frozen=True):
     end: int
     live: int  # the server reads nothing before its own last compaction
     tokens: int  # with the system text and the tools
@@ -44,10 +48,10 @@ def frozen_zone(transcript: Transcript, policy: Policy, envelope_tokens: int) ->
             # What follows an earlier fold's memory text was carried by that fold, and is not frozen.
             host, end = index, max(index + 1, 0 if policy.frozen_messages is None else end)
             break
-    tokens = envelope_tokens + sum(transcript.tokens[live:end])
+    tokens = envelope_tokens + transcript.tokens(live, end)
     if transcript.form.item_per_message:  # its compaction keeps the user's and the system's messages
         kept = (index for index in range(live) if entries[index].message.spoken or _system(transcript, index))
-        tokens += sum(transcript.tokens[index] for index in kept)
+        tokens += sum(map(transcript.tokens_at, kept))
     return Frozen(end, live, tokens, host, inherited, slot)
 
 
@@ -89,9 +93,8 @@ class Thresholds(NamedTuple):
     hard: int
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """In the gauge's units, but for `budget_tokens`."""
+class Limits(Struct, frozen=True):
+    """In units, but for `budget_tokens`."""
 
     budget_tokens: int
     budget: int
@@ -106,14 +109,28 @@ class Limits:
         return budget >= 0.9 * self.budget_tokens
 
 
-def limits(budget: int, frozen: int, gauge: Gauge, policy: Policy, *, estimated: bool) -> Limits:
-    taken = gauge.tokens(frozen)
+def budget_of(request: Request, listed: Window | None, learned: Calibration, scale: Scale) -> int:
+    """In tokens. What the provider's errors taught can only lower it."""
+    model = request.envelope.model
+    if listed is None and not (learned.window or learned.input_limit):
+        cause = f"the window of model {model!r} is unknown" if model else "the request names no model"
+        raise UnknownWindowError(cause)
+    window = min(listed.size if listed else math.inf, learned.window or math.inf)
+    shared = request.transcript.form.output_shares_window
+    reserve = min(request.envelope.output_limit, window / 2) if shared else 0
+    ceiling = scale.tokens(learned.ceiling) if learned.ceiling else math.inf
+    input_limit = min(listed.input_limit if listed else math.inf, learned.input_limit or math.inf)
+    return max(1, int(min(window - reserve, input_limit, ceiling)))
+
+
+def limits(budget: int, frozen: int, scale: Scale, policy: Policy, *, estimated: bool) -> Limits:
+    taken = scale.tokens(frozen)
 
     def at(share: float) -> int:
         # Past a large frozen zone a plain share could never be reached, and every turn would fold.
-        return gauge.units(max(share * budget, taken + _SCALED * share * (budget - taken)))
+        return scale.units(max(share * budget, taken + _SCALED * share * (budget - taken)))
 
-    units = gauge.units(budget)
+    units = scale.units(budget)
     hard = at(policy.hard)
     margin = min(units // 20, (units - frozen) // 4) if estimated else 0
     return Limits(

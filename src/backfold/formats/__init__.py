@@ -46,6 +46,13 @@ def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[
     raise InvalidRequestError(f"{field}: expected a list, found {_kind(messages)}")
 
 
+def held_by_server(request: Any, form: Format | None) -> bool:
+    """Whether the request carries only the newest messages of its conversation."""
+    body = None if isinstance(request, list) else fields(request)
+    form = form or (ANTHROPIC if "messages" in (body or ()) else RESPONSES)
+    return body is not None and form.envelope(body).server_held
+
+
 def copied(body: Json | None, messages: list[Any]) -> Any:
     """An unpacked request in containers of its own, so that it does not grow with the caller's list."""
     return messages if body is None else {k: list(v) if type(v) is list else v for k, v in body.items()}

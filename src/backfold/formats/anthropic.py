@@ -9,7 +9,7 @@ from typing import Any
 from backfold.formats import media
 from backfold.formats.base import Format, marker_of, markers, merged, own, sealed_tokens, unknown
 from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
-from backfold.formats.openai import model_of
+from backfold.formats.openai import model_of, user_of
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
 
 _THINKING = ("thinking", "redacted_thinking")
@@ -38,6 +38,7 @@ class Anthropic(Format):
             system=[request.get("system") or None, get(request, "output_config", "format")],
             tools=request.get("tools") or None,
             output_limit=positive(request.get("max_tokens")),
+            user=user_of(request),
             server_held=get(request, "thread", "type") == "continue",
             binds_reasoning=_binds(model),
             # A bare list does not say how its model thinks.

@@ -29,6 +29,7 @@ class Format(ABC):
     opens_with_user: ClassVar[bool] = True
     merges_neighbours: ClassVar[bool] = True  # model messages in a row are one turn
     item_per_message: ClassVar[bool] = False  # one model turn spans several messages
+    borrows_blocks: ClassVar[bool] = False  # servers that are compatible with it take other formats' blocks
     collapses_results: ClassVar[bool] = False  # a client of it cuts old results down
 
     # Reading

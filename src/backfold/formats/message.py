@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 Marker = tuple[str, object]  # a cache marker's field and value
 Role = Literal["system", "user", "model"]
 Kind = Literal["text", "call", "result", "reasoning", "media", "other"]
 
 
-@dataclass(frozen=True, slots=True)
-class Media:
+class Media(Struct, frozen=True):
     """An image, document, sound or video. Its encoding is never measured as text."""
 
     mime: str
@@ -20,8 +20,7 @@ class Media:
     detail: str = ""
 
 
-@dataclass(slots=True)
-class Part:
+class Part(Struct):
     kind: Kind
     text: str = ""
     name: str = ""  # the tool's
@@ -35,13 +34,13 @@ class Part:
     tokens: int = 0  # filled in by the core
 
 
-@dataclass(slots=True)
-class Message:
+class Message(Struct):
     """Tool results have the role "user": they are what the model is answered with."""
 
     role: Role
     parts: list[Part]
     marker: Marker | None = None  # its first
+    author: str = ""  # the speaker's name
     signed: bool = False  # holds reasoning that the provider ties to what is around it
     follower: bool = False  # needs the signed reasoning of an earlier message, unless it has its own
     settings: bool = False  # changes tools or settings from here on
@@ -59,29 +58,27 @@ class Message:
         return self.spoken and all(part.kind != "result" for part in self.parts)
 
 
-@dataclass(frozen=True, slots=True)
-class Envelope:
+class Envelope(Struct, frozen=True):
     """Everything about a request but its messages."""
 
     model: str = ""
     system: object = None
     tools: object = None
     output_limit: int = 0
+    user: str = ""  # the end user, as the application names them
     server_held: bool = False  # the request carries only the newest messages
     binds_reasoning: bool = False  # an edit invalidates the reasoning after it
     needs_lead: bool = False  # a follower is rejected without its reasoning
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """A model's reply to a summary call."""
 
     text: str
     stop: Literal["done", "cut_off", "refused"]
 
 
-@dataclass(frozen=True, slots=True)
-class Api:
+class Api(Struct, frozen=True):
     """Where a format's own provider is, and the variables that override it."""
 
     url: str

@@ -20,7 +20,9 @@ class Window:
     input_limit: int
 
 
-def window_of(model: str) -> Window | None:
+def window_of(model: str, given: int | None = None) -> Window | None:
+    if given:
+        return Window(given, given)
     if not model:
         return None
     size = next((info.context_window for info in entries(model) if info.context_window), None)

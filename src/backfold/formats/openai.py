@@ -7,6 +7,7 @@ from typing import Any
 
 from backfold.formats import media
 from backfold.formats.base import Format, marker_of, own, text_keeping_marker, unknown
+from backfold.formats.clients import without_run_id
 from backfold.formats.message import Answer, Api, Envelope, Media, Message, Part
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
 
@@ -19,6 +20,7 @@ class OpenAI(Format):
     list_field = "messages"
     opens_with_user = False
     merges_neighbours = False
+    borrows_blocks = True
     roles = {  # noqa: RUF012
         "system": "system",
         "developer": "system",
@@ -40,6 +42,7 @@ class OpenAI(Format):
             model=model_of(request),
             system=get(request, "response_format", "json_schema"),
             tools=request.get("tools") or request.get("functions") or None,
+            user=user_of(request),
             output_limit=positive(request.get("max_completion_tokens"))
             or positive(request.get("max_tokens")),
         )
@@ -60,7 +63,7 @@ class OpenAI(Format):
             parts.append(_call(call.get("function") or call.get("custom"), call.get("id")))
         if legacy := message.get("function_call"):
             parts.append(_call(legacy, get(legacy, "name")))
-        return Message(role, parts, marker_of(message))
+        return Message(role, parts, marker_of(message), str(message.get("name") or ""))
 
     def read_block(self, block: Json, place: str) -> Part:
         match block.get("type"):
@@ -130,6 +133,12 @@ class OpenAI(Format):
 def model_of(request: Json) -> str:
     model = request.get("model")
     return model if isinstance(model, str) else ""
+
+
+def user_of(request: Json) -> str:
+    """Gateways take any of these fields in any format."""
+    fields = request.get("user"), request.get("safety_identifier"), get(request, "metadata", "user_id")
+    return "\n".join(without_run_id(str(field)) for field in fields if field)
 
 
 def tools_text(tools: Any) -> str:

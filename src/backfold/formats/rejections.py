@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from backfold.formats.plain import dumps, get, plain
 
@@ -39,8 +40,7 @@ _PROMPTS = (
 _TOTALS = (r"you requested (?:about )?(\d+)",)  # with the output limit
 
 
-@dataclass(frozen=True, slots=True)
-class Rejection:
+class Rejection(Struct, frozen=True):
     kind: Literal["overflow", "bytes", "signature"]
     limit: int = 0
     prompt: int = 0

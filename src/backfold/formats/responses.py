@@ -7,7 +7,7 @@ from typing import Any
 from backfold.formats import media
 from backfold.formats.base import Format, marker_of, own, sealed_tokens, text_keeping_marker, unknown
 from backfold.formats.message import Answer, Envelope, Media, Message, Part
-from backfold.formats.openai import OpenAI, file_part, media_tokens, model_of, tools_text
+from backfold.formats.openai import OpenAI, file_part, media_tokens, model_of, tools_text, user_of
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
 
 _SETTINGS = ("configuration_update", "additional_tools", "mcp_list_tools")
@@ -44,6 +44,7 @@ class Responses(Format):
             system=[request.get("instructions") or None, get(request, "text", "format", "schema")],
             tools=request.get("tools") or None,
             output_limit=positive(request.get("max_output_tokens")),
+            user=user_of(request),
             server_held=bool(request.get("previous_response_id") or request.get("conversation")),
             needs_lead=True,
         )
@@ -134,7 +135,8 @@ class Responses(Format):
         }
 
     def read_call(self, call: Any) -> Part:
-        return Part("call", dumps(get(call, "arguments") or ""), name=str(get(call, "name")))
+        name, id = str(get(call, "name")), str(get(call, "call_id"))
+        return Part("call", dumps(get(call, "arguments") or ""), name=name, id=id)
 
     def tool_result(self, call: Any, text: str) -> Json:
         return {"type": "function_call_output", "call_id": get(call, "call_id"), "output": text}

@@ -107,10 +107,16 @@ def is_error(event: Json) -> bool:
     return event.get("type") in ("error", "response.failed") or bool(event.get("error"))
 
 
+def unwrapped(event: Json) -> Json:
+    """Behind Gemini CLI's login, each response comes in an envelope."""
+    inner = event.get("response")
+    return inner if isinstance(inner, dict) and inner.keys() & {"usageMetadata", "candidates"} else event
+
+
 def with_usage(earlier: Json, event: Json) -> Json:
     """The event to read usage from. In Messages, a delta's fields overwrite those of the start."""
     if event.get("type") not in ("message_start", "message_delta"):
-        return get(event, "response") if get(event, "response", "usageMetadata") else event
+        return unwrapped(event)
     usage = get(event, "message", "usage") or event.get("usage")
     fresh = (
         {name: value for name, value in usage.items() if value is not None} if isinstance(usage, dict) else {}

@@ -2,71 +2,98 @@
 
 from __future__ import annotations
 
-import asyncio
+import json
+import math
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
 
-from backfold import (
-    BackfoldError,
-    CompressionError,
-    Event,
-    InvalidRequestError,
-    Policy,
-    Session,
-    SummaryRequest,
-    View,
-)
+from backfold import BackfoldError, Event, InvalidRequestError, Policy, SummaryRequest, View, formats
+from backfold.core import recall
+from backfold.core.feedback import Sent
+from backfold.core.request import Request
+from backfold.core.turn import Progress
 from backfold.errors import UnknownWindowError
-from backfold.integrations._conversations import Conversations
+from backfold.formats.models import window_of
+from backfold.formats.rejections import Rejection, rejection
 from backfold.integrations._mirror import Entry, Json, Mirror
+from backfold.session.driver import Arrival, Driver, Options, Services
+from backfold.session.pool import Caller, Pool
+from backfold.session.session import IN_MEMORY, check_arguments, check_window, summarizer_from
+from backfold.stores.client import Link
+from backfold.stores.conversation import Scope
+from backfold.waiting import Waits, adrive, drive, running_loop
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 Summarizer = Callable[[SummaryRequest], str | Awaitable[str]]
 
-_BROKEN_SIGNATURE = "bound to a different conversation"
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete")
 _REFUSED = ("content_filter", "refusal", "safety")
 _USUAL_WINDOW = 128_000
+_MESSAGE_BYTES = 2_600  # so that the pool holds about 100,000 messages
+_LONGEST_ID = 400
+_TRANSLATED = 256, 100_000  # histories whose translation is kept, and their messages
 
 
 @dataclass
 class Call:
     """One model call, with its retries."""
 
-    session: Session
+    adapter: Adapter
     mirror: Mirror
+    caller: Caller
     entries: list[Entry]
     request: Json
-    resumed: bool  # the transcript began under a session that is gone
+    window: int | None
     fold_now: bool = False
+    resumed: bool = False  # nothing is known of how its earlier requests were sent
+    _found: tuple[Driver, Arrival] | None = None
+    _sent: Sent | None = None
 
     def prepare(self) -> View:
-        with _asking_for_the_window():
-            return (self.session.compress if self.fold_now else self.session.prepare)(self.request)
+        return drive(self._turn(None))
 
     async def aprepare(self) -> View:
-        with _asking_for_the_window():
-            return await (self.session.acompress if self.fold_now else self.session.aprepare)(self.request)
+        return await adrive(self._turn(running_loop()))
 
     def messages(self, view: View) -> list[Any]:
         return [self.mirror.restored(self.entries, wire) for wire in view.request[self.mirror.list_field]]
 
     def answered(self, prompt_tokens: int) -> None:
-        self.session.observe({"prompt_tokens": prompt_tokens})
+        if self._found:
+            self._found[0].answered(prompt_tokens, self._sent)
 
     def may_retry(self, error: Exception, overflow: type[Exception]) -> bool:
-        """`overflow` is the framework's class for one, which may be in words that a session does not know."""
-        if self.session.observe_error(error) or (
-            isinstance(error, overflow) and self.session.observe_error("context_length_exceeded")
-        ):
-            self.fold_now = False
-            return True
-        # The thinking was signed over the lost session's view. A fold removes it.
-        self.fold_now = self.resumed and _BROKEN_SIGNATURE in str(error)
-        self.resumed = False
-        return self.fold_now
+        """`overflow` is the framework's class for one, which may be in words that we do not know."""
+        refused = rejection(error) or (Rejection("overflow") if isinstance(error, overflow) else None)
+        if not (refused and self._found):
+            return False
+        helps = self._found[0].rejected(refused, self._sent)
+        # The thinking may have been signed over a view that is lost. A fold removes it.
+        self.fold_now, self.resumed = not helps and self.resumed and refused.kind == "signature", False
+        return helps or self.fold_now
+
+    def _turn(self, loop: AbstractEventLoop | None) -> Waits[View]:
+        adapter = self.adapter
+        if self._found and self._found[1].request.body is self.request:
+            driver, arrival = self._found
+        else:
+            first, (driver, arrival) = (
+                not self._found,
+                (yield from adapter.pool.find(self.caller, self.request)),
+            )
+            self._found, self.resumed = (driver, arrival), self.resumed or (first and not driver.state.sent)
+        window = adapter.window_of(arrival.request.envelope.model, self.window)
+        options = Options(self.caller.policy, window, adapter.summarizer, self.fold_now, loop=loop)
+        with _asking_for_the_window():
+            view, self._sent = yield from driver.turn(arrival, options, Progress())
+        return view
 
 
 class Adapter:
@@ -79,49 +106,58 @@ class Adapter:
         counter: Callable[[str], int] | None,
         on_event: Callable[[Event], object] | None,
     ) -> None:
+        self.summarizer = summarizer_from(summarizer)
+        check_window(window)
+        check_arguments(policy, summarizer=self.summarizer, counter=counter, on_event=on_event)
+        link = None if store in IN_MEMORY else Link(store, shared=True)
+        self.pool = Pool(Services(link, on_event=on_event), forget_after=math.inf)
+        self.window_of = cache(window_of)
+        self.recall_tool = recall.tool(formats.ANTHROPIC)
         self._window = window
-        self._store = store
-        self._session = partial(
-            Session, summarizer=summarizer, policy=policy, counter=counter, on_event=on_event
-        )
-        self._conversations = Conversations()
-        # This also refuses a bad setting now, not in the middle of a run.
-        with self._session(window=window, store=store) as session:
-            self.recall_tool = session.recall_tool("anthropic")
+        self._policy = policy or Policy()
+        self._counter = counter
+        self._translated: OrderedDict[int, list[Entry]] = OrderedDict()
 
     def call(
         self, mirror: Mirror, id: str | None, sources: Sequence[Any], envelope: Json, window: int | None
     ) -> Call:
         """`envelope` is the request but for its messages, and `window` is the framework's figure."""
-        conversation, entries = self._conversations.find(mirror, id, sources, advance=True)
-        window = self._window or window
-        session = conversation.sessions.get(window)
-        resumed = session is not conversation.latest or session is None
-        if session is None:
-            # With no id, nothing tells a stored conversation from another's that opens alike.
-            name, store = (conversation.root, self._store) if id and conversation.root else (None, None)
-            session = self._session(window=window, format=mirror.format, id=name, store=store)
-            session = conversation.sessions.setdefault(window, session)
-        conversation.latest = session
-        return Call(session, mirror, entries, envelope | _body(mirror, entries), resumed)
-
-    async def acall(
-        self, mirror: Mirror, id: str | None, sources: Sequence[Any], envelope: Json, window: int | None
-    ) -> Call:
-        call = partial(self.call, mirror, id, sources, envelope, window)
-        return await asyncio.to_thread(call) if self._store else call()  # a new session connects to it
+        entries = self._translate(mirror, sources)
+        caller, request = self._caller(mirror, id, entries), envelope | _body(mirror, entries)
+        return Call(self, mirror, caller, entries, request, self._window or window)
 
     def recall(self, mirror: Mirror, id: str | None, sources: Sequence[Any], query: str) -> str:
-        conversation, entries = self._conversations.find(mirror, id, sources, advance=False)
-        if conversation.latest:
-            return conversation.latest.recall(query)
-        # A restart or a fork came between the model's call and the tool. The transcript still holds
-        # the originals, and folding it with the digest makes them searchable at no cost.
-        window = self._window or _USUAL_WINDOW
-        with Session(window=window, format=mirror.format, policy=Policy(target=0.001)) as session:
-            with suppress(CompressionError):
-                session.compress(_body(mirror, entries))
-            return session.recall(query)
+        entries = self._translate(mirror, sources)
+        driver, request = drive(self.pool.latest(self._caller(mirror, id, entries), _body(mirror, entries)))
+        if driver:
+            return drive(driver.recall(query))
+        # A restart or a fork came between the model's call and the tool, but the history has the originals.
+        archive, transcript = recall.Archive(), request.transcript
+        for entry in transcript.entries[: transcript.newest_round()]:
+            archive.add(entry)
+        tokens = recall.result_tokens(self._window or _USUAL_WINDOW)
+        return recall.recall(archive.originals(), query, tokens, transcript.count)
+
+    def _caller(self, mirror: Mirror, id: str | None, entries: Sequence[Entry]) -> Caller:
+        """Subagents and forks share an id, so a stored conversation is named by its first model turn too."""
+        first = next((entry for entry in entries if entry.kind == "model"), None)
+        name = None
+        if id and first:
+            fit = id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id))  # for a store
+            name = f"{fit}/{_hash(json.dumps(first.mark, sort_keys=True, default=repr))}"
+        # Before that turn there is nothing to fold, so nothing is stored.
+        scope = Scope(id=f"{bool(name)} {id or ''}")
+        blank = Request.blank(formats.named(mirror.format), self._counter)
+        return Caller(scope, blank, self._policy, len(entries) * _MESSAGE_BYTES, name)
+
+    def _translate(self, mirror: Mirror, sources: Sequence[Any]) -> list[Entry]:
+        """A history keeps its first object from turn to turn, which finds the last translation."""
+        key = id(sources[0]) if sources else 0
+        entries = self._translated[key] = mirror.entries(sources, self._translated.pop(key, ()))
+        histories, messages = _TRANSLATED
+        while (kept := [*self._translated.values()])[histories:] or sum(map(len, kept[:-1])) > messages:
+            self._translated.popitem(last=False)
+        return entries
 
 
 def described(summarize: Summarizer, name: str, listed: int | None, given: int | None) -> Summarizer:
@@ -149,3 +185,7 @@ def _asking_for_the_window() -> Iterator[None]:
 
 def _body(mirror: Mirror, entries: Sequence[Entry]) -> Json:
     return {mirror.list_field: [entry.wire for entry in entries]}
+
+
+def _hash(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]

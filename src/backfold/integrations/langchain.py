@@ -80,7 +80,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
             return await handler(request)
-        call = await self._adapter.acall(*self._read(request))
+        call = self._adapter.call(*self._read(request))
         while True:
             prepared = request.override(messages=call.messages(await call.aprepare()))
             try:

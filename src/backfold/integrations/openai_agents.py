@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
+from backfold.formats import prompt_tokens
 from backfold.integrations import _mirror as wire
 from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
 from backfold.integrations._agents_items import ClaudeTurns, Items
@@ -97,7 +98,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             thinks = any(item.get("type") == "reasoning" for item in given.input)
             thinking = {"type": "enabled"} if thinks else None
             envelope |= {"system": given.instructions, "max_tokens": limit, "thinking": thinking}
-        call = await self._adapter.acall(mirror, self._id, sources, envelope, None)
+        call = self._adapter.call(mirror, self._id, sources, envelope, None)
         view = await call.aprepare()
         if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
             # The thinking may be signed over a lost fold, and no rejection would reach a filter.
@@ -114,9 +115,8 @@ class BackfoldFilter(agents.RunHooks[Any]):
         if turn and turn.agent is agent:
             attempts = usage.request_usage_entries  # the total includes retries
             tokens = attempts[-1].input_tokens if attempts else usage.input_tokens
-            turn.call.session.observe(
-                {"usage": {"input_tokens": tokens, "total_tokens": tokens}, "output": response.output}
-            )
+            reply = {"usage": {"input_tokens": tokens, "total_tokens": tokens}, "output": response.output}
+            turn.call.answered(prompt_tokens(reply))  # which knows the replies whose usage is of no use
 
 
 async def _recall(context: ToolContext[Any], arguments: str) -> str:

@@ -83,10 +83,10 @@ class BackfoldCapability(AbstractCapability[Any]):
             self._call = None
             return request_context
         envelope = _envelope(request_context, settings)
-        call = await self._adapter.acall(
+        call = self._adapter.call(
             self._mirror, ctx.conversation_id, split(messages), envelope, _window(model)
         )
-        if self._call and self._retrying:  # with the session that heard the error
+        if self._call and self._retrying:  # in the conversation that heard the error
             call = replace(self._call, entries=call.entries, request=call.request)
         self._call, self._retrying = call, False
         view = await call.aprepare()

@@ -15,12 +15,19 @@ import zstandard
 from backfold.errors import NestingError
 
 MAX_BODY = 64 << 20
+LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # bytes that are decoded in a few milliseconds
 _READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
 
 class TooLargeError(Exception):
     def __str__(self) -> str:
         return f"the request is larger than {MAX_BODY >> 20} MiB"
+
+
+def request_of(raw: bytes, encoding: str) -> tuple[Any, int]:
+    """A request's JSON, or None if it cannot be read; and its size once decompressed."""
+    data = inflated(raw, encoding)
+    return (None, 0) if data is None else (loads(data), len(data))
 
 
 def inflated(data: bytes, encoding: str) -> bytes | None:

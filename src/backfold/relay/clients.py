@@ -14,8 +14,8 @@ from backfold.relay.pipeline import Relay
 from backfold.relay.settings import ModelSettings, Settings
 from backfold.relay.wire import AsyncWire, SyncWire, finish
 from backfold.session.session import IN_MEMORY, check_arguments
-from backfold.session.waiting import adrive, drive
 from backfold.summarizers.request import Summarizer
+from backfold.waiting import adrive, drive
 
 
 def new_relay(
@@ -38,10 +38,10 @@ def new_relay(
 class Client(httpx2.Client):
     def __init__(self, relay: Relay, **options: Any) -> None:
         super().__init__(**options)
-        self._relay = relay
+        self.relay = relay
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
-        response = finish(self._relay.handle(request, SyncWire(partial(super().send, **options))))
+        response = finish(self.relay.handle(request, SyncWire(partial(super().send, **options))))
         if not stream:
             try:
                 response.read()
@@ -50,7 +50,7 @@ class Client(httpx2.Client):
         return response
 
     def close(self) -> None:
-        drive(self._relay.close())
+        drive(self.relay.close())
         super().close()
 
     def __exit__(self, *error: Any) -> None:
@@ -60,10 +60,10 @@ class Client(httpx2.Client):
 class AsyncClient(httpx2.AsyncClient):
     def __init__(self, relay: Relay, **options: Any) -> None:
         super().__init__(**options)
-        self._relay = relay
+        self.relay = relay
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
-        response = await self._relay.handle(request, AsyncWire(partial(super().send, **options)))
+        response = await self.relay.handle(request, AsyncWire(partial(super().send, **options)))
         if not stream:
             try:
                 await response.aread()
@@ -72,7 +72,7 @@ class AsyncClient(httpx2.AsyncClient):
         return response
 
     async def aclose(self) -> None:
-        await adrive(self._relay.close())
+        await adrive(self.relay.close())
         await super().aclose()
 
     async def __aexit__(self, *error: Any) -> None:

@@ -17,7 +17,7 @@ from backfold.pages.phrases import phrases
 from backfold.relay import metrics
 from backfold.relay.access import Access, Sight, is_foreign
 from backfold.relay.pipeline import Relay
-from backfold.session.waiting import adrive
+from backfold.waiting import adrive
 
 if TYPE_CHECKING:
     from backfold.pages.live import Live
@@ -121,10 +121,10 @@ class Monitor:
 
     def _scrape(self) -> bytes:
         relay = self._relay
-        branches, now = relay.branches.all(), relay.now()
+        drivers, now = relay.pool.drivers(), relay.now()
         return self._metrics.text(
-            conversations=len({branch.id for branch in branches}),
-            open_breakers=sum({branch.id: branch.breaker_is_open(now) for branch in branches}.values()),
+            conversations=len(drivers),
+            open_breakers=sum(now < driver.state.learned.breaker.open_until for driver in drivers),
             store_up=not (relay.link and relay.link.problem),
         )
 

@@ -8,30 +8,31 @@ import time
 from asyncio import CancelledError
 from collections import Counter
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING
 
 import httpx2
 
 from backfold import formats
-from backfold.core.events import Event
-from backfold.core.policy import Policy
+from backfold.core.events import Event, View
+from backfold.core.feedback import Sent
+from backfold.core.request import Request
 from backfold.core.text import one_line
-from backfold.core.turn import Turn
+from backfold.core.turn import Progress
 from backfold.errors import CompressionError, InvalidRequestError, NestingError
 from backfold.formats import routes
+from backfold.formats.message import Part
 from backfold.formats.plain import Json
 from backfold.formats.rejections import Rejection
 from backfold.relay import bodies, upstream
-from backfold.relay.branches import Branch, Branches
 from backfold.relay.settings import Settings
 from backfold.relay.tap import Tap
 from backfold.relay.windows import Windows
 from backfold.relay.wire import Relayed, Wire
-from backfold.session.link import Link
-from backfold.session.session import Session
-from backfold.session.shelf import Scope
-from backfold.session.waiting import Waits
+from backfold.session.driver import Arrival, Driver, Options, Services
+from backfold.session.pool import Caller, Pool
+from backfold.stores.client import Link
+from backfold.stores.conversation import Scope
+from backfold.waiting import Clock, Waits, aside
 
 if TYPE_CHECKING:
     from backfold.relay.metrics import Metrics
@@ -48,19 +49,25 @@ class Relay:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.link = Link(settings.store, shared=True) if settings.store else None
-        self.branches = Branches(settings.forget_after, stored=self.link is not None)
+        self.clock = Clock()
+        slots = threading.Semaphore(settings.max_summaries)
+        services = Services(
+            self.link, self.clock, settings.on_event, self._summarized, slots, saves_behind=True
+        )
+        self.pool = Pool(services, settings.forget_after)
         self.windows = Windows(self.link)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any
-        self.slots = threading.Semaphore(settings.max_summaries)
 
     def now(self) -> float:
-        return time.time()
+        return self.clock.now()
 
     def close(self) -> Waits[None]:
-        self.branches.close()
-        if self.link:
-            yield from self.link.close()
+        return self.pool.close()
+
+    def _summarized(self, seconds: float, written: bool) -> None:
+        if self.metrics:
+            self.metrics.summary(seconds, written=written)
 
     async def handle(self, request: httpx2.Request, wire: Wire) -> httpx2.Response:
         """The response, with its body unread."""
@@ -70,11 +77,12 @@ class Relay:
         raw = b""
         try:
             raw = await _read(request, wire)
-            data = bodies.inflated(raw, request.headers.get("content-encoding", "").strip().lower())
-            body = None if data is None else bodies.loads(data)
+            encoding = request.headers.get("content-encoding", "").strip().lower()
+            heavy = bool(wire.loop) and len(raw) > (bodies.LIGHT_PACKED if encoding else bodies.LIGHT)
+            body, size = await wire.wait(aside(lambda: bodies.request_of(raw, encoding), heavy=heavy))
             if not isinstance(body, dict):  # the provider's own error says it best
                 return await wire.send(_with_body(request, raw))
-            return await _Exchange(self, wire, request, route, raw, body).run()
+            return await _Exchange(self, wire, request, route, raw, body, size).run()
         except (bodies.TooLargeError, NestingError) as error:
             if self.settings.shadow and raw:
                 return await wire.send(_with_body(request, raw))
@@ -84,7 +92,14 @@ class Relay:
 
 class _Exchange:
     def __init__(
-        self, relay: Relay, wire: Wire, request: httpx2.Request, route: routes.Route, raw: bytes, body: Json
+        self,
+        relay: Relay,
+        wire: Wire,
+        request: httpx2.Request,
+        route: routes.Route,
+        raw: bytes,
+        body: Json,
+        size: int,
     ) -> None:
         self.relay = relay
         self.wire = wire
@@ -92,11 +107,12 @@ class _Exchange:
         self.route = route
         self.raw = raw
         self.body = body
+        self.size = size  # once decompressed
         self.shadow = relay.settings.shadow
         self.tenant = upstream.tenant(request, relay.settings.tenant_header)
         self.model = ""
-        self.branch: Branch | None = None
-        self.turn: Turn | None = None
+        self.found: tuple[Driver, Arrival] | None = None
+        self.sent: Sent | None = None
         self.events: list[Event] = []
         self.outcome = "passed"
         self.tokens: tuple[int, int] | None = None  # of the request, and of its view
@@ -127,7 +143,7 @@ class _Exchange:
 
     async def _prepare(self) -> bytes | None:
         """The body to send, or None for the original."""
-        self.turn, self.tokens, self.outcome = None, None, "passed"
+        self.sent, self.tokens, self.outcome = None, None, "passed"
         try:
             return await self._view()
         except NestingError:
@@ -141,14 +157,13 @@ class _Exchange:
             log.warning("Forwarded a request unread: %s", one_line(str(error)))
         except Exception:
             log.exception("A fault in backfold; the original request is forwarded")
-        self.turn = None
+        self.sent = None
         return None
 
     async def _view(self) -> bytes | None:
         relay, form = self.relay, self.route.form
         request = self.route.request(self.body)
-        body, messages = formats.unpack(request, form)
-        envelope = form.envelope(body or {})
+        envelope = form.envelope(formats.unpack(request, form)[0] or {})
         if envelope.server_held:
             return None
         self.model, settings, now = envelope.model, relay.settings.of(envelope.model), relay.now()
@@ -158,44 +173,42 @@ class _Exchange:
         self.unknown_window = window is None
         if window is None:
             return None
-        if self.branch is None:
-            new = partial(self._new_branch, settings.policy)
-            self.branch = relay.branches.find(
-                self.tenant, form, messages, settings.policy, new, len(self.raw), now
-            )
-        if not self.shadow:  # which makes no calls, and so uses the digest
+        summarizer = None  # a shadow makes no calls, and so uses the digest
+        if not self.shadow:
             summarizer = upstream.summarizer_for(settings, self.wire, self.request, self.route, self.model)
-            self.branch.summarize_with(summarizer)
-        turn = self.turn = Turn(request)
-        began = time.monotonic()
+        options, progress = Options(settings.policy, window, summarizer, loop=self.wire.loop), Progress()
         try:
-            view = await self.wire.wait(self.branch.take(turn, self.wire.loop))
+            view, sent = await self.wire.wait(self._turn(request, options, progress))
         except CancelledError:
-            self.outcome, turn.waited = "hung_up", time.monotonic() - began if turn.awaited else 0
+            self.outcome = "hung_up"
             raise
         finally:
-            self.events += turn.events
-            self.waited += turn.waited
-        assert turn.sent is not None
-        self.tokens = turn.sent.original_tokens, view.tokens
-        self.outcome = "rewritten" if turn.sent.rewritten else "unchanged"
-        if self.shadow or not turn.sent.rewritten:
-            return None
-        return bodies.dumps(self.route.body(self.body, view.request))
+            self.events += progress.events
+            self.waited += progress.waited
+        self.sent, self.tokens = sent, (sent.original_tokens, view.tokens)
+        self.outcome = "rewritten" if sent.rewritten else "unchanged"
+        return (
+            None
+            if self.shadow or not sent.rewritten
+            else bodies.dumps(self.route.body(self.body, view.request))
+        )
 
-    def _new_branch(self, policy: Policy, id: str | None) -> Branch:
-        relay = self.relay
-        lookup = partial(relay.windows.get, self.tenant)
-        options = {"format": self.route.form.name, "policy": policy, "on_event": relay.settings.on_event}
-        scope = Scope(self.tenant, self.shadow)
-        return Branch(lookup, relay.slots, relay.link, scope, relay.metrics, id=id, **options)
+    def _turn(self, request: object, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
+        if self.found is None:  # a resend stays in its conversation
+            blank, scope = Request.blank(self.route.form, strict=True), Scope(self.tenant, shadow=self.shadow)
+            caller = Caller(scope, blank, options.policy, self.size, on_loop=bool(options.loop))
+            self.found = yield from self.relay.pool.find(caller, request)
+        driver, arrival = self.found
+        return (yield from driver.turn(arrival, options, progress))
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)
         if not self.shadow and "accept-encoding" in request.headers:
             request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
         response = await self.wire.send(request)
-        tap = Tap(response, self._usage, self._rejected)
+        tip = self.found and self.found[1].tip
+        replies = self._replied if tip and not tip.proven else None  # one that has come back is proof enough
+        tap = Tap(response, self.route.form, self._usage, self._rejected, replies)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)
             tap.feed(b"")
@@ -205,8 +218,8 @@ class _Exchange:
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:
-            if self.branch:  # before the client can send its next request, perhaps to another replica
-                await self.wire.wait(self.branch.saved())
+            if self.found:  # before the client can send its next request, perhaps to another replica
+                await self.wire.wait(self.found[0].saved())
             while hold and tap.opening and held < _HOLD_BYTES:
                 length = await stream.hold(deadline and max(0.0, deadline - time.monotonic()))
                 hold, held = length > 0, held + length
@@ -216,21 +229,25 @@ class _Exchange:
         return response
 
     def _usage(self, tokens: int) -> None:
-        sent = self.turn and self.turn.sent
-        if self.branch and sent and not (self.shadow and sent.rewritten):
-            self.branch.measured(sent, tokens)
+        if self.found and self.sent and not (self.shadow and self.sent.rewritten):
+            self.found[0].answered(tokens, self.sent)
+
+    def _replied(self, reply: list[Part]) -> None:
+        if self.found and (tip := self.found[1].tip):
+            self.found[0].relayed(tip, reply)
 
     def _rejected(self, rejection: Rejection) -> None:
-        limit, sent = rejection.limit, self.turn and self.turn.sent
+        limit, sent = rejection.limit, self.sent
         if self.unknown_window and rejection.kind == "overflow" and not limit:
-            reader = Session(window=10**12, format=self.route.form.name)
-            limit = reader.prepare(self.route.request(self.body)).tokens * 9 // 10
+            read = Request.blank(self.route.form).read(self.route.request(self.body))
+            units = sum(read.preamble.tokens) + read.transcript.tokens(0)
+            limit = int(0.9 * units * self.route.form.density(self.model))
             limit = limit if limit >= _LEAST_GUESS else 0
         if limit:
             self.relay.windows.learn(self.tenant, self.model, limit, rejection, self.relay.now())
         helps = self.unknown_window and bool(limit)
-        if self.branch and sent and not self.shadow:
-            helps = self.branch.rejected(sent, rejection)
+        if self.found and sent and not self.shadow:
+            helps = self.found[0].rejected(rejection, sent)
         self.may_help = helps and not self.shadow
 
     def _refusal(self, event: Event) -> httpx2.Response:
@@ -249,8 +266,8 @@ class _Exchange:
         if self.tokens:
             fields.append(f"tokens={self.tokens[1]}")
             self.relay.totals.update(original_tokens=self.tokens[0], sent_tokens=self.tokens[1])
-        if self.branch:
-            fields.append(f"conversation={self.branch.id}")
+        if self.found:
+            fields.append(f"conversation={self.found[0].id}")
         response.headers[HEADER] = "; ".join(fields)
         self.relay.totals.update(["requests", *(event.kind for event in self.events)])
 

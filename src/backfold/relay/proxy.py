@@ -19,9 +19,9 @@ from backfold.relay.access import TOKEN_HEADER, Access, is_loopback
 from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay, answer
 from backfold.relay.wire import AsyncWire
-from backfold.session.waiting import adrive
 from backfold.stores.retention import prune, remember
 from backfold.stores.store import Store
+from backfold.waiting import adrive
 
 log = logging.getLogger("backfold")
 
@@ -178,7 +178,7 @@ class Proxy:
                 if relay.link:
                     relay.link.spare.submit(tidy, writes=True)
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
-                relay.branches.forget_idle(relay.now())
+                relay.pool.forget_idle()
 
         await receive()
         sweeping = asyncio.create_task(sweep())

@@ -14,11 +14,11 @@ from backfold.formats.plain import Json
 from backfold.pages import facts
 from backfold.pages.facts import Paging
 from backfold.pages.phrases import phrases
-from backfold.session.link import PATIENCE, Link
-from backfold.session.waiting import adrive
 from backfold.stores import reading, records
+from backfold.stores.client import PATIENCE, Link
 from backfold.stores.records import StoredTurn
 from backfold.stores.store import Store
+from backfold.waiting import adrive
 
 T = TypeVar("T")
 

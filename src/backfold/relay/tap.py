@@ -1,4 +1,4 @@
-"""Reads usage and errors from a response on the side, while its bytes go on unchanged."""
+"""Reads usage, errors and the reply from a response on the side, while its bytes go on unchanged."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ import httpx2
 
 from backfold import formats
 from backfold.formats import routes
+from backfold.formats.base import Format
+from backfold.formats.message import Part
 from backfold.formats.plain import Json
 from backfold.formats.rejections import Rejection, rejection
+from backfold.formats.turns import TURNS
 from backfold.relay import bodies
 
 log = logging.getLogger("backfold")
@@ -22,13 +25,18 @@ class Tap:
     def __init__(
         self,
         response: httpx2.Response,
+        form: Format,
         on_usage: Callable[[int], None],
         on_rejection: Callable[[Rejection], None],
+        on_reply: Callable[[list[Part]], None] | None = None,
     ) -> None:
         headers = response.headers
         self.opening = True  # nothing has come yet that shows whether the request was taken
         self._on_usage = on_usage
         self._on_rejection = on_rejection
+        self._on_reply = on_reply
+        self._turns = TURNS[form.name]("")
+        self._reply = self._turns.stream()
         self._status = response.status_code
         self._events = headers.get("content-type", "").startswith("text/event-stream")
         encoded = httpx2.Headers() if response.is_closed else headers  # one that was read is decoded
@@ -36,6 +44,7 @@ class Tap:
         self._left = int(length) if (length := encoded.get("content-length", "")).isdigit() else -1
         self._buffer = bytearray()
         self._usage: Json = {}
+        self._tokens = 0
         self._reading = True
 
     def feed(self, chunk: bytes) -> None:
@@ -55,18 +64,19 @@ class Tap:
             *lines, self._buffer = self._buffer.split(b"\n")
             for line in lines:
                 # Most events are deltas, which are not worth parsing.
-                if line.startswith(b"data:") and (self.opening or b"sage" in line or b"error" in line):
+                wanted = self.opening or self._on_reply or b"sage" in line or b"error" in line
+                if wanted and line.startswith(b"data:"):
                     self._event(bodies.loads(bytes(line[5:])))
         if last and self._status >= 400:
             self._reject(rejection(httpx2.Response(self._status, content=bytes(self._buffer))))
         elif last and not self._events:
             found = bodies.loads(bytes(self._buffer))
             for event in found if isinstance(found, list) else [found]:
-                self._event(event)
+                self._event(event, whole=event is found)
         if last or len(self._buffer) > _MOST:
             self._stop()
 
-    def _event(self, event: object) -> None:
+    def _event(self, event: object, *, whole: bool = False) -> None:
         self.opening = self.opening and isinstance(event, dict) and routes.only_opens(event)
         if not isinstance(event, dict):
             return
@@ -74,9 +84,28 @@ class Tap:
             self._reject(rejection(event))
             return
         usage = routes.with_usage(self._usage, event)
-        if tokens := formats.prompt_tokens(usage):
-            self._usage = usage
+        if (tokens := formats.prompt_tokens(usage)) and tokens != self._tokens:
+            self._usage, self._tokens = usage, tokens
             self._on_usage(tokens)
+        if self._on_reply:
+            self._listen(routes.unwrapped(event), self._on_reply, whole=whole)
+
+    def _listen(self, event: Json, on_reply: Callable[[list[Part]], None], *, whole: bool) -> None:
+        try:
+            if not whole:
+                self._reply.feed(event)
+            if whole or self._reply.ended:
+                reply, self._on_reply = self._turns.reply(event if whole else self._reply.response()), None
+                on_reply(
+                    [Part("text", reply.text), *(self._turns.form.read_call(one.wire) for one in reply.calls)]
+                )
+        except (
+            TypeError,
+            LookupError,
+            AttributeError,
+            ValueError,
+        ):  # a reply of some other shape proves nothing
+            self._on_reply = None
 
     def _reject(self, refused: Rejection | None) -> None:
         if refused:

@@ -16,7 +16,7 @@ from backfold.formats.models import Window, window_of
 from backfold.formats.rejections import Rejection
 from backfold.relay.upstream import ask_window, is_local
 from backfold.relay.wire import Wire
-from backfold.session.link import Link
+from backfold.stores.client import Link
 
 log = logging.getLogger("backfold")
 

@@ -14,8 +14,8 @@ from typing import Any, Protocol, TypeVar
 
 import httpx2
 
-from backfold.session.waiting import Waits, adrive, drive
 from backfold.summarizers.request import SummaryError
+from backfold.waiting import Waits, adrive, drive
 
 T = TypeVar("T")
 

@@ -9,9 +9,10 @@ from itertools import accumulate
 from typing import Any
 
 from backfold import formats
-from backfold.core.conversation import Conversation
 from backfold.core.names import strings
 from backfold.core.policy import Policy
+from backfold.core.request import Request
+from backfold.core.rewrite import Layout
 from backfold.core.transcript import Entry
 from backfold.core.words import said_in
 from backfold.errors import InvalidRequestError
@@ -44,18 +45,18 @@ class Moment:
 
 class Recording:
     def __init__(self, request: Any, window: int | None, form: Format | None = None) -> None:
-        conversation = Conversation(Policy(), window, window_of, form)
-        if conversation.held_by_server(request):
+        if formats.held_by_server(request, form):
             raise InvalidRequestError(
                 "the server holds this request's history, so there is nothing to replay"
             )
-        scene = conversation.read(request)
-        transcript = conversation.transcript
-        self.window = window
+        read = Request.blank(form).read(request)
+        transcript = read.transcript
         self.form = transcript.form
-        self.model = scene.envelope.model
-        self.thresholds = scene.thresholds
-        self._body, self._messages = formats.unpack(request, form)
+        self.model = read.envelope.model
+        self.window = window
+        self.listed = window_of(self.model, window)
+        self.thresholds = Layout.of(read, Policy(), self.listed).thresholds
+        self._body, self._messages = read.body, read.messages
         entries = transcript.entries
         self.user_messages = [said.text for said in said_in(entries) if len(said.text) <= _SHORT]
         texts = list(map(text_of, entries))
@@ -69,7 +70,7 @@ class Recording:
             older = [
                 name for name, at in seen.items() if at >= 0 and start - bisect_right(starts, at) >= _OLDER
             ]
-            self.moments.append(Moment(start, sum(transcript.tokens[start:end]), tuple(older)))
+            self.moments.append(Moment(start, transcript.tokens(start, end), tuple(older)))
         if entries and entries[-1].message.role != "model":
             self.moments.append(Moment(len(entries), 0, ()))
 

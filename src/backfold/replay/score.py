@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from backfold.core.conversation import Conversation
 from backfold.core.policy import Policy
-from backfold.core.rewrite import Rewrite
+from backfold.core.request import Request
+from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.transcript import Entry
 from backfold.formats.base import Format
-from backfold.formats.models import window_of
 from backfold.formats.prices import prices_of
 from backfold.replay.recording import Moment, Recording, text_of
 
@@ -46,18 +45,18 @@ class Scorer:
         self.score = Score(user_messages=len(recording.user_messages))
         self._recording = recording
         self._prices = prices_of(recording.model)
-        self._reader = Conversation(Policy(), recording.window, window_of, recording.form)
+        self._last = Request.blank(recording.form)
         self._sent_at = 0.0
         self._texts: list[str] = []
-        self._entries: list[Entry] = []
 
     def view(
         self, moment: Moment, request: Any, now: float, recall: Callable[[str], str] | None = None
     ) -> int:
         """Count one request as sent, and return its tokens."""
-        scene = self._reader.read(request)
-        transcript, score = self._reader.transcript, self.score
-        entries, before = list(transcript.entries), self._entries
+        before, self._last = self._last.transcript.entries, self._last.read(request)
+        layout, score = Layout.of(self._last, Policy(), self._recording.listed), self.score
+        transcript, entries = layout.transcript, layout.transcript.entries
+        units = layout.size(Rewrite())
         same = next(
             (
                 i
@@ -66,10 +65,9 @@ class Scorer:
             ),
             min(len(entries), len(before)),
         )
-        self._entries, self._texts[same:] = entries, map(text_of, entries[same:])
-        units = scene.layout.size(Rewrite())
-        tokens = scene.gauge.tokens(units)
-        cached = scene.gauge.tokens(max(0, units - sum(transcript.tokens[same:])))
+        self._texts[same:] = map(text_of, entries[same:])
+        tokens = layout.scale.tokens(units)
+        cached = layout.scale.tokens(max(0, units - transcript.tokens(same)))
         if not before or now - self._sent_at > _CACHE_SECONDS or cached < _CACHE_LEAST:
             cached = 0
         self._sent_at = now
@@ -77,7 +75,7 @@ class Scorer:
         score.invalid += not is_valid(entries, transcript.form)
         score.oversized += tokens > self._recording.thresholds.budget
         score.tokens_sent += tokens
-        score.cost += self._prices.turn(cached, tokens - cached, scene.gauge.tokens(moment.reply_tokens))
+        score.cost += self._prices.turn(cached, tokens - cached, layout.scale.tokens(moment.reply_tokens))
         text = "".join(self._texts) if moment.older_names else ""
         missing = [name for name in moment.older_names if name not in text]
         score.older_names += len(moment.older_names)

@@ -1,26 +1,27 @@
-"""The real ladder, turn by turn, on a simulated clock."""
+"""The real driver, turn by turn, on a simulated clock."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from backfold.core.conversation import Conversation
 from backfold.core.counting import estimate
-from backfold.core.events import Event, View
-from backfold.core.ladder import Ladder
+from backfold.core.events import Event
+from backfold.core.folding import Failure
 from backfold.core.policy import Policy
-from backfold.core.recall import recall
-from backfold.core.turn import Failure, Job, Turn, Written
+from backfold.core.request import Request
+from backfold.core.rewrite import Layout
+from backfold.core.state import Job
+from backfold.core.turn import Progress
 from backfold.errors import CompressionError
-from backfold.formats.models import window_of
 from backfold.replay.recording import Recording
 from backfold.replay.score import Score, Scorer
-from backfold.summarizers.digest import Digest
+from backfold.session.driver import Driver, Options, Services
+from backfold.session.runner import Finish, Runner
 from backfold.summarizers.job import Writer
 from backfold.summarizers.request import SummaryError, SummaryRequest
+from backfold.waiting import Clock, drive
 
 STRATEGIES = ("backfold", "blocking-only", "clearing-only", "no compression")
 _FILLER = "the agent went on with its work and looked at some more of what was there before it made a change"
@@ -63,71 +64,89 @@ def blank(request: SummaryRequest) -> str:
 def simulate(
     recording: Recording, strategy: str, setup: Setup, tick: Callable[[], None] = lambda: None
 ) -> Run:
-    scorer = Scorer(recording)
-    engine = _Engine(recording, strategy, setup, scorer)
-    steps = []
+    scorer, policy, steps = Scorer(recording), setup.policy, []
+    if strategy != "backfold":
+        policy = replace(policy, soft=policy.hard, never_wait=False)
+    clock = _SimulatedClock(setup, scorer, summarizes=strategy != "clearing-only")
+    driver = Driver("replay", Request.blank(recording.form), Services(clock=clock, runner=clock.runner))
+    options = Options(policy, recording.listed, blank if setup.blank else None)
     for moment in recording.moments:
-        request, asked_at, fold = recording.request(moment), engine.now, engine.conversation.rewrite.fold
-        turn = Turn(request)
-        view = request if strategy == "no compression" else engine.prepare(turn)
-        scorer.score.waiting_seconds += engine.now - asked_at
-        tokens = scorer.view(moment, view, engine.now, engine.recall)
-        step = Step(engine.now, tokens, engine.now - asked_at, tuple(turn.events))
-        if (landed := engine.conversation.rewrite.fold) and landed is not fold:
+        view, fold, progress = recording.request(moment), driver.state.rewrite.fold, Progress()
+        if strategy != "no compression":
+            view = _prepared(driver, view, options, progress)
+        scorer.score.waiting_seconds += progress.waited
+        tokens = scorer.view(moment, view, clock.now(), lambda query: drive(driver.recall(query)))
+        step = Step(clock.now(), tokens, progress.waited, tuple(progress.events))
+        if (landed := driver.state.rewrite.fold) and landed is not fold:
             step = replace(step, memory=landed.texts[0], folded=landed.cut - landed.start)
         steps.append(step)
-        engine.now += setup.turn_seconds
+        clock.advance(setup.turn_seconds)
         tick()
     return Run(scorer.finish(), steps)
 
 
-class _Engine:
-    """Stands in for `Session`: a job is written at once, and handed over when its time has come."""
+def _prepared(driver: Driver, request: Any, options: Options, progress: Progress) -> Any:
+    """The view's request. One that cannot be made to fit is counted as sent, and oversized."""
+    arrival = drive(driver.read(request))
+    try:
+        return drive(driver.turn(arrival, options, progress))[0].request
+    except CompressionError:
+        layout = Layout.of(arrival.request, options.policy, options.window)
+        return layout.view(arrival.request, driver.state.rewrite)
 
-    def __init__(self, recording: Recording, strategy: str, setup: Setup, scorer: Scorer) -> None:
-        policy = setup.policy
-        if strategy != "backfold":
-            policy = replace(policy, soft=policy.hard, never_wait=False)
-        self.now = 0.0
-        self.conversation = Conversation(policy, recording.window, window_of, recording.form)
-        self._ladder = Ladder(self.conversation, "blank" if setup.blank else "digest")
-        self._writer = Writer(blank if setup.blank else Digest(estimate), policy, estimate)
-        self._summarizes = strategy != "clearing-only"
-        self._setup = setup
-        self._scorer = scorer
-        self._running: tuple[Job, Written | Failure] | None = None
-        self._due = math.inf
 
-    def prepare(self, turn: Turn) -> Any:
-        """The view's request; one that cannot be made to fit is counted as sent, and oversized."""
-        deadline = self.now + self._ladder.policy.timeout
-        while True:
-            if self._running and self._due <= self.now:
-                self._ladder.finish(*self._running, self._due)
-            try:
-                step = self._ladder.step(turn, self.now)
-            except CompressionError:
-                return self.conversation.request(self.conversation.read(turn.request))
-            if (job := self._ladder.job) and not (self._running and self._running[0] is job):
-                self._start(job)
-            if isinstance(step, View):
-                return step.request
-            turn.expired = self._due > deadline
-            self.now = max(self.now, min(self._due, deadline))
+class _SimulatedClock(Clock):
+    def __init__(self, setup: Setup, scorer: Scorer, *, summarizes: bool) -> None:
+        self.setup, self.scorer, self.summarizes = setup, scorer, summarizes
+        self._now = 0.0
+        self._running: _SimulatedRunner | None = None
 
-    def recall(self, query: str) -> str:
-        return recall(self.conversation.archive.originals(), query, self.conversation.recall_tokens, estimate)
+    def now(self) -> float:
+        return self._now
 
-    def _start(self, job: Job) -> None:
-        self._due = self.now
-        timeout = self._ladder.policy.timeout
+    elapsed = now
 
-        def ask(request: SummaryRequest) -> object:
-            self._due += min(self._setup.summary_seconds, timeout)
-            answer = self._writer.summarizer(request)
-            self._scorer.summary(estimate(request.instructions + request.transcript), estimate(str(answer)))
-            if self._setup.summary_seconds > timeout:
-                raise SummaryError("timeout")
-            return answer
+    def runner(self, *arguments: Any) -> Runner:
+        self._running = _SimulatedRunner(self, *arguments)
+        return self._running
 
-        self._running = job, self._writer.write(job.plan, ask) if self._summarizes else Failure("error")
+    def advance(self, seconds: float) -> None:
+        end, running = self._now + seconds, self._running
+        if running and running.due <= end:
+            self._now, self._running = running.due, None
+            running.hand_over()
+        self._now = end
+
+
+class _SimulatedRunner(Runner):
+    """Writes its job at once, and hands the outcome over when the time for that has passed."""
+
+    def __init__(
+        self, clock: _SimulatedClock, job: Job, writer: Writer, loop: None, finish: Finish, *_: None
+    ) -> None:
+        super().__init__(job, writer, loop, finish)
+        self.due, self._clock = clock.now(), clock
+        self._outcome = writer.write(job.plan, self._ask) if clock.summarizes else Failure("error")
+
+    def start(self) -> None:
+        """It needs no thread."""
+
+    def hand_over(self) -> None:
+        self._finish(self._outcome, None)
+        self.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        self._clock.advance(max(min(self.due - self._clock.now(), seconds or 0), 0))
+        return self.done.is_set()
+
+    def grace(self, most: float) -> float:
+        return 0
+
+    def _ask(self, request: SummaryRequest) -> object:
+        seconds, timeout = self._clock.setup.summary_seconds, self._writer.policy.timeout
+        self.due += min(seconds, timeout)
+        answer = self._writer.summarizer(request)
+        self._clock.scorer.summary(estimate(request.instructions + request.transcript), estimate(str(answer)))
+        if seconds > timeout:
+            raise SummaryError("timeout")
+        return answer

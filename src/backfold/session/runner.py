@@ -7,25 +7,29 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from backfold.core.turn import Failure, Job, Written
-from backfold.session.waiting import Pending, spawn
+from msgspec import Struct
+
+from backfold.core.folding import Failure, Written
+from backfold.core.state import Job
 from backfold.summarizers.job import Writer
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
+from backfold.waiting import Pending, spawn
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from backfold.session.lease import Lease
+    from backfold.stores.lease import Lease
 
 _WATCH_LOOP = 0.05  # seconds
 
+# Is given the outcome, and the seconds that writing took; None if another process wrote it.
+Finish = Callable[[Written | Failure, float | None], None]
 
-@dataclass
-class _Call:
+
+class _Call(Struct):
     """One call of the summarizer."""
 
     deadline: float
@@ -43,14 +47,14 @@ class Runner(Pending):
         job: Job,
         writer: Writer,
         loop: AbstractEventLoop | None,
-        finish: Callable[[Runner, Written | Failure], None],
+        finish: Finish,
         slots: threading.Semaphore | None = None,
         lease: Lease | None = None,
     ) -> None:
         super().__init__()
         self.job = job
         self.lease = lease
-        self.seconds: float | None = None  # that writing took; None if another session wrote it
+        self._seconds: float | None = None
         self._writer = writer
         self._finish = finish
         self._slots = slots or nullcontext()
@@ -90,16 +94,18 @@ class Runner(Pending):
     def _run(self) -> None:
         if not self._begun.acquire(blocking=False):
             return
+        outcome: Written | Failure = Failure("error")
         try:
-            self._finish(self, self.lease.run(self._write) if self.lease else self._write())
-        finally:
+            outcome = self.lease.run(self._write) if self.lease else self._write()
+        finally:  # whoever waits must find an outcome, whatever went wrong
+            self._finish(outcome, self._seconds)
             self.release()
 
     def _write(self) -> Written | Failure:
         with self._slots:  # queueing here does not use up a call's time
             began = time.monotonic()
             outcome = self._writer.write(self.job.plan, self._ask)
-            self.seconds = time.monotonic() - began
+            self._seconds = time.monotonic() - began
             return outcome
 
     def _ask(self, request: SummaryRequest) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from backfold.core.state import Breaker, Learned
 from backfold.stores import records
 from backfold.stores.records import StoredTurn
 from backfold.stores.store import DamagedRecordError, Store
@@ -95,5 +96,6 @@ def packed_start(store: Store, hash: bytes) -> bytes:
 
 def _listed(row: Any) -> Listed:
     *facts, latest, state = row
-    values: Any = (*facts, latest and records.load_turn(latest), *records.load_breaker(state))
+    breaker = records.load(state, Learned).breaker if state else Breaker()
+    values: Any = (*facts, latest and records.load_turn(latest), breaker.failures, breaker.open_until)
     return Listed(*values)

@@ -68,15 +68,22 @@ def prune(store: Store, retention: Retention, now: float) -> list[str]:
 def delete(store: Store, ids: Sequence[str]) -> None:
     for id in ids:
         with store.connection.transaction(alone=True):  # one each, so that turns get in between
-            store.run(
-                "DELETE FROM backfold_contents"
-                " WHERE hash IN (SELECT hash FROM backfold_items WHERE conversation = ?) AND NOT EXISTS"
-                " (SELECT 1 FROM backfold_items AS other"
-                " WHERE other.hash = backfold_contents.hash AND other.conversation <> ?)",
-                *(id, id),
-            )
-            for table in ("items", "marks", "turns", "leases", "references"):
-                store.run(f"DELETE FROM backfold_{table} WHERE conversation = ?", id)
+            delete_text(store, id)
+            store.run("DELETE FROM backfold_turns WHERE conversation = ?", id)
             store.run("DELETE FROM backfold_conversations WHERE id = ?", id)
     if ids:
         store.connection.reclaim()
+
+
+def delete_text(store: Store, id: str) -> None:
+    """A conversation's originals, and all that was made from them. It needs a transaction that is alone."""
+    store.run(
+        "DELETE FROM backfold_contents"
+        " WHERE hash IN (SELECT hash FROM backfold_items WHERE conversation = ?) AND NOT EXISTS"
+        " (SELECT 1 FROM backfold_items AS other"
+        " WHERE other.hash = backfold_contents.hash AND other.conversation <> ?)",
+        *(id, id),
+    )
+    for table in ("items", "marks", "leases", "references"):
+        store.run(f"DELETE FROM backfold_{table} WHERE conversation = ?", id)
+    store.run("UPDATE backfold_conversations SET size = 0 WHERE id = ?", id)

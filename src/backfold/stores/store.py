@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
+from itertools import chain
 from typing import Literal, NamedTuple, Self
 
 from backfold.core.reference import conversation_of, reference_of
@@ -23,8 +24,13 @@ MarkKind = Literal["request", "fold", "collapsed"]
 ItemKind = Literal["message", "pin", "fold", "tally", "rewrite"]
 
 _AT_ONCE = 500  # values in one statement
+_HEADS = 128  # that one request is compared with
 _HOLDERS = 16  # of one reference; a common opening can have thousands
 _ROW_BYTES = 150  # a row's keys and index entries
+_IF_GIVEN = ", ".join(
+    f"{column} = COALESCE(excluded.{column}, old.{column})"
+    for column in ("stamp", "state", "latest", "mark", "tip", "settled", "turn")
+)
 
 
 class DamagedRecordError(ValueError):
@@ -47,11 +53,15 @@ class Item(NamedTuple):
 
 
 class Head(NamedTuple):
+    """A conversation's own row."""
+
+    id: str
     created: float
-    opening: int  # messages in its first request
-    origin: bytes | None  # the key of its second
-    stamp: bytes | None
+    stamp: bytes | None  # its latest request's mark's key, and then what tells that save from any other
     state: bytes | None
+    mark: bytes | None  # that mark's value, which another conversation's may have replaced
+    tip: bytes | None  # only a pool's conversations have one
+    settled: bytes | None  # the tip's key of that name
 
 
 class Claim(NamedTuple):
@@ -68,19 +78,21 @@ class Batch:
     tenant: str
     now: float
     length: int = 0  # messages
-    stamp: bytes | None = None  # its mark's key, and then what tells this save from any other
+    stamp: bytes | None = None
     state: bytes | None = None
+    mark: bytes | None = None
+    tip: tuple[bytes, bytes, bytes] | tuple[None, None, None] = (None, None, None)  # and its two keys
     turn: bytes | None = None
     tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
     reference: str = ""  # of a fold that it starts to use
     marks: list[Mark] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
-    contents: dict[bytes, bytes] = field(default_factory=dict)
+    contents: dict[bytes, bytes] = field(default_factory=dict)  # compressed
 
     def add(self, kind: ItemKind, data: bytes, key: bytes = b"", parent: bytes = b"") -> bytes:
         hash = sha256(self.tenant.encode() + data).digest()[:20]
         self.items.append(Item(kind, key or hash, parent, hash))
-        self.contents[hash] = data
+        self.contents[hash] = zlib.compress(data, 3)
         return hash
 
 
@@ -137,16 +149,17 @@ class Store:
         query = "SELECT key, kind, conversation, value FROM backfold_marks WHERE key IN ({})"
         return [Mark(*row) for places, some in chunks(keys) for row in self.run(query.format(places), *some)]
 
-    def head(self, conversation: str) -> Head | None:
-        query = "SELECT created, opening, origin, stamp, state FROM backfold_conversations WHERE id = ?"
-        return next((Head(*row) for row in self.run(query, conversation)), None)
+    def heads(self, **wanted: Sequence[object]) -> list[Head]:
+        """The latest conversations that have any of these values, as in `heads(id=["a"])`."""
+        tests = (
+            f"{column} IN ({', '.join('?' * len(values))})" for column, values in wanted.items() if values
+        )
+        query = f"SELECT {', '.join(Head._fields)} FROM backfold_conversations WHERE {' OR '.join(tests)}"
+        rows = self.run(f"{query} ORDER BY updated DESC LIMIT {_HEADS}", *chain(*wanted.values()))
+        return [Head(*row) for row in rows]
 
-    def go_on(self, conversation: str, origin: bytes) -> bool:
-        """Of the conversations that open with the same request, the first to go on keeps the id."""
-        update = "UPDATE backfold_conversations SET origin = ? WHERE id = ? AND origin IS NULL"
-        self.run(update, origin, conversation)
-        head = self.head(conversation)
-        return head is not None and head.origin == origin
+    def head(self, conversation: str) -> Head | None:
+        return next(iter(self.heads(id=[conversation])), None)
 
     def items(self, conversation: str, kind: ItemKind, after: int = 0) -> list[Item]:
         query = (
@@ -166,19 +179,19 @@ class Store:
     def save(self, batch: Batch) -> None:
         id, many = batch.conversation, self.connection.run_many
         # In one order, so that two transactions cannot wait for each other.
-        contents = sorted((hash, zlib.compress(data, 3)) for hash, data in batch.contents.items())
+        contents = sorted(batch.contents.items())
         values = [batch.turn or b"", *(mark.value for mark in batch.marks), *(data for _, data in contents)]
         size = sum(map(len, values)) + _ROW_BYTES * len(values)
         with self.connection.transaction():
             self.run(
-                "INSERT INTO backfold_conversations AS old VALUES (?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?)"
+                "INSERT INTO backfold_conversations AS old"
+                " VALUES (?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
                 " ON CONFLICT (id) DO UPDATE SET updated = excluded.updated,"
                 " requests = old.requests + excluded.requests, sent = old.sent + excluded.sent,"
                 " original = old.original + excluded.original, size = old.size + excluded.size,"
-                " stamp = COALESCE(excluded.stamp, old.stamp), state = COALESCE(excluded.state, old.state),"
-                " latest = COALESCE(excluded.latest, old.latest)",
+                f" {_IF_GIVEN}",
                 *(id, batch.tenant, batch.now, batch.now, batch.length, int(batch.turn is not None)),
-                *(*batch.tokens, size, batch.stamp, batch.state, batch.turn),
+                *(*batch.tokens, size, batch.stamp, batch.state, batch.turn, batch.mark, *batch.tip),
             )
             if contents:
                 many("INSERT INTO backfold_contents VALUES (?, ?) ON CONFLICT DO NOTHING", contents)
@@ -208,10 +221,10 @@ class Store:
     def _hash(self, reference: str) -> bytes:
         return self.salted(reference.encode("utf-8", "replace"))
 
-    def amend(self, conversation: str, stamp: bytes, state: bytes) -> None:
+    def amend(self, conversation: str, stamp: bytes, state: bytes, tip: bytes | None) -> None:
         """What was learned after a turn, unless a later turn has been saved."""
-        update = "UPDATE backfold_conversations SET state = ? WHERE id = ? AND stamp = ?"
-        self.run(update, state, conversation, stamp)
+        update = "UPDATE backfold_conversations SET state = ?, tip = ? WHERE id = ? AND stamp = ?"
+        self.run(update, state, tip, conversation, stamp)
 
     def lease(self, key: bytes) -> Claim | None:
         query = "SELECT holder, expires, outcome FROM backfold_leases WHERE key = ?"

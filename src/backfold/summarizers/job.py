@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from hashlib import sha256
 
-from backfold.core.folding import Plan
+from msgspec import Struct
+
+from backfold.core.folding import Failure, Plan, Written
 from backfold.core.memory import summary_lines
 from backfold.core.policy import Policy
 from backfold.core.text import Count, head, one_line, quote
-from backfold.core.turn import Failure, Written
 from backfold.formats.rejections import rejection
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted
@@ -26,21 +26,25 @@ _LEAST_CHUNK = 100
 _DIGEST_WINDOW = 10**12
 
 
-@dataclass
-class Writer:
-    """A session's way of writing summaries, and what it keeps from a job that did not finish."""
+class Leftovers(Struct):
+    """What a conversation keeps from one job to the next."""
 
+    finished: dict[bytes, str] = {}  # the chunks of a job that failed
+    narrowed: int | None = None  # a window that the summarizer's own overflow taught us
+
+
+class Writer(Struct):
     summarizer: Summarizer
+    name: str
     policy: Policy
     count: Count
-    finished: dict[bytes, str] = field(default_factory=dict)
-    narrowed: int | None = None  # a window that the summarizer's own overflow taught us
+    leftovers: Leftovers
 
     def write(self, plan: Plan, ask: Ask) -> Written | Failure:
         try:
             summaries = self._summaries(plan, ask)
-            self.finished = {}
-            return Written(summaries, plan.count_names(self.count), plan.draft(summaries, self.count))
+            self.leftovers.finished = {}
+            return Written.of(plan, summaries, self.name, self.count)
         except SummaryError as error:
             return Failure(error.reason, error.detail and one_line(error.detail))
         except Exception as error:
@@ -95,11 +99,11 @@ class Writer:
                 if refused is None or refused.kind == "signature" or room == _LEAST_CHUNK:
                     raise
                 sent = int((fixed + _OUTPUT * most + max(map(self.count, chunks))) / _FILL)
-                self.narrowed = min(refused.limit or sent // 2, min(sent, window) * 2 // 3)
+                self.leftovers.narrowed = min(refused.limit or sent // 2, min(sent, window) * 2 // 3)
 
     def _one(self, plan: Plan, ask: Ask, request: SummaryRequest) -> str:
         key = sha256(f"{plan.focus}\0{request.transcript}".encode("utf-8", "replace")).digest()
-        finished = self.finished
+        finished = self.leftovers.finished
         if key not in finished:
             answer = ask(request)
             most = 2 * max(request.max_tokens, min(plan.shares.summary, 256)) + 32
@@ -113,7 +117,7 @@ class Writer:
             return _DIGEST_WINDOW
         own = getattr(self.summarizer, "window", None)
         window = own if isinstance(own, int) else plan.window
-        return min(window, self.narrowed or window)
+        return min(window, self.leftovers.narrowed or window)
 
     def _known(self, plan: Plan, tokens: int) -> str:
         texts = [

@@ -1,6 +1,6 @@
-"""What a session has learned about one model: how it counts, and what it takes.
+"""What a conversation has learned about one model: how it counts, and how much it takes.
 
-The core works in *units*: the sum of our own counts. A gauge turns units into the model's tokens and
+The core works in *units*: the sum of our own counts. A scale turns units into the model's tokens and
 back, by one rising line through the usage that was observed. So every count in a turn, before and after
 any change, comes from the same counter, and usage of an older view is never mistaken for this one's.
 """
@@ -8,16 +8,15 @@ any change, comes from the same counter, and usage of an older view is never mis
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from backfold.formats.rejections import Rejection
 
 _SPAN = 1_000  # units between two observations before their slope is believed
 
 
-@dataclass(slots=True)
-class Gauge:
-    density: float = 1.0  # tokens per unit before any observation
+class Calibration(Struct):
     # (units, tokens) of the smallest and the latest observation. Two are needed to tell a denser
     # tokenizer from text that we never see, such as the tools beside a bare message list.
     smallest: tuple[int, int] | None = None
@@ -42,21 +41,30 @@ class Gauge:
             self.window = rejection.limit
         self.observe(units, rejection.prompt or rejection.total - output_limit)
 
-    def tokens(self, units: int) -> int:
-        return _along(self._line(), units)
 
-    def units(self, tokens: float) -> int:
-        """The most units that count as no more than `tokens`."""
-        return _along([(y, x) for x, y in self._line()], int(tokens))
+class Scale:
+    """`density` is the model's tokens per unit before any observation."""
 
-    def _line(self) -> list[tuple[int, int]]:
-        (low_units, low_tokens), (units, tokens) = self.smallest or (0, 0), self.latest or (0, 0)
+    def __init__(self, calibration: Calibration, density: float) -> None:
+        self.density = density
+        (low_units, low_tokens), (units, tokens) = (
+            calibration.smallest or (0, 0),
+            calibration.latest or (0, 0),
+        )
         if units - low_units >= _SPAN:
             slope = (tokens - low_tokens) / (units - low_units)
         else:
-            slope = (tokens + self.density * _SPAN) / (units + _SPAN)
+            slope = (tokens + density * _SPAN) / (units + _SPAN)
         onward = units + 1000, tokens + round(1000 * min(max(slope, 0.6), 2.5))
-        return sorted({(0, 0), (low_units, low_tokens), (units, tokens), onward})
+        self._line = sorted({(0, 0), (low_units, low_tokens), (units, tokens), onward})
+        self._inverse = [(y, x) for x, y in self._line]
+
+    def tokens(self, units: int) -> int:
+        return _along(self._line, units)
+
+    def units(self, tokens: float) -> int:
+        """The most units that count as no more than `tokens`."""
+        return _along(self._inverse, int(tokens))
 
 
 def _along(line: list[tuple[int, int]], x: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
@@ -54,7 +55,7 @@ class Pending:
 
 
 # Yields what to wait for and for how many seconds, and is told whether that finished.
-Waits = Generator[tuple[Pending, float], bool, T]
+Waits = Generator[tuple[Pending, float | None], bool, T]
 
 
 def drive(waits: Waits[T]) -> T:
@@ -86,4 +87,34 @@ def running_loop() -> AbstractEventLoop:
 def spawn(target: Callable[..., None], *arguments: object) -> None:
     """A daemon, so that a summarizer that hangs never keeps a process alive."""
     run = contextvars.copy_context().run  # tracing and the like follow the job
-    threading.Thread(target=run, args=(target, *arguments), name="backfold-summary", daemon=True).start()
+    threading.Thread(target=run, args=(target, *arguments), name="backfold-work", daemon=True).start()
+
+
+def aside(work: Callable[[], T], *, heavy: bool) -> Waits[T]:
+    """Heavy work gets a thread of its own, so that an event loop goes on serving others meanwhile."""
+    if not heavy:
+        return work()
+    from concurrent.futures import Future
+
+    pending, outcome = Pending(), Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+        pending.release()
+
+    spawn(run)
+    yield pending, None
+    return outcome.result()
+
+
+class Clock:
+    """A replay and the tests bring their own."""
+
+    def now(self) -> float:
+        return time.time()  # unlike a monotonic clock, it goes on while a laptop sleeps and caches expire
+
+    def elapsed(self) -> float:
+        return time.monotonic()

@@ -17,9 +17,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from backfold.errors import SettingError, StoreDownError
-from backfold.session.waiting import Pending, Waits
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
+from backfold.waiting import Pending, Waits
 
 log = logging.getLogger("backfold")
 
@@ -71,6 +71,9 @@ class Link:
         if not (call.done.is_set() or (yield call, PATIENCE)):
             self.fail(StoreDownError(f"{self.database.name}: no answer in {PATIENCE:g} s"), reading=True)
         return call.value
+
+    def read(self, lane: Lane, work: Callable[[Store], T]) -> Waits[T | None]:
+        return self.outcome(lane.submit(work, writes=False))
 
     def probe(self) -> Waits[None]:
         due = self.problem and not self._refused and self.now() >= self._retry_at

@@ -2,40 +2,49 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import dataclasses
+
+from msgspec.structs import replace
 
 from backfold.core import clearing, folding
-from backfold.core.feedback import Feedback
+from backfold.core.folding import Failure
 from backfold.core.rewrite import Rewrite
-from backfold.core.turn import Failure, Step
+from backfold.core.text import Count
+from backfold.core.turn import Step
 from backfold.errors import CompressionError, ContextOverflowError
 
+PINS = 0.2  # of the room; they are never dropped, so too many are refused
 
-def apply_remedy(step: Step, feedback: Feedback) -> None:
-    """What the provider's last error called for."""
-    remedy, feedback.remedy = feedback.remedy, None
+
+def apply_remedy(step: Step, rejected_units: int) -> None:
+    """Do what the provider's last error called for."""
+    remedy, step.state.learned.remedy = step.state.learned.remedy, None
     if remedy == "signature":
         new = replace(step.rewrite, stale=len(step.layout.transcript))
-        step.change(new, "stripped", remedy, before=feedback.last_units)
+        step.change(new, "stripped", remedy, before=rejected_units)
     elif remedy == "bytes" and (edits := clearing.remove_media(step.layout, step.rewrite)):
         step.change(step.layout.revised(step.rewrite, edits=edits), "stripped", remedy)
 
 
+def too_many(pins: list[str], room: int, count: Count) -> bool:
+    return sum(map(count, pins)) > room * PINS
+
+
 def apply_pins(step: Step) -> None:
-    pins = step.conversation.pins
+    pins = step.state.pins
     fold = step.rewrite.fold or (folding.inherited(step.layout) if pins else None)
     if fold and (missing := [pin for pin in pins if pin not in fold.memory.pins]):
         memory = replace(fold.memory, pins=(*fold.memory.pins, *missing))
-        fold = folding.with_memory(fold, memory, step.conversation.count)
+        fold = folding.with_memory(fold, memory, step.layout.transcript.count)
         step.change(step.layout.revised(step.rewrite, fold), "pinned", None)
 
 
 def clear_after(step: Step, pause: float) -> None:
     """After a pause the provider's cache is cold anyway, so clearing costs nothing."""
-    policy = step.conversation.policy
+    policy = step.policy
     due = policy.idle is not None and pause >= policy.idle
     if not due and policy.idle_when_full is not None and pause >= policy.idle_when_full:
-        due = step.scene.gauge.tokens(step.size) > policy.idle_full * step.limits.budget_tokens
+        due = step.layout.scale.tokens(step.size) > policy.idle_full * step.limits.budget_tokens
     if due and (edits := clearing.clear(step.layout, step.rewrite, policy)):
         step.change(
             step.layout.revised(step.rewrite, edits=edits), "cleared", "idle", cleared_count=len(edits)
@@ -45,7 +54,7 @@ def clear_after(step: Step, pause: float) -> None:
 def bridge(step: Step, cut: int) -> bool:
     """Clear no more than it takes to send the view while a summary runs. False if clearing is not enough."""
     layout, old, size = step.layout, step.rewrite, step.size
-    offered = clearing.clear(layout, old, step.conversation.policy)
+    offered = clearing.clear(layout, old, step.policy)
     savings = {place: layout.part_tokens(place, old) - edit.tokens for place, edit in offered.items()}
     edits = {}
     for place in sorted(offered, key=lambda place: (place[0] >= cut, -savings[place])):
@@ -62,8 +71,8 @@ def bridge(step: Step, cut: int) -> bool:
 
 def make_fit(step: Step, failure: Failure | None) -> None:
     """Clear if a summary failed, shorten if need be, and tell the outcome. An error changes nothing."""
-    conversation, layout, events = step.conversation, step.layout, step.turn.events
-    policy, new, before = conversation.policy, step.rewrite, step.size
+    layout, events = step.layout, step.progress.events
+    policy, new, before = step.policy, step.rewrite, step.size
     cleared = clearing.clear(layout, new, policy) if failure and before >= step.limits.hard else {}
     if cleared:
         new = layout.revised(new, edits=cleared)
@@ -71,22 +80,23 @@ def make_fit(step: Step, failure: Failure | None) -> None:
     if after > step.limits.safe:
         new = _shortened(step, new)
         after = layout.size(new)
-    if step.scene.gauge.tokens(after) > step.limits.budget_tokens:
-        failure = failure or Failure("pins" if conversation.too_many(conversation.pins) else "newest_round")
+    if step.layout.scale.tokens(after) > step.limits.budget_tokens:
+        pinned = too_many(step.state.pins, max(step.limits.room, 1), layout.transcript.count)
+        failure = failure or Failure("pins" if pinned else "newest_round")
         raise ContextOverflowError(step.tell("failed", failure.reason, detail=failure.detail, after=after))
     if failure and not cleared and policy.stop_on_failure:
         raise CompressionError(step.tell("failed", failure.reason, detail=failure.detail))
     if new is not step.rewrite:
-        conversation.commit(new)
+        step.commit(new)
     if after < unshortened:
         landed = events.pop() if not failure and events and events[-1].kind == "compressed" else None
         shortened = step.tell("shortened", "oversized_output", before=unshortened)
         if landed:  # the outcome comes last, with the size of what is sent
-            events.append(replace(landed, tokens_after=shortened.tokens_after))
+            events.append(dataclasses.replace(landed, tokens_after=shortened.tokens_after))
     if failure:
         kind = "degraded" if cleared else "failed"
         step.tell(kind, failure.reason, detail=failure.detail, before=before, cleared_count=len(cleared))
-    elif step.turn.manual and not any(event.success for event in events):
+    elif step.order.manual and not any(event.success for event in events):
         step.tell("skipped", "nothing_to_compress")
 
 
@@ -94,10 +104,10 @@ def _shortened(step: Step, rewrite: Rewrite) -> Rewrite:
     layout, limits = step.layout, step.limits
     # Between the thresholds, so that the next turn can fold it in the background.
     goal = (limits.soft + limits.hard) // 2
-    edits = clearing.shorten(layout, rewrite, step.conversation.policy, goal, limits.safe)
+    edits = clearing.shorten(layout, rewrite, step.policy, goal, limits.safe)
     rewrite = layout.revised(rewrite, edits=edits)
     fold = rewrite.fold
     if fold and fold.memory.names and layout.size(rewrite) > limits.budget:  # the next fold builds it again
-        bare = folding.with_memory(fold, replace(fold.memory, names=()), step.conversation.count)
+        bare = folding.with_memory(fold, replace(fold.memory, names=()), step.layout.transcript.count)
         return layout.revised(rewrite, bare)
     return rewrite

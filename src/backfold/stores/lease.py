@@ -7,15 +7,18 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from backfold.core.folding import Failure, Written
+from backfold.core.state import Job
 from backfold.core.text import Count
-from backfold.core.turn import Failure, Job, Written
-from backfold.session.link import Lane, Link
-from backfold.session.waiting import drive, spawn
 from backfold.stores import records
+from backfold.stores.client import Lane, Link
+from backfold.stores.records import DAMAGE, StoredOutcome
 from backfold.stores.store import Claim, Store
+from backfold.waiting import drive, spawn
 
 LEASE_SECONDS = 10.0  # how long a dead holder delays a summary
 _POLL_SECONDS = 0.2
+_SKEW_SECONDS = 60.0  # between two processes' clocks; a lease that ends even later is damaged
 
 
 class Lease:
@@ -42,13 +45,12 @@ class Lease:
 
     def run(self, write: Callable[[], Written | Failure]) -> Written | Failure:
         """Blocks. With the store down, the summary is simply written."""
-        while claim := drive(self._link.outcome(self._lane.submit(self._claim, writes=False))):
+        while claim := drive(self._link.read(self._lane, self._claim)):
             if claim.outcome:
-                outcome = records.load_outcome(claim.outcome)
-                if isinstance(outcome, Failure):
-                    return outcome
-                plan = self._job.plan
-                return Written(outcome, plan.count_names(self._count), plan.draft(outcome, self._count))
+                stored = records.load(claim.outcome, StoredOutcome)
+                return stored.failure or Written.of(
+                    self._job.plan, stored.summaries, stored.summarizer, self._count
+                )
             if claim.holder == self._holder:
                 break
             if self._over.wait(_POLL_SECONDS):
@@ -59,8 +61,8 @@ class Lease:
             self.give_up()
         else:
             self._over.set()
-            data = records.dump_outcome(written if isinstance(written, Failure) else written.summaries)
-            drive(self._link.outcome(self._lane.submit(partial(self._renew, 0, data), writes=True)))
+            renew = partial(self._renew, 0, records.dump_outcome(written))
+            drive(self._link.outcome(self._lane.submit(renew, writes=True)))
         return written
 
     def give_up(self) -> None:
@@ -77,6 +79,9 @@ class Lease:
     def _claim(self, store: Store) -> Claim | None:
         key, now = self._key(store), self._now()
         claim = store.lease(key)
+        if claim and _is_damaged(claim, now):
+            claim = None
+            store.withdraw(key)
         if self._over.is_set():
             return claim
         if claim is None or (self._is_outdated(claim.outcome) if claim.outcome else claim.expires <= now):
@@ -92,7 +97,7 @@ class Lease:
         """A new attempt takes an earlier one's summary, unless it is meant to try again."""
         ticket = self._job.ticket
         again = ticket.failures or ticket.reason == "manual"
-        return not self._following and bool(again or isinstance(records.load_outcome(outcome), Failure))
+        return not self._following and bool(again or records.load(outcome, StoredOutcome).failure)
 
     def _keep(self) -> None:
         while not self._over.wait(LEASE_SECONDS / 4):
@@ -104,3 +109,15 @@ class Lease:
 
     def _renew(self, expires: float, outcome: bytes | None, store: Store) -> None:
         store.renew(self._key(store), Claim(self._holder, expires, outcome))
+
+
+def _is_damaged(claim: Claim, now: float) -> bool:
+    try:
+        if claim.outcome is None:
+            return not (
+                isinstance(claim.holder, bytes) and claim.expires <= now + LEASE_SECONDS + _SKEW_SECONDS
+            )
+        stored = records.load(claim.outcome, StoredOutcome)
+        return not (stored.failure or stored.summaries) or not claim.expires <= now + _SKEW_SECONDS
+    except DAMAGE:
+        return True

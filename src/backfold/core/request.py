@@ -1,0 +1,90 @@
+"""Reading a request. The request before it serves as a cache, and never changes the result's meaning."""
+
+from __future__ import annotations
+
+import math
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from backfold import formats
+from backfold.core.counting import envelope_tokens, estimate
+from backfold.core.recall import TOOL_NAME
+from backfold.core.text import Count
+from backfold.core.transcript import Transcript, nesting
+from backfold.formats.base import Format, offers
+from backfold.formats.message import Envelope
+from backfold.formats.plain import Json, dumps, plain, snapshot
+
+
+class Preamble(Struct, frozen=True):
+    """What stands before the messages: the system text and the tools."""
+
+    source: object = None  # a private copy, to notice a change
+    tokens: tuple[int, int] = (0, 0)
+    has_recall: bool = False
+    system: bytes = b""  # its hash
+
+
+class Request(Struct, frozen=True):
+    body: Json | None  # a bare list has none
+    messages: list[Any]
+    envelope: Envelope
+    transcript: Transcript
+    preamble: Preamble
+    estimated: bool  # False with the caller's own counter
+    given: Format | None  # as the caller named it
+    evident: Format | None  # as the messages have shown it so far
+
+    @classmethod
+    def blank(
+        cls, form: Format | None = None, counter: Count | None = None, *, strict: bool = False
+    ) -> Request:
+        """What a conversation's first request is read from."""
+        count: Count = (lambda text: math.ceil(counter(text))) if counter else estimate
+        transcript = Transcript(form or formats.likely(None, []), count, strict=strict)
+        return cls(None, [], Envelope(), transcript, Preamble(), counter is None, form, None)
+
+    def read(self, request: Any, changed: list[int] | None = None) -> Request:
+        """The next request: a body or a list of messages. `changed` is its differences, if they are known."""
+        body, messages = formats.unpack(request, self.given)
+        transcript = self.transcript
+        changed = transcript.differences(messages) if changed is None else changed
+        form, evident = (self.given, None) if self.given else self._detect(body, messages, changed)
+        if form is not transcript.form:
+            transcript = Transcript(form, transcript.count, strict=transcript.strict)
+            changed = list(range(len(messages)))
+        envelope = form.envelope(body or {})
+        preamble = self._preamble(envelope, form)
+        transcript = transcript.updated(messages, changed, envelope.model)
+        return Request(body, messages, envelope, transcript, preamble, self.estimated, self.given, evident)
+
+    def as_cache(self) -> Request:
+        """Without the caller's objects, which it would keep alive."""
+        return replace(self, body=None, messages=[])
+
+    def _detect(
+        self, body: Json | None, messages: list[Any], changed: list[int]
+    ) -> tuple[Format, Format | None]:
+        evident = self.evident
+        if 2 * len(changed) > len(messages):  # perhaps another conversation altogether
+            evident = formats.evident(body, messages)
+        elif not (evident and evident.borrows_blocks):
+            evident = formats.evident(body, [messages[index] for index in changed]) or evident
+        fits = evident and (body is None or evident.list_field in body)
+        return evident if evident and fits else formats.likely(body, messages), evident
+
+    def _preamble(self, envelope: Envelope, form: Format) -> Preamble:
+        source = [form.name, envelope.model, envelope.system, envelope.tools]
+        with nesting("tools"):
+            if self.preamble.source == source:
+                return self.preamble
+            system = dumps(form.system_texts(plain(envelope.system))).encode("utf-8", "replace")
+            return Preamble(
+                snapshot(source),
+                envelope_tokens(envelope, form, self.transcript.count),
+                offers(envelope.tools, TOOL_NAME),
+                sha256(system).digest(),
+            )

@@ -1,0 +1,224 @@
+"""One record of all that decides a conversation's views.
+
+Invariants:
+- A fold or a rewrite is filed under the key of a prefix, and is used only for a request with that prefix.
+  So a rewind or a fork goes on from where its own prefix stood.
+- Folds and rewrites never change, so copies of a state share them.
+- `Learned` is stored as it stands, on every turn. The rest is stored when it changes.
+"""
+
+from __future__ import annotations
+
+from copy import copy
+from typing import Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from backfold.core.calibration import Calibration
+from backfold.core.folding import Failure, Plan, Written
+from backfold.core.identity import Seals
+from backfold.core.policy import Policy
+from backfold.core.recall import Archive
+from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
+from backfold.core.succession import Fingerprint, Succession
+from backfold.core.transcript import Transcript, within
+
+_TALLIES = 3  # folds that keep their large tally; an older one falls back on its index
+_UNUSED = 3  # summaries that edits have wasted, before no more are bought
+_CALM = 10  # turns after which those are forgotten
+
+
+class Ticket(Struct, frozen=True, omit_defaults=True):
+    """What another process needs to take a job over."""
+
+    name: bytes  # the same for all who would write the same summary
+    key: bytes
+    cut: int
+    budget: int
+    focus: str | None
+    reason: str
+    failures: int  # the breaker's, when the job began
+    started_at: float
+    seal: bytes = b""
+
+
+class Job(Struct, eq=False):
+    plan: Plan
+    ticket: Ticket
+    resumed: bool = False  # another process started it
+    free: bool = False  # the digest writes it, whatever the summarizer is
+    outcome: Written | Failure | None = None
+
+
+class Breaker(Struct, frozen=True):
+    """Stops summary calls that keep failing. After the cool-down, the conversation's one job is the probe."""
+
+    failures: int = 0
+    failed_at: float = 0.0
+    open_until: float = 0
+
+    def failed(self, now: float, before: int, policy: Policy) -> Breaker:
+        """`before` is the count when the job began, so a failure that many hear of is counted once."""
+        if self.failures > before:
+            return self
+        return Breaker(before + 1, now, now + policy.cooldown if before + 1 >= policy.max_failures else 0)
+
+
+class Waste(Struct, frozen=True, array_like=True):
+    """Summaries that were paid for, and then made void by the client's edits to its history."""
+
+    latest: tuple[int, bytes] | None = None  # the prefix that the latest paid summary is of
+    count: int = 0
+    calm: int = 0  # turns since the last waste, or since the last edit once summaries have stopped
+    told: bool = False
+
+    @property
+    def stops_summaries(self) -> bool:
+        return self.count >= _UNUSED
+
+    def after(self, transcript: Transcript, *, edited: bool, chunked: bool) -> Waste:
+        if edited and self.latest and not transcript.has(*self.latest):
+            return Waste(None, self.count + 1 + chunked, 0, self.told)
+        calm = 0 if edited and self.stops_summaries else self.calm + 1
+        return replace(self, calm=calm, count=self.count * (calm < _CALM)) if self.count else self
+
+
+class Learned(Struct):
+    """What requests, usage and errors have taught."""
+
+    calibrations: dict[str, Calibration] = field(default_factory=dict, name="gauges")  # by model
+    breaker: Breaker = Breaker()
+    active_at: float | None = None
+    latency: float | None = None  # seconds that a job takes
+    remedy: Literal["bytes", "signature"] | None = None  # what the provider's last error calls for
+    last: Fingerprint | None = None
+    last_units: int = 0  # of that request's messages, unfolded
+    waste: Waste = Waste()
+
+    def calibration(self, model: str) -> Calibration:
+        return self.calibrations.get(model) or self.calibrations.setdefault(model, Calibration())
+
+    def inherited(self, *, successor: bool) -> Learned:
+        """For a new conversation. Unless its request is the next after ours, only the model's facts hold."""
+        calibrations = {model: copy(known) for model, known in list(self.calibrations.items())}
+        return replace(self if successor else Learned(latency=self.latency), calibrations=calibrations)
+
+
+class Filed(Struct, frozen=True):
+    length: int  # of the prefix
+    seal: bytes
+    rewrite: Rewrite
+
+
+class State(Struct):
+    learned: Learned = field(default_factory=Learned)
+    rewrite: Rewrite = field(default_factory=Rewrite)  # the one that holds for the latest request
+    sent: dict[bytes, Filed] = {}  # how each request was sent
+    folds: dict[bytes, Filed] = {}  # the newest last
+    pins: list[str] = []
+    archive: Archive = field(default_factory=Archive)
+    job: Job | None = None
+    growth: float = 0  # units that the conversation gains while one summary is written
+    grown_at: float = 0
+
+    def inherited(self, transcript: Transcript, seals: Seals | None, *, successor: bool) -> State:
+        """What another conversation, with this transcript, may take over."""
+
+        def may_use(length: int, key: bytes, seal: bytes) -> bool:
+            return transcript.has(length, key) and (not seals or seal in seals.held(length))
+
+        def usable(filed: dict[bytes, Filed]) -> dict[bytes, Filed]:
+            return {key: one for key, one in list(filed.items()) if may_use(one.length, key, one.seal)}
+
+        job = self.job
+        wanted = job and not isinstance(job.outcome, Failure)
+        return State(
+            self.learned.inherited(successor=successor),
+            sent=usable(self.sent),
+            folds=usable(self.folds),
+            job=job if job and wanted and may_use(job.ticket.cut, job.ticket.key, job.ticket.seal) else None,
+        )
+
+    def furthest(self, transcript: Transcript) -> int:
+        """How many leading messages a fold, an edit or the job has to do with."""
+        made = [(fold.cut, fold.key) for fold in self._folds()[:1]]
+        made += [(self.job.ticket.cut, self.job.ticket.key)] if self.job else []
+        filed = self.sent.get(transcript.keys[-1])
+        return max(
+            [filed.rewrite.reach if filed else 0, *(cut for cut, key in made if transcript.has(cut, key))]
+        )
+
+    def archive_hidden(self, rewrite: Rewrite, transcript: Transcript) -> None:
+        for entry in transcript.entries[rewrite.fold.start : rewrite.fold.cut] if rewrite.fold else ():
+            self.archive.add(entry)
+        for index, position in rewrite.edits:
+            self.archive.add(transcript.entries[index], [position])
+
+    def commit(self, rewrite: Rewrite, transcript: Transcript, seals: Seals | None) -> None:
+        """Make it the one that holds, and file it."""
+        fold = rewrite.fold
+        if fold and fold is not self.rewrite.fold:
+            self.file_fold(fold, seals)
+        for place, edit in rewrite.edits.items():
+            if self.rewrite.edits.get(place) is not edit:
+                self.archive.add(transcript.entries[place[0]], [place[1]])
+        self.rewrite = rewrite
+        self.file(len(transcript), transcript.keys[-1], rewrite, seals)
+
+    def file(self, length: int, key: bytes, rewrite: Rewrite, seals: Seals | None) -> None:
+        self.sent[key] = Filed(length, seals.of(length) if seals else b"", rewrite)
+
+    def file_fold(self, fold: Fold, seals: Seals | None) -> None:
+        self.folds.pop(fold.key, None)
+        self.folds[fold.key] = Filed(fold.cut, seals.of(fold.cut) if seals else b"", Rewrite(fold))
+        for older in self._folds()[_TALLIES : _TALLIES + 1]:
+            older.tally.release()
+
+    def rewrite_for(self, layout: Layout, succession: Succession | None) -> Rewrite:
+        """The rewrite of the longest earlier request that this one starts with, as far as it still stands."""
+        transcript, frozen, keys, last = (
+            layout.transcript,
+            layout.frozen,
+            layout.transcript.keys,
+            self.learned.last,
+        )
+        seen = next((length for length in range(len(transcript), 0, -1) if keys[length] in self.sent), 0)
+        old = self.sent[keys[seen]].rewrite if seen else Rewrite()
+        in_step = bool(last and succession and succession.whole and seen == last.length)
+        moved_on = succession and succession.turns and not succession.edited
+        if last and moved_on and seen < last.settled and last.key in self.sent:
+            # The last request ended in a note that the client did not keep.
+            seen, old, in_step = last.settled, self.sent[last.key].rewrite, True
+            kept = {place: edit for place, edit in old.edits.items() if place[0] < seen}
+            old = Rewrite(old.fold, kept, min(old.stale, seen))
+        fold = old.fold if old.fold and old.fold.stands(transcript, frozen) else None
+        if not in_step or fold is not old.fold:
+            fold = self._furthest(layout, fold)
+        edits = {at: edit for at, edit in old.edits.items() if at[0] >= frozen.end and in_view(at, fold)}
+        first_change = len(transcript)
+        if fold is not old.fold or len(edits) != len(old.edits):
+            first_change = 0
+        elif old and not in_step:  # only the first reply after `seen` is known to have been made under `old`
+            first_change = (*within(transcript.starts, seen + 1, first_change), first_change)[0]
+        if first_change == len(transcript):
+            return old
+        return Rewrite(fold, edits, layout.stale_after(first_change, old.stale))
+
+    def _furthest(self, layout: Layout, fold: Fold | None) -> Fold | None:
+        """This fold, or the newest that stands and replaces more."""
+        limits = layout.limits
+        for other in self._folds():
+            # A fold that landed after its turn had ended lacks the lead that a rewind into that turn needs.
+            if not other.stands(layout.transcript, layout.frozen) or {*layout.lead(other.cut)} - {
+                *other.carried
+            }:
+                continue
+            # A side request with a small budget may have needed a fold that this request does not.
+            if limits.like(other.budget) or layout.size(Rewrite(fold)) >= limits.soft:
+                return other if fold is None or other.cut > fold.cut else fold
+        return fold
+
+    def _folds(self) -> list[Fold]:
+        """The newest first."""
+        return [filed.rewrite.fold for filed in reversed(self.folds.values()) if filed.rewrite.fold]

@@ -1,0 +1,339 @@
+"""One conversation's turns. `Session`, the relay, the adapters and `replay` all go through this.
+
+A turn is a generator that yields what to wait for, so sync and async callers share it:
+
+    load what other processes did -> climb the ladder -> save -> wait for the job and climb again, or end
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from backfold.core import fallbacks, ladder, recall
+from backfold.core.events import Event, View
+from backfold.core.feedback import Feedback, Sent
+from backfold.core.folding import Failure, Written
+from backfold.core.identity import Seals, Tip, witnesses
+from backfold.core.policy import Policy
+from backfold.core.request import Request
+from backfold.core.state import Job, State
+from backfold.core.text import quote
+from backfold.core.turn import Order, Progress, Step
+from backfold.errors import BackfoldError, CompressionError, SettingError
+from backfold.formats.message import Part
+from backfold.formats.models import Window
+from backfold.formats.rejections import Rejection
+from backfold.session.runner import Runner
+from backfold.summarizers.digest import Digest
+from backfold.summarizers.job import Leftovers, Writer
+from backfold.summarizers.model import ModelSummarizer
+from backfold.summarizers.request import Summarizer
+from backfold.waiting import Clock, Waits, aside
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from backfold.stores.client import Call, Link
+    from backfold.stores.conversation import Found, Scope
+    from backfold.stores.store import Head
+    from backfold.stores.sync import StoreSync
+
+log = logging.getLogger("backfold")
+
+_GRACE = 0.25  # seconds
+_REPLIES = 8  # to one request, which a client may send again and again
+
+
+class Services(Struct, frozen=True):
+    """What the drivers of one front share."""
+
+    link: Link | None = None
+    clock: Clock = Clock()
+    on_event: Callable[[Event], object] | None = None
+    on_summary: Callable[[float, bool], None] | None = None  # its seconds, and whether it was written
+    slots: threading.Semaphore | None = None  # limits how many jobs run at once
+    runner: Callable[..., Runner] = Runner
+    saves_behind: bool = False  # a turn with no event leaves it to the front to wait for `saved`
+
+
+class Options(Struct, frozen=True):
+    """How to take one turn."""
+
+    policy: Policy
+    window: Window | None
+    summarizer: Summarizer | None  # None is the digest
+    manual: bool = False
+    focus: str | None = None
+    loop: AbstractEventLoop | None = None  # on which an async summarizer runs
+    patience: float | None = None  # seconds, in place of the policy's timeout for the whole wait
+
+
+class Arrival(Struct, frozen=True):
+    """A request, with what a pool found out about it."""
+
+    request: Request
+    tip: Tip | None = None
+    seals: Seals | None = None
+    head: Head | None = None
+    erases: bool = False  # the conversation holds text that this request does not, and must let go of it
+    heavy: bool = False  # so large that work on it is kept off the caller's thread
+
+
+class Driver:
+    def __init__(self, id: str, blank: Request, services: Services, scope: Scope | None = None) -> None:
+        """With a `scope`, the conversation is kept in the services' store."""
+        self.id = id
+        self.state = State()
+        self.latest = blank  # the last request, as a cache for reading the next
+        self.room: int | None = None  # that the last request's frozen zone left
+        self._services = services
+        self._count = blank.transcript.count
+        self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
+        self._feedback = Feedback()
+        self._leftovers = Leftovers()
+        self._runner: Runner | None = None
+        self._borrowed: Job | None = None  # a job that another driver started, and alone may cancel
+        self._tip: Tip | None = None
+        self._closed = False
+        self._sync: StoreSync | None = None
+        if services.link and scope:
+            from backfold.stores.sync import StoreSync  # a session with no store never loads it
+
+            self._sync = StoreSync(services.link, id, scope, self._count, self._lock, services.clock)
+
+    def inherit(self, other: Driver, arrival: Arrival, *, successor: bool) -> None:
+        """Start from what another conversation has made of the same prefixes. It takes no lock."""
+        runner = other._runner
+        self.state = other.state.inherited(arrival.request.transcript, arrival.seals, successor=successor)
+        self.state.job = self._borrowed = self.state.job if runner and runner.job is self.state.job else None
+        self._runner = runner if self._borrowed else None
+
+    def read(self, request: Any) -> Waits[Arrival]:
+        """For a front with no pool."""
+        read = self.latest.read(request)
+        if sync := self._sync:
+            from backfold.stores.sync import with_whole_keys
+
+            read = yield from with_whole_keys(read, sync.link, sync.lane, sync.stored.scope)
+        self.latest = read.as_cache()
+        return Arrival(read)
+
+    def turn(self, arrival: Arrival, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
+        """`progress` is the caller's, so that it knows the events and the wait even if this raises."""
+        sync, request, clock = self._sync, arrival.request, self._services.clock
+        if arrival.erases:
+            yield from self._erase(arrival)
+        found = None
+        if sync and not self._closed:
+            found = yield from sync.load(self.state, request, arrival.seals, arrival.head)
+        lasting = sync and sync.link.database.lasting  # or no other process could serve recall
+        order = Order(
+            request,
+            options.policy,
+            options.window,
+            options.summarizer and _name(options.summarizer),
+            options.manual,
+            options.focus,
+            arrival.seals,
+            sync.stored.reference_of if sync and lasting else None,
+        )
+        began = None
+        while True:
+            if sync and arrival.heavy and (end := self.state.furthest(request.transcript)):
+                _note_derived(arrival, end)
+                yield from sync.save_ahead(request, end)
+            told = len(progress.events)
+            try:
+                step = partial(self._step, arrival, order, options, progress, found)
+                outcome, saving = yield from aside(step, heavy=arrival.heavy)
+            finally:
+                for event in progress.events[told:]:
+                    self._report(event)
+            if sync and saving and (progress.events or not self._services.saves_behind):
+                yield from sync.link.outcome(saving)  # first, so that a restart sends the same
+            if isinstance(outcome, CompressionError):
+                raise outcome
+            if not isinstance(outcome, Runner):
+                return outcome
+            found, began = None, clock.elapsed() if began is None else began
+            try:
+                left = max(0.0, began + (options.patience or options.policy.timeout) - clock.elapsed())
+                # A call that began with this wait times out a moment after it. The breaker should hear first.
+                progress.expired = not ((yield outcome, left) or (yield outcome, outcome.grace(_GRACE)))
+            finally:
+                progress.waited = clock.elapsed() - began
+
+    def passed_through(self) -> None:
+        """A request went out unread, so the answer to it says nothing about our counts."""
+        with self._lock:
+            self._check_open()
+            self._feedback.sent(None)
+
+    def saved(self) -> Waits[None]:
+        if self._sync:
+            yield from self._sync.saved()
+
+    def answered(self, tokens: int, sent: Sent | None = None) -> None:
+        """`tokens` is the prompt's size by the provider, or 0. `sent` defaults to the last view."""
+        with self._lock:
+            self.state.learned.active_at = self._services.clock.now()
+            self._feedback.usage(self.state.learned, tokens, sent)
+            self._amend()
+
+    def relayed(self, tip: Tip, reply: list[Part]) -> None:
+        """A later request that holds this reply is known to be the same user's."""
+        with self._lock:
+            tip.replies = (*tip.replies[-_REPLIES:], *witnesses(reply))
+            self._amend()
+
+    def rejected(self, rejection: Rejection, sent: Sent | None = None) -> bool:
+        """Whether another view may help."""
+        with self._lock:
+            helps = self._feedback.rejected(self.state.learned, rejection, sent)
+            self._amend()
+            return helps
+
+    def pin(self, text: str) -> None:
+        with self._lock:
+            pins = list(dict.fromkeys([*self.state.pins, quote(text)]))
+            if self.room is not None and fallbacks.too_many(pins, self.room, self._count):
+                tokens, share = sum(map(self._count, pins)), fallbacks.PINS
+                raise SettingError(
+                    f"the pins would take {tokens} tokens, which is over {share:.0%} of the room"
+                )
+            self.state.pins = pins
+            if self._sync:
+                self._sync.pin(pins)
+
+    def recall(self, query: str) -> Waits[str]:
+        if self._sync:
+            yield from self._sync.load_originals(self.state)
+        with self._lock:
+            if sent := self._feedback.last:  # what it hides may have been folded by another conversation
+                self.state.archive_hidden(sent.rewrite, sent.layout.transcript)
+            originals = self.state.archive.originals()
+        return recall.recall(originals, query, recall.result_tokens(self.room or 0), self._count)
+
+    def wait(self, seconds: float | None) -> Waits[bool]:
+        """False if the summary is still running."""
+        runner = self._runner
+        return runner is None or (yield runner, seconds)
+
+    def cancel(self, *, for_good: bool = False) -> None:
+        """Stop the summary. Unless the driver is closed `for_good`, no other process may use it either."""
+        with self._lock:
+            self._closed = self._closed or for_good
+            if self._runner and self._runner.lease and not for_good:
+                self._runner.lease.withdraw()
+            self.state.job = None
+            self._stop_runner()
+
+    def _step(
+        self, arrival: Arrival, order: Order, options: Options, progress: Progress, found: Found | None
+    ) -> tuple[tuple[View, Sent] | Runner | CompressionError, Call[None] | None]:
+        with self._lock:
+            self._check_open()
+            state, request, rejected = self.state, order.request, self._feedback.last
+            self._feedback.apply_early(state.learned.calibration(request.envelope.model))
+            step = Step(state, order, progress, self._services.clock.now())
+            self.room, self._tip = max(step.limits.room, 1), arrival.tip
+            outcome: tuple[View, Sent] | Runner | CompressionError | None = None
+            try:
+                ladder.arrive(step)
+                resumed = ladder.resume(step, found.ticket) if found and found.ticket else None
+                # A job that another process has finished is fetched first, since that takes only a moment.
+                if not (resumed and resumed.outcome is None and found and found.ready):
+                    fallbacks.apply_remedy(step, rejected.units if rejected else 0)
+                    outcome = None if ladder.climb(step) else self._send(step)
+            except CompressionError as error:
+                outcome = error
+            finally:
+                self._run_job(options)
+            _note_derived(arrival, state.furthest(request.transcript))
+            sent = outcome[1] if isinstance(outcome, tuple) else None
+            saving = self._sync.save(step, arrival.tip, sent, ended=bool(outcome)) if self._sync else None
+            outcome = outcome or self._runner
+            assert outcome is not None
+            return outcome, saving
+
+    def _send(self, step: Step) -> tuple[View, Sent]:
+        request, sent = step.order.request, Sent.of(step)
+        self._feedback.sent(sent)
+        view = step.layout.view(request, step.rewrite)
+        return View(
+            request=view, tokens=sent.tokens, events=list(step.progress.events), estimated=request.estimated
+        ), sent
+
+    def _run_job(self, options: Options) -> None:
+        """Run the job that the state holds, and no other."""
+        self._stop_runner()
+        job, services = self.state.job, self._services
+        if job and not self._runner:
+            summarizer = None if job.free else options.summarizer
+            name = _name(summarizer) if summarizer else ladder.DIGEST
+            writer = Writer(
+                summarizer or Digest(self._count), name, options.policy, self._count, self._leftovers
+            )
+            finish, lease = partial(self._finish, job, options.policy), self._sync and self._sync.lease(job)
+            self._runner = services.runner(job, writer, options.loop, finish, services.slots, lease)
+        if self._runner:
+            self._runner.start()
+
+    def _stop_runner(self) -> None:
+        runner = self._runner
+        if runner and runner.job is not self.state.job:
+            self._runner = None
+            if runner.job is not self._borrowed:
+                runner.job.outcome = runner.job.outcome or Failure("cancelled")
+                runner.cancel()
+
+    def _finish(self, job: Job, policy: Policy, outcome: Written | Failure, seconds: float | None) -> None:
+        cancelled = isinstance(outcome, Failure) and not outcome.counts
+        if self._services.on_summary and seconds is not None and not cancelled:
+            self._services.on_summary(seconds, isinstance(outcome, Written))
+        with self._lock:
+            ladder.finish(self.state, job, outcome, policy, self._services.clock.now())
+            self._amend()
+
+    def _erase(self, arrival: Arrival) -> Waits[None]:
+        with self._lock:
+            kept = self.state.inherited(arrival.request.transcript, arrival.seals, successor=True)
+            self.state.sent, self.state.folds, self.state.archive = kept.sent, kept.folds, kept.archive
+        if self._sync:
+            yield from self._sync.erase()
+
+    def _amend(self) -> None:
+        if self._sync:
+            self._sync.amend(self.state, self._tip)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise BackfoldError("the session is closed")
+
+    def _report(self, event: Event) -> None:
+        levels = {"failed": logging.WARNING, "unused": logging.WARNING, "started": logging.DEBUG}
+        if log.isEnabledFor(level := levels.get(event.kind, logging.INFO)):
+            extra = {"session": self.id, "event": event}
+            log.log(level, "%s [%s: %s]", event.message(), event.kind, event.reason, extra=extra)
+        try:
+            if self._services.on_event:
+                self._services.on_event(event)
+        except Exception:
+            log.exception("on_event raised; the turn goes on")
+
+
+def _note_derived(arrival: Arrival, length: int) -> None:
+    if arrival.tip and length > arrival.tip.derived[0]:
+        arrival.tip.derived = length, arrival.request.transcript.keys[length]
+
+
+def _name(summarizer: Summarizer) -> str:
+    if isinstance(summarizer, ModelSummarizer):
+        return summarizer.name
+    return getattr(summarizer, "__name__", type(summarizer).__name__)

@@ -1,0 +1,269 @@
+"""Many conversations, and the only place that finds a request's. `core/identity.py` has the rules."""
+
+from __future__ import annotations
+
+import os
+import threading
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from heapq import nlargest
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct
+
+from backfold import formats
+from backfold.core import identity, zones
+from backfold.core.identity import Follower, Seals, Tip
+from backfold.core.policy import Policy
+from backfold.core.request import Request
+from backfold.core.state import Learned
+from backfold.core.succession import EDITED_TURNS, turn_ends
+from backfold.core.transcript import Transcript, read_entry
+from backfold.session.driver import Arrival, Driver, Services
+from backfold.stores import lookup, records
+from backfold.stores.conversation import Scope
+from backfold.stores.store import Head
+from backfold.stores.sync import with_whole_keys
+from backfold.waiting import Waits, aside
+
+MOST_BYTES = 256 << 20  # of all conversations' last requests
+_LEAST_BYTES = 16 << 10  # what a conversation costs, however small its request
+_MOST_STORED = 1_000  # conversations in memory, where a store can bring one back
+_CANDIDATES = 64  # under one key; a common opening can have thousands
+_CHECKED = 4  # of those, against the store
+_TAIL = 16  # messages in which to look for the last request's model turn
+# Past any of these, work on a request would hold an event loop up for more than a few milliseconds.
+_LIGHT_BYTES, _LIGHT_MESSAGES, _LIGHT_CHANGES = 2 << 20, 4_000, 50
+
+
+class Caller(Struct, frozen=True):
+    """Who is asking, as far as the front can tell."""
+
+    scope: Scope  # requests are matched only within it
+    blank: Request  # its format and its counter
+    policy: Policy
+    size: int  # bytes, roughly
+    # Where the scope is one user's, the name under which a new conversation is stored.
+    name: str | None = None
+    on_loop: bool = False  # others share the caller's event loop, so heavy work is kept off it
+
+
+class _Held(Struct, eq=False):
+    driver: Driver
+    tip: Tip
+    scope: Scope
+    size: int = 0
+    used_at: float = 0
+
+    @property
+    def keys(self) -> set[tuple[Scope, bytes]]:
+        last = self.tip.last
+        return {(self.scope, key) for key in (last.opening, last.turn, last.settled_key)}
+
+
+class Pool:
+    def __init__(self, services: Services, forget_after: float) -> None:
+        self.services = services
+        self._forget_after = forget_after
+        self._least_bytes = MOST_BYTES // _MOST_STORED if services.link else _LEAST_BYTES
+        self._lock = threading.Lock()
+        self._held: OrderedDict[str, _Held] = OrderedDict()  # by their tips' names, the longest unused first
+        self._by_key: dict[tuple[Scope, bytes], dict[_Held, None]] = {}  # in the same order
+        self._size = 0
+
+    def find(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Arrival]]:
+        """The request's conversation, which may be a new one. The request becomes that one's latest."""
+        link, scope = self.services.link, caller.scope
+        read, heavy = yield from self._read(caller, request)
+        user = sha256(ascii((scope.tenant, read.envelope.user)).encode()).digest()[:12] * bool(
+            read.envelope.user
+        )
+        heads: dict[str, Head] = {}
+        unused_id = os.urandom(8).hex()
+        if link and (scope.tenant or caller.name):
+            yield from link.probe()
+            own = Scope(id=caller.name) if caller.name else scope
+            read = yield from with_whole_keys(read, link, link.lane(), own)
+        if link and scope.tenant:
+            with self._lock:  # another process may have taken these further
+                likely = nlargest(_CHECKED, self._followers(scope, read, user, {}), key=lambda one: one.rank)
+            known = [one.tip.conversation for one in likely]
+            stored = yield from link.read(link.lane(), partial(lookup.candidates, scope, read, user, known))
+            heads, unused_id = stored or (heads, unused_id)
+        settle = partial(self._settle, caller, read, user, heads, unused_id, heavy)
+        return (yield from aside(settle, heavy=heavy))
+
+    def latest(self, caller: Caller, request: Any) -> Waits[tuple[Driver | None, Request]]:
+        """The one conversation in memory whose latest request this one extends. Nothing changes."""
+        read, _ = yield from self._read(caller, request)
+        with self._lock:
+            near = self._near(caller.scope, _keys_of(read.transcript))
+        followers = {held: identity.follower(held.tip, read, b"") for held in near}
+        extended = [
+            held
+            for held, one in followers.items()
+            if one and not one.succession.edited and one.succession.turns <= 1
+        ]
+        return extended[0].driver if len(extended) == 1 else None, read
+
+    def drivers(self) -> list[Driver]:
+        with self._lock:
+            return [held.driver for held in self._held.values()]
+
+    def forget_idle(self) -> None:
+        with self._lock:
+            self._forget()
+
+    def close(self) -> Waits[None]:
+        with self._lock:
+            for held in list(self._held.values()):
+                held.driver.cancel(for_good=True)
+                self._drop(held)
+        if self.services.link:
+            yield from self.services.link.close()
+
+    def _read(self, caller: Caller, request: Any) -> Waits[tuple[Request, bool]]:
+        """Reads it from the likeliest earlier request, which only saves time. Also: whether it is heavy."""
+        form, messages = caller.blank.transcript.form, formats.unpack(request, caller.blank.given)[1]
+        heavy = caller.on_loop and (caller.size > _LIGHT_BYTES or len(messages) > _LIGHT_MESSAGES)
+
+        def keys(indexes: Iterable[int], wanted: Callable[[str], bool]) -> Iterator[bytes]:
+            entries = (read_entry(form, messages[index], index) for index in indexes)
+            return (entry.key for entry in entries if wanted(entry.message.role))
+
+        def likeliest() -> tuple[Request, list[int]]:
+            turns = keys(reversed(range(len(messages))[-_TAIL:]), lambda role: role == "model")
+            opening = islice(keys(range(len(messages)), lambda role: role != "system"), 1)
+            for key in (key for some in (turns, opening) for key in some):
+                with self._lock:
+                    near = [held.driver.latest for held in self._near(caller.scope, [key])]
+                if near := [one for one in near if one.given is form]:
+                    best = max(near, key=lambda one: one.transcript.likeness(messages))
+                    return best, best.transcript.differences(messages)
+            return caller.blank, list(range(len(messages)))
+
+        cache, changed = yield from aside(likeliest, heavy=heavy)
+        heavy = heavy or (caller.on_loop and len(changed) > _LIGHT_CHANGES)
+        return (yield from aside(partial(cache.read, request, changed), heavy=heavy)), heavy
+
+    def _settle(
+        self,
+        caller: Caller,
+        request: Request,
+        user: bytes,
+        heads: dict[str, Head],
+        unused_id: str,
+        heavy: bool,
+    ) -> tuple[Driver, Arrival]:
+        """Under one lock, so that two requests never both continue one tip."""
+        scope, transcript, trusted = caller.scope, request.transcript, caller.name is not None
+        with self._lock:
+            self._forget()
+            found = identity.predecessor(self._followers(scope, request, user, heads))
+            same = found is not None and (
+                identity.continued(found) or (trusted and found.succession.turns > 0)
+            )
+            name = found.tip.conversation if found and same else unused_id
+            name = name if same or name not in self._held else os.urandom(8).hex()
+            tip = identity.next_tip(name, os.urandom(8), request, user, found, same)
+            start = zones.frozen_zone(transcript, caller.policy, 0).end
+            seals = None if trusted else Seals(transcript, start, identity.users(user, found), tip.proven)
+            erases = bool(found and same and not found.holds_derived and not trusted)
+            stored_tip = tip if scope.tenant else None
+            arrival = Arrival(request, tip, seals, heads.get(name) if stored_tip else None, erases, heavy)
+            held = self._held.get(name)
+            if held:
+                self._drop(held)
+            driver = (
+                held.driver
+                if held and held.tip.birth == tip.birth
+                else self._new(caller, name, arrival, found, heads)
+            )
+            driver.latest = request.as_cache()
+            self._keep(
+                _Held(driver, tip, scope, max(caller.size, self._least_bytes), self.services.clock.now())
+            )
+        return driver, arrival
+
+    def _followers(
+        self, scope: Scope, request: Request, user: bytes, heads: dict[str, Head]
+    ) -> Iterator[Follower]:
+        tips = {held.tip.conversation: held.tip for held in self._near(scope, _keys_of(request.transcript))}
+        for name, head in heads.items():
+            with suppress(*records.DAMAGE):
+                stored, held = records.load(head.tip or b"", Tip), self._held.get(name)
+                # Ours is the newer unless another process has taken a turn since.
+                newer = held and held.tip.birth == stored.birth and held.tip.requests >= stored.requests
+                tips[name] = held.tip if held and newer else stored
+        return filter(None, (identity.follower(tip, request, user) for tip in tips.values()))
+
+    def _new(
+        self, caller: Caller, name: str, arrival: Arrival, found: Follower | None, heads: dict[str, Head]
+    ) -> Driver:
+        scope = Scope(id=caller.name) if caller.name else caller.scope if caller.scope.tenant else None
+        driver, transcript = (
+            Driver(caller.name or name, caller.blank, self.services, scope),
+            arrival.request.transcript,
+        )
+        before = found.tip.conversation if found and found.succession.turns and found.same_user else name
+        if found and found.tip.conversation == name:  # the store has all that it needs
+            return driver
+        near = self._near(
+            caller.scope, [*_keys_of(transcript), arrival.tip.last.opening if arrival.tip else b""]
+        )
+        # Of those that share most with it, the one that it follows.
+        parent = max(
+            near, key=lambda held: (_common(held, transcript), held.tip.conversation == before), default=None
+        )
+        if parent:
+            driver.inherit(parent.driver, arrival, successor=False)
+        if before != name and (held := self._held.get(before)):
+            driver.state.learned = held.driver.state.learned.inherited(successor=True)
+        elif before != name and (head := heads.get(before)):
+            with suppress(*records.DAMAGE):
+                driver.state.learned = records.load(head.state or b"", Learned)
+        return driver
+
+    def _near(self, scope: Scope, keys: Iterable[bytes]) -> list[_Held]:
+        filed = (self._by_key.get((scope, key), {}) for key in keys)
+        return list(dict.fromkeys(held for some in filed for held in islice(reversed(some), _CANDIDATES)))
+
+    def _keep(self, held: _Held) -> None:
+        self._held[held.tip.conversation] = held
+        self._size += held.size
+        for key in held.keys:
+            self._by_key.setdefault(key, {})[held] = None
+
+    def _drop(self, held: _Held) -> None:
+        """Its job is left to finish: a fork, or a request in flight, may be waiting for it."""
+        del self._held[held.tip.conversation]
+        self._size -= held.size
+        for key in held.keys:
+            del self._by_key[key][held]
+            if not self._by_key[key]:
+                del self._by_key[key]
+
+    def _forget(self) -> None:
+        oldest = self.services.clock.now() - self._forget_after
+        while self._held:
+            held = next(iter(self._held.values()))
+            if held.used_at > oldest and (self._size <= MOST_BYTES or len(self._held) == 1):
+                return
+            self._drop(held)
+
+
+def _keys_of(transcript: Transcript) -> list[bytes]:
+    """The keys under which an earlier request of the same conversation may be filed."""
+    ends = turn_ends(transcript)
+    turns = [transcript.entries[end - 1].key for end in ends[1 : EDITED_TURNS + 1] if end]
+    return [*(transcript.keys[end] for end in ends), *turns]
+
+
+def _common(held: _Held, transcript: Transcript) -> int:
+    keys = held.driver.latest.transcript.keys
+    return bisect_left(range(len(keys)), True, key=lambda length: not transcript.has(length, keys[length]))

@@ -1,0 +1,207 @@
+"""One conversation's part of a store. Its methods block, and run in order on the conversation's lane."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from backfold.core.identity import Tip
+from backfold.core.names import Tally
+from backfold.core.recall import Archive
+from backfold.core.rewrite import Fold, Rewrite
+from backfold.core.state import Learned, Ticket
+from backfold.core.text import Count
+from backfold.stores import records, retention
+from backfold.stores.records import DAMAGE, StoredMessage, StoredTurn
+from backfold.stores.store import Batch, Head, Mark, Store
+
+Original = tuple[bytes, bytes, StoredMessage]  # with the prefix keys before and after it
+
+
+class Scope(Struct, frozen=True):
+    """Whose conversations they are: a tenant's, which are recognised by their content, or one id's."""
+
+    tenant: bytes | None = None  # a hash of credentials, which is stored only salted
+    id: str = ""
+    shadow: bool = False
+
+    def keys(self, store: Store) -> Callable[[bytes], bytes]:
+        """Keys are hashed with their owner, so no request can reach another owner's rows."""
+        owner = store.salted((self.tenant or b"id:" + self.id.encode()) + b"shadow" * self.shadow)
+        return lambda key: sha256(owner + key).digest()[:20]
+
+    def marks(self, places: Mapping[bytes, int], store: Store) -> list[tuple[int, Mark]]:
+        """The marks on any of these keys, each with its key's place."""
+        stored = dict(zip(map(self.keys(store), places), places.values(), strict=True))
+        return [(stored[mark.key], mark) for mark in store.marks(list(stored))]
+
+
+class Found(Struct):
+    """What the store knows of a request's prefixes, and this process does not."""
+
+    rewrite: Rewrite | None = None  # of the longest earlier request; None if that was our own last
+    ticket: Ticket | None = None
+    ready: bool = False  # the ticket's job has an outcome
+    fold: Fold | None = None  # one that reaches further than the rewrite's
+    foreign: bool = False  # these come from another conversation
+    source: Learned | None = None  # what that one has learned
+
+
+class Saving(Struct, frozen=True):
+    """One turn, in objects that later turns do not change."""
+
+    now: float
+    length: int
+    key: bytes  # with its seal, like `fold_key`
+    fold_key: bytes
+    rewrite: Rewrite
+    tally: Tally | None
+    ticket: Ticket | None
+    learned: bytes
+    tip: Tip | None
+    pins: Sequence[str]
+    originals: Sequence[Original]
+    collapsible: Sequence[tuple[bytes, bytes]]  # a result's shape, and its message's key
+    turn: StoredTurn | None  # None while the turn is waiting
+
+
+class StoredConversation:
+    def __init__(self, id: str, scope: Scope, count: Count) -> None:
+        self.id = id
+        self.scope = scope
+        self.stamp = b""  # of our last save
+        self.reference_of: Callable[[bytes], str] | None = None
+        self._count = count
+        self._tenant = ""
+        self._created: float | None = None  # of the conversation's row, which may be deleted and made again
+        self._read = {"pin": 0, "message": 0}  # the last item's number
+        self._forget()
+
+    def _forget(self) -> None:
+        """Assume that nothing is stored, so that the next save holds everything."""
+        self.reached: set[bytes] = set()  # prefix keys up to which the originals are stored
+        self._mark: Mark | None = None
+        self._rewrite: tuple[Rewrite, bytes] | None = None
+        self._fold: tuple[Fold, bytes] | None = None
+        self._pins: set[str] = set()
+
+    def check(self, store: Store) -> tuple[Head | None, list[str]]:
+        """The conversation's row, and the pins that are new to us."""
+        head, pins = store.head(self.id), []
+        if head is None or self._created not in (None, head.created):
+            self._forget()
+        self._created = head and head.created
+        if self.scope.tenant:
+            self._tenant, self.reference_of = store.salted(self.scope.tenant).hex(), store.references(self.id)
+        elif head:
+            with suppress(*DAMAGE):
+                pins = [records.load(data, str) for data in self._new("pin", store)]
+        self._pins.update(pins)
+        return head, pins
+
+    def load(self, sent: Mark | None, folded: tuple[int, Mark] | None, store: Store) -> Found:
+        """`sent` is the mark of the longest earlier request, and `folded` that of the longest fold."""
+        found = Found()
+        try:
+            if sent:
+                hash, found.ticket = records.load_mark(sent.value)
+                claim = found.ticket and store.lease(self.lease_key(found.ticket, store))
+                found.ready = bool(claim and claim.outcome)
+                if sent != self._mark:
+                    found.rewrite = self._load_rewrite(hash, store) if hash else Rewrite()
+            cut = found.rewrite.fold.cut if found.rewrite and found.rewrite.fold else 0
+            if folded and folded[0] > cut:
+                found.fold = self._load_fold(folded[1].value, store)
+            source = sent or (folded[1] if folded else None)
+            if source and source.conversation != self.id:
+                self._forget()  # each conversation owns what it uses, so that deleting another cannot harm it
+                found.foreign, head = True, store.head(source.conversation)
+                found.source = records.load(head.state, Learned) if head and head.state else None
+        except DAMAGE:  # or deleted meanwhile: it is folded anew
+            self._forget()
+            return Found()
+        return found
+
+    def originals(self, store: Store) -> Archive:
+        """Those that were stored since the last call."""
+        return records.archive_of(map(records.load_message, self._new("message", store)))
+
+    def lease_key(self, ticket: Ticket, store: Store) -> bytes:
+        return self.scope.keys(store)(ticket.name + ticket.seal)
+
+    def batch(self, now: float, originals: Iterable[Original] = (), pins: Sequence[str] = ()) -> Batch:
+        """It needs no store, so the work on large originals can be kept off the lane."""
+        batch = Batch(self.id, self._tenant, now)
+        for before, after, message in originals:
+            batch.add("message", records.dump_message(message), after, before)
+        for pin in pins:
+            if pin not in self._pins:
+                batch.add("pin", records.dump(pin))
+        return batch
+
+    def write(self, batch: Batch, store: Store) -> None:
+        store.save(batch)
+        self.reached.update([item.key for item in batch.items if item.kind == "message"][-1:])
+        if self._created is None:
+            self._created = (head := store.head(self.id)) and head.created
+
+    def save(self, saving: Saving, store: Store) -> None:
+        batch, key = self.batch(saving.now, saving.originals, saving.pins), self.scope.keys(store)
+        rewrite, fold, new = self._rewrite, self._fold, saving.rewrite
+        if new.fold and saving.tally and not (fold and fold[0] is new.fold):
+            tally = batch.add("tally", records.dump_tally(saving.tally))
+            fold = new.fold, batch.add("fold", records.dump_fold(new.fold, tally), parent=new.fold.key)
+            batch.reference = new.fold.memory.reference
+            batch.marks.append(Mark(key(saving.fold_key), "fold", self.id, fold[1]))
+        if not (new or new.stale):
+            rewrite = None
+        elif not (rewrite and rewrite[0] is new):
+            rewrite = (
+                new,
+                batch.add("rewrite", records.dump_rewrite(new, fold[1] if fold and new.fold else None)),
+            )
+        batch.mark = records.dump_mark(rewrite[1] if rewrite else None, saving.ticket)
+        mark = Mark(key(saving.key), "request", self.id, batch.mark)
+        batch.marks += [
+            mark,
+            *(Mark(key(shape), "collapsed", self.id, whole) for shape, whole in saving.collapsible),
+        ]
+        batch.length, batch.state, batch.stamp = saving.length, saving.learned, mark.key + os.urandom(8)
+        if tip := saving.tip:
+            batch.tip = records.dump(tip), key(tip.last.settled_key), key(tip.last.turn)
+        if turn := saving.turn:
+            batch.turn, batch.tokens = records.dump_turn(turn), (turn.tokens, turn.original)
+        self.write(batch, store)
+        self._mark, self._rewrite, self._fold, self.stamp = mark, rewrite, fold, batch.stamp
+        self._pins.update(saving.pins)
+
+    def amend(self, learned: bytes, tip: Tip | None, store: Store) -> None:
+        store.amend(self.id, self.stamp, learned, records.dump(tip) if tip else None)
+
+    def erase(self, store: Store) -> None:
+        with store.connection.transaction(alone=True):
+            retention.delete_text(store, self.id)
+        self._forget()
+
+    def _new(self, kind: Literal["pin", "message"], store: Store) -> list[bytes]:
+        items = store.items(self.id, kind, self._read[kind])
+        self._read[kind] = items[-1].number if items else self._read[kind]
+        return store.contents([item.hash for item in items])
+
+    def _load_rewrite(self, hash: bytes, store: Store) -> Rewrite:
+        if not (self._rewrite and self._rewrite[1] == hash):
+            rewrite, fold = records.load_rewrite(store.contents([hash])[0], self._count)
+            self._rewrite = replace(rewrite, fold=self._load_fold(fold, store) if fold else None), hash
+        return self._rewrite[0]
+
+    def _load_fold(self, hash: bytes, store: Store) -> Fold:
+        if not (self._fold and self._fold[1] == hash):
+            fold, tally = records.load_fold(store.contents([hash])[0], self._count)
+            self._fold = replace(fold, tally=records.load_tally(store.contents([tally])[0])), hash
+        return self._fold[0]

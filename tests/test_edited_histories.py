@@ -1,0 +1,156 @@
+"""Clients that do more to their history than append to it."""
+
+import logging
+
+import pytest
+from support.conversations import Agent
+from support.fronts import post, proxy, settle, summaries, turns
+from support.provider import Provider
+from support.summarizers import Recorder
+from support.views import CLEARED, grown, kinds, memory_of, play, text_of, with_messages
+from support.watching import id_of
+
+from backfold import Policy, Session
+from backfold.stores import originals, reading
+from backfold.stores.database import database_at
+from backfold.stores.store import Store
+
+WINDOW = 10_000
+
+
+def last_rounds(messages, turn):
+    return [*messages[:2], *messages[2:][-50:]]
+
+
+def masked(messages, turn):
+    old = [one | {"content": "[omitted]"} if one["role"] == "tool" else one for one in messages[:-44]]
+    return [*old, *messages[-44:]]
+
+
+def new_opening(messages, turn):
+    return [messages[0], {"role": "user", "content": f"Fix it. This is turn {turn}."}, *messages[2:]]
+
+
+EDITS = {"drops_rounds": last_rounds, "edits_history": masked, "edits_opening": new_opening}
+
+
+def requests(edit, count=80):
+    agent = Agent("openai", plain=True)
+    for turn in range(count):
+        yield agent, with_messages(agent, edit(agent.step().messages, turn))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("cause", EDITS)
+def test_a_session_stops_buying_summaries_that_go_unused(cause, restarts, sqlite, caplog):
+    summarizer, events = Recorder(), []
+
+    def start():
+        return Session(window=WINDOW, summarizer=summarizer, store=sqlite, id="one", on_event=events.append)
+
+    session = start()
+    for _, request in requests(EDITS[cause], 45 if restarts else 80):
+        view = session.prepare(request)
+        assert view.tokens <= WINDOW and session.wait(20)
+        if restarts:
+            session.close()
+            session = start()
+    session.close()
+    assert 0 < len(summarizer.requests) <= 8
+    assert [event.reason for event in events if event.kind == "unused"] == [cause]
+    assert view.events[-1].summarizer == "digest"
+    assert sum(record.levelno == logging.WARNING for record in caplog.records) == 1
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("cause", EDITS)
+def test_the_proxy_does_too_and_its_store_stays_small(cause, replicas, sqlite, caplog):
+    with (
+        Provider() as provider,
+        proxy(provider.url, store=sqlite, window=WINDOW) as first,
+        proxy(provider.url, store=sqlite, window=WINDOW) as second,
+    ):
+        ids = []
+        for turn, (agent, request) in enumerate(requests(EDITS[cause], 60)):
+            ids.append(id_of(post(client := [first, second][turn % replicas], agent, request=request)))
+            settle(client.relay)
+    assert 0 < len(summaries(provider)) <= 8 and len(set(ids)) <= 4
+    assert [record.event.reason for record in caplog.records if record.levelno == logging.WARNING] == [cause]
+    with Store(database_at(sqlite)) as opened:
+        kept = [found.message for found in originals.exported(opened, ids[-1])]
+        assert kept == request["messages"][: len(kept)] != []
+        assert opened.run("SELECT COUNT(*) FROM backfold_items")[0][0] < 3 * len(request["messages"])
+
+
+def test_summaries_come_back_once_the_edits_stop():
+    with Session(window=WINDOW, summarizer=Recorder()) as session:
+        for agent, request in requests(new_opening, 30):  # noqa: B007
+            session.prepare(request)
+            assert session.wait(20)
+        views = play(session, agent, 30)
+    writers = [event.summarizer for view in views for event in view.events if event.kind == "compressed"]
+    assert (writers[0], writers[-1]) == ("digest", "Recorder")
+
+
+def test_edits_that_spare_the_folds_cost_nothing():
+    def masks_early(messages, turn):
+        return [
+            one | {"content": prose} if one["role"] == "tool" and one not in messages[-4:] else one
+            for one in messages
+        ]
+
+    prose, events = "It was shortened by the client. " * 25, []
+    with Session(window=WINDOW, summarizer=Recorder(), on_event=events.append) as session:
+        for _, request in requests(masks_early):
+            session.prepare(request)
+            assert session.wait(20)
+    assert {(event.kind, event.summarizer) for event in events} == {
+        ("started", "Recorder"),
+        ("compressed", "Recorder"),
+    }
+
+
+def test_a_caller_that_stores_its_views_uses_every_summary():
+    with Session(window=4_000, summarizer=Recorder()) as session:
+        views = play(session, Agent("openai", plain=True), 40, store=True)
+    assert "unused" not in {kind for view in views for kind in kinds(view)}
+    assert "Summary number 6." in "".join(map(memory_of, views))
+
+
+def apart(messages, turn):
+    return [*messages, {"role": "user", "content": f"It is now 12:{turn:02}."}]
+
+
+def inside(messages, turn):
+    return [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']} It is now 12:{turn:02}."}]
+
+
+@pytest.mark.parametrize("note", [apart, inside])
+def test_a_trailing_note_that_the_client_does_not_keep(note, sqlite):
+    calls = []
+    for edit, store in ((lambda messages, turn: messages, "memory"), (note, sqlite)):
+        with Provider() as provider, proxy(provider.url, store=store, window=WINDOW) as client:
+            ids = []
+            for agent, request in requests(edit, 50):
+                ids.append(id_of(post(client, agent, request=request)))
+                settle(client.relay)
+        calls.append(len(summaries(provider)))
+    assert len(set(ids[0 if note is apart else 2 :])) == 1 and calls[0] == calls[1]
+    assert "previous_review_summary" in text_of(turns(provider)[-1].body)
+    with Store(database_at(sqlite)) as opened:
+        assert opened.run("SELECT COUNT(*) FROM backfold_items WHERE kind = 'message'")[0][0] < 100
+        assert reading.count(opened) == len(set(ids))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_what_was_cleared_stays_cleared_past_a_trailing_note(restarts, sqlite):
+    agent, options = grown("openai", 8_200), {"summarizer": Recorder("error"), "policy": Policy(soft=0.8)}
+    session, views = Session(window=WINDOW, store=sqlite, id="one", **options), []
+    for turn in range(2):
+        views.append(session.prepare(with_messages(agent, apart(agent.step().messages, turn))))
+        if restarts or turn:
+            session.close()
+            session = Session(window=WINDOW, store=sqlite, id="one", **options)
+    session.close()
+    first, second = (view.request["messages"] for view in views)
+    assert CLEARED in text_of(first) and (second[: len(first) - 1], views[1].events) == (first[:-1], [])

@@ -1,0 +1,171 @@
+"""Users who share one key: nobody sees another's text, and nobody pays for that with extra summaries."""
+
+from contextlib import ExitStack
+from itertools import cycle
+
+import pytest
+from support.fronts import proxy, summaries
+from support.provider import Provider
+from support.users import User, examples, faithful, prose, said
+from support.views import text_of
+
+from backfold.stores import originals, reading, retention
+from backfold.stores.database import database_at
+from backfold.stores.store import Store
+
+GREETING = [said("assistant", "Hello! Billing or support?"), said("user", "billing")]
+HI = said("user", "hi")
+
+
+def own(name):
+    return f"Customer: SECRET_{name}_account"
+
+
+def with_reasoning(name):
+    first, reply, *rest = examples()
+    return [first, reply | {"reasoning_content": own(name)}, *rest, HI]
+
+
+OPENINGS = {
+    "own system prompts": lambda name: [said("system", own(name)), HI],
+    "one system prompt": lambda name: [said("system", "Be brief."), HI],
+    "long and identical": lambda name: [said("system", "Be brief."), *examples(), HI],
+    "long, with own system prompts": lambda name: [said("system", own(name)), *examples(), HI],
+    "long, with own notes": lambda name: [*examples()[:6], said("system", own(name)), *examples()[6:], HI],
+    "long, with own reasoning": with_reasoning,
+    "long, with own names": lambda name: [
+        *examples()[:6],
+        HI | {"name": f"SECRET_{name}_name"},
+        *examples()[7:],
+        HI,
+    ],
+}
+
+
+@pytest.fixture
+def provider():
+    with Provider(reply=faithful) as provider:
+        yield provider
+        assert provider.rejected == []
+
+
+@pytest.fixture
+def start(provider, sqlite):
+    with ExitStack() as stack:
+        yield lambda store=sqlite: stack.enter_context(proxy(provider.url, store=store, window=6_000))
+
+
+@pytest.mark.parametrize("order", ["in turn", "abreast", "abreast on two replicas"])
+@pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
+@pytest.mark.parametrize("opening", OPENINGS)
+def test_users_with_one_opening_and_one_greeting(provider, start, sqlite, opening, echoes, order):
+    users = [User(name, OPENINGS[opening](name), provider, echoes=echoes) for name in "AB"]
+    clients = cycle(
+        [start(), start(), start()][:1] if "replicas" not in order else [one := start(), start(), one]
+    )
+    steps = [(turn, user) for user in users for turn in range(16)]
+    for turn, user in steps if order == "in turn" else sorted(steps, key=lambda step: step[0]):
+        user.ask(next(clients)).go_on(None if turn else GREETING)
+    for user in users:
+        assert user.foreign(sqlite) == set()
+        assert f"SECRET_{user.name}_2" in user.reachable(sqlite) and user.references
+        assert len(set(user.ids[2:])) == 1
+    assert users[0].ids[-1] != users[1].ids[-1]
+
+
+@pytest.mark.parametrize("opening", [name for name in OPENINGS if "own" in name and "long" in name])
+def test_an_opening_that_arrives_whole_and_longer_proves_nothing(provider, start, sqlite, opening):
+    client = start()
+    first = User("A", OPENINGS[opening]("A"), provider).ask(client)
+    second = User("B", [*OPENINGS[opening]("B"), *GREETING], provider).talk(client, 3)
+    assert (second.foreign(sqlite), first.foreign(sqlite), first.ids[0] in second.ids) == (
+        set(),
+        set(),
+        False,
+    )
+
+
+def test_a_shared_fold_is_bought_once_and_outlives_its_maker(provider, start, sqlite):
+    client = start()
+    first = User("A", OPENINGS["long and identical"]("A"), provider).talk(client, 2)
+    calls = len(summaries(provider))
+    second = User("B", OPENINGS["long and identical"]("B"), provider).talk(start(), 2)
+    assert len(summaries(provider)) == calls and second.views[0] == first.views[0]
+    with Store(database_at(sqlite)) as opened:
+        retention.delete(opened, first.ids)
+        assert "Example 3:" in originals.recall(opened, *second.references, "Example 3:")
+
+
+@pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
+@pytest.mark.parametrize("opening", [[HI], [*examples(), HI]], ids=["short", "long"])
+def test_a_time_in_the_system_prompt_costs_no_summary(provider, start, opening, echoes):
+    calls, ids = [], []
+    for name, prompt in (("A", "Be brief."), ("B", "It is 12:{:02}.")):
+        first = said("user", name)  # so that the two runs share no fold
+        user, clients = (
+            User(name, [None, first, *GREETING[:1], *opening], provider, echoes=echoes),
+            [start(), start()],
+        )
+        for turn in range(24):
+            user.messages[0] = said("system", prompt.format(turn))
+            user.ask(clients[turn % 2]).go_on()
+        calls.append(len(summaries(provider)) - sum(calls))
+        ids.append(len(set(user.ids[0 if echoes else 3 :])))
+    assert (calls[1], ids) == (calls[0], [1, 1]) and calls[0] > 1
+
+
+def test_a_relayed_reply_lets_a_rewind_keep_a_fold_made_from_reasoning_that_is_gone(provider, start):
+    client, user = start(), User("A", [HI], provider)
+    for _ in range(20):
+        user.ask(client).go_on()
+        user.messages[-2]["reasoning_content"] = "Thinking it over."
+    calls = len(summaries(provider))
+    user.ask(start(), [said(message["role"], message["content"]) for message in user.messages[:-4]])
+    assert len(summaries(provider)) == calls and "previous_review_summary" in text_of(user.views[-1])
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda name: {"user": name},
+        lambda name: {"safety_identifier": name},
+        lambda name: {"metadata": {"user_id": name}},
+    ],
+)
+def test_user_fields_part_identical_requests(provider, start, field):
+    client = start()
+    first = User("A", [*examples(), HI], provider, **field("ann")).ask(client)
+    calls = len(summaries(provider))
+    second = User("B", [*examples(), HI], provider, **field("bo")).ask(client)
+    assert first.ids != second.ids and first.references != second.references
+    assert len(summaries(provider)) == 2 * calls
+
+
+@pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
+@pytest.mark.parametrize(
+    "run", ["run-{}", '{{"device_id":"d","account_uuid":"","session_id":"{}"}}'], ids=["any", "Claude Code"]
+)
+def test_a_new_id_in_the_user_field_costs_a_resumed_conversation_no_fold(provider, start, run, echoes):
+    user = User("A", [*examples(), HI], provider, echoes=echoes, user=run.format(1)).talk(start(), 2)
+    calls, user.fields["user"] = len(summaries(provider)), run.format(2)
+    user.talk(start(), 2)
+    assert len(summaries(provider)) == calls
+    assert user.views[-1]["messages"][:3] == user.views[0]["messages"][:3]
+    assert len(set(user.ids)) == (1 if echoes or "device" in run else 2)
+
+
+def test_a_search_covers_cleared_outputs_until_another_is_sent_the_reference(provider, start, sqlite):
+    client, user = start(), User("A", [*examples(), HI], provider)
+    user.ask(client)
+    provider.reply = lambda call: "" if b"<summary></summary>" in call.raw else "ok"
+    for n in range(10):
+        call = {"id": f"c{n}", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+        output = said("tool", f"SECRET_A_{n} {prose(400, n)}", tool_call_id=f"c{n}")
+        user.go_on([said("assistant", None, tool_calls=[call]), output]).ask(client)
+    (reference,), ref = user.references, text_of(user.views[-1]).partition("to save context] ")[2][:14]
+    with Store(database_at(sqlite)) as opened:
+        assert "SECRET_A_0" in originals.recall(opened, reference, "SECRET_A_0")
+        other = User("B", [*examples(), HI], provider).ask(client)
+        assert (other.references, other.foreign(sqlite)) == ({reference}, set())
+        assert "SECRET_A_0" in originals.recall(opened, reference, ref)
+        assert reading.count(opened) == 2

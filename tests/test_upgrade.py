@@ -1,0 +1,83 @@
+"""Stores that the first release wrote."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import httpx2
+import pytest
+from support.summarizers import Recorder
+from support.upgrade import TURNS, UPSTREAM, WINDOW, users
+from support.views import text_of
+from support.watching import id_of
+
+import backfold
+from backfold.core.counting import estimate
+from backfold.core.state import Learned
+from backfold.stores import originals, reading, records
+from backfold.stores.database import database_at
+from backfold.stores.store import Store
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def copy_of(name, folder):
+    return f"sqlite:///{shutil.copy(FIXTURES / name, folder)}"
+
+
+def test_conversations_go_on_with_no_summary_and_those_stored_together_part(tmp_path):
+    store, summarizer, sent = copy_of("proxy-v1.db", tmp_path), Recorder(), []
+    transport = httpx2.MockTransport(
+        lambda request: sent.append(request.content) or httpx2.Response(200, json={})
+    )
+    policy = backfold.Policy(soft=0.8, idle=None, idle_when_full=None)
+    before, everyone = json.loads((FIXTURES / "proxy-v1.json").read_text()), users()
+    with backfold.http_client(
+        window=WINDOW, summarizer=summarizer, policy=policy, store=store, transport=transport
+    ) as client:
+        for user in everyone:
+            for turn in range(TURNS - 1):
+                user.ids.append(turn)
+                user.go_on()
+            response = client.post(
+                f"{UPSTREAM}/v1/chat/completions", json={"model": "m", "messages": user.messages}
+            )
+            user.ids, user.views = [id_of(response)], [json.loads(sent[-1])]
+            user.references = set(re.findall(r"asks for it: ([\w-]+)", text_of(user.views)))
+            user.secrets = set(re.findall(r"SECRET_\w+", text_of(user.messages)))
+    assert summarizer.requests == []
+    assert [user.views[0] for user in everyone] == [before[name]["view"] for name in "CAB"]
+    assert [user.ids[0] == before[user.name]["id"] for user in everyone] == [True, False, False]
+    assert [user.foreign(store) for user in everyone] == [set()] * 3
+    with Store(database_at(store)) as opened:
+        assert before["A"]["id"] == before["B"]["id"]
+        together = text_of([found.message for found in originals.exported(opened, before["A"]["id"])])
+        assert "SECRET_A_1" in together and "SECRET_B_1" in together
+        assert "SECRET_C_1" in originals.recall(opened, *everyone[0].references, "SECRET_C_1")
+
+
+@pytest.mark.parametrize("name", ["store-v1.db", "proxy-v1.db"])
+def test_records_are_written_as_they_were(name, tmp_path):
+    def fold(data):
+        return records.dump_fold(*records.load_fold(data, estimate))
+
+    again = {
+        "message": lambda data: records.dump_message(records.load_message(data)),
+        "fold": fold,
+        "tally": lambda data: records.dump_tally(records.load_tally(data)),
+        "rewrite": lambda data: records.dump_rewrite(*records.load_rewrite(data, estimate)),
+    }
+    with Store(database_at(copy_of(name, tmp_path))) as opened:
+        for kind, rewritten in again.items():
+            hashes = [hash for (hash,) in opened.run("SELECT hash FROM backfold_items WHERE kind = ?", kind)]
+            assert list(map(rewritten, opened.contents(hashes))) == opened.contents(hashes) != []
+        for (turn,) in opened.run("SELECT value FROM backfold_turns"):
+            assert [*json.loads(records.dump_turn(records.load_turn(turn))).items()] == [
+                *json.loads(turn).items()
+            ]
+        for (mark,) in opened.run("SELECT value FROM backfold_marks WHERE kind = 'request'"):
+            assert records.dump_mark(*records.load_mark(mark)) == mark
+        for listed in reading.conversations(opened, 100):
+            state = opened.head(listed.id).state
+            assert json.loads(records.dump(records.load(state, Learned))).items() >= json.loads(state).items()
