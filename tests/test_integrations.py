@@ -3,12 +3,16 @@
 import asyncio
 import json
 import threading
+from itertools import product
 
 import pytest
+from pydantic_ai.models.google import GoogleModel
+from pydantic_ai.providers.google import GoogleProvider
 from support.errands import RULE, SUMMARY, Errand, password, read
 from support.frameworks import FRAMEWORKS, MODELS, LangChain, OpenAIAgents, PydanticAI, serving
 from support.fronts import is_summary, summaries, turns
 from support.provider import Raw, Reply
+from support.replies import stopped
 from support.summarizers import PATIENCE, Recorder
 from support.validator import messages_of
 
@@ -253,18 +257,52 @@ def test_a_summary_request_fits_both_the_summarizers_profile_and_the_given_windo
     assert other.rejected == [] and SUMMARY.encode() in provider.calls[-1].raw
 
 
-@each_framework
-@pytest.mark.parametrize("format", ["openai", "responses"])
-@pytest.mark.parametrize("finish", ["length", "refusal"])
-def test_a_summary_that_stopped_early_is_not_used(framework, format, finish):
+def failures(framework, answer, summarizer):
+    """The reasons in a run's events when every summary call gets `answer`, which must not be used."""
     errand, events = Errand(6), []
+    with serving(lambda call: answer if is_summary(call) else errand(call), WINDOW) as provider:
+        options = {"summarizer": summarizer(provider), "policy": IN_STEP, "on_event": events.append}
+        framework(framework.model("openai"), window=WINDOW, **options).run(RULE)
+    assert "degraded" in kinds(events) and SUMMARY.encode() not in provider.calls[-1].raw
+    return {event.reason for event in events if event.kind == "degraded"} - {"circuit_breaker:3"}
+
+
+@pytest.mark.parametrize(
+    ("framework", "format"),
+    [*product(FRAMEWORKS, ["openai", "responses"]), (LangChain, "anthropic"), (PydanticAI, "anthropic")],
+)
+@pytest.mark.parametrize(("finish", "reason"), [("length", "cut_off"), ("refusal", "refused")])
+def test_a_summary_that_stopped_early_is_not_used(framework, format, finish, reason):
     # This one hides the reason, so only the open tag tells.
     hidden = (framework, format, finish) == (OpenAIAgents, "openai", "length")
     early = Reply("<summary>" * hidden + SUMMARY, finish=finish)
-    with serving(lambda call: early if is_summary(call) else errand(call), WINDOW) as provider:
-        model = framework.model(format)
-        framework(model, window=WINDOW, summarizer=model, policy=IN_STEP, on_event=events.append).run(RULE)
-    assert "degraded" in kinds(events) and SUMMARY.encode() not in provider.calls[-1].raw
+    assert failures(framework, early, lambda _: framework.model(format)) == {reason}
+
+
+@pytest.mark.parametrize(
+    ("finish", "reason"), [("RECITATION", "refused"), ("PROHIBITED_CONTENT", "refused"), ("OTHER", "cut_off")]
+)
+def test_geminis_stop_reasons_count(finish, reason):
+    def gemini(provider):
+        return GoogleModel("gemini-3-pro", provider=GoogleProvider(api_key="test", base_url=provider.url))
+
+    assert failures(PydanticAI, stopped("gemini", SUMMARY, finish), gemini) == {reason}
+    # LangChain's packages hand on the provider's own word, as this one does from a gateway.
+    assert failures(LangChain, stopped("openai", SUMMARY, finish), lambda _: LangChain.model("openai")) == {
+        reason
+    }
+
+
+@pytest.mark.parametrize(
+    ("format", "answer", "reason"),
+    [
+        ("openai", stopped("openai", "", "length"), "cut_off"),
+        ("openai", stopped("openai", "", "content_filter"), "refused"),
+        ("responses", Raw(200, {"status": "failed", "error": {"code": "server_error"}}), "error"),
+    ],
+)
+def test_the_agents_sdk_tells_why_an_answer_is_empty(format, answer, reason):
+    assert failures(OpenAIAgents, answer, lambda _: OpenAIAgents.model(format)) == {reason}
 
 
 @each_framework

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from support.models import gemini_version
 from support.rules.gemini import signed_text
+from support.server import Raw
 from support.signatures import linked_id, sign
 
 CREATED = 1_700_000_000
@@ -19,6 +20,15 @@ class Reply:
     thinking: str | None = None
     finish: str = "stop"  # or "length", or "refusal"
     cached: int = 0  # how many of the prompt's tokens to report as read from the cache
+
+
+def stopped(format, text, finish):
+    """A Chat Completions or Gemini answer with a stop reason of any spelling."""
+    if format == "gemini":
+        candidate = {"content": {"role": "model", "parts": [{"text": text}]}, "finishReason": finish}
+        return Raw(200, {"candidates": [candidate], "modelVersion": "gemini-3-pro"})
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish}
+    return Raw(200, {"id": "c", "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]})
 
 
 def render(call, reply, count):

@@ -11,12 +11,12 @@ from backfold.formats.base import Format, marker_of, markers, merged, own, seale
 from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
 from backfold.formats.openai import model_of
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
+from backfold.formats.stops import stop_of
 
 _THINKING = ("thinking", "redacted_thinking")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _OWN_BLOCKS = (*_THINKING, *_CALLS, "tool_result", "image", "document", "compaction", "tool_addition")
 _PAGE = 2_000  # its text and its image
-_CUT_OFF = ("max_tokens", "model_context_window_exceeded", "server_timeout", "pause_turn")
 
 
 class Anthropic(Format):
@@ -185,8 +185,7 @@ class Anthropic(Format):
 
     def answer(self, response: Json) -> Answer:
         text = "".join(get(block, "text") or "" for block in items(response.get("content")))
-        stop = response.get("stop_reason")
-        return Answer(text, "refused" if stop == "refusal" else "cut_off" if stop in _CUT_OFF else "done")
+        return Answer(text, stop_of(response.get("stop_reason")))
 
 
 def _version(model: str) -> tuple[int, int]:

@@ -10,9 +10,9 @@ from backfold.formats.base import Format, own, unknown
 from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
 from backfold.formats.openai import model_of
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
+from backfold.formats.stops import stop_of
 
 _COLLAPSED = "[Tool output collapsed from previous turn"  # Gemini CLI's note on a result that it cut
-_REFUSED = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII")
 _SNAKE = re.compile(r"[A-Z]")
 
 
@@ -134,9 +134,10 @@ class Gemini(Format):
         parts = items(get(candidate, "content", "parts"))
         text = "".join(get(part, "text") or "" for part in parts if not get(part, "thought"))
         finish = get(candidate, "finishReason")
-        if finish in _REFUSED or get(response, "promptFeedback", "blockReason"):
+        if get(response, "promptFeedback", "blockReason"):
             return Answer(text, "refused")
-        return Answer(text, "done" if finish in (None, "STOP") else "cut_off")
+        # Gemini keeps adding reasons, and all of them but STOP mean an unfinished answer.
+        return Answer(text, "done" if finish in (None, "STOP") else stop_of(finish, "incomplete"))
 
 
 def _field(value: Any, camel: str) -> Any:

@@ -9,6 +9,7 @@ from backfold.formats import media
 from backfold.formats.base import Format, marker_of, own, text_keeping_marker, unknown
 from backfold.formats.message import Answer, Api, Envelope, Media, Message, Part
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
+from backfold.formats.stops import stop_of
 
 _PAGE = 800  # its text and its image
 
@@ -121,10 +122,8 @@ class OpenAI(Format):
         choice = get(response, "choices", 0)
         content = get(choice, "message", "content")
         text = content if isinstance(content, str) else "".join(get(b, "text") or "" for b in items(content))
-        finish = get(choice, "finish_reason")
-        if finish == "content_filter" or get(choice, "message", "refusal"):
-            return Answer(text, "refused")
-        return Answer(text, "cut_off" if finish in ("length", "error") else "done")
+        refused = get(choice, "message", "refusal")
+        return Answer(text, "refused" if refused else stop_of(get(choice, "finish_reason")))
 
 
 def model_of(request: Json) -> str:

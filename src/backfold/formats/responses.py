@@ -9,6 +9,7 @@ from backfold.formats.base import Format, marker_of, own, sealed_tokens, text_ke
 from backfold.formats.message import Answer, Envelope, Media, Message, Part
 from backfold.formats.openai import OpenAI, file_part, media_tokens, model_of, tools_text
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
+from backfold.formats.stops import stop_of
 
 _SETTINGS = ("configuration_update", "additional_tools", "mcp_list_tools")
 _NOTICES = ("current_time_reminder", "reasoning_deadline", "compaction_trigger")
@@ -148,7 +149,6 @@ class Responses(Format):
         blocks = [block for item in messages for block in items(get(item, "content"))]
         text = "".join(get(block, "text") or "" for block in blocks)
         reason = get(response, "incomplete_details", "reason")
-        if reason == "content_filter" or any(get(block, "type") == "refusal" for block in blocks):
-            return Answer(text, "refused")
-        # llama.cpp says "completed" even when it stopped at the limit; so long an answer is rejected anyway.
-        return Answer(text, "cut_off" if reason or response.get("status") == "incomplete" else "done")
+        # llama.cpp says "completed" even when it stopped at the limit. So long an answer is rejected anyway.
+        status = "incomplete" if reason else response.get("status")
+        return Answer(text, stop_of(status, reason, *(get(block, "type") for block in blocks)))

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from backfold import Event, Policy, SummaryRequest
+from backfold.formats.plain import get
 from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, described, summary
+from backfold.integrations._adapter import Adapter, Call, Summarizer, described
 from backfold.integrations._extras import missing
+from backfold.summarizers.answers import finished
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -28,6 +30,8 @@ except ImportError as error:
 __all__ = ["BackfoldMiddleware"]
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# Each provider's package has its own place in `response_metadata` for why the model stopped.
+_STOP_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status", "incomplete_details")
 
 
 class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -145,9 +149,11 @@ def _summarizer(model: Runnable[Any, Any], window: int | None) -> Summarizer:
         reply = model.invoke([SystemMessage(request.instructions), HumanMessage(request.transcript)])
         if isinstance(reply, str):
             return reply
-        return summary(
-            reply.text, *map(reply.response_metadata.get, ("finish_reason", "stop_reason", "status"))
-        )
+        metadata = reply.response_metadata
+        # OpenAI gives a refusal the usual stop reason, so only LangChain's own reason shows it.
+        refusal = "refusal" if metadata.get("normalized_finish_reason") == "refusal" else None
+        blocked = get(metadata, "prompt_feedback", "block_reason")
+        return finished(reply.text, refusal, blocked, *map(metadata.get, _STOP_FIELDS))
 
     return described(summarize, _name(model) or type(model).__name__, _window(model), window)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
@@ -13,9 +14,10 @@ from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
 from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, summary
+from backfold.integrations._adapter import Adapter, Call, Summarizer
 from backfold.integrations._agents_items import ClaudeTurns, Items
 from backfold.integrations._extras import missing
+from backfold.summarizers.answers import finished
 
 try:
     import agents
@@ -155,23 +157,27 @@ def _output_schema(output_type: type) -> agents.AgentOutputSchemaBase:
 
 def _summarizer(model: agents.Model) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
-        reply = await model.get_response(
-            system_instructions=request.instructions,
-            input=request.transcript,
-            model_settings=agents.ModelSettings(),
-            tools=[],
-            output_schema=None,
-            handoffs=[],
-            tracing=agents.ModelTracing.DISABLED,
-            previous_response_id=None,
-            conversation_id=None,
-            prompt=None,
-        )
+        try:
+            reply = await model.get_response(
+                system_instructions=request.instructions,
+                input=request.transcript,
+                model_settings=agents.ModelSettings(),
+                tools=[],
+                output_schema=None,
+                handoffs=[],
+                tracing=agents.ModelTracing.DISABLED,
+                previous_response_id=None,
+                conversation_id=None,
+                prompt=None,
+            )
+        except agents.ModelBehaviorError as error:
+            # The SDK raises this for an answer that stopped early, and only the message has the reason.
+            finished("", *re.findall(r"(?<=reason=')\w+|(?<=status=)incomplete", str(error)))
+            raise
         parts: list[Any] = [part for item in reply.output if item.type == "message" for part in item.content]
         text = "".join(getattr(part, "text", "") for part in parts)
-        return summary(
-            text, *(p.type for p in parts), *(getattr(item, "status", "") for item in reply.output)
-        )
+        statuses = (getattr(item, "status", None) for item in reply.output)
+        return finished(text, *statuses, *(part.type for part in parts))
 
     summarize.__name__ = _name(model) or type(model).__name__
     return summarize

@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
 from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, described, summary
+from backfold.integrations._adapter import Adapter, Call, Summarizer, described
 from backfold.integrations._extras import missing
+from backfold.summarizers.answers import finished
 
 try:
     from genai_prices.data_snapshot import get_snapshot
@@ -170,6 +171,8 @@ def _summarizer(model: Model, window: int | None) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
         prompt = ModelRequest.user_text_prompt(request.transcript, instructions=request.instructions)
         reply = await model_request(model, [prompt])
-        return summary(reply.text or "", reply.finish_reason)
+        # Pydantic AI has no word for some reasons, such as Gemini's OTHER, so the provider's own counts too.
+        own_reason = (reply.provider_details or {}).get("finish_reason")
+        return finished(reply.text or "", reply.finish_reason, own_reason)
 
     return described(summarize, model.model_name, model.context_window, window)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from backfold.core.text import Count
+from backfold.formats.stops import stop_of
 from backfold.summarizers.request import SummaryError
 
 _PREAMBLE = re.compile(r"\A\s*(?:<(think|thinking|analysis)>.*?(?:</\1>|\Z)\s*)+", re.DOTALL)
@@ -27,6 +28,13 @@ _REFUSAL = (
     r"(?:no puedo|ne peux pas|kann.{0,40}nicht|できません)"
 )
 _SHINGLE = 40
+
+
+def finished(text: str, *stop_reasons: object) -> str:
+    """A framework model's text, or a SummaryError if the model stopped early."""
+    if (stop := stop_of(*stop_reasons)) != "done":
+        raise SummaryError(stop)
+    return text
 
 
 def accepted(answer: object, most: int, count: Count) -> str:
