@@ -88,6 +88,8 @@ def test_help_loads_none_of_it():
         ("--model gemini:x --lang zh", "请设置 GEMINI_API_KEY"),
         ("--model gpt-5", "FORMAT:MODEL"),
         ("--model openai:x --base-url localhost:80", "not an http"),
+        ("--model openai:x --base-url http://127.0.0.1:99999", "not an http"),
+        ("--model openai:x --base-url http://127.0.0.999", "not an http"),
         ("--model openai:x --base-url {closed}", "Cannot reach 127.0.0.1"),
         ("--model openai:x --base-url {open}", "pass --window"),
         ("--model openai:x --base-url {open} --window 4k --summarizer nonsense", "'nonsense' is not"),
@@ -179,6 +181,26 @@ def test_the_habits_of_compatible_servers():
 )
 def test_a_servers_faults(folder, model, answers, shown):
     model.script += answers()
+    assert re.fullmatch(shown, run("chat", *model.options()).output)
+
+
+HELLO = b"data: " + json.dumps(delta("stop", content="Hello.")).encode()
+
+
+@pytest.mark.parametrize(
+    ("body", "label", "shown"),
+    [
+        (HELLO + b"\n\n", "application/json", "Hello.\n"),
+        (b": ping\r\n\r\n" + HELLO + b"\r\n\r\n", "text/event-stream; charset=latin-1", "Hello.\n"),
+        (HELLO, "text/event-stream", "Hello.\n"),
+        (HELLO + b" " * (2 << 20) + b"\n\n", "text/event-stream", "Hello.\n"),
+        (b'{"choices": [{"message": {"content": "Hello."}}]}', "text/event-stream", "Hello.\n"),
+        (b'data: {}\n\n{"error": {"message": "Overloaded"}}', "text/event-stream", "✗ .*Overloaded.*\n.*\n"),
+    ],
+    ids=["unlabelled", "comments", "no blank line", "long line", "whole", "plain error"],
+)
+def test_a_stream_is_read_whatever_its_label(folder, model, body, label, shown):
+    model.script.append(Raw(200, body, {"content-type": label}))
     assert re.fullmatch(shown, run("chat", *model.options()).output)
 
 

@@ -15,7 +15,10 @@ from support.provider import Provider, Raw
 from support.views import CLEARED, grown, text_of
 
 from backfold import Session
+from backfold.formats.models import window_of
 from backfold.relay import pipeline
+from backfold.relay.windows import Windows
+from backfold.relay.wire import SyncWire, finish
 
 CHAT = "/v1/chat/completions"
 SSE = {"content-type": "text/event-stream"}
@@ -219,6 +222,27 @@ def test_shadow_changes_nothing_and_calls_nobody(provider):
     assert [call.body["messages"] for call in provider.calls] == [agent.messages[:-2], agent.messages]
 
 
+def test_windows_that_may_not_probe_ask_nobody(provider):
+    provider.routes["/props"] = Raw(200, {"default_generation_settings": {"n_ctx": 4096}})
+    request = httpx2.Request("POST", provider.url + CHAT)
+    with httpx2.Client() as client:
+
+        def find(windows):
+            return finish(windows.find(b"tenant", "gpt-oss-20b", None, SyncWire(client.send), request, 0))
+
+        assert (find(Windows(None, probe=False)), provider.calls) == (window_of("gpt-oss-20b"), [])
+        assert find(Windows(None)).size == 4096
+
+
+@pytest.mark.parametrize(("window", "line"), [(None, "is unknown"), (6_000, "summary by")])
+def test_a_models_name_cannot_break_a_log_line(provider, caplog, window, line):
+    provider.reply = "<summary>It read some files.</summary>"
+    with caplog.at_level(logging.DEBUG, "backfold"), proxy(provider.url, window=window) as client:
+        post(client, grown("openai", 5_000, model="mine\n\x1b[2J"))
+    assert line in caplog.text
+    assert all(message.isprintable() for message in caplog.messages)
+
+
 def test_a_named_summarizer_shares_the_upstream_but_never_gives_the_key_to_another(provider):
     with proxy(provider.url, window=6_000, summarizer="anthropic:claude-haiku-4-5") as client:
         post(client, grown("anthropic", 5_000))
@@ -231,6 +255,13 @@ def test_a_named_summarizer_shares_the_upstream_but_never_gives_the_key_to_anoth
     ):
         post(client, grown("openai", 5_000))
     assert {KEY in str(call.headers) for call in other.calls} == {False}
+
+
+def test_a_summarizer_of_another_provider_with_no_key_degrades_and_says_so(provider, caplog):
+    caplog.set_level(logging.DEBUG, "backfold")
+    with proxy(provider.url, window=6_000, summarizer="anthropic:claude-haiku-4-5") as client:
+        assert post(client, grown("openai", 5_000)).headers["x-backfold"].startswith("degraded")
+    assert "needs a key: set ANTHROPIC_API_KEY" in caplog.text
 
 
 def test_a_login_that_refuses_summaries_degrades_and_the_key_is_not_logged(provider, caplog):

@@ -7,6 +7,7 @@ import socket
 import pytest
 from support.conversations import Agent
 from support.provider import Provider, Raw, Reply
+from support.replies import stopped
 from support.summarizers import Recorder
 from support.validator import validate
 from support.views import grown, memory_of, play
@@ -29,14 +30,19 @@ def provider():
 
 def summarizer_for(provider, format="openai", model=None, **options):
     url = provider.url + "/v1" * (format in ("openai", "responses"))
-    summarizer = ModelSummarizer(f"{format}:{model or MODELS[format]}", base_url=url, api_key=KEY, **options)
-    summarizer.pauses = []
+    return ModelSummarizer(f"{format}:{model or MODELS[format]}", base_url=url, api_key=KEY, **options)
 
-    async def sleep(seconds):
-        summarizer.pauses.append(seconds)
 
-    summarizer._sleep = sleep
-    return summarizer
+@pytest.fixture(autouse=True)
+def paused(monkeypatch):
+    """The pauses between tries, which are noted and not taken."""
+    seconds = []
+
+    async def note(pause):
+        seconds.append(pause)
+
+    monkeypatch.setattr("backfold.models.client.sleep", note)
+    return seconds
 
 
 def test_each_api_is_asked_plainly(provider, format):
@@ -74,6 +80,38 @@ def test_a_model_that_reasoned_its_room_away_gets_more(provider):
     assert [call.body["max_completion_tokens"] for call in provider.calls] == [800, 8992]
 
 
+def test_a_higher_limit_that_is_refused_leaves_the_answer_cut_off(provider):
+    provider.script += [Reply("", finish="length"), Raw(400, {"error": {"message": "Too many tokens."}})]
+    with pytest.raises(SummaryError) as raised:
+        summarizer_for(provider)(REQUEST)
+    assert raised.value.reason == "cut_off"
+
+
+@pytest.mark.parametrize(
+    ("format", "finish", "reason"),
+    [
+        ("gemini", "RECITATION", "refused"),
+        ("gemini", "IMAGE_PROHIBITED_CONTENT", "refused"),
+        ("gemini", "A_REASON_OF_NEXT_YEAR", "cut_off"),
+        ("openai", "content_filter: RECITATION", "refused"),
+        ("openai", "eos", None),
+        ("openai", "tool_calls", None),
+    ],
+)
+def test_rarer_stop_reasons(provider, format, finish, reason):
+    provider.reply = stopped(format, "It read the parser.", finish)
+    session = Session(window=20_000, summarizer=summarizer_for(provider, format))
+    event = session.compress(grown("openai", 6_000).request()).events[-1]
+    assert (None if event.success else event.reason) == reason
+
+
+def test_a_key_is_hidden_even_where_a_long_error_is_cut(provider):
+    provider.reply = Raw(401, {"error": {"message": f"{KEY} " * 200}})
+    with pytest.raises(SummaryError) as raised:
+        summarizer_for(provider)(REQUEST)
+    assert set(str(raised.value).removeprefix("HTTP 401:")) == {"*", " "}
+
+
 def test_the_other_name_of_the_output_limit_is_tried_and_params_are_merged(provider):
     complaint = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
     provider.script.append(Raw(400, {"error": {"message": complaint}}))
@@ -90,11 +128,10 @@ def test_the_other_name_of_the_output_limit_is_tried_and_params_are_merged(provi
         (Raw(429, {"error": {"details": [{"retryDelay": "12s"}]}}), [12]),
     ],
 )
-def test_retry_after_is_obeyed(provider, answer, pauses):
+def test_retry_after_is_obeyed(provider, paused, answer, pauses):
     provider.script.append(answer)
-    summarizer = summarizer_for(provider)
-    assert "model wrote" in summarizer(REQUEST)
-    assert summarizer.pauses == pauses
+    assert "model wrote" in summarizer_for(provider)(REQUEST)
+    assert paused == pauses
 
 
 @pytest.mark.parametrize(

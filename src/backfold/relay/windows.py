@@ -7,6 +7,7 @@ import logging
 import math
 import re
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx2
@@ -14,7 +15,8 @@ import httpx2
 from backfold.core.text import one_line
 from backfold.formats.models import Window, window_of
 from backfold.formats.rejections import Rejection
-from backfold.relay.upstream import ask_window, is_local
+from backfold.models.windows import ask_window
+from backfold.relay.upstream import credentials
 from backfold.relay.wire import Wire
 from backfold.session.link import Link
 
@@ -30,15 +32,16 @@ _MOST = 10_000
 class _Known:
     window: Window | None
     made_at: float
-    asked_at: float | None = None
+    ask_at: float = -math.inf  # when the upstream may be asked next
     guess: bool = False
     learned: bool = False
 
 
 class Windows:
-    """Kept per tenant, since limits differ between accounts."""
+    """Kept per tenant, since limits differ between accounts. Without `probe`, no upstream is asked."""
 
-    def __init__(self, link: Link | None) -> None:
+    def __init__(self, link: Link | None, *, probe: bool = True) -> None:
+        self._probe = probe
         self._link = link
         self._lane = link and link.lane()
         self._known: OrderedDict[tuple[bytes, str], _Known] = OrderedDict()
@@ -59,18 +62,15 @@ class Windows:
             )
             if len(self._known) > _MOST:
                 self._known.popitem(last=False)
-        if fresh or known.window is None:  # another replica may have met the overflow
+        if fresh or known.window is None:  # Another replica may have learned it from an overflow.
             await self._recall(tenant, model, known, wire, now)
-        # A local server often runs a listed model with far less than the table says.
         unsure = known.window is None or not (given or _HOSTED_ONLY.search(model))
-        if (
-            unsure
-            and not known.learned
-            and (known.asked_at is None or now - known.asked_at >= _ASK_AGAIN)
-            and is_local(request.url.host)
-        ):
-            stated = await ask_window(wire, request, model)
-            known.window, known.asked_at = stated or known.window, math.inf if stated else now
+        if self._probe and unsure and not known.learned and now >= known.ask_at:
+            headers = {name: value for name, value in credentials(request) if name in request.headers}
+            with suppress(httpx2.TransportError):  # The request itself will meet this error, and report it.
+                if stated := await ask_window(wire.fetch, request.url, headers, model):
+                    known.window, known.ask_at = Window(stated, stated), math.inf
+            known.ask_at = max(known.ask_at, now + _ASK_AGAIN)
         if known.window is None and model not in self._warned and len(self._warned) < _MOST:
             self._warned.add(model)
             log.warning(

@@ -2,36 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from backfold import formats
-from backfold.errors import SettingError
-from backfold.formats.base import Format
+from backfold.core.text import one_line
 from backfold.formats.models import window_of
-from backfold.formats.plain import Json, dumps, get
+from backfold.formats.plain import Json
+from backfold.models.endpoint import Endpoint, resolve
+from backfold.models.endpoint import split_name as split_name
 from backfold.summarizers.request import SummaryError, SummaryRequest
-from backfold.summarizers.retries import backoff, pause_after
 
-if TYPE_CHECKING:
-    import httpx2
-
-_FIRST_LIMIT = 8192  # nearly every model allows this much output
-
-
-Post = Callable[..., Awaitable["httpx2.Response"]]
-
-
-def split_name(name: str) -> tuple[Format, str]:
-    format, _, model = name.partition(":")
-    if format not in formats.FORMATS or not model:
-        known = ", ".join(formats.FORMATS)
-        raise SettingError(f"summarizer {name!r}: expected FORMAT:MODEL, where FORMAT is one of {known}")
-    return formats.FORMATS[format], model
+_FIRST_LIMIT = 8192  # tokens; nearly every model allows this much output
 
 
 class ModelSummarizer:
@@ -51,20 +33,14 @@ class ModelSummarizer:
         headers: Mapping[str, str] | None = None,
         params: Mapping[str, Any] | None = None,
         max_retries: int = 2,
+        endpoint: Callable[[], Endpoint] | None = None,  # for the relay, which works it out at the call
     ) -> None:
-        self.name = model
-        self._form, self._model = split_name(model)
-        api = self._form.api
-        self._url = (base_url or os.environ.get(api.url_variable) or api.url).rstrip("/")
-        if not re.match(r"https?://[^/\s]", self._url):
-            raise SettingError(f"summarizer {model!r}: the base URL must start with http:// or https://")
-        from_environment = next(filter(None, map(os.environ.get, api.key_variables)), "")
-        self._key = (from_environment if api_key is None else api_key).strip()
-        if not self._key and not headers and self._url == api.url:
-            raise SettingError(f"summarizer {model!r} needs a key: set {api.key_variables[0]}")
+        _, self._model = split_name(model)
+        if endpoint is None:
+            resolved = resolve(model, base_url, api_key, headers)
+        self._endpoint = endpoint or (lambda: resolved)
+        self.name = model if model.isprintable() else one_line(model)  # It may come from a request.
         self._window = window
-        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
-        self._secrets = [self._key, *self._headers.values()]
         self._params = dict(params or {})
         self._max_retries = max_retries
 
@@ -73,96 +49,42 @@ class ModelSummarizer:
 
     @cached_property
     def window(self) -> int | None:
-        """As given, or else from the model table. None: the session's is used."""
+        """As given, or else from the model table. With None, the session's window is used."""
         return self._window or ((listed := window_of(self._model)) and listed.input_limit) or None
 
     def __call__(self, request: SummaryRequest) -> str:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(1) as pool:  # the caller's thread may already run a loop
+        with ThreadPoolExecutor(1) as pool:  # The caller's thread may already run a loop.
             return pool.submit(asyncio.run, self.acall(request)).result()
 
     async def acall(self, request: SummaryRequest) -> str:
         """Sessions use this one, because cancelling it closes the connection."""
-        # Limits count reasoning too, and the length of the answer itself is checked afterwards.
-        limit = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
-        async with self._connection() as post:
-            answer = self._form.answer(await self._ask(post, request, limit))
-            if answer.stop == "cut_off" and len(answer.text) < 4 * request.max_tokens:
-                # Reasoning took the room. An answer that was itself too long would only get longer.
+        from backfold.models.client import CallError, connect  # It imports httpx2, which is slow to load.
+
+        endpoint = self._endpoint()
+        # The task comes last as well: after a long text, models tend to continue it.
+        text = f"{request.transcript}\n\nNow write the summary, inside <summary></summary> tags."
+        # The output limit counts reasoning too, so it is generous. The answer's length is checked later.
+        first = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
+        async with connect(endpoint, self._max_retries) as client:
+            for limit in (first, first + _FIRST_LIMIT):
+                path, body = endpoint.form.summary_call(endpoint.model, request.instructions, text, limit)
                 try:
-                    answer = self._form.answer(await self._ask(post, request, limit + _FIRST_LIMIT))
-                except SummaryError:
-                    raise SummaryError("cut_off") from None
+                    answer = endpoint.form.answer(await client.call(path, _merged(body, self._params)))
+                except CallError as error:
+                    if limit > first:  # The model may not allow so high a limit.
+                        break
+                    if error.kind in ("unreachable", "broken"):
+                        raise SummaryError("error", f"no answer from {client.host}: {error}") from None
+                    raise SummaryError("error", str(error)) from None
+                # Only a short answer that was cut off gets more room: reasoning took what it had.
+                if answer.stop != "cut_off" or len(answer.text) >= 4 * request.max_tokens:
+                    break
         if answer.stop != "done":
             raise SummaryError(answer.stop)
         return answer.text
-
-    async def _ask(self, post: Post, request: SummaryRequest, limit: int) -> Json:
-        import httpx2
-
-        # The task comes last as well: after a long text, models tend to continue it.
-        text = f"{request.transcript}\n\nNow write the summary, inside <summary></summary> tags."
-        path, body = self._form.summary_call(self._model, request.instructions, text, limit)
-        body = _merged(body, self._params)
-        url = self._endpoint(path)
-        headers = self._form.headers(self._key) | self._headers
-        retries, respelled = 0, False
-        while True:
-            try:
-                response = await post(url, json=body, headers=headers)
-            except httpx2.TransportError as error:
-                problem = f"no answer from {httpx2.URL(url).netloc.decode()}: {type(error).__name__}"
-                pause = backoff(retries)
-            else:
-                found = _json(response)
-                if response.is_success and found and not found.get("error"):
-                    return found
-                problem = f"HTTP {response.status_code}: {_complaint(found) or response.text[:300]}"
-                if (
-                    not respelled
-                    and response.is_client_error
-                    and (other := self._form.respell(body, problem))
-                ):
-                    body, respelled = other, True
-                    continue
-                pause = pause_after(response, retries)
-            if pause is None or retries >= self._max_retries:
-                for secret in self._secrets:
-                    problem = problem.replace(secret, "***") if len(secret) > 7 else problem
-                raise SummaryError("error", problem)
-            retries += 1
-            await self._sleep(pause)
-
-    def _endpoint(self, path: str) -> str:
-        version = path.split("/")[1]
-        return self._url.removesuffix(f"/{version}") + path  # users give it with or without the version
-
-    @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[Post]:
-        import httpx2
-
-        async with httpx2.AsyncClient(timeout=httpx2.Timeout(600, connect=10)) as client:
-            yield client.post
-
-    async def _sleep(self, seconds: float) -> None:
-        import asyncio
-
-        await asyncio.sleep(seconds)
-
-
-def _json(response: httpx2.Response) -> Json:
-    try:
-        found = response.json()
-    except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def _complaint(body: Json) -> str:
-    error = body.get("error")
-    return dumps(get(error, "message") or error or "")[:600]
 
 
 def _merged(body: Json, params: Json) -> Json:

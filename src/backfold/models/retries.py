@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import random
 import re
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from email.utils import parsedate_to_datetime
+
+import httpx2
 
 from backfold.formats.rejections import rejection
 
-if TYPE_CHECKING:
-    import httpx2
-
-_LONGEST_PAUSE = 60.0  # a server that asks for more will not answer within a summary's time
+_LONGEST_PAUSE = 60.0  # seconds; a server that asks for more will not answer within a summary's time
 _POINTLESS = re.compile(r"insufficient_quota|spend(?:ing)? (?:cap|limit)|usage limits", re.IGNORECASE)
 
 
 def pause_after(response: httpx2.Response, retries: int) -> float | None:
     """How long to wait before another try, or None if there should be none."""
     status, advice = response.status_code, response.headers.get("x-should-retry")
-    passing = status in (408, 409, 429) or status >= 500 or advice == "true"
-    if not passing or advice == "false" or _POINTLESS.search(response.text) or rejection(response):
+    transient = status in (408, 409, 429) or status >= 500 or advice == "true"
+    if not transient or advice == "false" or _POINTLESS.search(response.text) or rejection(response):
         return None
     asked = _asked_pause(response)
-    return backoff(retries) if asked is None else asked if asked <= _LONGEST_PAUSE else None
+    if asked is None:
+        return backoff(retries)
+    return asked if asked <= _LONGEST_PAUSE else None
 
 
 def _asked_pause(response: httpx2.Response) -> float | None:
-    from email.utils import parsedate_to_datetime
-
     in_body = re.search(r'"retryDelay":\s*"([\d.]+)s"', response.text)
     after = response.headers.get("retry-after") or (in_body[1] if in_body else "")
     with suppress(ValueError):
@@ -40,7 +40,5 @@ def _asked_pause(response: httpx2.Response) -> float | None:
     return None
 
 
-def backoff(retries: int) -> float | None:
-    import random
-
+def backoff(retries: int) -> float:
     return min(0.5 * 2.0**retries, 8) * random.uniform(0.75, 1)

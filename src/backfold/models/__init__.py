@@ -1,0 +1,1 @@
+"""Calling a provider: one endpoint, one client with retries, and one way to ask for a window."""

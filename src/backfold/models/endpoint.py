@@ -1,0 +1,84 @@
+"""Where a model is served, and with which credentials."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from backfold.errors import SettingError
+from backfold.formats import FORMATS
+from backfold.formats.base import Format
+
+if TYPE_CHECKING:
+    import httpx2
+
+Headers = Mapping[str, str] | Mapping[bytes, bytes]
+Send = Callable[["httpx2.Request"], Awaitable["httpx2.Response"]]
+
+_REAL_KEY = 20  # characters; a shorter key may be a placeholder, such as "lm-studio", that any text can hold
+
+
+class EndpointError(SettingError):
+    """The message is for a summarizer's user. The agents word their own from `kind` and `facts`."""
+
+    def __init__(self, name: str, problem: str, kind: str, **facts: str) -> None:
+        super().__init__(f"summarizer {name!r}{problem}")
+        self.kind, self.facts = kind, facts
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    form: Format
+    model: str
+    url: str  # a base URL, or with `send` the whole URL of the call
+    headers: Headers
+    secrets: Sequence[str]
+    key_variable: str = ""
+    send: Send | None = None  # a caller's own client, to use in place of a connection of ours
+
+    def url_for(self, path: str) -> str:
+        version = path.split("/")[1]  # Users give the base URL with or without it.
+        return self.url if self.send else self.url.removesuffix(f"/{version}") + path
+
+    def without_key(self, text: str, shortest: int = _REAL_KEY) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "***") if len(secret) >= shortest else text
+        return text
+
+
+def split_name(name: str) -> tuple[Format, str]:
+    format, _, model = name.partition(":")
+    if format not in FORMATS or not model:
+        known = ", ".join(FORMATS)
+        raise EndpointError(name, f": expected FORMAT:MODEL, where FORMAT is one of {known}", "name")
+    return FORMATS[format], model
+
+
+def resolve(
+    name: str, base_url: str | None, key: str | None = None, headers: Mapping[str, str] | None = None
+) -> Endpoint:
+    """The endpoint of "FORMAT:MODEL". What is not given comes from the provider's usual variables."""
+    form, model = split_name(name)
+    url = (base_url or os.environ.get(form.api.url_variable) or form.api.url).rstrip("/")
+    variable = next(filter(os.environ.get, form.api.key_variables), form.api.key_variables[0])
+    key = (os.environ.get(variable, "") if key is None else key).strip()
+    if not _is_http(url):
+        raise EndpointError(name, ": the base URL must start with http:// or https://", "url", url=url)
+    if not key and not headers and url == form.api.url:
+        raise EndpointError(name, f" needs a key: set {variable}", "no_key", variable=variable)
+    if not (key.isascii() and key.isprintable()):
+        raise EndpointError(name, ": the key has characters that no key has", "bad_key", variable=variable)
+    given = {header.lower(): value for header, value in (headers or {}).items()}
+    return Endpoint(form, model, url, form.headers(key) | given, [key, *given.values()], variable)
+
+
+def _is_http(url: str) -> bool:
+    import httpx2  # It is slow to load, and every session imports this file.
+
+    try:
+        address = httpx2.URL(url)
+        return address.scheme in ("http", "https") and bool(address.host) and 0 <= (address.port or 0) < 65536
+    except (httpx2.InvalidURL, ValueError):
+        return False
