@@ -1,5 +1,6 @@
 """A seeded agent that plays a conversation turn by turn, in any wire format."""
 
+import copy
 import random
 from dataclasses import dataclass, fields, replace
 
@@ -36,17 +37,23 @@ class Options:
     call_ids: bool = False  # Gemini
 
 
+def thinking_modes(format, model):
+    """The values of `Options.thinking` that turn it on for this model."""
+    if format != "anthropic":
+        return [True] if format != "responses" or openai_reasons(model) else []
+    if claude_version(model) == (4, 6):  # the only version that has both kinds
+        return ["enabled", "adaptive"]
+    return ["enabled" if claude_before(model, (4, 6)) else "adaptive"]
+
+
 def _draw(format, model, rng):
     drawn = {field.name: rng.random() < 0.5 for field in fields(Options)}
     drawn |= {name: rng.random() < 0.8 for name in ("system", "tools", "sizes", "chatty", "thinking")}
     drawn["wide"] = rng.random() < 0.25
     drawn["limit"] = rng.choice([None, 256, 500, 1000])
-    if format == "responses" and not openai_reasons(model):
-        drawn["thinking"] = False
-    if format == "anthropic" and drawn["thinking"]:
-        # 4.6 is the only version that has both kinds of thinking.
-        budgeted = claude_before(model, (4, 6)) or (claude_version(model) == (4, 6) and rng.random() < 0.5)
-        drawn["thinking"] = "enabled" if budgeted else "adaptive"
+    if drawn["thinking"]:
+        first, *others = thinking_modes(format, model) or [False]
+        drawn["thinking"] = others[0] if others and rng.random() >= 0.5 else first
     return Options(**drawn)
 
 
@@ -55,6 +62,8 @@ class Agent:
 
     Each user message, round and tool output holds a marker word that occurs nowhere else. `markers`
     lists them all in order; `user_markers`, `round_markers` and `output_markers` list them by kind.
+
+    `parameters` is the body without its history, and `prose` writes the text. A test may change either.
     """
 
     def __init__(self, format, seed=0, model=None, *, plain=False, **options):
@@ -65,26 +74,27 @@ class Agent:
         self.options = replace(Options() if plain else _draw(format, self.model, rng), **options)
         self.markers, self.user_markers, self.round_markers, self.output_markers = [], [], [], []
         self.user_texts = []
-        self._prose = Prose(rng, self.options.wide)
+        self.prose = self._prose = Prose(rng, self.options.wide)
         self._dialect = dialect(self.model, self.options, rng)
         self._sometimes = self._dialect.sometimes
         # Gemini takes the model in the URL, but tolerates it here, where the validator can see it.
-        self._parameters = {"model": self.model, **self._dialect.parameters()}
+        self.parameters = self._parameters = {"model": self.model, **self._dialect.parameters()}
         if self.options.unknown:
-            self._parameters["x_routing"] = {"pool": "blue"}
+            self.parameters["x_routing"] = {"pool": "blue"}
         self.messages = [*self._dialect.opening(), self._dialect.user(self._user_text())]
         self._end_step()
 
     def request(self):
         """The whole body. The list is new, so it does not grow later; the messages are shared."""
-        return {**self._parameters, HISTORY_KEY[self.format]: list(self.messages)}
+        return {**self.parameters, HISTORY_KEY[self.format]: list(self.messages)}
 
-    def step(self, sent=None, output_chars=None, calls=None, say=None):
+    def step(self, sent=None, output_chars=None, calls=None, say=None, output=None):
         """Append one model turn, its tool results and perhaps a user message. Returns the agent.
 
         `sent` is the body or message list that the model saw. `calls` is a number or a list of
         `(name, args)`; giving it or `output_chars` makes this a round of tool calls and nothing more.
         `say` or `calls=0` makes it a plain reply followed by a user message.
+        `output(marker, chars)` writes this round's tool outputs, in place of `prose.output`.
         """
         if not isinstance(sent, dict):
             sent = self.request() | ({} if sent is None else {HISTORY_KEY[self.format]: sent})
@@ -97,12 +107,12 @@ class Agent:
             calls = [self._choose_call() for _ in range(calls)]
 
         marker = self._marker("R", self.round_markers)
-        text = f"{marker} {self._prose.remark()}"
+        text = f"{marker} {self.prose.remark()}"
         if calls and free and self._sometimes("terse", 0.6):
             text, calls[0] = None, (calls[0][0], {"note": marker, **calls[0][1]})
-        made = [self._run(name, args, output_chars) for name, args in calls]
+        made = [self._run(name, args, output_chars, output or self.prose.output) for name, args in calls]
         self.messages.extend(
-            self._dialect.round(len(self.round_markers), text, self._prose.remark(), made, sent)
+            self._dialect.round(len(self.round_markers), text, self.prose.remark(), made, sent)
         )
         if not calls:
             self.messages.append(self._dialect.user(self._user_text(say)))
@@ -116,9 +126,17 @@ class Agent:
             self.step(**step)
         return self
 
+    def save(self):
+        """The point that the conversation has reached, for `restore`."""
+        return list(self.messages), copy.copy(self._dialect)
+
+    def restore(self, point):
+        """Go back, or over to another branch. Markers count on, so no two branches share a new one."""
+        self.messages, self._dialect = list(point[0]), copy.copy(point[1])
+
     def _end_step(self, free=True):
         if free and self._sometimes("notices", 0.12):
-            self.messages.extend(self._dialect.notice(self._prose.fill("Reminder: {path} has changed.")))
+            self.messages.extend(self._dialect.notice(self.prose.fill("Reminder: {path} has changed.")))
         self._dialect.settle(self.messages)
 
     def _marker(self, kind, markers):
@@ -129,21 +147,21 @@ class Agent:
 
     def _user_text(self, said=None):
         marker = self._marker("U", self.user_markers)
-        self.user_texts.append(f"{said or self._prose.request()} {marker}")
+        self.user_texts.append(f"{said or self.prose.request()} {marker}")
         return self.user_texts[-1]
 
     def _choose_call(self):
         name, argument = self._rng.choice(list(TOOLS.items()))
-        return name, {argument: self._prose.fill(ARGUMENTS[argument])}
+        return name, {argument: self.prose.fill(ARGUMENTS[argument])}
 
-    def _run(self, name, args, chars):
+    def _run(self, name, args, chars, write):
         if chars is None and not self.options.sizes:
             chars = 1200
         elif chars is None:
             chars = self._rng.randint(
                 *self._rng.choices([(20, 99), (100, 3000), (3001, 6000)], [4, 93, 3])[0]
             )
-        output = self._prose.output(self._marker("T", self.output_markers), chars)
+        output = write(self._marker("T", self.output_markers), chars)
         return ToolCall(
             f"{len(self.output_markers):04d}", name, args, output, self._sometimes("errors", 0.15)
         )
