@@ -1,0 +1,550 @@
+"""The nine promises, each as a check of a recorded run. `support.runs` records one.
+
+The checks read requests and views as plain JSON, and know only what the docs say about them.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, wraps
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec.json import encode
+
+from backfold import CompressionError, ContextOverflowError, InvalidRequestError, Policy, Session, View
+from backfold.core.counting import estimate
+from support.models import binds_thinking
+from support.signatures import THINKING
+from support.validator import HISTORY_KEY, Rejected, messages_of, size, validate
+from support.views import CLEARED, memory_of, unmarked
+
+FOREIGN = "XENOLITH"  # a word that only other conversations hold
+FORGED = "FORGED"  # follows each tag that a tool or a client's injected text holds
+TAGS = (
+    *("previous_review_summary", "earlier_summary", "pinned_note", "name_index", "user_words", "user_said"),
+    *("turn_user", "turn_result", "turn_client", "already_known"),
+)
+MARKER = re.compile(r"MK[URT]\d{4}Z")
+SHRINKING = {"compressed", "degraded", "cleared", "shortened"}
+CHANGING = {*SHRINKING, "pinned"}
+
+_PLACEHOLDER = re.compile(rf"{re.escape(CLEARED)} ref:\w+")
+_SHORTENED = re.compile(
+    r"\n\[Tool output was shortened to save context: (\d+) characters left out\] ref:\w+\n"
+)
+_MEDIA_NOTE = "[Media was removed to keep the request small enough to send]"
+_TAG = rf"(?i)<\s*(/?)\s*({'|'.join(TAGS)})\b[^<>]*>"
+_MEMORY_SHAPE = re.compile(
+    "previous_review_summary (earlier_summary /earlier_summary )*(pinned_note /pinned_note )*"
+    "(name_index /name_index )?user_words (user_said /user_said )*/user_words /previous_review_summary"
+)
+_JOINT = 4  # tokens by which two texts may count differently once they are one string
+
+
+class Call(NamedTuple):
+    """One call of the summarizer."""
+
+    transcript: str
+    failure: str | None  # the reason that an event should give
+
+
+@dataclass
+class Turn:
+    """One call of `prepare` or `compress`, and the background summary that it started."""
+
+    format: str
+    request: dict  # a copy from before the call
+    after: dict  # and one from after it
+    view: View | None = None
+    error: Exception | None = None
+    manual: bool = False
+    unreadable: int | None = None  # the index of a message that was spoilt on purpose
+    heard: list = field(default_factory=list)  # by `on_event`
+    warned: list = field(default_factory=list)  # the events that were logged as warnings
+    calls: list[Call] = field(default_factory=list)
+    recalled: str = ""
+
+    @cached_property
+    def given(self):
+        return _read_all(self.format, self.request)
+
+    @cached_property
+    def shown(self):
+        return _read_all(self.format, self.view.request)
+
+    @cached_property
+    def memory(self):
+        return memory_of(View(request=messages_of(self.view.request)[: self.frozen], tokens=0, events=[]))
+
+    @cached_property
+    def frozen(self):
+        """How many messages come before the first model turn."""
+        return next((i for i, message in enumerate(self.given) if message.by_model), len(self.given))
+
+    @cached_property
+    def sources(self):
+        """For each message of the view after the frozen zone, its index in the request, or None."""
+        sources, end = {}, len(self.given)
+        for at in reversed(range(self.frozen, len(self.shown))):
+            earlier = reversed(range(self.frozen, end))
+            sources[at] = next((i for i in earlier if self.given[i].frame == self.shown[at].frame), None)
+            end = end if sources[at] is None else sources[at]
+        return sources
+
+    @cached_property
+    def kept(self):
+        """The messages that are in the view, as they are there, by their index in the request."""
+        return {index: self.shown[at] for at, index in self.sources.items() if index is not None}
+
+    @cached_property
+    def folded(self):
+        return set(range(self.frozen, len(self.given))) - set(self.kept)
+
+    @cached_property
+    def edits(self):
+        """The outputs that differ in the view: (index, original text, text in the view)."""
+        return {
+            (index, _text_in(theirs), _text_in(ours))
+            for index, message in self.kept.items()
+            for theirs, ours in zip(self.given[index].outputs, message.outputs, strict=True)
+            if theirs != ours
+        }
+
+    @cached_property
+    def stripped(self):
+        return {i for i, message in self.kept.items() if message.thinking != self.given[i].thinking}
+
+    def extends(self, earlier):
+        return [m.whole for m in self.given[: len(earlier.given)]] == [m.whole for m in earlier.given]
+
+
+@dataclass
+class Run:
+    """The turns of one session."""
+
+    format: str
+    budget: int
+    policy: Policy
+    counter: Callable[[str], int] | None = None
+    digest: bool = False  # then nobody sees what the summarizer read
+    typed: list[str] = field(default_factory=list)  # all that the user wrote
+    turns: list[Turn] = field(default_factory=list)
+
+    def __post_init__(self):
+        self.count = lru_cache(None)(self.counter or estimate)
+        self._meter = Session(window=10**9, format=self.format, counter=self.counter)
+
+    def tokens(self, request):
+        """By the product's counter, in a session that never changes anything."""
+        return self._meter.prepare(request).tokens
+
+    def sent(self):
+        return [turn for turn in self.turns if turn.view]
+
+    def successions(self):
+        """Each view's turn, the last before it if the request has only grown, and the events since."""
+        earlier, last, events = None, None, []
+        for turn in self.turns:
+            if turn.unreadable is None:
+                earlier = earlier if last and turn.extends(last) else None
+                last, events = turn, events + turn.heard
+            if turn.view:
+                yield turn, earlier, events
+                earlier, events = turn, []
+
+
+class Message(NamedTuple):
+    """A message without cache markers, taken apart into what may change and what may not."""
+
+    whole: dict
+    frame: dict  # all but the outputs and the thinking
+    outputs: list
+    thinking: list
+    texts: frozenset  # those that hold a marker
+    by_model: bool
+
+
+def _read_all(format, request):
+    return [_read(format, encode(message)) for message in messages_of(request)]
+
+
+@lru_cache(4096)
+def _read(format, encoded):
+    whole, frame = unmarked(json.loads(encoded)), json.loads(encoded)
+    outputs, thinking = [], []
+    blocks = frame.get("parts" if format == "gemini" else "content")
+    if frame.get("role") == "tool":
+        outputs.append(frame.pop("content"))
+    elif "output" in frame:
+        outputs.append(frame.pop("output"))
+    elif isinstance(blocks, list):
+        thinking = [block for block in blocks if block.get("type") in THINKING]
+        blocks[:] = [block for block in blocks if block not in thinking]
+        for block in blocks:
+            if block.get("type") == "tool_result":
+                outputs.append(block.pop("content"))
+            elif result := block.get("functionResponse"):
+                [(key, text)] = result["response"].items()
+                result["response"] = key  # which tells an error from an output
+                outputs.append([{"text": text}, *result.pop("parts", [])])
+    by_model = frame.get("role") in ("assistant", "model") or ("role" not in frame and _model_item(frame))
+    outputs = [unmarked(output) for output in outputs]
+    return Message(whole, unmarked(frame), outputs, thinking, frozenset(_marked_texts(whole)), by_model)
+
+
+def _model_item(item):
+    return item.get("type") in ("reasoning", "function_call", "custom_tool_call")
+
+
+def _text_in(output):
+    return output if isinstance(output, str) else "\n".join(b["text"] for b in output if "text" in b)
+
+
+class BrokenPromiseError(AssertionError):
+    pass
+
+
+PROMISES = {}
+
+
+def promise(find_faults):
+    """Makes a check that raises, from a generator of (turn, what is wrong)."""
+
+    @wraps(find_faults)
+    def check(run):
+        for turn, fault in find_faults(run):
+            number = next(i for i, other in enumerate(run.turns) if other is turn)
+            raise BrokenPromiseError(f"{check.__name__}, turn {number}: {fault}")
+
+    PROMISES[check.__name__] = check
+    return check
+
+
+def check_all(run):
+    for check in PROMISES.values():
+        check(run)
+
+
+@promise
+def valid(run):
+    for turn in run.sent():
+        try:
+            validate(run.format, turn.view.request)
+        except Rejected as error:
+            yield turn, f"the provider rejects the view: {error.message}"
+
+
+@promise
+def fits(run):
+    failed = False
+    for turn in run.turns:
+        failed = failed or _failures(turn)
+        error = turn.error
+        if turn.view:
+            tokens = max(turn.view.tokens, size(run.format, turn.view.request, run.count))
+            if tokens > run.budget:
+                yield turn, f"{tokens} tokens are over the budget of {run.budget}"
+        elif turn.unreadable is not None:
+            continue
+        elif not (isinstance(error, CompressionError) and error.event.reason):
+            yield turn, f"{error!r} is not a typed error with a reason"
+        elif not (failed or _unshrinkable(run, turn) > run.budget / 2):  # the rest is for the memory text
+            yield turn, f"the summarizer works and there is room, yet: {error}"
+        elif isinstance(error, ContextOverflowError):
+            if not min(error.event.tokens_after, run.tokens(turn.request)) > error.event.budget == run.budget:
+                yield turn, f"an overflow that is none: {error}"
+        elif not run.policy.stop_on_failure:
+            yield turn, f"a request that fits was refused: {error}"
+
+
+def _failures(turn):
+    """A sound answer fails too, if the fold that it makes saves nothing."""
+    useless = [event for event in turn.heard if event.reason == "not_smaller"]
+    return len(useless) + sum(bool(call.failure) for call in turn.calls)
+
+
+def _unshrinkable(run, turn):
+    """The tokens of the frozen zone, and of the newest round without its outputs."""
+    frames = [m.frame for m in (*turn.given[: turn.frozen], *turn.given[_newest_round(turn) :])]
+    return size(run.format, turn.request | {HISTORY_KEY[run.format]: frames}, run.count)
+
+
+def _newest_round(turn):
+    starts = [i for i, (a, b) in enumerate(pairwise(turn.given), 1) if b.by_model and not a.by_model]
+    return starts[-1] if starts else len(turn.given)
+
+
+@promise
+def untouched(run):
+    key = HISTORY_KEY[run.format]
+    for turn in run.turns:
+        if encode(turn.after) != encode(turn.request):
+            yield turn, "the caller's request was mutated"
+        if not turn.view:
+            continue
+        theirs, ours = turn.request[key], turn.view.request[key]
+        if turn.view.request | {key: None} != turn.request | {key: None}:
+            yield turn, "a field beside the history changed"
+        frozen = theirs[: turn.frozen]
+        host = max(i for i, message in enumerate(frozen) if message.get("role") == "user")
+        hosts = _with_memory(run.format, frozen[host], turn.memory) if turn.memory else [frozen[host]]
+        allowed = [encode([*frozen[:host], each, *frozen[host + 1 :]]) for each in hosts]
+        if encode(_without_memory_marker(ours[: turn.frozen], host, turn.memory)) not in allowed:
+            yield turn, "the frozen zone changed"
+        edited = turn.stripped | {index for index, _, _ in turn.edits}
+        cut = max(turn.folded, default=0)
+        for at, index in turn.sources.items():
+            if index is None:
+                yield turn, f"message {at} of the view is not the caller's: {ours[at]!r:.300}"
+            elif index < cut or ours[at] == theirs[index]:  # before the cut, markers move to the memory text
+                continue
+            elif index not in edited or _markers(ours[at]) != _markers(theirs[index]):
+                yield turn, f"the cache marker or the spelling of message {index} changed"
+        for index in turn.stripped:
+            if turn.kept[index].thinking or not binds_thinking(turn.request.get("model")):
+                yield turn, f"the thinking of message {index} was edited"
+
+
+def _with_memory(format, message, memory):
+    """The ways in which a message may hold the memory text after its own content."""
+    if format == "gemini":
+        return [message | {"parts": [*message["parts"], {"text": memory}]}]
+    kind, own = "input_text" if format == "responses" else "text", message["content"]
+    if isinstance(own, list):
+        return [message | {"content": [*own, {"type": kind, "text": memory}]}]
+    blocks = [{"type": kind, "text": text} for text in (own, memory)]
+    return [message | {"content": f"{own}\n\n{memory}"}, message | {"content": blocks}]
+
+
+def _without_memory_marker(frozen, host, memory):
+    content = frozen[host].get("content") if memory else None
+    if not isinstance(content, list):
+        return frozen
+    bare = frozen[host] | {"content": [*content[:-1], unmarked(content[-1])]}
+    return [*frozen[:host], bare, *frozen[host + 1 :]]
+
+
+def _markers(message):
+    return encode(message).count(b'"cache_control"')
+
+
+@promise
+def covered(run):
+    read, checked = "", set()
+    for turn in run.turns:
+        # A call that failed covers nothing.
+        read += "".join(f"{call.transcript}\n" for call in turn.calls if not call.failure).replace(
+            "&lt;", "<"
+        )
+        if not turn.view:
+            continue
+        if turn.folded and not turn.memory:
+            yield turn, f"messages {sorted(turn.folded)} are gone, and no memory text stands for them"
+        if max(turn.folded, default=0) >= _newest_round(turn):
+            yield turn, "the newest round is not whole"
+        for index in () if run.digest else turn.folded:
+            for text in turn.given[index].texts - checked:
+                checked.add(text)
+                if unread := [line for line in text.splitlines() if not _holds(read, line)]:
+                    yield turn, f"message {index} is gone, and no summarizer read {unread[0]!r}"
+        for index, original, text in turn.edits:
+            if not (_PLACEHOLDER.fullmatch(text) or _is_shortened(original, text)):
+                yield (
+                    turn,
+                    f"an output of message {index} is not marked as cleared or shortened: {text!r:.200}",
+                )
+
+
+def _marked_texts(value):
+    if isinstance(value, str):
+        return [value] if MARKER.search(value) else []
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [text for item in inner for text in _marked_texts(item)]
+
+
+def _holds(read, line):
+    """A chunk may end inside a line."""
+    return line in read or any(line[:at] in read and line[at:] in read for at in range(1, len(line)))
+
+
+def _is_shortened(original, text):
+    """Whether it is the original's head and tail, around a note that counts the rest."""
+    noted = f"{original}\n{_MEDIA_NOTE}"  # an image in the output becomes a note, which may be enough
+    head, *rest = _SHORTENED.split(text)
+    if len(rest) != 2:
+        return text == noted
+    left_out, tail = int(rest[0]), rest[1]
+    return bool(head and tail) and any(
+        whole.startswith(head) and whole.endswith(tail) and len(head) + left_out + len(tail) == len(whole)
+        for whole in (original, noted)
+    )
+
+
+@promise
+def stable(run):
+    for turn, earlier, events in run.successions():
+        if earlier and not any(event.kind in CHANGING for event in events):
+            expected = [*earlier.shown, *turn.given[len(earlier.given) :]]
+            if [m.whole for m in turn.shown] != [m.whole for m in expected]:
+                yield turn, "the view is not the one before plus the new messages"
+
+
+@promise
+def isolated(run):
+    failures = 0
+    for turn in run.turns:
+        text = encode(turn.view.request).decode() if turn.view else ""
+        places = {
+            "view": text,
+            "recall": turn.recalled,
+            "summarizer": "".join(c.transcript for c in turn.calls),
+        }
+        for place, seen in places.items():
+            if FOREIGN in seen:
+                yield turn, f"another conversation's text reached the {place}"
+        if strays := set(MARKER.findall(text)) - set(MARKER.findall(encode(turn.request).decode())):
+            yield turn, f"{sorted(strays)} came from another branch"
+        failures += _failures(turn)
+        for event in turn.heard:
+            cause, _, number = (event.reason or "").partition(":")
+            if cause == "circuit_breaker" and not run.policy.max_failures <= int(number) <= failures:
+                yield turn, f"the breaker counts {number} failures, and this conversation had {failures}"
+
+
+@promise
+def honest(run):
+    memories, edits, told = {""}, set(), Counter()
+    unseen = any(event.success for turn in run.turns if turn.error for event in turn.heard)
+    for turn, earlier, events in run.successions():
+        told.update(event.kind for event in events)
+        if earlier:
+            faults = [*_untold_changes(turn, earlier, events), *_false_start(run, turn, earlier, events)]
+            yield from ((turn, fault) for fault in faults)
+        # A rewind may bring back, with no event, only what has been seen or what a turn with an error told.
+        elif turn.edits - edits and not (unseen or {event.kind for event in events} & SHRINKING):
+            yield turn, "outputs were edited with no event"
+        memories.add(turn.memory)
+        edits |= turn.edits
+        if len(memories) - 1 > told["compressed"] + told["pinned"] + told["shortened"]:
+            yield turn, "there have been more memory texts than events"
+        yield from ((turn, fault) for fault in _false_counts(run, turn))
+
+
+def _untold_changes(turn, earlier, events):
+    kinds = {event.kind for event in events}
+    rewritten = turn.memory != earlier.memory
+    if turn.folded != earlier.folded and "compressed" not in kinds:
+        yield "there is a new fold, and no event"
+    if "compressed" in kinds and turn.folded == earlier.folded and not rewritten:
+        yield "`compressed` was told, and there is no new fold"
+    if rewritten and not kinds & {"compressed", "pinned", "shortened"}:  # shortening may drop the index
+        yield "the memory text changed with no event"
+    if turn.stripped - earlier.stripped and not kinds & CHANGING:
+        yield "thinking was removed with no event"
+    new = [text for _, _, text in turn.edits - earlier.edits]
+    cleared = sum(bool(_PLACEHOLDER.fullmatch(text)) for text in new)
+    if len(new) > cleared and "shortened" not in kinds:
+        yield "an output was shortened with no event"
+    if "shortened" in kinds and len(new) == cleared and not rewritten:
+        yield "`shortened` was told, and nothing was"
+    if "compressed" in kinds:  # a fold hides cleared outputs, puts bridged ones back and clears its lead's
+        return
+    if cleared != (claimed := sum(event.cleared_count for event in events)):
+        yield f"{cleared} outputs were cleared, and the events say {claimed}"
+    if {edit[:2] for edit in earlier.edits} - {edit[:2] for edit in turn.edits}:
+        yield "an output came back with no event"
+
+
+def _false_start(run, turn, earlier, events):
+    """`tokens_before` is the size of what would have been sent, had nothing happened."""
+    changes = [event for event in events if event.kind in CHANGING]
+    if not changes or events != turn.heard:
+        return
+    key = HISTORY_KEY[run.format]
+    history = [*earlier.view.request[key], *turn.request[key][len(earlier.given) :]]
+    before = run.tokens(turn.request | {key: history})
+    if all(abs(event.tokens_before - before) > _JOINT for event in changes):
+        yield f"the view had {before} tokens before, and no event starts there: {changes}"
+    if all(event.success for event in changes) and turn.view.tokens >= before + _JOINT:
+        yield f"success, but the view went from {before} to {turn.view.tokens} tokens"
+
+
+def _false_counts(run, turn):
+    view, estimated = turn.view, run.counter is None
+    if abs(view.tokens - (counted := run.tokens(view.request))) > _JOINT * bool(turn.memory):
+        yield f"the view has {counted} tokens, and says {view.tokens}"
+    if view.events and view.events[-1].tokens_after != view.tokens:
+        yield f"the last event does not end at the view's {view.tokens} tokens: {view.events[-1]}"
+    if view.estimated != estimated:
+        yield "the view's count is marked wrongly"
+    for event in view.events:
+        if event.success != (event.kind in SHRINKING) or (
+            event.success and event.tokens_after >= event.tokens_before
+        ):
+            yield f"the kind, the sizes and `success` disagree: {event}"
+        marked = "about " in event.message("en") if event.kind != "pinned" else estimated
+        if not event.estimated == marked == estimated:
+            yield f"an event's count is marked wrongly: {event}"
+
+
+@promise
+def data_stays_data(run):
+    for turn in run.turns:
+        memory = turn.memory if turn.view else ""
+        tags = " ".join(slash + name for slash, name in re.findall(_TAG, memory))
+        if memory and not _MEMORY_SHAPE.fullmatch(tags):
+            yield turn, f"the memory text's tags are out of order: {tags}"
+        for text in (memory, *(call.transcript for call in turn.calls)):
+            if forged := re.search(_TAG + FORGED, text):
+                yield turn, f"{forged[0]!r} was not escaped"
+            for _, said in re.findall(r"(?s)<(user_said|turn_user)\b[^>]*>(.*?)</\1>", text):
+                if not any(said.strip() in typed for typed in run.typed):
+                    yield turn, f"the user never wrote {said!r:.200}"
+
+
+@promise
+def never_silent(run):
+    owed, last = None, None  # a failure in the background, which the next turn must tell
+    for turn in run.turns:
+        if turn.unreadable is not None:
+            place = f"{HISTORY_KEY[run.format]}[{turn.unreadable}]"
+            if not (isinstance(turn.error, InvalidRequestError) and place in str(turn.error)):
+                yield turn, f"{place} cannot be read, and the answer was {turn.error!r}"
+            continue
+        outcome = turn.view.events if turn.view else [getattr(turn.error, "event", None)]
+        if outcome != (turn.heard if turn.view else turn.heard[-1:]):
+            yield turn, f"`on_event` heard {turn.heard}, and the caller got {outcome}"
+        if any(event.kind == "failed" and event not in turn.warned for event in turn.heard):
+            yield turn, "a failure was not logged as a warning"
+        if turn.manual and all(event.kind == "started" for event in turn.heard):
+            yield turn, "`compress` gave no outcome"
+
+        told = [event.reason for event in turn.heard if event.kind in ("failed", "degraded")]
+        due = [owed] if owed and turn.extends(last) else []
+        due += [call.failure for call in turn.calls if call.failure]
+        owed = due.pop() if len(due) > len(told) and _left_running(turn) else None
+        if untold := Counter(due) - Counter(told):
+            yield turn, f"the summary failed with {list(untold)}, and no event says so"
+        if turn.view and not turn.heard and _must_speak(run, turn):
+            yield turn, f"{turn.view.tokens} of {run.budget} tokens are in use, and no event says why"
+        last = turn
+
+
+def _left_running(turn):
+    """Whether the turn's last call of the summarizer was one that nobody waited for."""
+    kinds = [event.kind for event in turn.heard if event.reason != "bridge"]
+    return any(call.failure for call in turn.calls[-1:]) and "started" in kinds and not turn.manual
+
+
+def _must_speak(run, turn):
+    """Whether the view is over the hard threshold, with older rounds in it that are worth a fold.
+
+    `Session` has no event for a view that its newest round alone makes full, so that case is left out.
+    """
+    if turn.view.tokens <= run.policy.hard * run.budget:
+        return False
+    older = [message.whole for index, message in turn.kept.items() if index < _newest_round(turn)]
+    return size(run.format, older, run.count) > run.budget / 4
