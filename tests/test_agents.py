@@ -18,7 +18,6 @@ from support.fronts import summaries, turns
 from support.provider import Provider, Raw, Reply
 
 import backfold
-from backfold.agents.catalogue import CATALOGUE
 from backfold.agents.tools import run_call
 from backfold.agents.workspace import Workspace
 from backfold.cli import main
@@ -51,25 +50,11 @@ def tool(folder):
     return call
 
 
-def test_every_message_has_its_twin():
-    for key, (english, chinese) in CATALOGUE.items():
-        assert re.search("[\u4e00-\u9fff]", chinese) and not re.search("[\u4e00-\u9fff]", english), key
-        assert sorted(re.findall("{.*?}", english)) == sorted(re.findall("{.*?}", chinese)), key
-
-
-def test_every_message_that_is_named_exists():
-    groups = "|".join({key.partition(".")[0] for key in CATALOGUE})
-    named = {
-        key for file in SOURCES for key in re.findall(rf'"((?:{groups})\.\w+)"', file.read_text("utf-8"))
-    }
-    assert named - set(CATALOGUE) == set()
-
-
 def test_they_compress_through_the_public_names_only():
     nodes = [node for file in SOURCES for node in ast.walk(ast.parse(file.read_text("utf-8")))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     engine = {name for name in modules if name.startswith(("backfold.core", "backfold.session"))}
-    assert engine == {"backfold.core.catalogue", "backfold.core.counting", "backfold.core.text"}
+    assert engine == {"backfold.core.counting", "backfold.core.text"}
     private = [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
     assert {ast.unparse(node.value) for node in private} == {"self"}
 

@@ -1,6 +1,7 @@
 """`/_backfold/health` and `/_backfold/metrics`."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from support.views import grown
 from support.watching import event, id_of, summarize, talk, watched
 
 from backfold.core.events import Event
+from backfold.phrases import REASONS
 from backfold.relay.metrics import Metrics
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
@@ -126,6 +128,22 @@ def test_labels_are_bounded():
     assert own(metrics).keys() - own(Metrics()).keys() == {"events_total failed other"}
 
 
+def test_every_known_reason_is_counted_under_its_own_name():
+    metrics = Metrics()
+    known = [(kind, reason) for kind, reasons in REASONS.items() for reason in reasons]
+    metrics.request("passed", [Event(kind=kind, reason=reason) for kind, reason in known], None, 0)
+    counted = {name: count for name, count in own(metrics).items() if name.startswith("events")}
+    assert counted == {f"events_total {kind} {reason}": 1 for kind, reason in known}
+    assert {("cleared", "bridge"), ("skipped", "bridged")} <= set(known)
+
+
+def test_a_folder_for_another_programs_metrics_is_left_alone(tmp_path):
+    script = "from backfold.relay.metrics import Metrics; Metrics().summary(1, written=True)"
+    variables = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=variables, timeout=60, check=True)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_health_needs_no_token_and_outlasts_the_store(provider, tmp_path):
     (tmp_path / "folder").write_text("in the way")
     with watched(provider.url, f"sqlite:///{tmp_path}/folder/store.db", token="secret") as client:
@@ -149,10 +167,10 @@ def test_nothing_is_loaded_before_somebody_looks():
     script = """
 import sys, backfold
 backfold.http_client().close()
-assert not {"backfold.relay.metrics", "backfold.pages"} & set(sys.modules)
+assert not {"prometheus_client", "backfold.pages"} & set(sys.modules)
 from backfold.relay.proxy import Proxy, Relay
 from backfold.relay.settings import Settings
 Proxy(Relay(Settings(store="memory")), {})
-print({"prometheus_client", "jinja2", "genai_prices"} & set(sys.modules))
+print({"jinja2", "genai_prices"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60, text=True) == "set()\n"

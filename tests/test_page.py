@@ -13,7 +13,6 @@ from support.watching import MARKUP, event, fill, id_of, stored_turn, summarize,
 
 from backfold import Session
 from backfold.formats.prices import Prices, prices_of
-from backfold.pages.phrases import PHRASES
 from backfold.pages.savings import savings_of
 from backfold.relay import reader
 from backfold.stores.database import database_at
@@ -194,10 +193,3 @@ def test_no_saving_is_claimed_for_an_unchanged_request_or_beyond_the_window():
     assert savings_of([stored_turn(n * 200 + n // 2 * 900, 500 + 900 * n) for n in range(9)]).saved == 0
     huge = savings_of([stored_turn(0, 30_000, 10**7)])
     assert huge.without == pytest.approx(Prices().turn(0, 100_000, 0))
-
-
-def test_every_phrase_is_in_both_languages():
-    assert len({key for key, _, _ in PHRASES}) == len(PHRASES)
-    for key, english, chinese in PHRASES:
-        assert english.count("{}") == chinese.count("{}"), key
-        assert key == "of" or re.search("[一-鿿]", chinese), key

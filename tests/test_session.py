@@ -14,7 +14,6 @@ from support.views import grow, grown, kinds, memory_of
 
 import backfold
 from backfold import BackfoldError, CompressionError, Event, InvalidRequestError, Policy, Session
-from backfold.core.catalogue import CATALOGUE
 from backfold.core.counting import estimate
 
 WINDOW = 20_000
@@ -255,14 +254,6 @@ def test_a_closed_session_says_so(full):
         pass
     with pytest.raises(BackfoldError, match="closed"):
         session.prepare(full)
-
-
-def test_every_message_has_a_chinese_twin_with_the_same_fields():
-    import re
-
-    for english, chinese in CATALOGUE.values():
-        assert re.search("[\u4e00-\u9fff]", chinese)
-        assert sorted(re.findall(r"{\w*}", english)) == sorted(re.findall(r"{\w*}", chinese))
 
 
 def test_events_read_well_and_travel():

@@ -4,9 +4,9 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-    from backfold.core.events import Event, View
+    from backfold.core.events import CompressionError, ContextOverflowError, Event, View
     from backfold.core.policy import Policy
-    from backfold.errors import BackfoldError, CompressionError, ContextOverflowError, InvalidRequestError
+    from backfold.errors import BackfoldError, InvalidRequestError
     from backfold.relay.transport import async_http_client, http_client
     from backfold.session.session import Session
     from backfold.summarizers.model import ModelSummarizer

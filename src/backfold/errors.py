@@ -2,16 +2,11 @@
 
 BackfoldError
     InvalidRequestError
-    CompressionError
+    SettingError
+    StoreDownError
+    CompressionError, which carries an event and so is in core/events.py
         ContextOverflowError
 """
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from backfold.core.events import Event
 
 
 class BackfoldError(Exception):
@@ -23,11 +18,11 @@ class InvalidRequestError(BackfoldError, ValueError):
 
 
 class NestingError(InvalidRequestError):
-    """Too deep to read. The relay refuses it, where it forwards any other unreadable request."""
+    """The request is nested too deeply. The relay refuses it, though it forwards other unreadable ones."""
 
 
 class UnknownWindowError(InvalidRequestError):
-    """Each shell adds its own way of giving the window to `cause`."""
+    """The model's window is unknown. `cause` holds no advice, so that a command can name its own flag."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
@@ -43,18 +38,3 @@ class SettingError(BackfoldError, ValueError):
 
 class StoreDownError(BackfoldError):
     """The store cannot be used just now. Sessions go on from memory, so only commands show it."""
-
-
-class CompressionError(BackfoldError):
-    """Compression failed. The transcript is unchanged, and `event` says why."""
-
-    def __init__(self, event: Event) -> None:
-        super().__init__(event)
-        self.event = event
-
-    def __str__(self) -> str:
-        return self.event.message()
-
-
-class ContextOverflowError(CompressionError):
-    """No view of this request fits the budget."""

@@ -10,7 +10,7 @@ from contextlib import aclosing, suppress
 
 import httpx2
 
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.core.text import one_line
 from backfold.formats import routes
 from backfold.formats.plain import Json

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import httpx2
 
 from backfold import ModelSummarizer
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.agents.model import Endpoint, Model
 from backfold.agents.workspace import Workspace
 from backfold.formats.models import window_of

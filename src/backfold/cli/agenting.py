@@ -12,6 +12,7 @@ import click
 
 from backfold import BackfoldError, Policy
 from backfold.cli import shared
+from backfold.phrases import phrase
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -41,13 +42,13 @@ def options(command: Command) -> Command:
 @contextmanager
 def explaining(lang: str) -> Iterator[None]:
     """Turns a problem into one line, in the user's language."""
-    from backfold.agents.catalogue import explain, phrase
     from backfold.agents.display import inert_line
+    from backfold.agents.errors import explain
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
         sys.stdout.reconfigure(errors="replace")
     try:
         yield
     except BackfoldError as error:
-        click.echo(phrase("error", lang, cause=inert_line(explain(error, lang))), err=True)
+        click.echo(phrase("command.error", lang, cause=inert_line(explain(error, lang))), err=True)
         raise SystemExit(1) from None

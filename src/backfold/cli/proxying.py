@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from backfold.cli import shared
-from backfold.core.catalogue import LANGUAGES, phrase
 from backfold.core.events import Event
 from backfold.errors import SettingError
+from backfold.phrases import LANGUAGES, phrase
 
 if TYPE_CHECKING:
     from backfold.relay.settings import Settings
@@ -108,6 +108,6 @@ class _Lines(logging.Formatter):
             line = {"time": when.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
             facts = {"conversation": conversation, "shadow": self._shadow, **vars(event)} if event else {}
             return json.dumps(line | {"message": text} | facts, ensure_ascii=False)
-        shadow = phrase("shadow", self._lang) if event and self._shadow else None
+        shadow = phrase("command.shadow", self._lang) if event and self._shadow else None
         tag = f"[{event.kind}: {event.reason}]" if event else None
         return " ".join(filter(None, (f"{when.astimezone():%H:%M:%S}", conversation, shadow, text, tag)))

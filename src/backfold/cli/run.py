@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from backfold.cli import proxying, shared
-from backfold.core.catalogue import phrase
+from backfold.phrases import phrase
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -87,10 +87,10 @@ def _run_child(command: list[str], environment: dict[str, str]) -> int:
 
 
 def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
-    text = phrase("run.summary" if totals["requests"] else "run.unused", lang) or ""
     names = ("requests", "compressed", "degraded", "failed", "sent_tokens", "original_tokens")
-    text = text.format(**{name: f"{totals[name]:,}" for name in names})
-    return f"{phrase('shadow', lang)} {text}" if shadow else text
+    figures = {name: f"{totals[name]:,}" for name in names}
+    text = phrase("run.summary" if totals["requests"] else "run.unused", lang, **figures)
+    return f"{phrase('command.shadow', lang)} {text}" if shadow else text
 
 
 class _Warnings(logging.Handler):

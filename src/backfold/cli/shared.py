@@ -12,10 +12,10 @@ from typing import Any
 
 import click
 
-from backfold.core.catalogue import LANGUAGES
 from backfold.core.text import one_line
 from backfold.errors import BackfoldError, UnknownWindowError
 from backfold.formats import FORMATS
+from backfold.phrases import LANGUAGES
 
 
 class Tokens(click.ParamType[int]):

@@ -1,11 +1,12 @@
-"""What `prepare` gives back."""
+"""What `prepare` gives back or raises."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from backfold.core.catalogue import phrase
+from backfold.errors import BackfoldError
+from backfold.phrases import catalogue, phrase
 
 _SHRINKING = ("compressed", "degraded", "cleared", "shortened", "stripped")
 
@@ -36,20 +37,25 @@ class Event:
 
     def message(self, lang: str = "en") -> str:
         """One line for the user, in "en" or "zh"."""
+        known = catalogue(lang)
         reason, _, number = (self.reason or "").partition(":")
-        cause = (phrase(f"cause.{reason}", lang) or "").format(number) or reason
+        cause = phrase(f"cause.{reason}", lang, count=number) if f"cause.{reason}" in known else reason
         overflow = self.kind == "failed" and 0 < self.budget < self.tokens_after
         shortened = self.kind == "failed" and self.tokens_after < self.tokens_before
         outcome = "overflow" if overflow else "failed_but_shortened" if shortened else self.kind
-        keys = (f"{self.kind}.{reason}", outcome, "other")
-        template = next(found for key in keys if (found := phrase(key, lang)))
-        about = (self.estimated and phrase("about", lang)) or "{}"
-        return template.format(
+        keys = (f"event.{self.kind}.{reason}", f"event.{outcome}", "event.other")
+
+        def tokens(count: int) -> str:
+            return phrase("count.about", lang, number=f"{count:,}") if self.estimated else f"{count:,}"
+
+        return phrase(
+            next(key for key in keys if key in known),
+            lang,
             kind=self.kind,
             cause=f"{cause} ({self.detail})" if self.detail else cause,
-            before=about.format(f"{self.tokens_before:,}"),
-            after=about.format(f"{self.tokens_after:,}"),
-            frozen=about.format(f"{self.frozen_tokens:,}"),
+            before=tokens(self.tokens_before),
+            after=tokens(self.tokens_after),
+            frozen=tokens(self.frozen_tokens),
             budget=f"{self.budget:,}",
             count=self.cleared_count,
             summarizer=self.summarizer,
@@ -64,3 +70,18 @@ class View:
     tokens: int
     events: list[Event]  # this turn's, the outcome last
     estimated: bool = True  # False when `tokens` comes from your own counter
+
+
+class CompressionError(BackfoldError):
+    """Compression failed. The transcript is unchanged, and `event` says why."""
+
+    def __init__(self, event: Event) -> None:
+        super().__init__(event)
+        self.event = event
+
+    def __str__(self) -> str:
+        return self.event.message()
+
+
+class ContextOverflowError(CompressionError):
+    """No view of this request fits the budget."""

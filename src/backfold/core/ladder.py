@@ -13,13 +13,12 @@ from backfold import formats
 from backfold.core import clearing, folding, rungs
 from backfold.core.breaker import Breaker
 from backfold.core.conversation import Conversation
-from backfold.core.events import View
+from backfold.core.events import ContextOverflowError, View
 from backfold.core.feedback import Feedback, Sent
 from backfold.core.pace import Pace
 from backfold.core.rewrite import Rewrite, stands
 from backfold.core.turn import Failure, Job, Step, Ticket, Turn, Written
 from backfold.core.zones import Limits
-from backfold.errors import ContextOverflowError
 
 _LEAST_ROOM = 150  # for the smallest memory text and round
 _JOBS_PER_TURN = 2

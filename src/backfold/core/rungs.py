@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from backfold.core import clearing, folding
+from backfold.core.events import CompressionError, ContextOverflowError
 from backfold.core.feedback import Feedback
 from backfold.core.rewrite import Rewrite
 from backfold.core.turn import Failure, Step
-from backfold.errors import CompressionError, ContextOverflowError
 
 
 def apply_remedy(step: Step, feedback: Feedback) -> None:

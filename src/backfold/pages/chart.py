@@ -8,23 +8,12 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from backfold.core.events import Event
+from backfold.phrases import phrase
 
 WIDTH, HEIGHT = 880, 320
 LEFT, RIGHT, TOP, BOTTOM = 52, 790, 36, 292
 _MARKED = ("compressed", "cleared", "shortened", "degraded", "failed")  # the gravest last
 _STRIPS = 120  # a few pixels each
-_LABELS = (
-    ("sent", "sent", "发送量"),
-    ("original", "without backfold", "未压缩"),
-    ("compressed", "fold", "折叠"),
-    ("degraded", "cleared or shortened", "清除或截短"),
-    ("failed", "failed", "失败"),
-    ("waited", "waiting", "等待"),
-    ("budget", "budget", "预算"),
-    ("hard", "hard", "硬阈值"),
-    ("soft", "soft", "软阈值"),
-    ("title", "Context use over time, in tokens", "上下文用量随时间的变化（tokens）"),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +38,8 @@ class Chart:
 
     width, height, left, right, top, bottom = WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM
 
-    @property
-    def labels(self) -> dict[str, str]:
-        return {key: zh if self.lang == "zh" else en for key, en, zh in _LABELS}
+    def label(self, name: str) -> str:
+        return phrase(f"chart.{name}", self.lang)
 
     @property
     def ceiling(self) -> float:
@@ -87,7 +75,11 @@ class Chart:
         """Each turn's outcome: its point, its class and its message."""
         outcomes = ((point, point.events[-1]) for point in self.points if point.events)
         return [
-            (point, event.kind if event.kind in self.labels else "degraded", event.message(self.lang))
+            (
+                point,
+                event.kind if event.kind in ("compressed", "failed") else "degraded",
+                event.message(self.lang),
+            )
             for point, event in outcomes
             if event.kind in _MARKED
         ]

@@ -14,7 +14,7 @@ from backfold.formats.plain import Json
 from backfold.pages import Pages
 from backfold.pages.chart import Chart
 from backfold.pages.facts import iso
-from backfold.pages.phrases import phrases
+from backfold.phrases import phrase
 
 _VIEWS = ("conversations", "conversation", "fold")
 _PARAMETERS = ("id", "fold", "page", "fold_page", "lang")
@@ -57,7 +57,7 @@ class Live:
             f"live/{view}.html",
             **facts,
             lang=lang,
-            say=phrases(lang),
+            say=lambda name, **fields: phrase(f"page.{name}", lang, **fields),
             here=here,
             to=to,
             but=lambda **changes: to(**here | changes),

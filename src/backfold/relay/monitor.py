@@ -12,8 +12,7 @@ from urllib.parse import parse_qsl
 
 import httpx2
 
-from backfold.core.catalogue import LANGUAGES
-from backfold.pages.phrases import phrases
+from backfold.phrases import LANGUAGES, phrase
 from backfold.relay import metrics
 from backfold.relay.access import Access, Sight, is_foreign
 from backfold.relay.pipeline import Relay
@@ -76,7 +75,7 @@ class Monitor:
         sight, needs = self._access.sight(scope, before[1:]), dict(_NEEDS).get(route)
 
         def refuse(status: int, problem: str, *more: tuple[str, str]) -> _Answer:
-            text = phrases(lang)[problem]
+            text = phrase(f"page.{problem}", lang)
             if route == "api":
                 return _Answer(status, _json({"error": problem, "message": text}), _JSON, more)
             return _Answer(status, f"backfold: {text}\n".encode(), headers=more)

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 import httpx2
 
 from backfold import formats
-from backfold.core.events import Event
+from backfold.core.events import CompressionError, Event
 from backfold.core.policy import Policy
 from backfold.core.text import one_line
 from backfold.core.turn import Turn
-from backfold.errors import CompressionError, InvalidRequestError, NestingError
+from backfold.errors import InvalidRequestError, NestingError
 from backfold.formats import routes
 from backfold.formats.plain import Json
 from backfold.formats.rejections import Rejection

@@ -13,7 +13,7 @@ from backfold.errors import BackfoldError
 from backfold.formats.plain import Json
 from backfold.pages import facts
 from backfold.pages.facts import Paging
-from backfold.pages.phrases import phrases
+from backfold.phrases import phrase
 from backfold.session.link import PATIENCE, Link
 from backfold.session.waiting import adrive
 from backfold.stores import reading, records
@@ -52,9 +52,12 @@ class Reader:
         try:
             status, found = 200, await self._facts(query, lang, with_text)
         except _UnreadError as error:
-            status, found = error.status, {"error": error.problem, "message": phrases(lang)[error.problem]}
+            status, found = (
+                error.status,
+                {"error": error.problem, "message": phrase(f"page.{error.problem}", lang)},
+            )
         except (ValueError, LookupError, TypeError, BackfoldError):
-            status, found = 500, {"error": "damaged", "message": phrases(lang)["damaged"]}
+            status, found = 500, {"error": "damaged", "message": phrase("page.damaged", lang)}
         problem = self._link.problem if self._link else None
         store = {"store": "down" if problem else "up", "problem": problem if with_text else None}
         return status, found | store | {"with_text": with_text}

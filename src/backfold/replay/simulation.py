@@ -9,12 +9,11 @@ from typing import Any
 
 from backfold.core.conversation import Conversation
 from backfold.core.counting import estimate
-from backfold.core.events import Event, View
+from backfold.core.events import CompressionError, Event, View
 from backfold.core.ladder import Ladder
 from backfold.core.policy import Policy
 from backfold.core.recall import recall
 from backfold.core.turn import Failure, Job, Turn, Written
-from backfold.errors import CompressionError
 from backfold.formats.models import window_of
 from backfold.replay.recording import Recording
 from backfold.replay.score import Score, Scorer

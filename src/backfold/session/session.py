@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 from backfold import formats
 from backfold.core import recall
 from backfold.core.conversation import Conversation
-from backfold.core.events import Event, View
+from backfold.core.events import CompressionError, Event, View
 from backfold.core.ladder import Ladder
 from backfold.core.policy import Policy
 from backfold.core.turn import Failure, Turn, Written
-from backfold.errors import BackfoldError, CompressionError, SettingError
+from backfold.errors import BackfoldError, SettingError
 from backfold.formats.models import window_of
 from backfold.formats.rejections import rejection
 from backfold.session.runner import Runner

@@ -12,13 +12,14 @@ from contextlib import suppress
 from typing import Any
 
 from backfold import BackfoldError
-from backfold.agents.catalogue import AgentError, explain, phrase
 from backfold.agents.chat.conversation import Conversation
 from backfold.agents.chat.keyboard import Keyboard, Pipe
 from backfold.agents.chat.saved import Shelf
 from backfold.agents.chat.screen import Screen
 from backfold.agents.display import gauge, inert_line
+from backfold.agents.errors import AgentError, explain
 from backfold.agents.setup import Options, Setup, connect
+from backfold.phrases import phrase
 
 _OUTPUT_SHARE = 0.2  # the gap between the thresholds, so that no one output crosses both
 _COMMANDS = (

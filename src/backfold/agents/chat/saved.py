@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.formats.plain import Json, get
 
 # Every later release must open what this one writes: add fields with defaults, and change none.

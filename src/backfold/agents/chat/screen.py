@@ -7,9 +7,10 @@ import os
 import click
 
 from backfold import BackfoldError, CompressionError, Event, View
-from backfold.agents.catalogue import explain, phrase
 from backfold.agents.display import inert, inert_line
+from backfold.agents.errors import explain
 from backfold.formats.turns.base import Call
+from backfold.phrases import phrase
 
 
 class Screen:

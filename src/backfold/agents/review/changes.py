@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.core.text import one_line
 
 _LARGEST_NEW_FILE = 16 << 20

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from backfold.agents.catalogue import phrase
 from backfold.agents.review import report
 from backfold.agents.review.changes import find_changes, repository_prefix
 from backfold.agents.review.progress import Progress
 from backfold.agents.review.reviewer import FileReview, review_all
 from backfold.agents.setup import Options, connect
+from backfold.phrases import phrase
 
 _INCOMPLETE, _INTERRUPTED = 3, 130
 _OUTPUT_SHARE = 0.1  # half the gap between the thresholds, which leaves a summary time to be written

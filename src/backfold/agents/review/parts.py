@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.agents.review.changes import Change
 from backfold.core.counting import estimate
 

@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from backfold.agents.catalogue import phrase
 from backfold.agents.display import gauge, inert_line
 from backfold.agents.review.reviewer import FileReview
+from backfold.phrases import phrase
 
 
 class Progress:

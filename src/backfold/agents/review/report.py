@@ -9,10 +9,10 @@ from dataclasses import asdict
 from urllib.parse import quote
 
 from backfold import __version__
-from backfold.agents.catalogue import phrase
 from backfold.agents.display import inert, inert_line
 from backfold.agents.review.reviewer import FileReview, Finding
 from backfold.formats.plain import Json
+from backfold.phrases import phrase
 
 
 def as_text(reviews: Sequence[FileReview], lang: str) -> str:

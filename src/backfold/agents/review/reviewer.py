@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from backfold import Event, Policy, View
-from backfold.agents.catalogue import AgentError, explain, phrase
+from backfold.agents.errors import AgentError, explain
 from backfold.agents.loop import Agent
 from backfold.agents.review.changes import Change
 from backfold.agents.review.parts import split
 from backfold.agents.setup import Setup
 from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.formats.turns.base import Call
+from backfold.phrases import phrase
 
 # With the words that models use in spite of the schema.
 _SEVERITIES = MappingProxyType(

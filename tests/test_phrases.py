@@ -1,0 +1,63 @@
+"""The catalogue of phrases."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import backfold
+from backfold import Event
+from backfold.phrases import LANGUAGES, REASONS, catalogue
+
+PACKAGE = Path(backfold.__file__).parent
+ENGLISH = catalogue("en")
+EVERY_REASON = set().union(*REASONS.values())
+
+
+def found_in(files, pattern):
+    return {found for file in PACKAGE.glob(files) for found in re.findall(pattern, file.read_text("utf-8"))}
+
+
+def test_every_phrase_has_a_chinese_twin_with_the_same_fields():
+    assert list(catalogue("zh")) == list(ENGLISH)
+    for key, chinese in catalogue("zh").items():
+        assert key == "page.of" or re.search("[\u4e00-\u9fff]", chinese), key
+        assert not re.search("[\u4e00-\u9fff]|{}", ENGLISH[key]), key
+        assert sorted(re.findall("{.*?}", ENGLISH[key])) == sorted(re.findall("{.*?}", chinese)), key
+
+
+def test_every_phrase_that_is_named_exists():
+    tables = "|".join({key.partition(".")[0] for key in ENGLISH})
+    named = found_in("agents/**/*.py", rf'"((?:{tables})\.\w+)"')
+    named |= found_in("**/*.py", r"""\bphrase\(["']([\w.]+)["']""")
+    named |= {f"page.{name}" for name in found_in("pages/templates/live/*.html", r'say\("(\w+)"')}
+    assert named - set(ENGLISH) == set()
+
+
+def test_the_known_reasons_include_all_that_have_a_phrase_or_are_documented():
+    phrased = re.findall(r"^(?:cause|event\.\w+)\.(\w+)$", "\n".join(ENGLISH), re.MULTILINE)
+    manual = (Path(__file__).parents[1] / "docs/library.md").read_text("utf-8")
+    table = manual.partition("| kind | reasons |")[2].partition("\n\n")[0]
+    documented = set(re.findall(r"`(\w+)(?::N)?`", table)) - {"never_wait", "observe_error", "compress"}
+    assert {*phrased, *documented} <= {*EVERY_REASON, *REASONS}
+
+
+@pytest.mark.parametrize("lang", LANGUAGES)
+def test_every_known_event_has_a_message_of_its_own(lang):
+    for kind, reasons in REASONS.items():
+        for reason in reasons or [None]:
+            message = Event(kind=kind, reason=reason).message(lang)
+            assert message != catalogue(lang)["event.other"].format(kind=kind)
+            assert not re.search(rf"(because |原因：){reason}", message)
+
+
+def test_an_unknown_language_is_refused():
+    with pytest.raises(ValueError, match="unknown language 'fr': use en or zh"):
+        Event(kind="started").message("fr")
+
+
+def test_importing_a_session_reads_no_phrase():
+    script = "import sys; from backfold import Session; print('tomllib' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60, text=True) == "False\n"
