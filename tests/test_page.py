@@ -176,8 +176,8 @@ def folding(summarizer, more_turns):
 
 def test_a_fold_costs_its_summary_and_a_cold_cache_before_it_pays():
     price, money = Prices(), savings_of(folding("openai:in-house", 0))
-    assert money.without == pytest.approx(price.turn(60_000, 60_000, 0))
-    assert money.prompts == pytest.approx(price.turn(5_000, 85_000, 0))
+    assert money.without == pytest.approx(price.turn(120_000, repeated=60_000))
+    assert money.prompts == pytest.approx(price.turn(90_000, repeated=5_000))
     assert money.summaries == pytest.approx(price.summary(55_000, 2_500))
     assert (money.saved < 0, money.listed_prices) == (True, False)
     assert savings_of(folding("openai:in-house", 50)).saved > 0
@@ -192,4 +192,4 @@ def test_a_summary_is_billed_at_its_own_models_price():
 def test_no_saving_is_claimed_for_an_unchanged_request_or_beyond_the_window():
     assert savings_of([stored_turn(n * 200 + n // 2 * 900, 500 + 900 * n) for n in range(9)]).saved == 0
     huge = savings_of([stored_turn(0, 30_000, 10**7)])
-    assert huge.without == pytest.approx(Prices().turn(0, 100_000, 0))
+    assert huge.without == pytest.approx(Prices().turn(100_000))

@@ -7,6 +7,9 @@ from datetime import UTC, datetime
 
 from backfold.formats.models import entries
 
+_CACHE_SECONDS = 300  # how long a provider keeps a cached prefix
+_CACHE_LEAST = 1024  # tokens; a shorter prefix is not cached
+
 
 @dataclass(frozen=True, slots=True)
 class Prices:
@@ -18,16 +21,18 @@ class Prices:
     cache_write: float = 3.75
     listed: bool = False
 
-    def turn(self, cached: int, fresh: int, output: int) -> float:
-        return (cached * self.cache_read + fresh * self.cache_write + output * self.output) / 1e6
+    def turn(self, prompt: int, output: int = 0, *, repeated: int = 0, pause: float = 0) -> float:
+        """The prompt's first `repeated` tokens also opened a request `pause` seconds earlier."""
+        cached = repeated if repeated >= _CACHE_LEAST and pause <= _CACHE_SECONDS else 0
+        return (cached * self.cache_read + (prompt - cached) * self.cache_write + output * self.output) / 1e6
 
     def summary(self, prompt: int, output: int) -> float:
-        """Its prompt is written anew, so none of it is cached."""
+        """A summary's prompt is new each time, so none of it is cached."""
         return (prompt * self.input + output * self.output) / 1e6
 
 
 def prices_of(model: str) -> Prices:
-    """The lowest tier's."""
+    """Where prices rise with the prompt's size, these are the lowest."""
     for entry in entries(model) if model else ():
         listed = entry.get_prices(datetime.now(UTC))
         found = (

@@ -16,9 +16,6 @@ from backfold.formats.models import window_of
 from backfold.formats.prices import prices_of
 from backfold.replay.recording import Moment, Recording, text_of
 
-_CACHE_SECONDS = 300
-_CACHE_LEAST = 1024
-
 
 @dataclass
 class Score:
@@ -69,15 +66,14 @@ class Scorer:
         self._entries, self._texts[same:] = entries, map(text_of, entries[same:])
         units = scene.layout.size(Rewrite())
         tokens = scene.gauge.tokens(units)
-        cached = scene.gauge.tokens(max(0, units - sum(transcript.tokens[same:])))
-        if not before or now - self._sent_at > _CACHE_SECONDS or cached < _CACHE_LEAST:
-            cached = 0
-        self._sent_at = now
+        repeated = scene.gauge.tokens(max(0, units - sum(transcript.tokens[same:]))) if before else 0
+        pause, self._sent_at = now - self._sent_at, now
         score.requests += 1
         score.invalid += not is_valid(entries, transcript.form)
         score.oversized += tokens > self._recording.thresholds.budget
         score.tokens_sent += tokens
-        score.cost += self._prices.turn(cached, tokens - cached, scene.gauge.tokens(moment.reply_tokens))
+        reply = scene.gauge.tokens(moment.reply_tokens)
+        score.cost += self._prices.turn(tokens, reply, repeated=repeated, pause=pause)
         text = "".join(self._texts) if moment.older_names else ""
         missing = [name for name in moment.older_names if name not in text]
         score.older_names += len(moment.older_names)
