@@ -11,6 +11,7 @@ from functools import cached_property
 
 from backfold.core.text import Count, head, quote
 from backfold.core.transcript import Entry
+from backfold.formats.clients import is_our_tool
 from backfold.formats.message import Part
 
 TOOL_NAME = "recall"
@@ -32,8 +33,7 @@ _HITS = 8
 
 
 def is_recall(part: Part) -> bool:
-    """MCP clients put the server's name before the tool's."""
-    return part.name == TOOL_NAME or part.name.endswith((f"backfold_{TOOL_NAME}", f"backfold__{TOOL_NAME}"))
+    return is_our_tool(part.name, TOOL_NAME)
 
 
 @dataclass(frozen=True)

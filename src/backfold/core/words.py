@@ -9,51 +9,24 @@ from dataclasses import replace
 from backfold.core.memory import Said, block_in, said_line
 from backfold.core.text import Count, head_and_tail
 from backfold.core.transcript import Entry
+from backfold.formats.clients import without_injected
 
-_INJECTED_TAGS = (
-    r"system[-_]reminder|session_context|environment_context|user_instructions|turn_aborted|skill"
-    r"|ide_[a-z_]+|local-command-[a-z]+|bash-std(?:out|err)|task-notification"
-    r"|user-prompt-submit-hook|subagent_notification|user_shell_command|state_snapshot"
-)
-_INJECTED_OPEN = re.compile(rf"(?m)^[ \t]*<({_INJECTED_TAGS})>")
-_INJECTED_START = (
-    "# AGENTS.md instructions",
-    "[Request interrupted by user",
-    "Caveat: The messages below were generated",
-    "Base directory for this skill:",
-    "This session is being continued from a previous conversation",
-    "Another language model started to solve this problem",
-    "CRITICAL: Respond with TEXT ONLY",
-)
-_INJECTED_WHOLE = ("What did we do so far?", "System: Please continue.")
 _RULE = re.compile(
     r"(?i)\b(?:never|always|must|do not|don[’']?t|should ?n[o’']t|avoid|only|make sure|remember|forbid\w*"
     r"|not allowed|from now on|under no|rule)\b"
     r"|不要|不能|不得|不许|不准|禁止|必须|务必|一定要|始终|永远|记住|只能|切勿|别"
 )
 _SHORT = 400  # characters; a message up to this long is kept whole or not at all
-_LEAST = 110  # tokens that a longer one keeps
+_LEAST = 110  # tokens that a longer message keeps, at least
 
 
 def typed(text: str) -> str:
-    """What is left of a user message's text without what its client put in."""
-    text = text[: len(text) - len(block_in(text))]
-    if text.lstrip().startswith(_INJECTED_START) or text.strip() in _INJECTED_WHOLE:
-        return ""
-    if text.lstrip().startswith("<command-") and not re.search(r"<command-args>\s*[^<\s]", text):
-        return ""  # a slash command with nothing typed after it
-    kept, at = [], 0
-    while opened := _INJECTED_OPEN.search(text, at):
-        end = text.find(f"</{opened[1]}>", opened.end())
-        if end < 0:
-            break
-        kept.append(text[at : opened.start()])
-        at = end + len(opened[1]) + 3
-    rest = "".join([*kept, text[at:]])
-    return rest.strip() if kept or rest.isspace() else rest
+    """What the user typed: a message's text without the memory text and without injected text."""
+    return without_injected(text[: len(text) - len(block_in(text))])
 
 
 def said_in(entries: Iterable[Entry], before: Iterable[Said] = ()) -> list[Said]:
+    """The user's words so far. The newest, with no model turn between them, are marked as the latest."""
     said, latest, answered = list(before), None, True
     for entry in entries:
         answered = answered or entry.message.role == "model"
@@ -101,7 +74,7 @@ def choose(words: Sequence[Said], share: int, count: Count) -> tuple[tuple[Said,
     for index in sorted(range(latest), key=rank):
         if (needed := cost(least[index])) <= room:
             shown[index], room = least[index], room - needed
-    # What room is left goes to the longer ones: rules first, then the newest.
+    # Room that is left lengthens the messages that were cut: the latest, then rules, then the newest.
     for index in sorted(shown, key=lambda index: (not words[index].latest, not rule[index], -index)):
         if room > 20 and shown[index] != words[index].text:
             had = count(shown[index])

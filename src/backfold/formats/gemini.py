@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from backfold.formats import media
+from backfold.formats import clients, media
 from backfold.formats.base import Format, own, unknown
 from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
 from backfold.formats.openai import model_of
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
 
-_COLLAPSED = "[Tool output collapsed from previous turn"  # Gemini CLI's note on a result that it cut
 _REFUSED = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII")
 _SNAKE = re.compile(r"[A-Z]")
 
@@ -64,7 +63,7 @@ class Gemini(Format):
                 "\n".join([text, *(part.text for part in attached if part.text)]),
                 media=tuple(item for part in attached for item in part.media),
                 failed=bool(get(response, "error")),
-                collapsed=_COLLAPSED in text,
+                collapsed=clients.COLLAPSED in text,
                 fixed=bool(_field(block, "thoughtSignature")),
                 **_identity(result),
             )
