@@ -12,6 +12,7 @@ from support.validator import validate
 from support.views import grown
 
 from backfold.cli import main
+from backfold.replay.files import decode
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "conversation.json"
 
@@ -50,6 +51,11 @@ def test_files_as_people_save_them(spell):
     messages = grown("openai", 3_000).messages
     clean = run("compress", "-", "--window", 8000, input=json.dumps(messages))
     assert run("compress", "-", "--window", 8000, input=spell(messages)).stdout == clean.stdout != ""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_cut_off_inside_its_last_character_is_read_up_to_it(encoding):
+    assert decode('{"text": "你好'.encode(encoding)[:-1]) == '{"text": "你'
 
 
 def test_a_broken_character_comes_out_as_it_went_in():
@@ -95,6 +101,7 @@ def test_a_model_summary_and_its_failure(tmp_path):
         (b'{"messages": [\n{"role": }]}', "line 2, column 10: not valid JSON"),
         (b'{"messages": [{"role": "user", "content": "a"}, {"ro', "line 1, column 50: not valid JSON"),
         (b'["caf\xe9", 1]', "line 1: not UTF-8"),
+        (b'[{"role": "user", "content": "a"}]\n\xff', "line 2: not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
         (b"42", "found int"),
         (

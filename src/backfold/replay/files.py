@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import re
 from collections.abc import Callable
@@ -44,14 +45,13 @@ def load(data: bytes | bytearray, warn: Callable[[str], None]) -> Any:
 
 
 def decode(data: bytes | bytearray) -> str:
+    """Reads what `json.loads` would. An incremental decoder also takes a log cut off inside a character."""
     encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding, "surrogatepass")
+        return codecs.getincrementaldecoder(encoding)("surrogatepass").decode(data)
     except UnicodeDecodeError as error:
-        if error.end < len(data):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InvalidRequestError(f"line {line}: not {encoding.upper()} text; save it as UTF-8") from None
-        return data.decode(encoding, "ignore")  # cut off inside its last character
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidRequestError(f"line {line}: not {encoding.upper()} text; save it as UTF-8") from None
 
 
 def _values(text: str) -> tuple[list[Any], json.JSONDecodeError | None]:
