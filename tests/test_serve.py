@@ -85,6 +85,27 @@ def test_one_line_for_each_event_in_shadow():
         ([], 'window = "big"', "window must be a whole number"),
         ([], "window = ", "b.toml: not valid TOML"),
         ([], '[models."a*"]\nsoft = 2', 'models."a*": Policy.soft must be'),
+        ([], "keep_days = false", "b.toml: keep_days must be a number from 0, or inf for no limit"),
+        (["--keep-mb", "5"], "keep_mb = nan", "keep_mb must be a number"),
+        ([], "keep_mb = -1", "keep_mb must be a number"),
+        ([], "keep_days = 1" + "0" * 400, "keep_days must be a number"),
+        ([], "port = true", "port must be a whole number"),
+        ([], "port = 70000", "port must be a whole number from 0 to 65535"),
+        ([], "max_summaries = true", "max_summaries must be a whole number"),
+        ([], "forget_after = 0", "forget_after must be a whole number above 0"),
+        ([], "shadow = 1", "shadow must be true or false"),
+        ([], "token = 2026-01-01", "token must be a string"),
+        ([], 'lang = "fr"', "lang must be en or zh"),
+        ([], "log_format = []", "log_format must be text or json"),
+        ([], "policy = 1", "policy must be a table"),
+        ([], "policy.timeout = nan", "Policy.timeout must be"),
+        ([], "policy.idle = true", "Policy.idle must be"),
+        ([], "policy.idle_full = false", "found False"),
+        ([], 'policy.protect_tools = [["a"]]', "policy.protect_tools must be a list of tool names"),
+        ([], "models.m = 1", 'models."m" must be a table'),
+        ([], "models.m.windw = 1", 'unknown setting models."m".windw'),
+        ([], "models.m.clear_tools = {a = false}", 'models."m".clear_tools must be a list'),
+        (["--window", "8k"], "models.m.window = true", 'models."m".window must be a whole number'),
     ],
 )
 def test_a_bad_setting_gets_one_line(arguments, config, cause, tmp_path):
@@ -93,6 +114,23 @@ def test_a_bad_setting_gets_one_line(arguments, config, cause, tmp_path):
     result = CliRunner().invoke(main, options, catch_exceptions=False)
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize("value", ["nan", "-1", "false"])
+@pytest.mark.parametrize(
+    ("command", "flag", "variable"),
+    [
+        ("serve", "--keep-days", "BACKFOLD_KEEP_DAYS"),
+        ("sessions prune", "--keep-mb", "BACKFOLD_KEEP_MB"),
+        ("replay x", "--turn-seconds", None),
+        ("chat", "--summary-timeout", None),
+    ],
+)
+def test_a_bad_number_in_a_flag_or_variable_is_refused(command, flag, variable, value):
+    results = [CliRunner().invoke(main, f"{command} {flag}={value}")]
+    results += [CliRunner().invoke(main, command, env={variable: value})] if variable else []
+    for result in results:
+        assert (result.exit_code, f"Invalid value for '{flag}'" in result.stderr) == (2, True)
 
 
 CHILD = """

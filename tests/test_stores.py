@@ -103,6 +103,22 @@ def test_limits_that_a_store_was_told_beat_the_defaults(opened):
     assert prune(opened, Retention(keep_days=99), 100 * DAY) == ["a"]
 
 
+@pytest.mark.parametrize("stored", ["False", "True", "nan", "-1"])
+def test_a_stored_limit_that_is_no_limit_gives_way_to_the_default(opened, stored):
+    saved(opened, "old")
+    saved(opened, "new", now=90 * DAY)
+    remember(opened, Retention(keep_mb=5))
+    opened.run("INSERT INTO backfold_meta VALUES ('keep_days', ?)", stored)
+    assert prune(opened, Retention(), 100 * DAY) == ["old"]
+    assert opened.run("SELECT value FROM backfold_meta WHERE name IN ('keep_days', 'keep_mb')") == [("5",)]
+
+
+@pytest.mark.parametrize("limit", [False, True, math.nan, -1])
+def test_a_bad_limit_is_refused(limit):
+    with pytest.raises(SettingError, match="keep_days must be a number from 0"):
+        Retention(keep_days=limit)
+
+
 def test_a_reference_cannot_be_made_from_an_id(opened):
     for id in "ab":
         batch = Batch(id, "t", 0)

@@ -28,7 +28,7 @@ def options(command: Command) -> Command:
             click.option(
                 "--summary-timeout",
                 metavar="SECONDS",
-                type=click.FloatRange(0, 86_400, min_open=True),
+                type=shared.Number(0, 86_400, min_open=True),
                 default=Policy.timeout,
                 help=f"For each summary. Default: {Policy.timeout}.",
             ),

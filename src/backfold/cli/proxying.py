@@ -13,15 +13,12 @@ import click
 
 from backfold.cli import shared
 from backfold.core.events import Event
-from backfold.errors import SettingError
 from backfold.phrases import LANGUAGES, phrase
 
 if TYPE_CHECKING:
     from backfold.relay.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-
-_LOG_FORMATS = ("text", "json")
 
 
 def option(flag: str, **details: Any) -> Callable[[Command], Command]:
@@ -33,17 +30,17 @@ def option(flag: str, **details: Any) -> Callable[[Command], Command]:
 def options(command: Command) -> Command:
     for add in (
         option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
-        option("--log-format", type=click.Choice(_LOG_FORMATS), help="Default: text."),
+        option("--log-format", type=click.Choice(("text", "json")), help="Default: text."),
         option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
         option(
             "--keep-mb",
-            type=click.FloatRange(0),
+            type=shared.Number(0),
             metavar="N",
             help="Size of the store, which remembers it. Default: 1024.",
         ),
         option(
             "--keep-days",
-            type=click.FloatRange(0),
+            type=shared.Number(0),
             metavar="N",
             help="Days that an unused conversation is kept. Default: 30.",
         ),
@@ -68,7 +65,7 @@ def options(command: Command) -> Command:
 
 
 def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
-    """All settings, the file's under the flags', and the relay's among them."""
+    """Every setting by name, where a flag beats the file, and the `Settings` that the relay takes."""
     from backfold.relay.settings import read_toml, settings_from
     from backfold.replay.files import decode
 
@@ -77,9 +74,6 @@ def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
     if file := given.get("config"):
         with shared.blaming(file):
             values |= read_toml(decode(Path(file).read_bytes()))
-            for name, known in (("lang", LANGUAGES), ("log_format", _LOG_FORMATS)):
-                if values[name] not in known:
-                    raise SettingError(f"{name} must be {' or '.join(known)}")
     with shared.blaming(file):
         return values | given, settings_from(values, given)
 

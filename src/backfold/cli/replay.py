@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from backfold.replay.report import Result
     from backfold.replay.simulation import Setup
 
-_SECONDS = click.FloatRange(0, 86_400)
+_SECONDS = shared.Number(0, 86_400)
 
 
 @click.command()

@@ -106,14 +106,14 @@ def delete(id: str, store: str | None, as_json: bool) -> None:
 @sessions.command()
 @click.option(
     "--keep-days",
-    type=click.FloatRange(0),
+    type=shared.Number(0),
     metavar="N",
     envvar="BACKFOLD_KEEP_DAYS",
     help="Default: the store's, or 30.",
 )
 @click.option(
     "--keep-mb",
-    type=click.FloatRange(0),
+    type=shared.Number(0),
     metavar="N",
     envvar="BACKFOLD_KEEP_MB",
     help="Default: the store's, or 1024.",

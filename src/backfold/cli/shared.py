@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import sys
@@ -26,6 +27,16 @@ class Tokens(click.ParamType[int]):
         if not found or not int(found[1]):
             self.fail(f"{value!r} is not a number of tokens, such as 48000 or 48k", param, ctx)
         return int(found[1]) * {"": 1, "k": 1000, "m": 1_000_000}[found[2]]
+
+
+class Number(click.FloatRange):
+    """A range that also refuses nan, which click lets through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail(f"{value!r} is not a number", param, ctx)
+        return number
 
 
 def locale() -> str:

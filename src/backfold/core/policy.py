@@ -20,13 +20,11 @@ class Policy:
     max_failures: int = 3  # in a row, before the breaker opens
     cooldown: float = 300  # before an open breaker lets one probe through
     stop_on_failure: bool = False  # raise rather than send a request that fits but was not compressed
-    never_wait: bool = (
-        False  # start summaries early, and clear rather than wait for one, if the view then fits
-    )
+    never_wait: bool = False  # start summaries early, and clear rather than wait if the view then fits
     frozen_messages: int | None = None  # None: everything before the first model turn
 
     profile: Literal["agent", "review"] = "agent"
-    instructions: str = ""  # added to the profile's
+    instructions: str = ""  # added to the profile's instructions for the summarizer
 
     keep_tool_outputs: int = 3
     clear_tools: Collection[str] | None = None  # None: every tool that is not protected

@@ -5,38 +5,47 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
-from numbers import Real
-from typing import Any
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, ValidationError, convert
 
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
+from backfold.phrases import LANGUAGES
 from backfold.session.session import check_window
 from backfold.stores.database import default_url
 from backfold.stores.retention import Retention
 from backfold.summarizers.model import ModelSummarizer, split_name
 from backfold.summarizers.request import Summarizer
 
-_MEMORY_MB = 64  # what a store in memory keeps, unless told
-_FOR_MODELS = (("window", int), ("summarizer", str), ("summarizer_url", str))
-_FOR_COMMANDS = (
-    *_FOR_MODELS,
-    ("upstream", str),
-    ("host", str),
-    ("port", int),
-    ("token", str),
-    ("operator_token", str),
-    ("shadow", bool),
-    ("lang", str),
-    ("log_format", str),
-    ("max_summaries", int),
-    ("forget_after", int),
-    ("store", str),
-    ("tenant_header", str),
-    ("keep_days", Real),
-    ("keep_mb", Real),
+_MEMORY_MB = 64  # the default of keep_mb for a store in memory
+
+# What each key of the file may hold. A description completes the sentence "KEY must be ...".
+_Text = Annotated[str, Meta(description="a string")]
+_Count = Annotated[int, Meta(ge=1, le=10**18, description="a whole number above 0")]
+_Limit = Annotated[float, Meta(ge=0, description="a number from 0, or inf for no limit")]
+_Tools = Annotated[list[str], Meta(description="a list of tool names")]
+_Table = Annotated[dict[str, Any], Meta(description="a table")]
+_FOR_MODELS = MappingProxyType({"window": _Count, "summarizer": _Text, "summarizer_url": _Text})
+_FOR_POLICY = MappingProxyType(  # Policy checks its other values itself
+    {setting.name: Any for setting in fields(Policy)} | {"clear_tools": _Tools, "protect_tools": _Tools}
+)
+_FOR_FILE = MappingProxyType(
+    {
+        **_FOR_MODELS,
+        **dict.fromkeys(("upstream", "host", "token", "operator_token", "store", "tenant_header"), _Text),
+        **dict.fromkeys(("max_summaries", "forget_after"), _Count),
+        **dict.fromkeys(("keep_days", "keep_mb"), _Limit),
+        **dict.fromkeys(("policy", "models"), _Table),
+        "port": Annotated[int, Meta(ge=0, le=65535, description="a whole number from 0 to 65535")],
+        "shadow": Annotated[bool, Meta(description="true or false")],
+        "lang": Annotated[Literal[LANGUAGES], Meta(description=" or ".join(LANGUAGES))],
+        "log_format": Annotated[Literal["text", "json"], Meta(description="text or json")],
+    }
 )
 
 
@@ -83,37 +92,33 @@ class Settings:
 def read_toml(text: str) -> dict[str, Any]:
     try:
         values = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise SettingError(f"not valid TOML: {error}") from None
-    _check(values, dict(_FOR_COMMANDS) | {"policy": dict, "models": dict}, "")
+    _check(values, _FOR_FILE, "")
+    _check(values.get("policy", {}), _FOR_POLICY, "policy.")
+    for pattern, table in values.get("models", {}).items():
+        _check_value(table, _Table, f'models."{pattern}"')
+        _check(table, _FOR_MODELS | _FOR_POLICY, f'models."{pattern}".')
     return values
 
 
 def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
-    values = _overlaid(file, flags)
-    policy = dict.fromkeys((setting.name for setting in fields(Policy)), object)
-    _check(values.get("policy", {}), policy, "policy.")
-    forced = _chosen(flags, "never_wait")
-    default = ModelSettings(
-        **{name: values.get(name) for name, _ in _FOR_MODELS},
-        policy=Policy(**_policy(values.get("policy", {})) | forced),
-    )
-    models = []
-    for pattern, table in values.get("models", {}).items():
-        place = f'models."{pattern}"'
-        if not isinstance(table, dict):
-            raise SettingError(f"{place} must be a table")
-        _check(table, dict(_FOR_MODELS) | policy, f"{place}.")
+    """Flags beat a model's table in the file, and that table beats the rest of the file."""
+
+    def for_model(table: Mapping[str, Any]) -> ModelSettings:
         own = _overlaid(_overlaid(file, table), flags)
+        policy = file.get("policy", {}) | _chosen(table, *_FOR_POLICY) | _chosen(flags, "never_wait")
+        # TOML has no None, so false turns an idle clearing off.
+        policy |= {name: None for name in ("idle", "idle_when_full") if policy.get(name) is False}
+        return ModelSettings(**_chosen(own, *_FOR_MODELS), policy=Policy(**policy))
+
+    default, models = for_model({}), []
+    for pattern, table in file.get("models", {}).items():
         try:
-            changed = replace(
-                default.policy, **_policy({k: v for k, v in table.items() if k in policy}) | forced
-            )
-            models.append(
-                (pattern, ModelSettings(**{name: own.get(name) for name, _ in _FOR_MODELS}, policy=changed))
-            )
+            models.append((pattern, for_model(table)))
         except SettingError as error:
-            raise SettingError(f"{place}: {error}") from None
+            raise SettingError(f'models."{pattern}": {error}') from None
+    values = {**file, **flags}
     store = values.get("store") or default_url()
     limits = {"keep_mb": _MEMORY_MB} if store.startswith("memory") else {}
     retention = Retention(**limits | _chosen(values, "keep_days", "keep_mb"))
@@ -126,28 +131,20 @@ def _chosen(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """One summarizer's URL is never used for another, which would send it that one's key."""
+    """Choosing another summarizer drops the URL of the first, whose server must not get the other's key."""
     another = "summarizer" in under and over.get("summarizer", under["summarizer"]) != under["summarizer"]
     return {**under, **({"summarizer_url": None} if another else {}), **over}
 
 
-def _policy(table: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML has no None, so false turns an idle clearing off."""
-    return {
-        name: None if value is False and name.startswith("idle") else value for name, value in table.items()
-    }
-
-
-def _check(table: Mapping[str, Any], known: Mapping[str, type], place: str) -> None:
+def _check(table: Mapping[str, Any], known: Mapping[str, Any], place: str) -> None:
     for name, value in table.items():
         if name not in known:
             raise SettingError(f"unknown setting {place}{name}; known are {', '.join(sorted(known))}")
-        if not isinstance(value, known[name]):
-            kind = {
-                "int": "a whole number",
-                "str": "a string",
-                "bool": "true or false",
-                "dict": "a table",
-                "Real": "a number",
-            }
-            raise SettingError(f"{place}{name} must be {kind[known[name].__name__]}")
+        _check_value(value, known[name], place + name)
+
+
+def _check_value(value: object, kind: Any, name: str) -> None:
+    try:
+        convert(value, kind)
+    except ValidationError:  # the value is left out of the message, since it may be a token
+        raise SettingError(f"{name} must be {kind.__metadata__[0].description}") from None

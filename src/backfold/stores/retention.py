@@ -18,14 +18,15 @@ _DEFAULTS = MappingProxyType({"keep_days": 30.0, "keep_mb": 1024.0})
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """None stands for what a proxy last told this store, or else for the default."""
+    """A limit of None means the one that the store remembers, or else the default."""
 
     keep_days: float | None = None  # since a conversation's last request
     keep_mb: float | None = None  # over all conversations
 
     def __post_init__(self) -> None:
-        if not all(limit >= 0 for limit in self.given.values()):
-            raise SettingError("keep_days and keep_mb must be 0 or more")
+        for name, limit in self.given.items():
+            if not _is_limit(str(limit)):
+                raise SettingError(f"{name} must be a number from 0, found {limit!r}")
 
     @property
     def given(self) -> dict[str, float]:
@@ -33,7 +34,7 @@ class Retention:
 
 
 def remember(store: Store, retention: Retention) -> None:
-    """So that a command with no limits of its own does not cut a large store down to the defaults."""
+    """Stores the limits, so that a command given none does not cut a large store down to the defaults."""
     for name, limit in retention.given.items():
         store.run(
             "INSERT INTO backfold_meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
@@ -41,12 +42,29 @@ def remember(store: Store, retention: Retention) -> None:
         )
 
 
+def _remembered(store: Store) -> dict[str, float]:
+    """An earlier release could store a limit such as "False". That is deleted, so the default applies."""
+    limits = {}
+    for name, text in store.run("SELECT name, value FROM backfold_meta WHERE name IN (?, ?)", *_DEFAULTS):
+        if _is_limit(text):
+            limits[name] = float(text)
+        else:
+            store.run("DELETE FROM backfold_meta WHERE name = ? AND value = ?", name, text)
+    return limits
+
+
+def _is_limit(text: str) -> bool:
+    try:
+        return float(text) >= 0
+    except ValueError:
+        return False
+
+
 def prune(store: Store, retention: Retention, now: float) -> list[str]:
-    """The ids of what was deleted."""
-    told = store.run("SELECT name, value FROM backfold_meta WHERE name IN (?, ?)", *_DEFAULTS)
-    limits = _DEFAULTS | {name: float(value) for name, value in told} | retention.given
+    """Deletes the conversations beyond the limits, and returns their ids."""
+    limits = _DEFAULTS | _remembered(store) | retention.given
     oldest, most = now - limits["keep_days"] * _A_DAY, limits["keep_mb"] * 2.0**20
-    # One that is too large by itself goes, but takes no other with it.
+    # A conversation that is over the size limit by itself is deleted, and does not count against the others.
     rows = store.run(
         "SELECT id FROM (SELECT id, updated, size,"
         " SUM(CASE WHEN size > ? THEN 0 ELSE size END) OVER (ORDER BY updated DESC, id) AS filled"
@@ -55,7 +73,7 @@ def prune(store: Store, retention: Retention, now: float) -> list[str]:
     )
     ids = [id for (id,) in rows]
     store.run("DELETE FROM backfold_windows WHERE learned < ?", oldest)
-    # Of a summary that ended after its conversation was deleted.
+    # A summary that ended after its conversation was deleted leaves its lease behind.
     store.run(
         "DELETE FROM backfold_leases WHERE expires < ?"
         " AND NOT EXISTS (SELECT 1 FROM backfold_conversations WHERE id = conversation)",
