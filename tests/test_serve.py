@@ -1,6 +1,8 @@
 """`backfold serve` and `backfold run`, as real processes."""
 
+import io
 import json
+import logging
 import os
 import re
 import signal
@@ -11,10 +13,12 @@ from contextlib import contextmanager
 import httpx2
 import pytest
 from click.testing import CliRunner
-from support.fronts import KEY, post
-from support.provider import Provider
+from support.fronts import KEY, is_summary, post
+from support.provider import Provider, Raw
 from support.views import grown
+from support.watching import id_of
 
+from backfold import Event
 from backfold.cli import main, proxying
 from backfold.relay.settings import settings_from
 
@@ -67,6 +71,62 @@ def test_never_wait_as_a_flag_beats_the_file():
     file = {"policy": {"never_wait": False}, "models": {"m": {"never_wait": False}}}
     settings = settings_from(file, {"never_wait": True})
     assert settings.of("m").policy.never_wait and settings.of("another").policy.never_wait
+
+
+ODD = "模型\x1b[31m\x9b0m\r\nnext\u2028line\u202e\ud800"
+
+
+def is_plain(text):
+    """Whether all of it prints, and nothing of ODD starts a line."""
+    return all(line.isprintable() and not line.startswith("next") for line in text.split("\n"))
+
+
+def test_an_events_message_is_one_short_plain_line():
+    for event in (Event(kind="compressed", summarizer=ODD * 999), Event(kind="failed", detail=ODD)):
+        assert event.message().isprintable() and "模型" in event.message() and len(event.message()) < 400
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_models_name_stays_text_in_the_log_and_the_listings(log_format, sqlite):
+    agent = grown("openai", 5_000)
+    with Provider(reply="<summary>Half is done.</summary>") as provider:
+        options = ["--upstream", provider.url, "--window", 6_000, "--log-format", log_format]
+        with serving(*options, "--store", sqlite) as client:
+            id = id_of(post(client, agent, request=agent.request() | {"model": ODD[:-1]}))
+    commands = ("list", "list --json", f"show {id}", f"show {id} --json")
+    shown = [CliRunner().invoke(main, f"sessions {one}", env={"BACKFOLD_STORE": sqlite}) for one in commands]
+    for text in (client.log, *(result.stdout for result in shown)):
+        assert is_plain(text) and "模型" in text
+    assert json.loads(shown[1].stdout)[0]["model"] == ODD[:-1]
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+@pytest.mark.parametrize("source", ["backfold", "uvicorn", "asyncio"])
+def test_a_traceback_that_quotes_a_request_is_one_entry(source, log_format, monkeypatch, caplog):
+    for name in ("backfold", "uvicorn", "asyncio"):  # so that they are put back afterwards
+        monkeypatch.setattr(logging.getLogger(name), "handlers", [])
+        caplog.set_level(logging.NOTSET, name)
+    output = io.StringIO()
+    proxying.log_to(logging.StreamHandler(output), {"lang": "en", "log_format": log_format})
+    logging.getLogger(source).error("Cannot read %s", ODD, exc_info=ValueError(ODD))
+    first, *rest = output.getvalue().splitlines()
+    assert is_plain(output.getvalue()) and "ValueError: 模型" in output.getvalue()
+    assert "Cannot read" in first and all(line.startswith("    ") for line in rest)
+
+
+def test_run_prints_its_warnings_as_plain_lines():
+    with Provider(
+        reply=lambda call: Raw(400, {"error": {"message": ODD}}) if is_summary(call) else "ok"
+    ) as provider:
+        options = ["--window", "6000", "--upstream", provider.url]
+        done = subprocess.run(
+            [*BACKFOLD, "run", *options, "--", sys.executable, "-c", CHILD, "x"],
+            input=json.dumps(grown("openai", 5_000).request() | {"model": ODD[:-1]}),
+            capture_output=True,
+            encoding="utf-8",
+            timeout=60,
+        )
+    assert is_plain(done.stderr) and "模型" in done.stderr
 
 
 def test_one_line_for_each_event_in_shadow():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -13,6 +12,7 @@ import click
 
 from backfold.cli import shared
 from backfold.core.events import Event
+from backfold.core.text import printable
 from backfold.phrases import LANGUAGES, phrase
 
 if TYPE_CHECKING:
@@ -80,13 +80,19 @@ def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
 
 def log_to(handler: logging.Handler, values: dict[str, Any]) -> None:
     handler.setFormatter(_Lines(values["lang"], values["log_format"] == "json", bool(values.get("shadow"))))
-    for name, level in (("backfold", logging.DEBUG), ("uvicorn", logging.ERROR)):
+    for name, level in (
+        ("backfold", logging.DEBUG),
+        ("uvicorn", logging.ERROR),
+        ("asyncio", logging.WARNING),
+    ):
         logger = logging.getLogger(name)
         logger.addHandler(handler)
         logger.setLevel(level)
 
 
 class _Lines(logging.Formatter):
+    """Any record may quote a request, so none can start a second entry or drive the terminal."""
+
     def __init__(self, lang: str, as_json: bool, shadow: bool) -> None:
         super().__init__()
         self._lang = lang
@@ -101,7 +107,8 @@ class _Lines(logging.Formatter):
         if self._as_json:
             line = {"time": when.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
             facts = {"conversation": conversation, "shadow": self._shadow, **vars(event)} if event else {}
-            return json.dumps(line | {"message": text} | facts, ensure_ascii=False)
+            return shared.json_text(line | {"message": text} | facts)
         shadow = phrase("command.shadow", self._lang) if event and self._shadow else None
         tag = f"[{event.kind}: {event.reason}]" if event else None
-        return " ".join(filter(None, (f"{when.astimezone():%H:%M:%S}", conversation, shadow, text, tag)))
+        entry = " ".join(filter(None, (f"{when.astimezone():%H:%M:%S}", conversation, shadow, text, tag)))
+        return "\n    ".join(map(printable, entry.split("\n")))  # a traceback's lines are indented

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from backfold.cli import proxying, shared
+from backfold.core.text import printable
 from backfold.phrases import phrase
 
 
@@ -45,7 +46,7 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
         )
     warnings = _Warnings()
     logging.getLogger("backfold").addHandler(warnings)
-    # Two, since some programs take the first on their command line, where other users can read it.
+    # The page has its own token, since some programs show the proxy's on their command line.
     token, operator_token = secrets.token_hex(12), secrets.token_hex(12)
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
@@ -94,7 +95,7 @@ def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
 
 
 class _Warnings(logging.Handler):
-    """Keeps the first few for afterwards, when the terminal is ours again."""
+    """Keeps the first few warnings, to print once the program has left the terminal."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
@@ -103,5 +104,5 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         event = getattr(record, "event", None)
         wanted = record.levelno >= logging.WARNING or (event and event.degraded)
-        if wanted and len(self.lines) < 3 and (line := record.getMessage()) not in self.lines:
+        if wanted and len(self.lines) < 3 and (line := printable(record.getMessage())) not in self.lines:
             self.lines.append(line)

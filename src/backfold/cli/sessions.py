@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from backfold.cli import shared
-from backfold.core.text import one_line
+from backfold.core.text import one_line, printable
 from backfold.errors import SettingError
 from backfold.stores import retention
 
@@ -74,7 +74,7 @@ def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
     for number, fold in enumerate(folds, 1):
         click.echo(f"\nFold {number}, of messages {fold.first + 1} to {fold.cut}")
         for line in fold.memory.split("\n"):
-            click.echo("  " + "".join(c if c.isprintable() else " " for c in line))
+            click.echo("  " + printable(line))
 
 
 @sessions.command()
@@ -184,7 +184,7 @@ def _facts(listed: Listed) -> dict[str, Any]:
 def _row(facts: dict[str, Any]) -> tuple[str, ...]:
     context = facts["budget"] and f"{facts['tokens']:,} of {facts['budget']:,}"
     return (
-        facts["id"],
+        printable(facts["id"]),
         _local(facts["updated"]),
         one_line(facts["model"] or "", 40) or "-",
         f"{facts['requests']:,}",

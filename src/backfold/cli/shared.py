@@ -18,6 +18,9 @@ from backfold.errors import BackfoldError, UnknownWindowError
 from backfold.formats import FORMATS
 from backfold.phrases import LANGUAGES
 
+# What json.dumps leaves unescaped: more control codes, marks that break or reorder a line, lone surrogates.
+_UNSAFE_IN_JSON = r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
 
 class Tokens(click.ParamType[int]):
     name = "n"
@@ -81,14 +84,19 @@ def read(file: str) -> Any:
 
     data = bytearray()
     with click.open_file(file, "rb") as source:
-        while len(data) <= MAX_FILE and (piece := source.read(1 << 20)):  # no more than it takes to refuse it
+        while len(data) <= MAX_FILE and (piece := source.read(1 << 20)):  # a huge file is not read whole
             data += piece
     return load(data, lambda warning: click.echo(f"Warning: {shown(file)}: {warning}", err=True))
 
 
+def json_text(value: Any, indent: int | None = None) -> str:
+    """JSON that keeps Chinese readable, and is safe in a terminal."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return re.sub(_UNSAFE_IN_JSON, lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
 def encoded(value: Any) -> bytes:
-    # A lone surrogate becomes the JSON escape that it came from.
-    return (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode("utf-8", "backslashreplace")
+    return f"{json_text(value, indent=2)}\n".encode()
 
 
 def refuse_overwriting(output: str | None, *inputs: str) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from backfold.core.text import printable
 from backfold.errors import BackfoldError
 from backfold.phrases import catalogue, phrase
 
 _SHRINKING = ("compressed", "degraded", "cleared", "shortened", "stripped")
+_LONGEST_NAME = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,7 @@ class Event:
         def tokens(count: int) -> str:
             return phrase("count.about", lang, number=f"{count:,}") if self.estimated else f"{count:,}"
 
-        return phrase(
+        text = phrase(
             next(key for key in keys if key in known),
             lang,
             kind=self.kind,
@@ -58,8 +60,9 @@ class Event:
             frozen=tokens(self.frozen_tokens),
             budget=f"{self.budget:,}",
             count=self.cleared_count,
-            summarizer=self.summarizer,
+            summarizer=str(self.summarizer)[:_LONGEST_NAME],
         )
+        return printable(text)  # the summarizer's name and the detail may come from a request
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 Count = Callable[[str], int]
 
 MEMORY_TAG = "previous_review_summary"
-# Named so that ordinary text, HTML and XML never hold them and stay as they are.
+# Our tags have unusual names, so that quoting leaves ordinary text, HTML and XML as they are.
 _TAGS = (
     f"{MEMORY_TAG}|earlier_summary|user_words|user_said|pinned_note|name_index"
     "|turn_(?:user|client|system|model|reasoning|call|result)|already_known"
@@ -24,14 +24,19 @@ def quote(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
+def printable(text: str) -> str:
+    """The text with a space for each newline, terminal escape or other character that does not print."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
 def one_line(text: str, length: int = 300) -> str:
-    """Someone else's error, made safe for a log or a terminal."""
+    """Someone else's text as one short line with no credentials, for a log or a terminal."""
     text = _SECRET.sub("***", text[: length * 4])
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())[:length]
+    return " ".join(printable(text).split())[:length]
 
 
 def head(text: str, tokens: int, count: Count) -> str:
-    """As long a start of the text as fits, near enough."""
+    """About the longest start of the text that fits in `tokens`."""
     return text[: _fitting(lambda length: text[:length], len(text), tokens, count)]
 
 
