@@ -41,7 +41,7 @@ class Workspace:
 
     def inside(self, path: str) -> Path:
         try:
-            # Strictly, since at a loop of links the lenient way gives up and leaves later links unresolved.
+            # Resolving is strict, since the lenient way stops at a loop of links and leaves later ones.
             real = Path(os.path.realpath(self.root / path, strict=True))
         except (OSError, ValueError, RecursionError):
             real = None
@@ -62,7 +62,7 @@ class Workspace:
         return self._page(names, lambda shown: f"[{len(names) - shown} more entries]") or "[Empty folder]"
 
     async def search(self, pattern: str, path: str = ".") -> str:
-        """In a process of its own: nothing can interrupt a pattern that backtracks in this one."""
+        """Searches in another process, since a pattern that backtracks cannot be interrupted here."""
         job = json.dumps([pattern, str(self.root), str(self.inside(path)), _SEARCH_SECONDS]).encode()
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(

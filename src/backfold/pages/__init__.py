@@ -7,7 +7,7 @@ from typing import Any
 
 class Pages:
     def __init__(self) -> None:
-        from jinja2 import Environment, PackageLoader, StrictUndefined  # not on the proxy's start
+        from jinja2 import Environment, PackageLoader, StrictUndefined  # slow, so not at the start
 
         loader = PackageLoader("backfold.pages")
         self._environment = Environment(

@@ -63,7 +63,7 @@ class Chart:
         return " ".join(f"{self.x(point.seconds)},{self.y(point.tokens)}" for point in self.points)
 
     def original(self) -> str:
-        """Up to where it leaves the chart."""
+        """The line of the uncompressed size, up to where it leaves the chart."""
         end = next(
             (i for i, point in enumerate(self.points) if point.original >= self.ceiling), len(self.points)
         )
@@ -93,7 +93,7 @@ class Chart:
 
 
 def thinned(points: Sequence[Point]) -> Sequence[Point]:
-    """Of each narrow strip of the chart: its ends, its extremes, its longest wait and its gravest outcome."""
+    """Keeps a few points in each narrow strip: its ends, extremes, longest wait and gravest outcome."""
     if len(points) <= 4 * _STRIPS:
         return points
     start, span = points[0].seconds, max(points[-1].seconds - points[0].seconds, 1)

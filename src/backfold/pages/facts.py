@@ -62,11 +62,11 @@ def conversation(
     with_text: bool,
 ) -> Json:
     def shown(event: Event) -> Event:
-        """A summarizer's error may quote the conversation."""
+        """A summarizer's error may quote the conversation, so it is hidden when the text is."""
         return event if with_text or not event.detail else replace(event, detail=None)
 
     turns = sorted(turns, key=lambda turn: turn.at)
-    landed = {turn.fold: turn for turn in reversed(turns)}  # the first that was sent under each
+    landed = {turn.fold: turn for turn in reversed(turns)}  # the first turn sent under each fold
     told = [(turn.at, event) for turn in turns for event in turn.events]
     points = [
         Point(

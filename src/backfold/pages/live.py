@@ -23,7 +23,7 @@ _PARAMETERS = ("id", "fold", "page", "fold_page", "lang")
 class Live:
     def __init__(self) -> None:
         self._pages = Pages()
-        # Hashed from pages with no conversation in them, so nothing that one says can come to be allowed.
+        # The allowed scripts and styles are hashed from blank pages, so no conversation can add to them.
         blank = self.as_html({"message": "", "store": "up"}, {}, "en")
         blank += self._pages.render("chart.svg", chart=Chart((), 1000, 600, 800))
         self.allowed = (
@@ -44,7 +44,7 @@ class Live:
         here = {name: query[name] for name in _PARAMETERS if name in query}
 
         def to(**parameters: object) -> str:
-            """Relative, so it keeps a token that is in the path."""
+            """A relative link, which keeps a token that is in the path."""
             chosen = {"lang": lang} if "lang" in here else {}
             return "?" + urlencode(chosen | parameters, errors="replace")
 

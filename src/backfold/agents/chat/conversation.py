@@ -59,7 +59,8 @@ class Conversation:
             reply = await agent.run(_MAX_ROUNDS)
         except (ModelError, ContextOverflowError) as error:
             suspect = isinstance(error, ModelError) or error.event.reason in ("frozen_zone", "newest_round")
-            if text and suspect and len(agent.messages) == said:  # it could fail every later turn
+            # The message is taken back, since it could make every later turn fail too.
+            if text and suspect and len(agent.messages) == said:
                 del agent.messages[length:]
                 agent.unanswered, agent.tokens, saved.pins_said = unanswered, tokens, pins_said
                 saved.unsent = text

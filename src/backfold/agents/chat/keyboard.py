@@ -63,7 +63,7 @@ class Keyboard:
             key_bindings=bindings,
             output=create_output(always_prefer_tty=True),
         )
-        # Or an Esc that comes just after a turn has ended would swallow the next key, as Alt.
+        # With a longer timeout, an Esc just after a turn would join the next key, as if it were Alt.
         self._prompt.app.ttimeoutlen = self._prompt.app.timeoutlen = _LONE_ESCAPE
 
     async def read(self, prompt: str) -> str:

@@ -66,7 +66,7 @@ class Shelf:
         return id
 
     def open(self, id: str) -> Saved:
-        """For going on with it."""
+        """Reads a conversation to go on with, and notes its version, to notice another chat's writes."""
         stamp = self._stamp(id)
         saved = self.read(id)
         self._seen[id] = stamp
@@ -82,7 +82,7 @@ class Shelf:
             raise AgentError("saved.damaged", path=self._path(id)) from None
 
     def ids(self) -> list[tuple[str, float]]:
-        """Each with when it was saved, the newest last."""
+        """The saved conversations with their times, the newest last."""
         files = (file for file in self.folder.glob("*.json") if _ID.fullmatch(file.stem))
         stamps = ((file.stem, self._stamp(file.stem)) for file in files)
         return sorted(((id, stamp[0] / 1e9) for id, stamp in stamps if stamp), key=lambda pair: pair[1])

@@ -38,7 +38,7 @@ class Screen:
             self._failure = None
         self.settle()
         self.line(f"✗ {explain(error, self.lang)}", "red")
-        if event and event.reason != "frozen_zone":  # which no summary helps, and has advice of its own
+        if event and event.reason != "frozen_zone":  # that message has its own advice
             self.tell("chat.advice", "red")
 
     def settle(self) -> None:

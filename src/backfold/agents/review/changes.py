@@ -69,7 +69,7 @@ def _is_range(argument: str) -> bool:
 
 
 def _head() -> str:
-    """Before the first commit, the empty tree."""
+    """HEAD, or the empty tree if there is no commit yet."""
     return "HEAD" if _is_range("HEAD") else _git("hash-object", "-t", "tree", "--stdin").decode().strip()
 
 

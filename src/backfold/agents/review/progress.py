@@ -36,7 +36,7 @@ class Progress:
     def update(self, review: FileReview) -> None:
         state, before = self._state(review), self._states.get(review)
         self._states[review] = state
-        # Until a file's first round is answered, the server may yet turn out to need a line of its own.
+        # Nothing is printed before a file's first answer, so that a server's failure stands alone.
         if not self._live and state != before and (review.rounds > 1 or review.status != "running"):
             print("  ".join(filter(None, self._cells(review))), file=sys.stderr)
 

@@ -18,7 +18,7 @@ from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.formats.turns.base import Call
 from backfold.phrases import phrase
 
-# With the words that models use in spite of the schema.
+# Each severity, with the other words that models use for it in spite of the schema.
 _SEVERITIES = MappingProxyType(
     {
         "error": ("error", "critical", "high", "major"),

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from backfold.formats.plain import Json, get
 
-SERVER = "backfold"  # the MCP server's name. One of the user's that has it is left in its place
+SERVER = "backfold"  # our MCP server's name; a user's own server of that name is not replaced
 
 
 class Option(NamedTuple):

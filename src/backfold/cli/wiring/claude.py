@@ -27,7 +27,7 @@ _MANAGED_FOLDERS = (
 
 def wire(wiring: Wiring) -> None:
     word = "".join(wiring.command[1:2])
-    # Behind an option, some subcommands are taken for a prompt, and this word may be a new one.
+    # Our options go after a word that may be a subcommand. Before it, they could make it a prompt.
     start = 2 if re.fullmatch(r"[a-z][a-z-]*", word) else 1
     settings = _route(wiring)
     if word in _SUBCOMMANDS:
@@ -38,7 +38,7 @@ def wire(wiring: Wiring) -> None:
         wiring.command[place] = ["--settings", _file(settings)]
     if wiring.server and not (wiring.has("--strict-mcp-config") or _managed() or SERVER in _servers(wiring)):
         server = {"command": wiring.server[0], "args": wiring.server[1:], "alwaysLoad": True}
-        # With a space for the =, each would also take the words after it, such as the prompt.
+        # Written with a space in place of =, these options would also take the prompt as a value.
         wiring.command[start:start] = [
             f"--mcp-config={_file({'mcpServers': {SERVER: server}})}",
             f"--allowedTools=mcp__{SERVER}__{TOOL_NAME}",
@@ -52,7 +52,7 @@ def _route(wiring: Wiring) -> Json:
     urls = [url for layer in (*_settings(wiring), given) if (url := text(layer, "env", _VARIABLE))]
     url = urls[-1] if urls else wiring.environment.get(_VARIABLE) or ANTHROPIC.api.url
     ours = wiring.environment[_VARIABLE] = wiring.through_proxy(url)
-    # It takes one --settings, and reports an unreadable one itself.
+    # Claude Code takes one --settings, and reports an unreadable one itself.
     return merged(given, {"env": {_VARIABLE: ours}}) if urls and (given or not flag) else {}
 
 
@@ -71,7 +71,7 @@ def _managed() -> bool:
 
 
 def _servers(wiring: Wiring) -> set[str]:
-    """The names of the user's own."""
+    """The names of the MCP servers that the user has set up."""
     state = _state(wiring)
     layers = [state]
     for folder in (Path.cwd(), *Path.cwd().parents):
@@ -87,7 +87,7 @@ def _state(wiring: Wiring) -> Json:
 
 
 def _settings(wiring: Wiring) -> list[Json]:
-    """The weakest first."""
+    """Claude Code's layers of settings. A later one beats an earlier one."""
     state = _state(wiring)
     files = {"user": wiring.folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"}
     here = Path.cwd()

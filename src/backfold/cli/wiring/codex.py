@@ -25,7 +25,7 @@ def wire(wiring: Wiring) -> None:
     if name in _LOCAL_PORTS:
         port = variables.get("CODEX_OSS_PORT") or _LOCAL_PORTS[name]
         url = variables.get("CODEX_OSS_BASE_URL") or f"http://localhost:{port}/v1"
-        # It finds the server's own API by cutting this ending off.
+        # Codex finds the server's own API by cutting this ending off.
         variables["CODEX_OSS_BASE_URL"] = wiring.through_proxy(url.rstrip("/").removesuffix("/v1")) + "/v1"
     elif name == "openai":
         _override(wiring, "openai_base_url", text(config, "openai_base_url") or _by_login(wiring))
@@ -48,9 +48,9 @@ def _offer_server(wiring: Wiring, config: Json) -> None:
     server = {
         "command": wiring.server[0],
         "args": wiring.server[1:],
-        # It hands a server only the variables that are named. These are libpq's and Python's.
+        # Codex hands a server only the variables that are named. These are libpq's and Python's.
         "env_vars": sorted(name for name in wiring.environment if name.startswith(("PG", "PYTHON"))),
-        # Otherwise it does not wait, and a resumed conversation starts without the tool.
+        # Without this Codex does not wait, and a resumed conversation starts without the tool.
         "required": True,
         "startup_timeout_sec": 60,
         # Otherwise the model must search for the tool, and its results are those of a script.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def server_command(url: str, database: Database) -> list[str]:
-    """Empty where the server could not work."""
+    """The command that starts the MCP server, or an empty one where the server could not work."""
     if not (database.lasting and _installed()):
         return []
     if url.startswith("sqlite:"):  # the client may start it in another folder
