@@ -110,7 +110,7 @@ def test_a_model_summary_and_its_failure(tmp_path):
         ),
         (b'{"model": "mine", "messages": []}', "'mine' is unknown: pass --window"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_malformed_input_gets_one_line(command, data, cause, saved, tmp_path):
     result = run(command, saved(data) if data else tmp_path / "request.json")
