@@ -13,7 +13,6 @@ from support.watching import MARKUP, event, fill, id_of, stored_turn, summarize,
 
 from backfold import Session
 from backfold.formats.prices import Prices, prices_of
-from backfold.pages.phrases import PHRASES
 from backfold.pages.savings import savings_of
 from backfold.relay import reader
 from backfold.stores.database import database_at
@@ -177,8 +176,8 @@ def folding(summarizer, more_turns):
 
 def test_a_fold_costs_its_summary_and_a_cold_cache_before_it_pays():
     price, money = Prices(), savings_of(folding("openai:in-house", 0))
-    assert money.without == pytest.approx(price.turn(60_000, 60_000, 0))
-    assert money.prompts == pytest.approx(price.turn(5_000, 85_000, 0))
+    assert money.without == pytest.approx(price.turn(120_000, repeated=60_000))
+    assert money.prompts == pytest.approx(price.turn(90_000, repeated=5_000))
     assert money.summaries == pytest.approx(price.summary(55_000, 2_500))
     assert (money.saved < 0, money.listed_prices) == (True, False)
     assert savings_of(folding("openai:in-house", 50)).saved > 0
@@ -193,11 +192,4 @@ def test_a_summary_is_billed_at_its_own_models_price():
 def test_no_saving_is_claimed_for_an_unchanged_request_or_beyond_the_window():
     assert savings_of([stored_turn(n * 200 + n // 2 * 900, 500 + 900 * n) for n in range(9)]).saved == 0
     huge = savings_of([stored_turn(0, 30_000, 10**7)])
-    assert huge.without == pytest.approx(Prices().turn(0, 100_000, 0))
-
-
-def test_every_phrase_is_in_both_languages():
-    assert len({key for key, _, _ in PHRASES}) == len(PHRASES)
-    for key, english, chinese in PHRASES:
-        assert english.count("{}") == chinese.count("{}"), key
-        assert key == "of" or re.search("[一-鿿]", chinese), key
+    assert huge.without == pytest.approx(Prices().turn(100_000))

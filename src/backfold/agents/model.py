@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import httpx2
 
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.core.text import one_line
 from backfold.formats.models import window_of
 from backfold.formats.plain import Json

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -12,16 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from backfold.cli import shared
-from backfold.core.catalogue import LANGUAGES, phrase
 from backfold.core.events import Event
-from backfold.errors import SettingError
+from backfold.core.text import printable
+from backfold.phrases import LANGUAGES, phrase
 
 if TYPE_CHECKING:
     from backfold.relay.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-
-_LOG_FORMATS = ("text", "json")
 
 
 def option(flag: str, **details: Any) -> Callable[[Command], Command]:
@@ -33,17 +30,17 @@ def option(flag: str, **details: Any) -> Callable[[Command], Command]:
 def options(command: Command) -> Command:
     for add in (
         option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
-        option("--log-format", type=click.Choice(_LOG_FORMATS), help="Default: text."),
+        option("--log-format", type=click.Choice(("text", "json")), help="Default: text."),
         option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
         option(
             "--keep-mb",
-            type=click.FloatRange(0),
+            type=shared.Number(0),
             metavar="N",
             help="Size of the store, which remembers it. Default: 1024.",
         ),
         option(
             "--keep-days",
-            type=click.FloatRange(0),
+            type=shared.Number(0),
             metavar="N",
             help="Days that an unused conversation is kept. Default: 30.",
         ),
@@ -68,7 +65,7 @@ def options(command: Command) -> Command:
 
 
 def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
-    """All settings, the file's under the flags', and the relay's among them."""
+    """Every setting by name, where a flag beats the file, and the `Settings` that the relay takes."""
     from backfold.relay.settings import read_toml, settings_from
     from backfold.replay.files import decode
 
@@ -77,22 +74,25 @@ def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
     if file := given.get("config"):
         with shared.blaming(file):
             values |= read_toml(decode(Path(file).read_bytes()))
-            for name, known in (("lang", LANGUAGES), ("log_format", _LOG_FORMATS)):
-                if values[name] not in known:
-                    raise SettingError(f"{name} must be {' or '.join(known)}")
     with shared.blaming(file):
         return values | given, settings_from(values, given)
 
 
 def log_to(handler: logging.Handler, values: dict[str, Any]) -> None:
     handler.setFormatter(_Lines(values["lang"], values["log_format"] == "json", bool(values.get("shadow"))))
-    for name, level in (("backfold", logging.DEBUG), ("uvicorn", logging.ERROR)):
+    for name, level in (
+        ("backfold", logging.DEBUG),
+        ("uvicorn", logging.ERROR),
+        ("asyncio", logging.WARNING),
+    ):
         logger = logging.getLogger(name)
         logger.addHandler(handler)
         logger.setLevel(level)
 
 
 class _Lines(logging.Formatter):
+    """Any record may quote a request, so none can start a second entry or drive the terminal."""
+
     def __init__(self, lang: str, as_json: bool, shadow: bool) -> None:
         super().__init__()
         self._lang = lang
@@ -107,7 +107,8 @@ class _Lines(logging.Formatter):
         if self._as_json:
             line = {"time": when.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
             facts = {"conversation": conversation, "shadow": self._shadow, **vars(event)} if event else {}
-            return json.dumps(line | {"message": text} | facts, ensure_ascii=False)
-        shadow = phrase("shadow", self._lang) if event and self._shadow else None
+            return shared.json_text(line | {"message": text} | facts)
+        shadow = phrase("command.shadow", self._lang) if event and self._shadow else None
         tag = f"[{event.kind}: {event.reason}]" if event else None
-        return " ".join(filter(None, (f"{when.astimezone():%H:%M:%S}", conversation, shadow, text, tag)))
+        entry = " ".join(filter(None, (f"{when.astimezone():%H:%M:%S}", conversation, shadow, text, tag)))
+        return "\n    ".join(map(printable, entry.split("\n")))  # a traceback's lines are indented

@@ -12,7 +12,8 @@ from typing import Any
 import click
 
 from backfold.cli import proxying, shared
-from backfold.core.catalogue import phrase
+from backfold.core.text import printable
+from backfold.phrases import phrase
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -45,7 +46,7 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
         )
     warnings = _Warnings()
     logging.getLogger("backfold").addHandler(warnings)
-    # Two, since some programs take the first on their command line, where other users can read it.
+    # The page has its own token, since some programs show the proxy's on their command line.
     token, operator_token = secrets.token_hex(12), secrets.token_hex(12)
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
@@ -87,14 +88,14 @@ def _run_child(command: list[str], environment: dict[str, str]) -> int:
 
 
 def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
-    text = phrase("run.summary" if totals["requests"] else "run.unused", lang) or ""
     names = ("requests", "compressed", "degraded", "failed", "sent_tokens", "original_tokens")
-    text = text.format(**{name: f"{totals[name]:,}" for name in names})
-    return f"{phrase('shadow', lang)} {text}" if shadow else text
+    figures = {name: f"{totals[name]:,}" for name in names}
+    text = phrase("run.summary" if totals["requests"] else "run.unused", lang, **figures)
+    return f"{phrase('command.shadow', lang)} {text}" if shadow else text
 
 
 class _Warnings(logging.Handler):
-    """Keeps the first few for afterwards, when the terminal is ours again."""
+    """Keeps the first few warnings, to print once the program has left the terminal."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
@@ -103,5 +104,5 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         event = getattr(record, "event", None)
         wanted = record.levelno >= logging.WARNING or (event and event.degraded)
-        if wanted and len(self.lines) < 3 and (line := record.getMessage()) not in self.lines:
+        if wanted and len(self.lines) < 3 and (line := printable(record.getMessage())) not in self.lines:
             self.lines.append(line)

@@ -7,11 +7,11 @@ import dataclasses
 from msgspec.structs import replace
 
 from backfold.core import clearing, folding
+from backfold.core.events import CompressionError, ContextOverflowError
 from backfold.core.folding import Failure
 from backfold.core.rewrite import Rewrite
 from backfold.core.text import Count
 from backfold.core.turn import Step
-from backfold.errors import CompressionError, ContextOverflowError
 
 PINS = 0.2  # of the room; they are never dropped, so too many are refused
 

@@ -12,13 +12,13 @@ import math
 from msgspec.structs import replace
 
 from backfold.core import clearing, fallbacks, folding
+from backfold.core.events import ContextOverflowError
 from backfold.core.folding import Failure, Written
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite, stands
 from backfold.core.state import Breaker, Job, State, Ticket
 from backfold.core.succession import Fingerprint
 from backfold.core.turn import Step
-from backfold.errors import ContextOverflowError
 
 DIGEST = "digest"
 _LEAST_ROOM = 150  # for the smallest memory text and round

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from backfold.core.text import Count, head, quote
 from backfold.core.transcript import Entry
 from backfold.formats.base import Format
+from backfold.formats.clients import is_our_tool
 from backfold.formats.message import Part
 from backfold.formats.plain import Json
 
@@ -37,8 +38,7 @@ _HITS = 8
 
 
 def is_recall(part: Part) -> bool:
-    """MCP clients put the server's name before the tool's."""
-    return part.name == TOOL_NAME or part.name.endswith((f"backfold_{TOOL_NAME}", f"backfold__{TOOL_NAME}"))
+    return is_our_tool(part.name, TOOL_NAME)
 
 
 class Original(Struct, frozen=True, dict=True):

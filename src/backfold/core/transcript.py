@@ -16,6 +16,7 @@ from backfold.core.counting import message_tokens
 from backfold.core.text import Count
 from backfold.errors import InvalidRequestError, NestingError
 from backfold.formats.base import Format
+from backfold.formats.clients import SESSION_CONTEXT
 from backfold.formats.message import Message, Part
 from backfold.formats.plain import plain, snapshot
 
@@ -264,7 +265,7 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
         changeable = (
             (message.role == "system" and not message.settings)
             or part.kind == "reasoning"
-            or (part.kind == "text" and part.text.startswith("<session_context>"))
+            or (part.kind == "text" and part.text.startswith(SESSION_CONTEXT))
         )
         if changeable and not (part.text or part.media):
             continue

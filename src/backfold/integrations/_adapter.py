@@ -12,7 +12,7 @@ from functools import cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from backfold import BackfoldError, Event, InvalidRequestError, Policy, SummaryRequest, View, formats
+from backfold import Event, InvalidRequestError, Policy, SummaryRequest, View, formats
 from backfold.core import recall
 from backfold.core.feedback import Sent
 from backfold.core.request import Request
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 
 Summarizer = Callable[[SummaryRequest], str | Awaitable[str]]
 
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete")
-_REFUSED = ("content_filter", "refusal", "safety")
 _USUAL_WINDOW = 128_000
 _MESSAGE_BYTES = 2_600  # so that the pool holds about 100,000 messages
 _LONGEST_ID = 400
@@ -165,14 +163,6 @@ def described(summarize: Summarizer, name: str, listed: int | None, given: int |
     summarize.__name__ = name
     vars(summarize)["window"] = min(listed, given) if listed and isinstance(given, int) else listed
     return summarize
-
-
-def summary(text: str, *stop_reasons: object) -> str:
-    """A framework model's answer, unless it stopped early."""
-    for reason in (str(reason).lower() for reason in stop_reasons):
-        if reason in (*_CUT_OFF, *_REFUSED):
-            raise BackfoldError(f"the summary was {'cut off' if reason in _CUT_OFF else 'refused'}: {reason}")
-    return text
 
 
 @contextmanager

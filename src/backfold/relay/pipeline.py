@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 import httpx2
 
 from backfold import formats
-from backfold.core.events import Event, View
+from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Sent
 from backfold.core.request import Request
 from backfold.core.text import one_line
 from backfold.core.turn import Progress
-from backfold.errors import CompressionError, InvalidRequestError, NestingError
+from backfold.errors import InvalidRequestError, NestingError
 from backfold.formats import routes
 from backfold.formats.message import Part
 from backfold.formats.plain import Json
@@ -55,7 +55,7 @@ class Relay:
             self.link, self.clock, settings.on_event, self._summarized, slots, saves_behind=True
         )
         self.pool = Pool(services, settings.forget_after)
-        self.windows = Windows(self.link)
+        self.windows = Windows(self.link, probe=not settings.shadow)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from backfold.core.counting import estimate
-from backfold.core.events import Event
+from backfold.core.events import CompressionError, Event
 from backfold.core.folding import Failure
 from backfold.core.policy import Policy
 from backfold.core.request import Request
 from backfold.core.rewrite import Layout
 from backfold.core.state import Job
 from backfold.core.turn import Progress
-from backfold.errors import CompressionError
 from backfold.replay.recording import Recording
 from backfold.replay.score import Score, Scorer
 from backfold.session.driver import Driver, Options, Services

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from backfold.core import fallbacks, ladder, recall
-from backfold.core.events import Event, View
+from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Feedback, Sent
 from backfold.core.folding import Failure, Written
 from backfold.core.identity import Seals, Tip, witnesses
@@ -25,7 +25,7 @@ from backfold.core.request import Request
 from backfold.core.state import Job, State
 from backfold.core.text import quote
 from backfold.core.turn import Order, Progress, Step
-from backfold.errors import BackfoldError, CompressionError, SettingError
+from backfold.errors import BackfoldError, SettingError
 from backfold.formats.message import Part
 from backfold.formats.models import Window
 from backfold.formats.rejections import Rejection

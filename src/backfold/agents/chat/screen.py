@@ -7,9 +7,10 @@ import os
 import click
 
 from backfold import BackfoldError, CompressionError, Event, View
-from backfold.agents.catalogue import explain, phrase
 from backfold.agents.display import inert, inert_line
+from backfold.agents.errors import explain
 from backfold.formats.turns.base import Call
+from backfold.phrases import phrase
 
 
 class Screen:
@@ -37,7 +38,7 @@ class Screen:
             self._failure = None
         self.settle()
         self.line(f"✗ {explain(error, self.lang)}", "red")
-        if event and event.reason != "frozen_zone":  # which no summary helps, and has advice of its own
+        if event and event.reason != "frozen_zone":  # that message has its own advice
             self.tell("chat.advice", "red")
 
     def settle(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from backfold.agents.catalogue import AgentError
+from backfold.agents.errors import AgentError
 from backfold.core.text import one_line
 
 _LARGEST_NEW_FILE = 16 << 20
@@ -69,7 +69,7 @@ def _is_range(argument: str) -> bool:
 
 
 def _head() -> str:
-    """Before the first commit, the empty tree."""
+    """HEAD, or the empty tree if there is no commit yet."""
     return "HEAD" if _is_range("HEAD") else _git("hash-object", "-t", "tree", "--stdin").decode().strip()
 
 
