@@ -1,4 +1,4 @@
-"""The model test, for as many steps as you have time for.
+"""The model test, for as many steps as you have time for. Every tenth run has several users.
 
 python benchmarks/machine.py [--steps 1000000] [--first-seed 0] [--processes 2]
 """
@@ -16,7 +16,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.machine import WEIGHTS, Machine
+from support import crowd
+from support import machine as alone
 
 STEPS = 200  # for each seed
 
@@ -24,7 +25,7 @@ STEPS = 200  # for each seed
 def run(seed):
     logging.disable()
     with tempfile.TemporaryDirectory() as folder:
-        machine = Machine(seed, f"sqlite:///{folder}/store.db")
+        machine = (crowd.Crowd if seed % 10 == 9 else alone.Machine)(seed, f"sqlite:///{folder}/store.db")
         try:
             machine.run(STEPS)
         except Exception as error:
@@ -46,7 +47,7 @@ def main():
         with suppress(KeyboardInterrupt):  # what was done until then is still reported
             for counts in pool.imap_unordered(run, seeds):
                 seen.update(counts)
-    steps = sum(seen[name] for name in WEIGHTS)
+    steps = sum(seen[name] for name in {*alone.WEIGHTS, *crowd.WEIGHTS})
     print(f"{steps:,} steps in {time.monotonic() - began:.0f} s; broken runs: {seen['broken runs']}")
     print(", ".join(f"{name} {count:,}" for name, count in seen.most_common()))
     return bool(seen["broken runs"])

@@ -1,5 +1,7 @@
 """What is particular to LangChain."""
 
+import re
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
@@ -8,7 +10,7 @@ from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
 from langchain_core import exceptions
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel, Field
@@ -236,3 +238,45 @@ def test_history_that_the_server_holds_passes_through_and_recall_can_be_left_out
         model = LangChain.model("responses", use_previous_response_id=True)
         create_agent(model, middleware=[middleware(recall=False), spy(seen)]).invoke({"messages": messages})
     assert seen == [messages] and not provider.calls[0].body.get("tools")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("config", [None, THREAD], ids=["no id", "id"])
+def test_a_rewind_costs_no_summary_and_keeps_the_originals(config, stored, sqlite):
+    summarizer, messages = Recorder(), history(1, 30)
+    with serving(None) as provider:
+        backfold = middleware(summarizer=summarizer, store=sqlite if stored else None)
+        agent = create_agent(LangChain.model("openai"), [read], middleware=[backfold])
+        for end in range(3, len(messages) + 1, 2):
+            agent.invoke({"messages": messages[:end]}, config)
+        calls, provider.reply = len(summarizer.requests), Errand(0)
+        rewound = agent.invoke({"messages": [*messages[:-2], HumanMessage("Try another way.")]}, config)
+    assert len(summarizer.requests) == calls > 3 and b"Summary number" in provider.calls[-1].raw
+    assert f"shelf 2 is {password(1)}" in rewound["messages"][-2].content
+
+
+@pytest.mark.parametrize("config", [None, THREAD], ids=["no id", "id"])
+def test_a_history_that_is_trimmed_on_every_turn_stops_buying_summaries(config):
+    summarizer, events, messages = Recorder(), [], history(1, 40)
+    with serving(None):
+        backfold = middleware(summarizer=summarizer, on_event=events.append)
+        agent = create_agent(LangChain.model("openai"), [read], middleware=[backfold])
+        for end in range(3, len(messages) + 1, 2):
+            agent.invoke({"messages": [messages[0], *messages[1:end][-20:]]}, config)
+    assert 0 < len(summarizer.requests) <= 8
+    assert [event.reason for event in events if event.kind == "unused"] == ["drops_rounds"]
+
+
+def test_a_summary_of_one_runs_system_note_stays_out_of_anothers_view():
+    first, *rest = history(1)
+    with serving(None) as provider:
+        backfold = middleware(
+            summarizer=lambda request: f"Seen: {re.findall('SECRET_.', request.transcript)}"
+        )
+        agent = create_agent(LangChain.model("openai"), [read], middleware=[backfold])
+        for name in "AB":
+            agent.invoke({"messages": [first, *rest[:2], SystemMessage(f"SECRET_{name}"), *rest[2:]]})
+    assert [set(re.findall(b"SECRET_.", call.raw)) for call in provider.calls] == [
+        {b"SECRET_A"},
+        {b"SECRET_B"},
+    ]

@@ -24,7 +24,7 @@ def test_too_long_a_message_is_refused_before_it_is_counted_and_the_session_goes
     blocks = [{"type": "text", "text": "x" * 1_000_000}] * 101
     with pytest.raises(InvalidRequestError, match=r"messages\[1\]: 101,000,000 characters"):
         session.prepare([HELLO, {"role": "user", "content": blocks}])
-    assert max(counted) < 100
+    assert max(counted, default=0) < 100
     assert session.prepare([HELLO]).request == [HELLO]
 
 

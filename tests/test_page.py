@@ -3,9 +3,9 @@
 import re
 import threading
 import time
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 from support.fronts import KEY, post, turns
 from support.provider import Provider
 from support.views import grown, text_of

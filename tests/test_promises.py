@@ -143,3 +143,15 @@ def test_what_cannot_be_compressed_is_said_at_once(format, reason, caplog):
     assert (event.kind, event.reason) == ("failed", reason)
     assert f"{event.budget:,}" in str(raised.value)
     assert [entry.event for entry in caplog.records if entry.levelname == "WARNING"] == [event]
+
+
+def test_a_second_fold_that_saves_nothing_is_not_the_summarizers_failure():
+    steps = [Step("work"), Step("burst", 0.5, 7), Step("burst", 5)]
+    run = record(Case("anthropic", steps, 14_000, policy={"stop_on_failure": True}, own_counter=True))
+    check_all(run)
+    assert [event.kind for event in run.turns[-1].view.events][-4:] == [
+        "compressed",
+        "started",
+        "skipped",
+        "shortened",
+    ]

@@ -105,6 +105,7 @@ def test_a_models_name_stays_text_in_the_log_and_the_listings(log_format, sqlite
 def test_a_traceback_that_quotes_a_request_is_one_entry(source, log_format, monkeypatch, caplog):
     for name in ("backfold", "uvicorn", "asyncio"):  # so that they are put back afterwards
         monkeypatch.setattr(logging.getLogger(name), "handlers", [])
+        monkeypatch.setattr(logging.getLogger(name), "propagate", False)  # pytest cannot report a surrogate
         caplog.set_level(logging.NOTSET, name)
     output = io.StringIO()
     proxying.log_to(logging.StreamHandler(output), {"lang": "en", "log_format": log_format})

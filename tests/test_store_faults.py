@@ -19,7 +19,7 @@ import psycopg
 import pytest
 from support.summarizers import ClockedSession, Recorder
 from support.validator import messages_of
-from support.views import grown, kinds, memory_of, play
+from support.views import grow, grown, kinds, memory_of, play
 
 from backfold import BackfoldError, Policy, Session
 from backfold.errors import StoreDownError
@@ -304,3 +304,24 @@ def test_a_version_1_file_opens_whole(tmp_path):
             assert session.prepare(kept["request"]).request == kept["view"]
             assert kept["marker"] in session.recall(kept["marker"]).partition("\n")[2]
         assert summarizer.requests == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *("outcome = x'00'", "outcome = x'7b7d'", """outcome = CAST('{"summaries": 7}' AS BLOB)"""),
+        *(
+            "outcome = NULL, expires = 1e18",
+            "outcome = NULL, expires = 'soon'",
+            "outcome = 'text', holder = 7",
+        ),
+    ],
+)
+def test_a_damaged_lease_is_replaced(sqlite, damage):
+    agent = grown("openai", 3_800)
+    with session_on(sqlite, Recorder()) as first:
+        first.prepare(agent.request())
+        assert first.wait(20)
+    with closing(sqlite3.connect(path_of(sqlite), isolation_level=None)) as connection:
+        assert connection.execute(f"UPDATE backfold_leases SET {damage}").rowcount == 1
+    assert "Summary number 1." in memory_of(folded_into(sqlite, grow(agent, 4_900)))

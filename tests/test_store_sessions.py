@@ -248,3 +248,11 @@ def test_tasks_share_one_async_session(store):
         json.dumps(first[0].request)
     }
     assert len(summarizer.requests) == calls
+
+
+def test_an_event_names_the_summarizer_that_wrote_the_fold(start):
+    agent, first = grown("openai", 3_800), start(Recorder())
+    first.prepare(agent.request())
+    assert first.wait(20)
+    (event,) = start().prepare(agent.step().request()).events
+    assert (event.kind, event.summarizer) == ("compressed", "Recorder")

@@ -66,6 +66,8 @@ def drive(waits: Waits[T]) -> T:
     except StopIteration as finished:
         value: T = finished.value
         return value
+    finally:
+        waits.close()  # after an interrupt, so that its own `finally` clauses run now
 
 
 async def adrive(waits: Waits[T]) -> T:
@@ -76,6 +78,8 @@ async def adrive(waits: Waits[T]) -> T:
     except StopIteration as finished:
         value: T = finished.value
         return value
+    finally:
+        waits.close()  # after an interrupt, so that its own `finally` clauses run now
 
 
 def running_loop() -> AbstractEventLoop:

@@ -3,6 +3,8 @@
 import json
 import random
 import re
+from contextlib import nullcontext
+from string import ascii_uppercase
 
 from backfold.stores import originals, reading
 from backfold.stores.database import database_at
@@ -71,21 +73,23 @@ class User:
             self.ask(client).go_on()
         return self
 
-    def reachable(self, store):
-        """Every secret in its views, and behind any id or reference that it was ever given."""
-        texts = [text_of(self.views)]
-        with Store(database_at(store)) as opened:
-            for id in set(self.ids):
+    def reachable(self, store, last=0):
+        """Every secret in its views, and behind the ids and references in them: all, or the `last` few."""
+        texts = [text_of(self.views[-last:])]
+        references = set(re.findall(r"asks for it: ([\w-]+)", texts[0]))
+        with Store(database_at(store)) if store else nullcontext() as opened:
+            for id in set(self.ids[-last:]) if store else ():
                 texts.append(text_of([found.message for found in originals.exported(opened, id)]))
                 texts += [fold.memory for fold in reading.folds(opened, id)]
-            for reference in self.references:
-                texts += [
-                    originals.recall(opened, reference, name) or "" for name in ("SECRET_A", "SECRET_B")
-                ]
-        # Recall may cut a word short.
-        return {name for name in SECRET.findall("\n".join(texts)) if len(name) > len("SECRET_")}
+            # The others' names are searched for, so that the hits are not the user's own.
+            queries = [f"SECRET_{name}_" for name in ascii_uppercase[:6] if name != self.name]
+            texts += [originals.recall(opened, one, query) or "" for one in references for query in queries]
+        return set(SECRET.findall("\n".join(texts)))
 
-    def foreign(self, store):
+    def foreign(self, store, last=0):
+        # Recall may cut a word short.
         return {
-            found for found in self.reachable(store) if not any(own.startswith(found) for own in self.secrets)
+            found
+            for found in self.reachable(store, last)
+            if not any(own.startswith(found) for own in self.secrets)
         }

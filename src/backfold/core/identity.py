@@ -27,6 +27,7 @@ from backfold.formats.message import Part
 
 # Shorter call ids and replies are ones that two users may well both get.
 _LEAST_ID, _LEAST_TEXT = 16, 80
+_SCRIPTED = 5  # model turns; an application's scripted opening is taken to be shorter
 _FORKS = 2  # a line of requests that has started this many conversations in a row is one conversation
 
 
@@ -104,10 +105,13 @@ def continued(found: Follower) -> bool:
         return False
     if not how.turns:  # a retry, or else a side request
         return found.same_text and (tip.turns >= 2 or (how.whole and not found.extends))
-    if tip.turns:
-        return found.same_text or how.turns == 1
-    # An opening that arrived whole proves nothing, so nothing made from it may be at stake.
-    return (how.whole or found.drops_tail) and (found.same_text or (how.turns == 1 and not tip.derived[0]))
+    if not (tip.turns or how.whole or found.drops_tail):
+        return False  # it shares only examples with that opening
+    if found.same_text:
+        return True
+    # The unkeyed text has changed, and no relayed reply has come back. It may be the time in a system
+    # prompt, or another user at the same point of a script, who must not get what was made from this text.
+    return how.turns == 1 and not tip.replies and (not tip.derived[0] or tip.turns >= _SCRIPTED)
 
 
 def next_tip(id: str, birth: bytes, request: Request, user: bytes, found: Follower | None, same: bool) -> Tip:

@@ -175,7 +175,11 @@ def _land(step: Step) -> None:
         return
     step.state.job = None
     if isinstance(job.outcome, Written) and not _apply(step, job, job.outcome):
-        job.outcome = Failure("not_smaller")
+        if any(event.kind == "compressed" for event in step.progress.events):
+            step.progress.jobs = _JOBS_PER_TURN  # this turn's first fold left too little to summarize
+            step.tell("skipped", "nothing_to_compress")
+        else:
+            job.outcome = Failure("not_smaller")
     _count_failure(step.state, job, step.policy, step.now)
     if isinstance(job.outcome, Failure) and job is not step.progress.awaited:
         step.tell("failed", job.outcome.reason, detail=job.outcome.detail)

@@ -112,6 +112,7 @@ class Adapter:
         self.window_of = cache(window_of)
         self.recall_tool = recall.tool(formats.ANTHROPIC)
         self._window = window
+        self._windows = frozenset([window])  # that calls have had
         self._policy = policy or Policy()
         self._counter = counter
         self._translated: OrderedDict[int, list[Entry]] = OrderedDict()
@@ -120,31 +121,35 @@ class Adapter:
         self, mirror: Mirror, id: str | None, sources: Sequence[Any], envelope: Json, window: int | None
     ) -> Call:
         """`envelope` is the request but for its messages, and `window` is the framework's figure."""
-        entries = self._translate(mirror, sources)
-        caller, request = self._caller(mirror, id, entries), envelope | _body(mirror, entries)
-        return Call(self, mirror, caller, entries, request, self._window or window)
+        entries, window = self._translate(mirror, sources), self._window or window
+        self._windows |= {window}
+        caller, request = self._caller(mirror, id, entries, window), envelope | _body(mirror, entries)
+        return Call(self, mirror, caller, entries, request, window)
 
     def recall(self, mirror: Mirror, id: str | None, sources: Sequence[Any], query: str) -> str:
         entries = self._translate(mirror, sources)
-        driver, request = drive(self.pool.latest(self._caller(mirror, id, entries), _body(mirror, entries)))
-        if driver:
-            return drive(driver.recall(query))
+        callers = (self._caller(mirror, id, entries, window) for window in self._windows)
+        found = [drive(self.pool.latest(caller, _body(mirror, entries))) for caller in callers]
+        drivers = [driver for driver, _ in found if driver]
+        if len(drivers) == 1:
+            return drive(drivers[0].recall(query))
         # A restart or a fork came between the model's call and the tool, but the history has the originals.
-        archive, transcript = recall.Archive(), request.transcript
+        archive, transcript = recall.Archive(), found[0][1].transcript
         for entry in transcript.entries[: transcript.newest_round()]:
             archive.add(entry)
         tokens = recall.result_tokens(self._window or _USUAL_WINDOW)
         return recall.recall(archive.originals(), query, tokens, transcript.count)
 
-    def _caller(self, mirror: Mirror, id: str | None, entries: Sequence[Entry]) -> Caller:
+    def _caller(self, mirror: Mirror, id: str | None, entries: Sequence[Entry], window: int | None) -> Caller:
         """Subagents and forks share an id, so a stored conversation is named by its first model turn too."""
         first = next((entry for entry in entries if entry.kind == "model"), None)
         name = None
         if id and first:
             fit = id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id))  # for a store
             name = f"{fit}/{_hash(json.dumps(first.mark, sort_keys=True, default=repr))}"
-        # Before that turn there is nothing to fold, so nothing is stored.
-        scope = Scope(id=f"{bool(name)} {id or ''}")
+        # Before that turn there is nothing to fold, so nothing is stored. A run that moves between models
+        # has a conversation for each window, so that a large model is not sent a small one's fold.
+        scope = Scope(id=ascii((id, bool(name), window)))
         blank = Request.blank(formats.named(mirror.format), self._counter)
         return Caller(scope, blank, self._policy, len(entries) * _MESSAGE_BYTES, name)
 

@@ -212,19 +212,19 @@ class _Exchange:
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)
             tap.feed(b"")
-            return response
-        stream = response.stream = Relayed(response.stream, self.wire.reader(response.stream), tap.feed)
+        else:
+            response.stream = Relayed(response.stream, self.wire.reader(response.stream), tap.feed)
         deadline = None if response.is_error else time.monotonic() + _HOLD_SECONDS
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:
             if self.found:  # before the client can send its next request, perhaps to another replica
                 await self.wire.wait(self.found[0].saved())
-            while hold and tap.opening and held < _HOLD_BYTES:
-                length = await stream.hold(deadline and max(0.0, deadline - time.monotonic()))
+            while hold and tap.opening and held < _HOLD_BYTES and isinstance(response.stream, Relayed):
+                length = await response.stream.hold(deadline and max(0.0, deadline - time.monotonic()))
                 hold, held = length > 0, held + length
         except BaseException:
-            await stream.aclose()
+            await self._close(response)
             raise
         return response
 
