@@ -405,3 +405,9 @@ def test_a_local_servers_window_beats_the_table(provider):
     with proxy(provider.url, summarizer="digest") as client:
         post(client, grown("openai", 9_000, model="deepseek-r1"))
     assert turns(provider)[-1].tokens < 4096
+
+
+def test_shadow_does_not_ask_a_local_server_for_its_window(provider):
+    with proxy(provider.url, shadow=True) as client:
+        post(client, grown("openai", 100, model="in-house"))
+    assert [call.method for call in provider.calls] == ["POST"]

@@ -20,6 +20,7 @@ def _class(byte: int) -> str:
     return next(name for bound, name in bounds if byte < bound)
 
 
+_PIECE = 1 << 20
 _CLASSES = "".join(map(_class, range(256))).encode()
 # Tokens per occurrence. docs/counting.md tells how they were fitted.
 _ASCII = (
@@ -46,6 +47,8 @@ def estimate(text: str) -> int:
     """Close to o200k_base."""
     if not text:
         return 0
+    if len(text) > _PIECE:  # in pieces, so that other threads get their turn
+        return sum(estimate(text[at : at + _PIECE]) for at in range(0, len(text), _PIECE))
     classes = text.encode("utf-8", "surrogatepass").translate(_CLASSES)
     weights = _ASCII + (() if text.isascii() else _SCRIPTS)
     floor = 0.0

@@ -6,7 +6,8 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -15,19 +16,37 @@ import zstandard
 from backfold.errors import NestingError
 
 MAX_BODY = 64 << 20
+MAX_VALUES = 500_000  # JSON is decoded in one call, during which no other request is served
 LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # bytes that are decoded in a few milliseconds
+_VALUE_BYTES = 60  # of text, which take about as long to work on as one value
+_PIECE = 256 << 10
 _READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
 
 class TooLargeError(Exception):
-    def __str__(self) -> str:
-        return f"the request is larger than {MAX_BODY >> 20} MiB"
+    def __init__(self, limit: str = f"{MAX_BODY >> 20} MiB") -> None:
+        super().__init__(f"the request is larger than {limit}")
 
 
 def request_of(raw: bytes, encoding: str) -> tuple[Any, int]:
-    """A request's JSON, or None if it cannot be read; and its size once decompressed."""
+    """A request's JSON, or None if it cannot be read; and its size, allowing for many small values."""
     data = inflated(raw, encoding)
-    return (None, 0) if data is None else (loads(data), len(data))
+    if data is None:
+        return None, 0
+    if len(data) > 2 * MAX_VALUES and any(count > MAX_VALUES for count in accumulate(_values(data))):
+        raise TooLargeError(f"{MAX_VALUES:,} JSON values")
+    return loads(data), max(len(data), _VALUE_BYTES * data.count(b",", 0, 2 * LIGHT))
+
+
+def _values(data: bytes) -> Iterator[int]:
+    """How many values each piece of some JSON starts, counted by the signs outside its strings."""
+    in_string, escaped = False, False
+    for start in range(0, len(data), _PIECE):
+        piece = data[start + escaped : start + _PIECE].replace(b"\\\\", b"").replace(b'\\"', b"")
+        runs = piece.split(b'"')
+        outside = b"".join(runs[in_string::2])
+        in_string, escaped = in_string == len(runs) % 2, piece.endswith(b"\\")
+        yield sum(map(outside.count, (b",", b"[", b"{")))
 
 
 def inflated(data: bytes, encoding: str) -> bytes | None:

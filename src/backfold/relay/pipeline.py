@@ -107,7 +107,7 @@ class _Exchange:
         self.route = route
         self.raw = raw
         self.body = body
-        self.size = size  # once decompressed
+        self.size = size
         self.shadow = relay.settings.shadow
         self.tenant = upstream.tenant(request, relay.settings.tenant_header)
         self.model = ""

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import re
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,9 +31,15 @@ class _Protocol(HttpToolsProtocol):
 
 
 def tune_process() -> None:
-    """For a process that only proxies. Otherwise glibc maps and unmaps each copy of each large body."""
+    """For a process that only proxies."""
+    # After each system call the loop must wait this long for a thread that works on a large request.
+    sys.setswitchinterval(0.0005)
+    # A full collection stops everything, for longer the more messages are held. Little of ours is cyclic.
     gc.freeze()
-    with suppress(AttributeError, OSError, TypeError):
+    gc.set_threshold(5_000, 10, 1_000)
+    with suppress(
+        AttributeError, OSError, TypeError
+    ):  # or glibc maps and unmaps each copy of each large body
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 16 << 20)

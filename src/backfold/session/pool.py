@@ -162,6 +162,7 @@ class Pool:
     ) -> tuple[Driver, Arrival]:
         """Under one lock, so that two requests never both continue one tip."""
         scope, transcript, trusted = caller.scope, request.transcript, caller.name is not None
+        start = zones.frozen_zone(transcript, caller.policy, 0).end
         with self._lock:
             self._forget()
             found = identity.predecessor(self._followers(scope, request, user, heads))
@@ -171,11 +172,9 @@ class Pool:
             name = found.tip.conversation if found and same else unused_id
             name = name if same or name not in self._held else os.urandom(8).hex()
             tip = identity.next_tip(name, os.urandom(8), request, user, found, same)
-            start = zones.frozen_zone(transcript, caller.policy, 0).end
             seals = None if trusted else Seals(transcript, start, identity.users(user, found), tip.proven)
             erases = bool(found and same and not found.holds_derived and not trusted)
-            stored_tip = tip if scope.tenant else None
-            arrival = Arrival(request, tip, seals, heads.get(name) if stored_tip else None, erases, heavy)
+            arrival = Arrival(request, tip, seals, heads.get(name), erases, heavy)
             held = self._held.get(name)
             if held:
                 self._drop(held)

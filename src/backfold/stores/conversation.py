@@ -56,7 +56,7 @@ class Found(Struct):
 class Saving(Struct, frozen=True):
     """One turn, in objects that later turns do not change."""
 
-    now: float
+    batch: Batch  # with the originals and the pins
     length: int
     key: bytes  # with its seal, like `fold_key`
     fold_key: bytes
@@ -66,7 +66,6 @@ class Saving(Struct, frozen=True):
     learned: bytes
     tip: Tip | None
     pins: Sequence[str]
-    originals: Sequence[Original]
     collapsible: Sequence[tuple[bytes, bytes]]  # a result's shape, and its message's key
     turn: StoredTurn | None  # None while the turn is waiting
 
@@ -152,7 +151,7 @@ class StoredConversation:
             self._created = (head := store.head(self.id)) and head.created
 
     def save(self, saving: Saving, store: Store) -> None:
-        batch, key = self.batch(saving.now, saving.originals, saving.pins), self.scope.keys(store)
+        batch, key = saving.batch, self.scope.keys(store)
         rewrite, fold, new = self._rewrite, self._fold, saving.rewrite
         if new.fold and saving.tally and not (fold and fold[0] is new.fold):
             tally = batch.add("tally", records.dump_tally(saving.tally))

@@ -9,9 +9,11 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec import Struct, ValidationError, convert, to_builtins
+from msgspec.json import encode
 
 from backfold import formats
 from backfold.core.events import Event
@@ -26,6 +28,7 @@ from backfold.core.transcript import Entry
 
 T = TypeVar("T")
 
+_HUGE = 1 << 20  # bytes
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ValidationError)  # what a damaged record raises
 
 
@@ -183,7 +186,11 @@ def load_turn(data: bytes) -> StoredTurn:
 
 
 def dump_message(stored: StoredMessage) -> bytes:
-    return _json({"format": stored.format, "key": stored.key.hex(), "message": stored.message})
+    record = {"format": stored.format, "key": stored.key.hex(), "message": stored.message}
+    with suppress(UnicodeEncodeError, TypeError):  # the usual encoder holds up other threads on a huge text
+        if len(quick := encode(record)) > _HUGE:
+            return quick
+    return _json(record)
 
 
 def load_message(data: bytes) -> StoredMessage:

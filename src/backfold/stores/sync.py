@@ -123,7 +123,7 @@ class StoreSync:
             return transcript.keys[length] + (seals.of(length) if seals else b"")
 
         saving = Saving(
-            now=step.now,
+            batch=self.stored.batch(step.now, _originals(step.order.request, start, end), state.pins),
             length=len(transcript),
             key=sealed(len(transcript)),
             fold_key=sealed(fold.cut) if fold else b"",
@@ -133,7 +133,6 @@ class StoreSync:
             learned=records.dump(state.learned),
             tip=tip,
             pins=state.pins,
-            originals=list(_originals(step.order.request, start, end)),
             collapsible=[
                 (shape, transcript.entries[at].key)
                 for shape, at in _shapes(transcript, range(known, len(transcript))).items()

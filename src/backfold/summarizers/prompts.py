@@ -66,7 +66,8 @@ def written(block: Block) -> str:
 
 def read(transcript: str) -> list[Block]:
     """The inverse of `written`. Quoted text holds none of these tags, so this is exact."""
-    return re.findall(r"<(turn_[a-z]+|earlier_summary)([^>\n]*)>\n(.*?)\n</\1>", transcript, re.DOTALL)
+    found = re.finditer(r"<(turn_[a-z]+|earlier_summary)([^>\n]*)>\n(.*?)\n</\1>", transcript, re.DOTALL)
+    return [(block[1], block[2], block[3]) for block in found]  # `findall` would hold up other threads
 
 
 def _blocks(message: Message, part: Part) -> Iterator[Block]:
