@@ -73,6 +73,21 @@ def first():
     return median(milliseconds(Session(window=NO_LIMIT).prepare, request)[0] for _ in range(7))
 
 
+def restarted():
+    """A new session's first turn, from opening the store on."""
+    messages = Talk().grow(messages=2_000).messages
+
+    def turns(ends):
+        with Session(window=64_000, store=f"sqlite:///{folder}/store.db", id="one") as session:
+            for end in ends:
+                session.prepare({"model": "m", "messages": messages[:end]})
+                session.wait()
+
+    with tempfile.TemporaryDirectory() as folder:
+        turns([*range(100, 2_001, 100), 2_000])
+        return median(milliseconds(turns, [2_000])[0] for _ in range(9))
+
+
 def clearing():
     """The turn after an idle pause, which here is any pause."""
     request, session = Talk().grow(tokens=1_000_000).request, Session(window=NO_LIMIT, policy=Policy(idle=0))
@@ -110,6 +125,7 @@ if __name__ == "__main__":
     os.environ.update(PYTHONPYCACHEPREFIX=bytecode.name, PYTHONDONTWRITEBYTECODE="")
     alone = {
         "the first turn of a 1M-token history": first(),
+        "a new session's first turn on 2,000 stored messages": restarted(),
         "clearing a 1M-token history": median(clearing() for _ in range(5)),
         "a turn on which a fold lands, 200k window": landing(),
         "`import backfold`": importing("import backfold"),

@@ -20,6 +20,9 @@ class InvalidRequestError(BackfoldError, ValueError):
 class NestingError(InvalidRequestError):
     """The request is nested too deeply. The relay refuses it, though it forwards other unreadable ones."""
 
+    def __str__(self) -> str:
+        return f"{self.args[0]}: nested too deeply, or contains itself"
+
 
 class UnknownWindowError(InvalidRequestError):
     """The model's window is unknown. `cause` holds no advice, so that a command can name its own flag."""

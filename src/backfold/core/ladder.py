@@ -34,7 +34,10 @@ def arrive(step: Step) -> None:
     state.file(this.length, this.key, state.rewrite, step.order.seals)
     known = last.length if last and succession and succession.whole else 0
     added = transcript.tokens(known)
-    learned.last, learned.last_units = this, transcript.counted() or added + learned.last_units * bool(known)
+    # After a restart what a fold replaces is not counted, so the last request's total stands in for it.
+    appended = known and transcript.changed[:1] == [known]
+    recounted = 0 if appended else transcript.counted()
+    learned.last, learned.last_units = this, recounted or added + learned.last_units * bool(known)
     # Each turn's growth fades over one summary's time, so the sum is about what that time brings.
     fade = math.exp(min(state.grown_at - step.now, 0) / learned.latency) if learned.latency else None
     state.growth, state.grown_at = 0 if fade is None else state.growth * fade + added * bool(known), step.now

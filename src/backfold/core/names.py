@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
@@ -80,8 +80,14 @@ class Tally(Struct):
     # Which of those each contains. Only landing needs it, so it is not stored.
     inner: Mapping[str, Collection[str]] = field(default_factory=dict)
 
+    unread: Callable[[], Tally] | None = None  # a stored one is large, and only the next summary needs it
+
+    def read(self) -> Tally:
+        """A copy, since the conversation may release this one meanwhile."""
+        return unread() if (unread := self.unread) else replace(self)
+
     def release(self) -> None:
-        self.uses, self.ranked, self.inner = {}, (), {}
+        self.uses, self.ranked, self.inner, self.unread = {}, (), {}, None
 
 
 def found_in(entry: Entry) -> Found:
@@ -152,7 +158,7 @@ def _changed(values: list[str]) -> Iterator[str]:
 
 def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share: int, count: Count) -> Tally:
     """Add the rounds that are being folded. This is the slow part, and runs beside the summary."""
-    base = replace(base)  # a copy of the conversation may release it meanwhile
+    base = base.read()
     touched = {} if base.uses else dict.fromkeys(inherited, _UNUSED._replace(calls=1, salience=0.05))
     clock = base.clock
     for entry in entries:

@@ -13,7 +13,8 @@ from backfold import formats
 from backfold.core.counting import envelope_tokens, estimate
 from backfold.core.recall import TOOL_NAME
 from backfold.core.text import Count
-from backfold.core.transcript import Transcript, nesting
+from backfold.core.transcript import Transcript
+from backfold.errors import NestingError
 from backfold.formats.base import Format, offers
 from backfold.formats.message import Envelope
 from backfold.formats.plain import Json, dumps, plain, snapshot
@@ -78,13 +79,13 @@ class Request(Struct, frozen=True):
 
     def _preamble(self, envelope: Envelope, form: Format) -> Preamble:
         source = [form.name, envelope.model, envelope.system, envelope.tools]
-        with nesting("tools"):
+        try:
             if self.preamble.source == source:
                 return self.preamble
-            system = dumps(form.system_texts(plain(envelope.system))).encode("utf-8", "replace")
-            return Preamble(
-                snapshot(source),
-                envelope_tokens(envelope, form, self.transcript.count),
-                offers(envelope.tools, TOOL_NAME),
-                sha256(system).digest(),
-            )
+            system = sha256(
+                dumps(form.system_texts(plain(envelope.system))).encode("utf-8", "replace")
+            ).digest()
+            tokens = envelope_tokens(envelope, form, self.transcript.count)
+            return Preamble(snapshot(source), tokens, offers(envelope.tools, TOOL_NAME), system)
+        except RecursionError:
+            raise NestingError("tools") from None

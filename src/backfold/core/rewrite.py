@@ -177,7 +177,7 @@ class Layout(Struct, frozen=True):
     def view(self, request: Request, rewrite: Rewrite) -> Any:
         """What to send, in the shape that the caller gave."""
         if not (rewrite or self.stripped(rewrite) or self.frozen.inherited):
-            return formats.copied(request.body, list(request.messages))
+            return formats.copied(request.body, request.messages)
         messages = self._messages(request.messages, rewrite)
         if request.body is None:
             return messages

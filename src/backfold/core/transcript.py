@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from copy import copy
 from hashlib import sha256
 from typing import Any
@@ -18,7 +18,7 @@ from backfold.errors import InvalidRequestError, NestingError
 from backfold.formats.base import Format
 from backfold.formats.clients import SESSION_CONTEXT
 from backfold.formats.message import Message, Part
-from backfold.formats.plain import plain, snapshot
+from backfold.formats.plain import plain_and_snapshot
 
 _BATCH = 128  # messages compared at once, in C
 _LONGEST = 100_000_000  # characters in one message
@@ -86,17 +86,16 @@ class Transcript:
         """The transcript of these messages, which differ from ours at the `changed` indexes."""
         fresh = {index: read_entry(self.form, messages[index], index) for index in changed}
         common = min(len(self), len(messages))
-        common = next((at for at in changed if at < common and not self._is_same(at, fresh[at])), common)
+        common = next((at for at in changed if at < common and not self._is_same(at, fresh[at][0])), common)
         new = self._copy(changed)
         new._unindex(common)
         for values in (new.entries, new._tokens, new._copies):
             values[len(messages) :] = ()
             values += [None] * (len(messages) - len(values))
-        for index, entry in fresh.items():
+        for index, (entry, private) in fresh.items():
             if index < common:
                 new._respell(index, entry)
-            new.entries[index], new._tokens[index] = entry, None
-            new._copies[index] = snapshot(messages[index])
+            new.entries[index], new._tokens[index], new._copies[index] = entry, None, private
         for index in range(common, len(messages)):
             new._index(index)
         if model != self.model:
@@ -202,9 +201,9 @@ class Transcript:
             not self.form.merges_neighbours or self._role_before(index) != "model"
         ):
             self.starts.append(index)
-        for indexes, member in self._listings(entry):
-            if member:
-                indexes.append(index)
+        if entry.unkeyed or message.marker or message.signed or message.compaction:
+            for indexes, member in self._listings(entry):
+                indexes += [index] if member else []
         for part in message.parts:
             if part.kind == "call":
                 self._calls[part.id] = index, part.name, self._calls.get(part.id)
@@ -232,20 +231,17 @@ class Transcript:
         self._late = [pair for pair in self._late if pair[1] < start]
 
 
-def read_entry(form: Format, message: Any, index: int) -> Entry:
-    with nesting(place := f"{form.list_field}[{index}]"):
-        read = form.read(plain(message), place)
+def read_entry(form: Format, message: Any, index: int) -> tuple[Entry, Any]:
+    """Also gives a private copy of the message, which equals it for as long as nobody changes it."""
+    place = f"{form.list_field}[{index}]"
+    try:
+        data, private = plain_and_snapshot(message)
+        read = form.read(data, place)
+    except RecursionError:
+        raise NestingError(place) from None
     if (length := sum([len(part.text) for part in read.parts])) > _LONGEST:
         raise InvalidRequestError(f"{place}: {length:,} characters of text; the limit is {_LONGEST:,}")
-    return Entry(read, *_keys(read))
-
-
-@contextmanager
-def nesting(place: str) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise NestingError(f"{place}: nested too deeply, or contains itself") from None
+    return Entry(read, *_keys(read)), private
 
 
 def within(indexes: list[int], start: int, end: int) -> list[int]:
@@ -258,20 +254,34 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
     A key leaves out what clients change between turns: system text, reasoning, markers, trailing space.
     """
     keyed, unkeyed = (
-        [f"{message.role}{message.settings}".encode()],
-        [message.author.encode("utf-8", "replace")],
+        bytearray(f"{message.role}{message.settings}", "ascii"),
+        bytearray(message.author, "utf-8", "replace"),
     )
+    system = message.role == "system" and not message.settings
     for part in message.parts:
-        changeable = (
-            (message.role == "system" and not message.settings)
+        if not (
+            system
             or part.kind == "reasoning"
             or (part.kind == "text" and part.text.startswith(SESSION_CONTEXT))
-        )
-        if changeable and not (part.text or part.media):
-            continue
-        fields: list[str | bytes] = [part.kind, part.name, part.id, "!" * part.failed, part.text.rstrip()]
-        for field in (*fields, *(media.data or media.source for media in part.media)):
-            data = field if isinstance(field, bytes) else field.encode("utf-8", "surrogatepass")
-            (unkeyed if changeable else keyed).append(b"%d:%b" % (len(data), data))
-    rest = b"".join(unkeyed)
-    return sha256(b"".join(keyed)).digest(), rest and sha256(rest).digest()
+        ):
+            keyed += _spelled(part)
+        elif part.text or part.media:
+            unkeyed += _spelled(part)
+    return sha256(keyed).digest(), sha256(unkeyed).digest() if unkeyed else b""
+
+
+def _spelled(part: Part) -> bytes:
+    """Each field after its length in bytes, so that no two parts are spelled alike."""
+    kind, name, id, failed, text = fields = (
+        part.kind,
+        part.name,
+        part.id,
+        "!" * part.failed,
+        part.text.rstrip(),
+    )
+    spelled = f"{len(kind)}:{kind}{len(name)}:{name}{len(id)}:{id}{len(failed)}:{failed}{len(text)}:{text}"
+    if spelled.isascii() and not part.media:  # the usual case, where characters are bytes
+        return spelled.encode()
+    every = (*fields, *(media.data or media.source for media in part.media))
+    encoded = (one if isinstance(one, bytes) else one.encode("utf-8", "surrogatepass") for one in every)
+    return b"".join(b"%d:%b" % (len(data), data) for data in encoded)

@@ -11,6 +11,7 @@ from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Messa
 from backfold.formats.plain import Json, dumps, expect, fields, get, items
 
 MARKERS = ("cache_control", "prompt_cache_breakpoint")
+_MARKED = (*MARKERS, "output")
 MEDIA_NOTE = "[Media was removed to keep the request small enough to send]"
 
 
@@ -234,6 +235,12 @@ def markers(value: Any) -> Json:
 
 
 def marker_of(message: Json) -> Marker | None:
+    if (
+        type(message) is dict
+        and message.keys().isdisjoint(_MARKED)
+        and type(message.get("content")) is not list
+    ):
+        return None  # the usual case, told quickly
     return next(iter(markers(message).items()), None)
 
 

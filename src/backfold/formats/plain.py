@@ -48,12 +48,21 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
         return value
     if not depth:
         raise RecursionError
-    if isinstance(value, list | tuple):
-        return [item if type(item) in _ATOMS else plain(item, depth - 1) for item in value]
-    found = fields(value)
-    if found is not None:
-        return {key: item if type(item) in _ATOMS else plain(item, depth - 1) for key, item in found.items()}
+    if (found := value if type(value) is dict else fields(value)) is not None:
+        copy = found.copy()
+        for key, item in found.items():
+            if type(item) not in _ATOMS:
+                copy[key] = plain(item, depth - 1)
+        return copy
+    if isinstance(value, (list, tuple)):
+        return [plain(item, depth - 1) for item in value]
     return value.value if isinstance(value, Enum) else value
+
+
+def plain_and_snapshot(value: Any) -> tuple[Any, Any]:
+    """Most messages are plain data already, and then one copy serves as both."""
+    data = plain(value)
+    return data, data if data == value else snapshot(value)
 
 
 def snapshot(value: Any) -> Any:

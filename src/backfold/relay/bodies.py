@@ -19,6 +19,7 @@ MAX_BODY = 64 << 20
 MAX_VALUES = 500_000  # JSON is decoded in one call, during which no other request is served
 LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # bytes that are decoded in a few milliseconds
 _VALUE_BYTES = 60  # of text, which take about as long to work on as one value
+_SAMPLE = 97  # one byte in this many is looked at for that
 _PIECE = 256 << 10
 _READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
@@ -35,7 +36,7 @@ def request_of(raw: bytes, encoding: str) -> tuple[Any, int]:
         return None, 0
     if len(data) > 2 * MAX_VALUES and any(count > MAX_VALUES for count in accumulate(_values(data))):
         raise TooLargeError(f"{MAX_VALUES:,} JSON values")
-    return loads(data), max(len(data), _VALUE_BYTES * data.count(b",", 0, 2 * LIGHT))
+    return loads(data), max(len(data), _VALUE_BYTES * _SAMPLE * data[: 2 * LIGHT : _SAMPLE].count(b","))
 
 
 def _values(data: bytes) -> Iterator[int]:
@@ -98,7 +99,7 @@ def loads(data: bytes) -> Any:
         except ValueError:  # it refuses the lone surrogates that clients do send
             return json.loads(data, parse_constant=int)
     except RecursionError:
-        raise NestingError("the request is nested too deeply") from None
+        raise NestingError("the request") from None
     except ValueError:
         return None
 

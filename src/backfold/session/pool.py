@@ -133,7 +133,7 @@ class Pool:
         heavy = caller.on_loop and (caller.size > _LIGHT_BYTES or len(messages) > _LIGHT_MESSAGES)
 
         def keys(indexes: Iterable[int], wanted: Callable[[str], bool]) -> Iterator[bytes]:
-            entries = (read_entry(form, messages[index], index) for index in indexes)
+            entries = (read_entry(form, messages[index], index)[0] for index in indexes)
             return (entry.key for entry in entries if wanted(entry.message.role))
 
         def likeliest() -> tuple[Request, list[int]]:

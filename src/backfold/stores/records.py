@@ -163,12 +163,18 @@ def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
 
 
 def dump_tally(tally: Tally) -> bytes:
+    tally = tally.read()
     return _json({"uses": tally.uses, "clock": tally.clock, "ranked": tally.ranked})
 
 
 def load_tally(data: bytes) -> Tally:
-    found = load(data, _Tally)
-    return Tally(found.uses, found.clock, found.ranked)
+    def read() -> Tally:
+        with suppress(*DAMAGE):
+            found = load(data, _Tally)
+            return Tally(found.uses, found.clock, found.ranked)
+        return Tally()  # the fold's own index stands in for it
+
+    return Tally(unread=read)
 
 
 def dump_outcome(outcome: Written | Failure) -> bytes:
