@@ -22,7 +22,7 @@ from backfold.agents.tools import run_call
 from backfold.agents.workspace import Workspace
 from backfold.cli import main
 from backfold.formats.turns import TURNS
-from backfold.formats.turns.base import Call
+from backfold.formats.turns.base import ToolCall
 
 folder, model = agents.folder, agents.model
 SOURCES = sorted(Path(backfold.__file__).parent.glob("agents/**/*.py"))
@@ -45,7 +45,7 @@ def delta(finish=None, **fields):
 def tool(folder):
     def call(name, **arguments):
         with backfold.Session(window=4000) as session:
-            return asyncio.run(run_call(Call(name, arguments, {}), Workspace(400).tools(), session))
+            return asyncio.run(run_call(ToolCall(name, arguments, {}), Workspace(400).tools(), session))
 
     return call
 

@@ -60,11 +60,11 @@ def test_untouched_messages_are_the_states_own_and_edited_ones_keep_their_fields
 
 
 def test_a_warm_turn_reads_only_what_is_new_or_changed(monkeypatch):
-    mirror, messages, read_again = Messages(), history(1), []
-    known = mirror.entries(messages[:-2])
+    translator, messages, read_again = Messages(), history(1), []
+    known = translator.entries(messages[:-2])
     messages[2].content = "[redacted]"
-    monkeypatch.setattr(mirror, "read", lambda message: read_again.append(message) or ("user", []))
-    mirror.entries(messages, known)
+    monkeypatch.setattr(translator, "read", lambda message: read_again.append(message) or ("user", []))
+    translator.entries(messages, known)
     assert read_again == [messages[2], *messages[-2:]]
 
 

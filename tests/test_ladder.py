@@ -1,4 +1,4 @@
-"""Each rung of the ladder."""
+"""Each step of the ladder."""
 
 import logging
 
@@ -9,7 +9,7 @@ from support.validator import messages_of, validate
 from support.views import CLEARED, grow, grown, kinds, memory_of, play, text_of, with_messages
 
 from backfold import CompressionError, ContextOverflowError, Policy, Session
-from backfold.session.runner import Runner
+from backfold.session.job_thread import JobThread
 
 WINDOW = 20_000
 
@@ -47,8 +47,8 @@ def test_the_hard_threshold_waits_for_the_running_job(monkeypatch):
     agent, summarizer = grown("openai", 12_100), Recorder(gated=True)
     session = Session(window=WINDOW, summarizer=summarizer)
     session.prepare(agent.request())
-    wait = Runner.wait
-    monkeypatch.setattr(Runner, "wait", lambda *given: summarizer.gate.set() or wait(*given))
+    wait = JobThread.wait
+    monkeypatch.setattr(JobThread, "wait", lambda *given: summarizer.gate.set() or wait(*given))
     assert kinds(session.prepare(grow(agent, 16_100).request())) == ["compressed"]
     assert len(summarizer.requests) == 1
 

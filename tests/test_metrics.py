@@ -17,11 +17,11 @@ from support.watching import event, id_of, summarize, talk, watched
 
 from backfold.core.events import Event
 from backfold.phrases import REASONS
+from backfold.relay.channel import AsyncChannel
 from backfold.relay.metrics import Metrics
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import ModelSettings, Settings
-from backfold.relay.wire import AsyncWire
 from backfold.waiting import drive
 
 
@@ -109,7 +109,9 @@ def test_the_wait_of_a_client_that_hangs_up_is_counted():
 
     async def hang_up():
         url, body = "http://127.0.0.1" + path_for("openai"), grown("openai", 5_500).request()
-        handling = asyncio.create_task(relay.handle(httpx2.Request("POST", url, json=body), AsyncWire(None)))
+        handling = asyncio.create_task(
+            relay.handle(httpx2.Request("POST", url, json=body), AsyncChannel(None))
+        )
         assert await asyncio.to_thread(entered.wait, 20)
         handling.cancel()
         await asyncio.wait([handling])
@@ -156,10 +158,10 @@ def test_health_needs_no_token_and_outlasts_the_store(provider, tmp_path):
         assert (page.status_code, "The store is down" in page.text) == (503, True)
         assert "folder" not in client.get("/_backfold/", headers={"host": "proxy.example"}).text
         (tmp_path / "folder").unlink()
-        link = client.relay.link
+        store_client = client.relay.store_client
         for _ in range(2):  # the first may find an earlier probe still under way
             client.get("/_backfold/health")
-            assert link.spare.submit(lambda store: None, writes=None).wait(20)
+            assert store_client.spare.submit(lambda store: None, writes=None).wait(20)
         assert client.get("/_backfold/health").json() == {"status": "ok", "store": "up"}
 
 

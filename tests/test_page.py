@@ -14,7 +14,7 @@ from support.watching import MARKUP, event, fill, id_of, stored_turn, summarize,
 from backfold import Session
 from backfold.formats.prices import Prices, prices_of
 from backfold.pages.savings import savings_of
-from backfold.relay import reader
+from backfold.relay import page_data
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
 
@@ -88,7 +88,7 @@ def test_a_bad_query_is_told_why(provider, sqlite, query, status, error):
     with watched(provider.url, sqlite) as client:
         assert api(client, status, **query)["error"] == error
         assert client.get("/_backfold/", params=query).status_code == status
-        assert client.relay.link.problem is None
+        assert client.relay.store_client.problem is None
 
 
 def test_a_damaged_record_does_not_take_the_store_down(provider, sqlite):
@@ -138,9 +138,9 @@ def test_a_huge_output_is_shown_by_its_start(provider, store):
 
 def test_a_busy_store_stops_the_page_and_not_the_turns(provider, sqlite, monkeypatch):
     gate = threading.Event()
-    monkeypatch.setattr(reader, "PATIENCE", 0)
+    monkeypatch.setattr(page_data, "PATIENCE", 0)
     with watched(provider.url, sqlite) as client:
-        client.relay.link.spare.submit(lambda store: gate.wait(20), writes=False)
+        client.relay.store_client.spare.submit(lambda store: gate.wait(20), writes=False)
         busy = api(client, 503)
         id = id_of(post(client, grown("openai", 1_000)))
         gate.set()

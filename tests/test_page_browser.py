@@ -105,12 +105,12 @@ def test_rounds_are_paged_inside_their_fold(visit, sqlite):
 def test_it_says_when_it_is_stale_and_keeps_what_it_had(client, visit, sqlite):
     fill(sqlite, [("one", stored_turn(time.time(), 10))])
     page = visit()
-    client.relay.link.probe = lambda: iter(())
-    client.relay.link.fail(StoreDownError("gone"), reading=True)
+    client.relay.store_client.probe = lambda: iter(())
+    client.relay.store_client.fail(StoreDownError("gone"), reading=True)
     refresh(page)
     expect(page.locator("#stale")).to_be_visible()
     expect(page.locator("#list")).to_contain_text("one")
-    del client.relay.link.probe
+    del client.relay.store_client.probe
     refresh(page)
     expect(page.locator("#stale")).to_be_hidden()
 

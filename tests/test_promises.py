@@ -15,7 +15,7 @@ from support.validator import FORMATS
 
 from backfold import ContextOverflowError, Session
 
-# Fewer than the default would not be sure to reach every rung.
+# Fewer than the default would not be sure to reach every step of the ladder.
 EXAMPLES = max(int(os.environ.get("BACKFOLD_SEEDS", 0)), 16)
 seeded = settings(
     max_examples=EXAMPLES,
@@ -54,7 +54,7 @@ def test_the_promises_hold(format):
     assert explore(format)
 
 
-def test_the_runs_reach_every_rung():
+def test_the_runs_reach_every_step_of_the_ladder():
     events = set().union(*map(explore, FORMATS))
     reasons = {(kind, (reason or "").partition(":")[0]) for kind, reason in events}
     assert reasons >= {

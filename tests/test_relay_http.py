@@ -17,8 +17,8 @@ from support.views import CLEARED, grown, text_of
 from backfold import Session
 from backfold.formats.models import window_of
 from backfold.relay import pipeline
+from backfold.relay.channel import SyncChannel, finish
 from backfold.relay.windows import Windows
-from backfold.relay.wire import SyncWire, finish
 
 CHAT = "/v1/chat/completions"
 SSE = {"content-type": "text/event-stream"}
@@ -228,7 +228,7 @@ def test_windows_that_may_not_probe_ask_nobody(provider):
     with httpx2.Client() as client:
 
         def find(windows):
-            return finish(windows.find(b"tenant", "gpt-oss-20b", None, SyncWire(client.send), request, 0))
+            return finish(windows.find(b"tenant", "gpt-oss-20b", None, SyncChannel(client.send), request, 0))
 
         assert (find(Windows(None, probe=False)), provider.calls) == (window_of("gpt-oss-20b"), [])
         assert find(Windows(None)).size == 4096

@@ -15,7 +15,7 @@ from support.views import grow, grown, kinds, memory_of
 import backfold
 from backfold import BackfoldError, CompressionError, Event, InvalidRequestError, Policy, Session
 from backfold.core.counting import estimate
-from backfold.session.runner import Runner
+from backfold.session.job_thread import JobThread
 
 WINDOW = 20_000
 
@@ -38,7 +38,7 @@ def test_a_wait_that_expires_leaves_the_job_running(full, monkeypatch):
     summarizer = Recorder(gated=True)
     session = Session(window=WINDOW, summarizer=summarizer)
     with monkeypatch.context() as patched:
-        patched.setattr(Runner, "wait", lambda runner, seconds: False)
+        patched.setattr(JobThread, "wait", lambda job_thread, seconds: False)
         view = session.prepare(full)
     assert (kinds(view)[-1], view.events[-1].reason) == ("degraded", "timeout")
     summarizer.gate.set()

@@ -143,10 +143,10 @@ def test_a_store_that_hangs_is_waited_for_once(sqlite, caplog, monkeypatch):
 def test_a_store_that_fails_again_at_once_is_left_alone_for_longer_each_time(sqlite, monkeypatch):
     session, agent, tries = session_on(sqlite), grown("openai", 500), []
 
-    def clock(link=None):
+    def clock(store_client=None):
         return float(len(agent.round_markers))
 
-    monkeypatch.setattr(client.Link, "now", clock)
+    monkeypatch.setattr(client.StoreClient, "now", clock)
 
     def refuse(store, batch):
         tries.append(clock())

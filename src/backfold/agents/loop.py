@@ -18,7 +18,7 @@ from backfold.core.counting import estimate
 from backfold.core.text import quote
 from backfold.formats import prompt_tokens
 from backfold.formats.plain import Json
-from backfold.formats.turns.base import Call, Reply
+from backfold.formats.turns.base import Reply, ToolCall
 
 _PROMPTLY = 0.25  # seconds; enough for the store, which is awaited too
 _NO_ANSWER = "[This answer was not finished.]"
@@ -35,7 +35,7 @@ class Listener(Protocol):
 
     def text(self, piece: str) -> None: ...
 
-    def calling(self, call: Call) -> None: ...
+    def calling(self, call: ToolCall) -> None: ...
 
 
 class Agent:

@@ -42,7 +42,7 @@ class Model:
 
     async def ask(self, request: Json, on_text: Callable[[str], None]) -> Reply:
         try:
-            response = await self._client.call(*self.turns.wire(request), on_text)
+            response = await self._client.call(*self.turns.http_request(request), on_text)
             if self.turns.reply_field not in response:
                 raise self._error("unreadable")
             reply = self.turns.reply(response)

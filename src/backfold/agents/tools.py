@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from backfold import Session
 from backfold.formats.plain import Json
-from backfold.formats.turns.base import Call
+from backfold.formats.turns.base import ToolCall
 
 
 class ToolError(Exception):
@@ -48,7 +48,7 @@ class Tool:
         return {"type": "object", "properties": properties, "required": required}
 
 
-async def run_call(call: Call, tools: Sequence[Tool], session: Session) -> str:
+async def run_call(call: ToolCall, tools: Sequence[Tool], session: Session) -> str:
     try:
         if call.name == "recall":
             return await session.arecall(str(Parameter("").read("query", call.arguments.get("query"))))

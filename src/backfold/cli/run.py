@@ -51,8 +51,12 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
         relay = Relay(settings)
-        link = None if no_mcp or settings.shadow else relay.link
-        mcp = recall.server_command(settings.store, link.database) if settings.store and link else []
+        store_client = None if no_mcp or settings.shadow else relay.store_client
+        mcp = (
+            recall.server_command(settings.store, store_client.database)
+            if settings.store and store_client
+            else []
+        )
         wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"), mcp)
         proxy = Proxy(relay, wiring.upstreams, token, operator_token)
     if sys.stderr.isatty():

@@ -50,7 +50,10 @@ def serve(**flags: Any) -> None:
             )
         proxy = Proxy(Relay(settings), {"": values["upstream"]}, token, values.get("operator_token"))
         listener = server.listen(host, values.get("port", _PORT))
-    url, kept_in = server.url_of(listener), proxy.relay.link and proxy.relay.link.database.name
+    url, kept_in = (
+        server.url_of(listener),
+        proxy.relay.store_client and proxy.relay.store_client.database.name,
+    )
     page = f"{url}{'/TOKEN' * bool(token or values.get('operator_token'))}/_backfold/"
     logging.getLogger("backfold").info(
         "Listening on %s for %s. Conversations are kept in %s and shown at %s",

@@ -1,4 +1,4 @@
-"""The rungs of the ladder that need no summary."""
+"""The steps of the ladder that need no summary."""
 
 from __future__ import annotations
 

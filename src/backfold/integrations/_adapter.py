@@ -20,11 +20,11 @@ from backfold.core.turn import Progress
 from backfold.errors import UnknownWindowError
 from backfold.formats.models import window_of
 from backfold.formats.rejections import Rejection, rejection
-from backfold.integrations._mirror import Entry, Json, Mirror
+from backfold.integrations._translator import Json, Translated, Translator
 from backfold.session.driver import Arrival, Driver, Options, Services
 from backfold.session.pool import Caller, Pool
 from backfold.session.session import IN_MEMORY, check_arguments, check_window, summarizer_from
-from backfold.stores.client import Link
+from backfold.stores.client import StoreClient
 from backfold.stores.conversation import Scope
 from backfold.waiting import Waits, adrive, drive, running_loop
 
@@ -40,13 +40,13 @@ _TRANSLATED = 256, 100_000  # histories whose translation is kept, and their mes
 
 
 @dataclass
-class Call:
+class ModelCall:
     """One model call, with its retries."""
 
     adapter: Adapter
-    mirror: Mirror
+    translator: Translator
     caller: Caller
-    entries: list[Entry]
+    entries: list[Translated]
     request: Json
     window: int | None
     fold_now: bool = False
@@ -61,7 +61,10 @@ class Call:
         return await adrive(self._turn(running_loop()))
 
     def messages(self, view: View) -> list[Any]:
-        return [self.mirror.restored(self.entries, wire) for wire in view.request[self.mirror.list_field]]
+        return [
+            self.translator.restored(self.entries, message)
+            for message in view.request[self.translator.list_field]
+        ]
 
     def answered(self, prompt_tokens: int) -> None:
         if self._found:
@@ -107,29 +110,34 @@ class Adapter:
         self.summarizer = summarizer_from(summarizer)
         check_window(window)
         check_arguments(policy, summarizer=self.summarizer, counter=counter, on_event=on_event)
-        link = None if store in IN_MEMORY else Link(store, shared=True)
-        self.pool = Pool(Services(link, on_event=on_event), forget_after=math.inf)
+        store_client = None if store in IN_MEMORY else StoreClient(store, shared=True)
+        self.pool = Pool(Services(store_client, on_event=on_event), forget_after=math.inf)
         self.window_of = cache(window_of)
         self.recall_tool = recall.tool(formats.ANTHROPIC)
         self._window = window
         self._windows = frozenset([window])  # that calls have had
         self._policy = policy or Policy()
         self._counter = counter
-        self._translated: OrderedDict[int, list[Entry]] = OrderedDict()
+        self._translated: OrderedDict[int, list[Translated]] = OrderedDict()
 
     def call(
-        self, mirror: Mirror, id: str | None, sources: Sequence[Any], envelope: Json, window: int | None
-    ) -> Call:
+        self,
+        translator: Translator,
+        id: str | None,
+        sources: Sequence[Any],
+        envelope: Json,
+        window: int | None,
+    ) -> ModelCall:
         """`envelope` is the request but for its messages, and `window` is the framework's figure."""
-        entries, window = self._translate(mirror, sources), self._window or window
+        entries, window = self._translate(translator, sources), self._window or window
         self._windows |= {window}
-        caller, request = self._caller(mirror, id, entries, window), envelope | _body(mirror, entries)
-        return Call(self, mirror, caller, entries, request, window)
+        caller, request = self._caller(translator, id, entries, window), envelope | _body(translator, entries)
+        return ModelCall(self, translator, caller, entries, request, window)
 
-    def recall(self, mirror: Mirror, id: str | None, sources: Sequence[Any], query: str) -> str:
-        entries = self._translate(mirror, sources)
-        callers = (self._caller(mirror, id, entries, window) for window in self._windows)
-        found = [drive(self.pool.latest(caller, _body(mirror, entries))) for caller in callers]
+    def recall(self, translator: Translator, id: str | None, sources: Sequence[Any], query: str) -> str:
+        entries = self._translate(translator, sources)
+        callers = (self._caller(translator, id, entries, window) for window in self._windows)
+        found = [drive(self.pool.latest(caller, _body(translator, entries))) for caller in callers]
         drivers = [driver for driver, _ in found if driver]
         if len(drivers) == 1:
             return drive(drivers[0].recall(query))
@@ -140,7 +148,9 @@ class Adapter:
         tokens = recall.result_tokens(self._window or _USUAL_WINDOW)
         return recall.recall(archive.originals(), query, tokens, transcript.count)
 
-    def _caller(self, mirror: Mirror, id: str | None, entries: Sequence[Entry], window: int | None) -> Caller:
+    def _caller(
+        self, translator: Translator, id: str | None, entries: Sequence[Translated], window: int | None
+    ) -> Caller:
         """Subagents and forks share an id, so a stored conversation is named by its first model turn too."""
         first = next((entry for entry in entries if entry.kind == "model"), None)
         name = None
@@ -150,13 +160,13 @@ class Adapter:
         # Before that turn there is nothing to fold, so nothing is stored. A run that moves between models
         # has a conversation for each window, so that a large model is not sent a small one's fold.
         scope = Scope(id=ascii((id, bool(name), window)))
-        blank = Request.blank(formats.named(mirror.format), self._counter)
+        blank = Request.blank(formats.named(translator.format), self._counter)
         return Caller(scope, blank, self._policy, len(entries) * _MESSAGE_BYTES, name)
 
-    def _translate(self, mirror: Mirror, sources: Sequence[Any]) -> list[Entry]:
+    def _translate(self, translator: Translator, sources: Sequence[Any]) -> list[Translated]:
         """A history keeps its first object from turn to turn, which finds the last translation."""
         key = id(sources[0]) if sources else 0
-        entries = self._translated[key] = mirror.entries(sources, self._translated.pop(key, ()))
+        entries = self._translated[key] = translator.entries(sources, self._translated.pop(key, ()))
         histories, messages = _TRANSLATED
         while (kept := [*self._translated.values()])[histories:] or sum(map(len, kept[:-1])) > messages:
             self._translated.popitem(last=False)
@@ -178,8 +188,8 @@ def _asking_for_the_window() -> Iterator[None]:
         raise InvalidRequestError(f"{error.cause}: give the adapter a window, as in window=128_000") from None
 
 
-def _body(mirror: Mirror, entries: Sequence[Entry]) -> Json:
-    return {mirror.list_field: [entry.wire for entry in entries]}
+def _body(translator: Translator, entries: Sequence[Translated]) -> Json:
+    return {translator.list_field: [entry.message for entry in entries]}
 
 
 def _hash(text: str) -> str:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from backfold.integrations import _mirror as wire
-from backfold.integrations._mirror import BlockMirror, Entry, Json, Mirror
+from backfold.integrations import _translator as build
+from backfold.integrations._translator import BlockTranslator, Json, Translated, Translator
 
 
-class ClaudeTurns(BlockMirror):
+class ClaudeTurns(BlockTranslator):
     """For Claude, whose thinking has rules of its own. A source lists a turn's items, or one other."""
 
     def split(self, items: Sequence[Any]) -> list[Any]:
@@ -28,20 +28,20 @@ class ClaudeTurns(BlockMirror):
         if _generated(first):
             return "assistant", [_said(item) for item in source]
         if "call_id" in first:
-            return "user", [wire.result(first["call_id"], _blocks(first.get("output")))]
+            return "user", [build.result(first["call_id"], _blocks(first.get("output")))]
         role = "system" if first.get("role") in ("system", "developer") else "user"
         return role, _blocks(first.get("content"))
 
     def edited(self, source: list[Json], before: list[Json], after: list[Json]) -> list[Json]:
         first = source[0]
         if _generated(first):
-            items = wire.merged(source, before, after)
+            items = build.merged(source, before, after)
             return [{"role": "assistant", "content": i} if isinstance(i, str) else i for i in items]
         if "call_id" in first:
             return [first | {"output": after[0]["content"]}]
         if isinstance(first["content"], str):
-            return [first | {"content": wire.joined(after)}]
-        pieces = wire.merged(first["content"], before, after)
+            return [first | {"content": build.joined(after)}]
+        pieces = build.merged(first["content"], before, after)
         content = [{"type": "input_text", "text": p} if isinstance(p, str) else p for p in pieces]
         return [first | {"content": content}]
 
@@ -49,7 +49,7 @@ class ClaudeTurns(BlockMirror):
         return [{"role": "user", "content": text}]
 
 
-class Items(Mirror):
+class Items(Translator):
     """For every other model: a session reads and edits the items as they are."""
 
     format = "responses"
@@ -61,16 +61,16 @@ class Items(Mirror):
     def items(self, sources: list[Any]) -> list[Any]:
         return sources
 
-    def entry(self, source: Json, index: int) -> Entry:
+    def entry(self, source: Json, index: int) -> Translated:
         mark = source.get("call_id"), source.get("output"), source.get("content")
         if source.get("type") == "reasoning":
-            return Entry(source, None, source, "other", None)
+            return Translated(source, None, source, "other", None)
         if _generated(source):
-            return Entry(source, None, source, "model", (mark[0], _text(mark[2])))
-        return Entry(source, None, source, "result" if mark[0] else "other", mark)
+            return Translated(source, None, source, "model", (mark[0], _text(mark[2])))
+        return Translated(source, None, source, "result" if mark[0] else "other", mark)
 
-    def restored(self, entries: Sequence[Entry], wire: Json) -> Json:
-        return wire
+    def restored(self, entries: Sequence[Translated], message: Json) -> Json:
+        return message
 
 
 def _generated(item: Json) -> bool:
@@ -80,10 +80,10 @@ def _generated(item: Json) -> bool:
 
 def _said(item: Json) -> Json:
     if item.get("type") == "reasoning":
-        return wire.thinking(_text(item.get("content") or item.get("summary")))
+        return build.thinking(_text(item.get("content") or item.get("summary")))
     if "call_id" in item:
-        return wire.call(item["call_id"], item.get("name"), item.get("arguments"))
-    return wire.text(_text(item.get("content")))
+        return build.call(item["call_id"], item.get("name"), item.get("arguments"))
+    return build.text(_text(item.get("content")))
 
 
 def _text(content: Any) -> str:
@@ -92,11 +92,11 @@ def _text(content: Any) -> str:
 
 def _blocks(content: Any) -> list[Json]:
     if not isinstance(content, list):
-        return [wire.text(str(content or ""))]
-    return [wire.text(piece["text"]) if "text" in piece else _media(piece) for piece in content]
+        return [build.text(str(content or ""))]
+    return [build.text(piece["text"]) if "text" in piece else _media(piece) for piece in content]
 
 
 def _media(piece: Json) -> Json:
     places = (piece.get(key) for key in ("image_url", "file_data", "file_url", "file_id"))
     url = next((place for place in places if isinstance(place, str)), "")
-    return wire.media("image" if piece.get("type") == "input_image" else "file", url=url)
+    return build.media("image" if piece.get("type") == "input_image" else "file", url=url)

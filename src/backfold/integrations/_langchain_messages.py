@@ -6,24 +6,24 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from backfold.integrations import _mirror as wire
-from backfold.integrations._mirror import BlockMirror, Json
+from backfold.integrations import _translator as build
+from backfold.integrations._translator import BlockTranslator, Json
 
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")
 _MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file", "media")
 
 
-class Messages(BlockMirror):
+class Messages(BlockTranslator):
     def read(self, source: BaseMessage) -> tuple[str, list[Json]]:
         blocks = [_block(piece) for piece in _pieces(source)]
         if isinstance(source, ToolMessage):
-            return "user", [wire.result(source.tool_call_id, blocks, failed=source.status == "error")]
+            return "user", [build.result(source.tool_call_id, blocks, failed=source.status == "error")]
         if isinstance(source, AIMessage):
             if thought := source.additional_kwargs.get("reasoning_content"):
-                blocks.append(wire.thinking(thought))
+                blocks.append(build.thinking(thought))
             calls: list[Any] = [*source.tool_calls, *source.invalid_tool_calls]
-            return "assistant", blocks + [wire.call(c.get("id"), c["name"], c["args"]) for c in calls]
+            return "assistant", blocks + [build.call(c.get("id"), c["name"], c["args"]) for c in calls]
         role = "system" if isinstance(source, SystemMessage) else getattr(source, "role", "user")
         return {"system": "system", "developer": "system", "assistant": "assistant"}.get(role, "user"), blocks
 
@@ -32,10 +32,10 @@ class Messages(BlockMirror):
         if isinstance(source, ToolMessage):
             content = after[0]["content"]
         elif isinstance(source, HumanMessage) and isinstance(source.content, str):
-            content = wire.joined(after)
+            content = build.joined(after)
         else:
-            pieces = wire.merged(_pieces(source), before, after)
-            content = [wire.text(piece) if isinstance(piece, str) else piece for piece in pieces]
+            pieces = build.merged(_pieces(source), before, after)
+            content = [build.text(piece) if isinstance(piece, str) else piece for piece in pieces]
         # The only edit to a model's message is to remove its reasoning, which a gateway keeps here.
         others = {k: v for k, v in source.additional_kwargs.items() if not k.startswith("reasoning_")}
         return source.model_copy(update={"content": content or "", "additional_kwargs": others})
@@ -50,14 +50,14 @@ def _pieces(message: BaseMessage) -> list[Any]:
 
 def _block(piece: str | Json) -> Json:
     if isinstance(piece, str):
-        return wire.text(piece)
+        return build.text(piece)
     kind = piece.get("type")
     if kind == "non_standard":
         return _block(piece["value"])
     if kind in ("text", "input_text", "text-plain") and isinstance(piece.get("text"), str):
-        return wire.text(piece["text"])
+        return build.text(piece["text"])
     if kind in _CALLS:  # `tool_calls` has it too, and whole: a streamed block holds only fragments
-        return wire.text("")
+        return build.text("")
     if kind in _REASONING:
         return _reasoning(piece)
     if kind in _MEDIA and "source" not in piece:
@@ -70,7 +70,7 @@ def _reasoning(piece: Json) -> Json:
     found = _flat(piece, "extras") | _flat(piece, "reasoning_content")
     summary = "\n".join(part.get("text", "") for part in found.get("summary") or ())
     words = found.get("thinking") or found.get("reasoning") or found.get("text") or summary
-    return wire.thinking(words, found.get("encrypted_content") or found.get("data"))
+    return build.thinking(words, found.get("encrypted_content") or found.get("data"))
 
 
 def _flat(piece: Json, field: str) -> Json:
@@ -83,4 +83,4 @@ def _media(piece: Json) -> Json:
     mime = found.get("mime_type") or ("image" if "image" in kind else kind)
     places = (found.get(key) for key in ("url", "image_url", "file_data", "file_url", "file_uri", "file_id"))
     url = next((place for place in places if isinstance(place, str)), "")
-    return wire.media(mime, found.get("base64") or found.get("data") or "", url)
+    return build.media(mime, found.get("base64") or found.get("data") or "", url)

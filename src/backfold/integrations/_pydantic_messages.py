@@ -10,25 +10,25 @@ from typing import Any
 
 from pydantic_ai import messages as m
 
-from backfold.integrations import _mirror as wire
-from backfold.integrations._mirror import BlockMirror, Json
+from backfold.integrations import _translator as build
+from backfold.integrations._translator import BlockTranslator, Json
 
 _LOADERS = ("tool-search", "capability-load")  # later calls need what their results loaded
 
 
-class Parts(BlockMirror):
+class Parts(BlockTranslator):
     def read(self, source: Any) -> tuple[str, list[Json]]:
         if isinstance(source, m.ModelResponse):
             return "assistant", [_said(part) for part in source.parts]
         if isinstance(source, m.UserPromptPart):
             return "user", _blocks(source.content)
         if isinstance(source, m.ToolReturnPart):
-            blocks = [wire.text(source.model_response_str(wrap_if_error=False)), *_blocks(source.files)]
+            blocks = [build.text(source.model_response_str(wrap_if_error=False)), *_blocks(source.files)]
             if source.tool_kind in _LOADERS:
                 blocks.append({"type": "tool_reference"})
-            return "user", [wire.result(source.tool_call_id, blocks, failed=source.outcome != "success")]
+            return "user", [build.result(source.tool_call_id, blocks, failed=source.outcome != "success")]
         if isinstance(source, m.SystemPromptPart):
-            return "system", [wire.text(source.content)]
+            return "system", [build.text(source.content)]
         if isinstance(source, m.InstructionCapabilityPart):
             return "system", [block for block in _blocks(source.model_content()) if block["type"] == "text"]
         content = getattr(source, "content", None)
@@ -43,15 +43,15 @@ class Parts(BlockMirror):
 
     def edited(self, source: Any, before: list[Json], after: list[Json]) -> Any:
         if isinstance(source, m.ModelResponse):
-            parts = wire.merged(source.parts, before, after)
+            parts = build.merged(source.parts, before, after)
             return replace(source, parts=[m.TextPart(p) if isinstance(p, str) else p for p in parts])
         if isinstance(source, m.ToolReturnPart):
             if source.tool_kind:  # its class demands content of its own shape
                 source = m.ToolReturnPart(source.tool_name, "", source.tool_call_id, outcome=source.outcome)
             return replace(source, content=after[0]["content"])
         if isinstance(source.content, str):
-            return replace(source, content=wire.joined(after))
-        return replace(source, content=wire.merged(source.content, before, after))
+            return replace(source, content=build.joined(after))
+        return replace(source, content=build.merged(source.content, before, after))
 
     def user_message(self, text: str) -> m.UserPromptPart:
         return m.UserPromptPart(text)
@@ -84,13 +84,13 @@ def _parts(message: m.ModelMessage) -> Sequence[Any]:
 
 def _said(part: m.ModelResponsePart) -> Json:
     if isinstance(part, m.TextPart):
-        return wire.text(part.content)
+        return build.text(part.content)
     if isinstance(part, m.ThinkingPart):
         # Anthropic's signature is of the text beside it. Any other holds reasoning that the model reads.
         sealed = not part.content or part.provider_name != "anthropic"
-        return wire.thinking(part.content, part.signature if sealed else None)
+        return build.thinking(part.content, part.signature if sealed else None)
     if isinstance(part, m.BaseToolCallPart):
-        return wire.call(part.tool_call_id, part.tool_name, part.args or {})
+        return build.call(part.tool_call_id, part.tool_name, part.args or {})
     if isinstance(part, m.NativeToolReturnPart):
         return {"type": part.part_kind, "tool_use_id": part.tool_call_id, "text": part.model_response_str()}
     if isinstance(part, m.FilePart):
@@ -105,16 +105,16 @@ def _blocks(content: m.UserContent | Sequence[m.UserContent]) -> list[Json]:
 
 def _block(item: m.UserContent) -> Json:
     if isinstance(item, str | m.TextContent):
-        return wire.text(item if isinstance(item, str) else item.content)
+        return build.text(item if isinstance(item, str) else item.content)
     if isinstance(item, m.BinaryContent):
         if item.media_type.startswith("text/"):
             return {
                 "type": "document",
                 "source": {"type": "text", "data": item.data.decode(errors="replace")},
             }
-        return wire.media(item.media_type, item.data)
+        return build.media(item.media_type, item.data)
     if isinstance(item, m.FileUrl):
-        return wire.media(item.kind, url=item.url)
+        return build.media(item.kind, url=item.url)
     if isinstance(item, m.UploadedFile):
-        return wire.media(item.media_type, url=item.file_id)
-    return wire.text("")  # a cache point
+        return build.media(item.media_type, url=item.file_id)
+    return build.text("")  # a cache point

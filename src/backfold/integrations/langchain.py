@@ -7,9 +7,9 @@ from typing import Any
 
 from backfold import Event, Policy, SummaryRequest
 from backfold.formats.plain import get
-from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, described
+from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, described
 from backfold.integrations._extras import missing
+from backfold.integrations._translator import Json
 from backfold.summarizers.answers import finished
 
 try:
@@ -59,8 +59,8 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         if isinstance(summarizer, Runnable):
             summarizer = _summarizer(summarizer, window)
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
-        self._mirror = Messages()
-        self._defined: dict[int, tuple[object, wire.Json]] = {}
+        self._translator = Messages()
+        self._defined: dict[int, tuple[object, Json]] = {}
         self.tools = [self._recall_tool()] if recall else []
 
     def wrap_model_call(
@@ -93,9 +93,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
                 if not call.may_retry(error, ContextOverflowError):
                     raise
 
-    def _read(
-        self, request: ModelRequest[Any]
-    ) -> tuple[Messages, str | None, list[Any], wire.Json, int | None]:
+    def _read(self, request: ModelRequest[Any]) -> tuple[Messages, str | None, list[Any], Json, int | None]:
         envelope = {
             "model": _name(request.model),
             "system": request.system_prompt,
@@ -103,9 +101,9 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             "max_tokens": next(filter(None, (_setting(request, name) for name in _OUTPUT_LIMITS)), None),
             "thinking": _setting(request, "thinking"),
         }
-        return self._mirror, _thread(request.runtime), request.messages, envelope, _window(request.model)
+        return self._translator, _thread(request.runtime), request.messages, envelope, _window(request.model)
 
-    def _definitions(self, tools: Sequence[Any]) -> list[wire.Json]:
+    def _definitions(self, tools: Sequence[Any]) -> list[Json]:
         """Building a tool's schema takes longer than all the rest of a turn, so the last ones are kept."""
         known = self._defined
         self._defined = defined = {id(t): known.get(id(t)) or (t, _definition(t)) for t in tools}
@@ -113,7 +111,9 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _recall_tool(self) -> BaseTool:
         def recall(runtime: ToolRuntime[Any, Any], query: object = "", **_: object) -> str:
-            return self._adapter.recall(self._mirror, _thread(runtime), runtime.state["messages"], str(query))
+            return self._adapter.recall(
+                self._translator, _thread(runtime), runtime.state["messages"], str(query)
+            )
 
         tool = self._adapter.recall_tool
         return StructuredTool(
@@ -121,7 +121,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         )
 
 
-def _observed(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:
+def _observed(call: ModelCall, response: ModelResponse[Any]) -> ModelResponse[Any]:
     reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
     # A provider's own tools add up the prompts of several passes.
     usable = reply and all(block["type"] != "server_tool_call" for block in reply.content_blocks)
@@ -129,7 +129,7 @@ def _observed(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:
     return response
 
 
-def _definition(tool: Any) -> wire.Json:
+def _definition(tool: Any) -> Json:
     """Of a tool, or of a strategy for structured output."""
     if isinstance(tool, dict):
         return tool

@@ -14,10 +14,11 @@ from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
 from backfold.formats import prompt_tokens
-from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer
+from backfold.integrations import _translator as build
+from backfold.integrations._adapter import Adapter, ModelCall, Summarizer
 from backfold.integrations._agents_items import ClaudeTurns, Items
 from backfold.integrations._extras import missing
+from backfold.integrations._translator import Json
 from backfold.summarizers.answers import finished
 
 try:
@@ -36,7 +37,7 @@ class _Turn:
     agent: agents.Agent[Any]
     context: object
     mcp_tools: list[agents.Tool]
-    call: Call
+    call: ModelCall
     recall: Callable[[str], str]
 
 
@@ -91,24 +92,24 @@ class BackfoldFilter(agents.RunHooks[Any]):
         else:
             mcp_tools = await agent.get_mcp_tools(agents.RunContextWrapper(data.context))
         model, limit = _name(agent.model), agent.model_settings.max_tokens
-        envelope: wire.Json = {"model": model, "tools": _definitions(agent, mcp_tools)}
-        mirror = ClaudeTurns() if "claude" in model else Items()
-        sources = mirror.split(given.input)
-        if isinstance(mirror, Items):
+        envelope: Json = {"model": model, "tools": _definitions(agent, mcp_tools)}
+        translator = ClaudeTurns() if "claude" in model else Items()
+        sources = translator.split(given.input)
+        if isinstance(translator, Items):
             envelope |= {"instructions": given.instructions, "max_output_tokens": limit}
         else:
             thinks = any(item.get("type") == "reasoning" for item in given.input)
             thinking = {"type": "enabled"} if thinks else None
             envelope |= {"system": given.instructions, "max_tokens": limit, "thinking": thinking}
-        call = self._adapter.call(mirror, self._id, sources, envelope, None)
+        call = self._adapter.call(translator, self._id, sources, envelope, None)
         view = await call.aprepare()
         if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
             # The thinking may be signed over a lost fold, and no rejection would reach a filter.
             call.fold_now = True
             view = await call.aprepare()
-        recall = partial(self._adapter.recall, mirror, self._id, sources)
+        recall = partial(self._adapter.recall, translator, self._id, sources)
         _TURN.set(_Turn(agent, data.context, mcp_tools, call, recall))
-        return ModelInputData(mirror.items(call.messages(view)), given.instructions)
+        return ModelInputData(translator.items(call.messages(view)), given.instructions)
 
     async def on_llm_end(
         self, context: agents.RunContextWrapper[Any], agent: agents.Agent[Any], response: agents.ModelResponse
@@ -134,19 +135,19 @@ async def _recall(context: ToolContext[Any], arguments: str) -> str:
     return await asyncio.to_thread(turn.recall, str(query))
 
 
-def _definitions(agent: agents.Agent[Any], mcp_tools: list[agents.Tool]) -> list[wire.Json]:
+def _definitions(agent: agents.Agent[Any], mcp_tools: list[agents.Tool]) -> list[Json]:
     tools = [
-        wire.tool(tool.name, getattr(tool, "description", None), getattr(tool, "params_json_schema", None))
+        build.tool(tool.name, getattr(tool, "description", None), getattr(tool, "params_json_schema", None))
         for tool in (*agent.tools, *mcp_tools)
         if getattr(tool, "is_enabled", True)
     ]
     for target in agent.handoffs:
         handoff = target if isinstance(target, agents.Handoff) else agents.handoff(target)
-        tools.append(wire.tool(handoff.tool_name, handoff.tool_description, handoff.input_json_schema))
+        tools.append(build.tool(handoff.tool_name, handoff.tool_description, handoff.input_json_schema))
     output: Any = agent.output_type
     if output not in (None, str):
         schema = output if isinstance(output, agents.AgentOutputSchemaBase) else _output_schema(output)
-        tools += [] if schema.is_plain_text() else [wire.tool("output", None, schema.json_schema())]
+        tools += [] if schema.is_plain_text() else [build.tool("output", None, schema.json_schema())]
     return tools
 
 

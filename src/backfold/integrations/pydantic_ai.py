@@ -9,9 +9,10 @@ from functools import lru_cache
 from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
-from backfold.integrations import _mirror as wire
-from backfold.integrations._adapter import Adapter, Call, Summarizer, described
+from backfold.integrations import _translator as build
+from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, described
 from backfold.integrations._extras import missing
+from backfold.integrations._translator import Json
 from backfold.summarizers.answers import finished
 
 try:
@@ -57,9 +58,9 @@ class BackfoldCapability(AbstractCapability[Any]):
         if isinstance(summarizer, Model):
             summarizer = _summarizer(summarizer, window)
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event)
-        self._mirror = Parts()
+        self._translator = Parts()
         self._toolset = FunctionToolset([self._recall_tool()]) if recall else None
-        self._call: Call | None = None
+        self._call: ModelCall | None = None
         self._retrying = False
 
     # A dataclass compares and hashes by its fields, and these are not fields.
@@ -85,7 +86,7 @@ class BackfoldCapability(AbstractCapability[Any]):
             return request_context
         envelope = _envelope(request_context, settings)
         call = self._adapter.call(
-            self._mirror, ctx.conversation_id, split(messages), envelope, _window(model)
+            self._translator, ctx.conversation_id, split(messages), envelope, _window(model)
         )
         if self._call and self._retrying:  # in the conversation that heard the error
             call = replace(self._call, entries=call.entries, request=call.request)
@@ -116,7 +117,9 @@ class BackfoldCapability(AbstractCapability[Any]):
 
     def _recall_tool(self) -> Tool[Any]:
         def recall(ctx: RunContext[Any], query: object = "", **_: object) -> str:
-            return self._adapter.recall(self._mirror, ctx.conversation_id, split(ctx.messages), str(query))
+            return self._adapter.recall(
+                self._translator, ctx.conversation_id, split(ctx.messages), str(query)
+            )
 
         tool = self._adapter.recall_tool
         return Tool.from_schema(
@@ -124,7 +127,7 @@ class BackfoldCapability(AbstractCapability[Any]):
         )
 
 
-def _envelope(context: ModelRequestContext, settings: wire.Json) -> wire.Json:
+def _envelope(context: ModelRequestContext, settings: Json) -> Json:
     parameters = context.model_request_parameters
     shown = (
         tool
@@ -134,14 +137,14 @@ def _envelope(context: ModelRequestContext, settings: wire.Json) -> wire.Json:
     return {
         "model": context.model.model_name,
         "system": InstructionPart.join(parameters.instruction_parts or ()),
-        "tools": [wire.tool(tool.name, tool.description, tool.parameters_json_schema) for tool in shown],
+        "tools": [build.tool(tool.name, tool.description, tool.parameters_json_schema) for tool in shown],
         "output_config": {"format": parameters.output_object and parameters.output_object.json_schema},
         "max_tokens": settings.get("max_tokens"),
         "thinking": _thinking(context.model, settings),
     }
 
 
-def _thinking(model: Model, settings: wire.Json) -> object:
+def _thinking(model: Model, settings: Json) -> object:
     """The portable setting becomes "enabled" on the Claude models that have no adaptive thinking."""
     if settings.get("anthropic_thinking") or not settings.get("thinking"):
         return settings.get("anthropic_thinking")

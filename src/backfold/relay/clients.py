@@ -10,9 +10,9 @@ import httpx2
 
 from backfold.core.events import Event
 from backfold.core.policy import Policy
+from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.pipeline import Relay
 from backfold.relay.settings import ModelSettings, Settings
-from backfold.relay.wire import AsyncWire, SyncWire, finish
 from backfold.session.session import IN_MEMORY, check_arguments
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import adrive, drive
@@ -41,7 +41,7 @@ class Client(httpx2.Client):
         self.relay = relay
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
-        response = finish(self.relay.handle(request, SyncWire(partial(super().send, **options))))
+        response = finish(self.relay.handle(request, SyncChannel(partial(super().send, **options))))
         if not stream:
             try:
                 response.read()
@@ -63,7 +63,7 @@ class AsyncClient(httpx2.AsyncClient):
         self.relay = relay
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
-        response = await self.relay.handle(request, AsyncWire(partial(super().send, **options)))
+        response = await self.relay.handle(request, AsyncChannel(partial(super().send, **options)))
         if not stream:
             try:
                 await response.aread()

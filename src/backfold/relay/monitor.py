@@ -20,7 +20,7 @@ from backfold.waiting import adrive
 
 if TYPE_CHECKING:
     from backfold.pages.live import Live
-    from backfold.relay.reader import Reader
+    from backfold.relay.page_data import PageData
 
 _ROOT = "_backfold"
 _NEEDS = (("", Sight.FIGURES), ("api", Sight.FIGURES), ("health", Sight.HEALTH), ("metrics", Sight.METRICS))
@@ -54,7 +54,7 @@ class Monitor:
         self._relay = relay
         self._access = access
         self._metrics = relay.metrics = metrics.Metrics()
-        self._page: tuple[Reader, Live] | None = None
+        self._page: tuple[PageData, Live] | None = None
         self._one_at_a_time = asyncio.Lock()  # however many are watching, turns share the process with one
 
     async def respond(self, scope: Mapping[str, Any]) -> httpx2.Response:
@@ -100,8 +100,8 @@ class Monitor:
         if not all(re.fullmatch(r"[1-9][0-9]{0,8}", query.get(name, "1")) for name in ("page", "fold_page")):
             return refuse(400, "bad_page")
         async with self._one_at_a_time:
-            reader, live = self._page = self._page or await asyncio.to_thread(self._load)
-            status, facts = await reader.facts(query, lang, with_text=sight == Sight.TEXT)
+            page_data, live = self._page = self._page or await asyncio.to_thread(self._load)
+            status, facts = await page_data.facts(query, lang, with_text=sight == Sight.TEXT)
             if route == "api":
                 return _Answer(status, await asyncio.to_thread(live.as_json, facts), _JSON)
             page = await asyncio.to_thread(live.as_html, facts, query, lang)
@@ -109,10 +109,10 @@ class Monitor:
 
     async def _health(self, sight: Sight) -> _Answer:
         """A store that is down is no reason to take a replica out: it goes on from memory."""
-        link = self._relay.link
-        if link:
-            await adrive(link.probe())
-        problem = link.problem if link else None
+        store_client = self._relay.store_client
+        if store_client:
+            await adrive(store_client.probe())
+        problem = store_client.problem if store_client else None
         facts = {"status": "ok", "store": "down" if problem else "up"}
         if problem and sight == Sight.TEXT:
             facts["problem"] = problem
@@ -124,14 +124,14 @@ class Monitor:
         return self._metrics.text(
             conversations=len(drivers),
             open_breakers=sum(now < driver.state.learned.breaker.open_until for driver in drivers),
-            store_up=not (relay.link and relay.link.problem),
+            store_up=not (relay.store_client and relay.store_client.problem),
         )
 
-    def _load(self) -> tuple[Reader, Live]:
+    def _load(self) -> tuple[PageData, Live]:
         from backfold.pages.live import Live
-        from backfold.relay.reader import Reader
+        from backfold.relay.page_data import PageData
 
-        return Reader(self._relay.link, self._relay.now), Live()
+        return PageData(self._relay.store_client, self._relay.now), Live()
 
 
 def _language(query: Mapping[str, str], headers: Mapping[bytes, bytes]) -> str:

@@ -24,13 +24,13 @@ from backfold.formats.message import Part
 from backfold.formats.plain import Json
 from backfold.formats.rejections import Rejection
 from backfold.relay import bodies, upstream
+from backfold.relay.channel import Channel, Relayed
 from backfold.relay.settings import Settings
 from backfold.relay.tap import Tap
 from backfold.relay.windows import Windows
-from backfold.relay.wire import Relayed, Wire
 from backfold.session.driver import Arrival, Driver, Options, Services
 from backfold.session.pool import Caller, Pool
-from backfold.stores.client import Link
+from backfold.stores.client import StoreClient
 from backfold.stores.conversation import Scope
 from backfold.waiting import Clock, Waits, aside
 
@@ -48,14 +48,14 @@ _HOLD_BYTES = 1 << 20
 class Relay:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.link = Link(settings.store, shared=True) if settings.store else None
+        self.store_client = StoreClient(settings.store, shared=True) if settings.store else None
         self.clock = Clock()
         slots = threading.Semaphore(settings.max_summaries)
         services = Services(
-            self.link, self.clock, settings.on_event, self._summarized, slots, saves_behind=True
+            self.store_client, self.clock, settings.on_event, self._summarized, slots, saves_behind=True
         )
         self.pool = Pool(services, settings.forget_after)
-        self.windows = Windows(self.link, probe=not settings.shadow)
+        self.windows = Windows(self.store_client, probe=not settings.shadow)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any
 
@@ -69,23 +69,23 @@ class Relay:
         if self.metrics:
             self.metrics.summary(seconds, written=written)
 
-    async def handle(self, request: httpx2.Request, wire: Wire) -> httpx2.Response:
+    async def handle(self, request: httpx2.Request, channel: Channel) -> httpx2.Response:
         """The response, with its body unread."""
         route = routes.route(request.method, request.url.path)
         if route is None:
-            return await wire.send(request)
+            return await channel.send(request)
         raw = b""
         try:
-            raw = await _read(request, wire)
+            raw = await _read(request, channel)
             encoding = request.headers.get("content-encoding", "").strip().lower()
-            heavy = bool(wire.loop) and len(raw) > (bodies.LIGHT_PACKED if encoding else bodies.LIGHT)
-            body, size = await wire.wait(aside(lambda: bodies.request_of(raw, encoding), heavy=heavy))
+            heavy = bool(channel.loop) and len(raw) > (bodies.LIGHT_PACKED if encoding else bodies.LIGHT)
+            body, size = await channel.wait(aside(lambda: bodies.request_of(raw, encoding), heavy=heavy))
             if not isinstance(body, dict):  # the provider's own error says it best
-                return await wire.send(_with_body(request, raw))
-            return await _Exchange(self, wire, request, route, raw, body, size).run()
+                return await channel.send(_with_body(request, raw))
+            return await _Exchange(self, channel, request, route, raw, body, size).run()
         except (bodies.TooLargeError, NestingError) as error:
             if self.settings.shadow and raw:
-                return await wire.send(_with_body(request, raw))
+                return await channel.send(_with_body(request, raw))
             status = 400 if isinstance(error, NestingError) else 413
             return answer(request, status, route.error(status, f"backfold: {error}"))
 
@@ -94,7 +94,7 @@ class _Exchange:
     def __init__(
         self,
         relay: Relay,
-        wire: Wire,
+        channel: Channel,
         request: httpx2.Request,
         route: routes.Route,
         raw: bytes,
@@ -102,7 +102,7 @@ class _Exchange:
         size: int,
     ) -> None:
         self.relay = relay
-        self.wire = wire
+        self.channel = channel
         self.request = request
         self.route = route
         self.raw = raw
@@ -168,17 +168,17 @@ class _Exchange:
             return None
         self.model, settings, now = envelope.model, relay.settings.of(envelope.model), relay.now()
         window = await relay.windows.find(
-            self.tenant, self.model, settings.window, self.wire, self.request, now
+            self.tenant, self.model, settings.window, self.channel, self.request, now
         )
         self.unknown_window = window is None
         if window is None:
             return None
         summarizer = None  # a shadow makes no calls, and so uses the digest
         if not self.shadow:
-            summarizer = upstream.summarizer_for(settings, self.wire, self.request, self.route, self.model)
-        options, progress = Options(settings.policy, window, summarizer, loop=self.wire.loop), Progress()
+            summarizer = upstream.summarizer_for(settings, self.channel, self.request, self.route, self.model)
+        options, progress = Options(settings.policy, window, summarizer, loop=self.channel.loop), Progress()
         try:
-            view, sent = await self.wire.wait(self._turn(request, options, progress))
+            view, sent = await self.channel.wait(self._turn(request, options, progress))
         except CancelledError:
             self.outcome = "hung_up"
             raise
@@ -205,7 +205,7 @@ class _Exchange:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)
         if not self.shadow and "accept-encoding" in request.headers:
             request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
-        response = await self.wire.send(request)
+        response = await self.channel.send(request)
         tip = self.found and self.found[1].tip
         replies = self._replied if tip and not tip.proven else None  # one that has come back is proof enough
         tap = Tap(response, self.route.form, self._usage, self._rejected, replies)
@@ -213,13 +213,13 @@ class _Exchange:
             tap.feed(response.content)
             tap.feed(b"")
         else:
-            response.stream = Relayed(response.stream, self.wire.reader(response.stream), tap.feed)
+            response.stream = Relayed(response.stream, self.channel.reader(response.stream), tap.feed)
         deadline = None if response.is_error else time.monotonic() + _HOLD_SECONDS
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:
             if self.found:  # before the client can send its next request, perhaps to another replica
-                await self.wire.wait(self.found[0].saved())
+                await self.channel.wait(self.found[0].saved())
             while hold and tap.opening and held < _HOLD_BYTES and isinstance(response.stream, Relayed):
                 length = await response.stream.hold(deadline and max(0.0, deadline - time.monotonic()))
                 hold, held = length > 0, held + length
@@ -288,11 +288,11 @@ def answer(
     return response
 
 
-async def _read(request: httpx2.Request, wire: Wire) -> bytes:
+async def _read(request: httpx2.Request, channel: Channel) -> bytes:
     length = request.headers.get("content-length", "")
     if length.isdigit() and int(length) > bodies.MAX_BODY:
         raise bodies.TooLargeError
-    reader, chunks, size = wire.reader(request.stream), [], 0
+    reader, chunks, size = channel.reader(request.stream), [], 0
     while chunk := await reader.read():
         if (size := size + len(chunk)) > bodies.MAX_BODY:
             raise bodies.TooLargeError

@@ -16,9 +16,9 @@ from backfold import formats
 from backfold.errors import SettingError
 from backfold.formats import routes
 from backfold.relay.access import TOKEN_HEADER, Access, is_loopback
+from backfold.relay.channel import AsyncChannel
 from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay, answer
-from backfold.relay.wire import AsyncWire
 from backfold.stores.retention import prune, remember
 from backfold.stores.store import Store
 from backfold.waiting import adrive
@@ -136,7 +136,7 @@ class Proxy:
         passed = [(b"host", url.netloc), *_passed(scope["headers"], b"host", b"expect", TOKEN_HEADER)]
         request = httpx2.Request(method, url, headers=passed, stream=body, extensions=self._extensions)
         try:
-            return await self.relay.handle(request, AsyncWire(self._client.send))
+            return await self.relay.handle(request, AsyncChannel(self._client.send))
         except httpx2.TransportError as error:
             problem = f"no answer from {url.netloc.decode()}: {type(error).__name__}"
             log.warning("%s", problem.capitalize())
@@ -175,8 +175,8 @@ class Proxy:
 
         async def sweep() -> None:
             while True:
-                if relay.link:
-                    relay.link.spare.submit(tidy, writes=True)
+                if relay.store_client:
+                    relay.store_client.spare.submit(tidy, writes=True)
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
                 relay.pool.forget_idle()
 

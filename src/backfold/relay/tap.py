@@ -97,7 +97,7 @@ class Tap:
             if whole or self._reply.ended:
                 reply, self._on_reply = self._turns.reply(event if whole else self._reply.response()), None
                 on_reply(
-                    [Part("text", reply.text), *(self._turns.form.read_call(one.wire) for one in reply.calls)]
+                    [Part("text", reply.text), *(self._turns.form.read_call(one.raw) for one in reply.calls)]
                 )
         except (
             TypeError,

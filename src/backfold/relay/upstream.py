@@ -10,8 +10,8 @@ import httpx2
 
 from backfold.formats.routes import Route
 from backfold.models.endpoint import Endpoint, resolve, split_name
+from backfold.relay.channel import Channel
 from backfold.relay.settings import ModelSettings
-from backfold.relay.wire import Wire
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 
@@ -40,7 +40,7 @@ def tenant(request: httpx2.Request, header: str | None) -> bytes:
 
 
 def summarizer_for(
-    settings: ModelSettings, wire: Wire, request: httpx2.Request, route: Route, model: str
+    settings: ModelSettings, channel: Channel, request: httpx2.Request, route: Route, model: str
 ) -> Summarizer | None:
     """A named model is asked at the same upstream when that speaks its API, and it has no URL of its own."""
     chosen = settings.summarizer or f"{route.form.name}:{model or 'default'}"
@@ -50,7 +50,7 @@ def summarizer_for(
         return None
     path = None if settings.summarizer_url else route.summary_path(request.url.path, *split_name(chosen))
     if path is not None:
-        endpoint = partial(_same_upstream, chosen, wire, request.url, request.headers, path)
+        endpoint = partial(_same_upstream, chosen, channel, request.url, request.headers, path)
         summarizer = ModelSummarizer(chosen, endpoint=endpoint)
         if settings.summarizer is None:
             summarizer.window = None  # The session's window applies, and may be smaller than the table's.
@@ -61,7 +61,7 @@ def summarizer_for(
     return ModelSummarizer(chosen, endpoint=partial(resolve, chosen, settings.summarizer_url))
 
 
-def _same_upstream(name: str, wire: Wire, url: httpx2.URL, sent: httpx2.Headers, path: str) -> Endpoint:
+def _same_upstream(name: str, channel: Channel, url: httpx2.URL, sent: httpx2.Headers, path: str) -> Endpoint:
     """The caller's own upstream, client and headers. This runs only when a summary is asked for."""
     form, model = split_name(name)
     headers = {header.encode(): value.encode() for header, value in form.headers("").items()}
@@ -69,4 +69,4 @@ def _same_upstream(name: str, wire: Wire, url: httpx2.URL, sent: httpx2.Headers,
     found = credentials(httpx2.Request("POST", url, headers=sent))
     secrets = [value.rpartition(" ")[2] for _, value in found]
     address = url.copy_with(path=path).copy_remove_param("alt")
-    return Endpoint(form, model, str(address), headers, secrets, send=wire.fetch)
+    return Endpoint(form, model, str(address), headers, secrets, send=channel.fetch)

@@ -16,9 +16,9 @@ from backfold.core.text import one_line
 from backfold.formats.models import Window, window_of
 from backfold.formats.rejections import Rejection
 from backfold.models.windows import ask_window
+from backfold.relay.channel import Channel
 from backfold.relay.upstream import credentials
-from backfold.relay.wire import Wire
-from backfold.stores.client import Link
+from backfold.stores.client import StoreClient
 
 log = logging.getLogger("backfold")
 
@@ -40,10 +40,10 @@ class _Known:
 class Windows:
     """Kept per tenant, since limits differ between accounts. Without `probe`, no upstream is asked."""
 
-    def __init__(self, link: Link | None, *, probe: bool = True) -> None:
+    def __init__(self, store_client: StoreClient | None, *, probe: bool = True) -> None:
         self._probe = probe
-        self._link = link
-        self._lane = link and link.lane()
+        self._store_client = store_client
+        self._lane = store_client and store_client.lane()
         self._known: OrderedDict[tuple[bytes, str], _Known] = OrderedDict()
         self._warned: set[str] = set()
 
@@ -52,7 +52,13 @@ class Windows:
         return known.window if known else None
 
     async def find(
-        self, tenant: bytes, model: str, given: int | None, wire: Wire, request: httpx2.Request, now: float
+        self,
+        tenant: bytes,
+        model: str,
+        given: int | None,
+        channel: Channel,
+        request: httpx2.Request,
+        now: float,
     ) -> Window | None:
         known = self._known.get((tenant, model))
         fresh = known is None or now - known.made_at >= _KEEP
@@ -63,12 +69,12 @@ class Windows:
             if len(self._known) > _MOST:
                 self._known.popitem(last=False)
         if fresh or known.window is None:  # Another replica may have learned it from an overflow.
-            await self._recall(tenant, model, known, wire, now)
+            await self._recall(tenant, model, known, channel, now)
         unsure = known.window is None or not (given or _HOSTED_ONLY.search(model))
         if self._probe and unsure and not known.learned and now >= known.ask_at:
             headers = {name: value for name, value in credentials(request) if name in request.headers}
             with suppress(httpx2.TransportError):  # The request itself will meet this error, and report it.
-                if stated := await ask_window(wire.fetch, request.url, headers, model):
+                if stated := await ask_window(channel.fetch, request.url, headers, model):
                     known.window, known.ask_at = Window(stated, stated), math.inf
             known.ask_at = max(known.ask_at, now + _ASK_AGAIN)
         if known.window is None and model not in self._warned and len(self._warned) < _MOST:
@@ -95,12 +101,12 @@ class Windows:
                 key = _key(tenant, model)
                 self._lane.submit(lambda store: store.learn_window(key, now, value.encode()), writes=True)
 
-    async def _recall(self, tenant: bytes, model: str, known: _Known, wire: Wire, now: float) -> None:
-        if self._link and self._lane:
+    async def _recall(self, tenant: bytes, model: str, known: _Known, channel: Channel, now: float) -> None:
+        if self._store_client and self._lane:
             call = self._lane.submit(
                 lambda store: store.window(_key(tenant, model), now - _KEEP), writes=False
             )
-            if stored := await wire.wait(self._link.outcome(call)):
+            if stored := await channel.wait(self._store_client.outcome(call)):
                 known.made_at, found, old = stored[0], json.loads(stored[1]), known.window
                 window = Window(found["size"], found["input_limit"])
                 known.window = (

@@ -86,15 +86,15 @@ def as_html(results: Sequence[Result], setup: Setup) -> bytes:
 
     files = []
     for number, result in enumerate(results):
-        steps, whole = result.runs["backfold"].steps, result.runs["no compression"].steps
-        anchors = [f"fold-{number}-{index}" if step.memory else "" for index, step in enumerate(steps)]
+        turns, whole = result.runs["backfold"].turns, result.runs["no compression"].turns
+        anchors = [f"fold-{number}-{index}" if turn.memory else "" for index, turn in enumerate(turns)]
         points = [
             Point(
-                step.seconds, step.tokens, original.tokens, step.waited, step.events, anchor and f"#{anchor}"
+                turn.seconds, turn.tokens, original.tokens, turn.waited, turn.events, anchor and f"#{anchor}"
             )
-            for step, original, anchor in zip(steps, whole, anchors, strict=True)
+            for turn, original, anchor in zip(turns, whole, anchors, strict=True)
         ]
-        folds = [(anchor, step) for anchor, step in zip(anchors, steps, strict=True) if anchor]
+        folds = [(anchor, turn) for anchor, turn in zip(anchors, turns, strict=True) if anchor]
         files.append((result, Chart(points, *result.thresholds), folds))
     table = rows(list(totals(results).values()))
     return Pages().render(

@@ -17,9 +17,9 @@ from backfold.core.turn import Progress
 from backfold.replay.recording import Recording
 from backfold.replay.score import Score, Scorer
 from backfold.session.driver import Driver, Options, Services
-from backfold.session.runner import Finish, Runner
-from backfold.summarizers.job import Writer
+from backfold.session.job_thread import Finish, JobThread
 from backfold.summarizers.request import SummaryError, SummaryRequest
+from backfold.summarizers.writer import Writer
 from backfold.waiting import Clock, drive
 
 STRATEGIES = ("backfold", "blocking-only", "clearing-only", "no compression")
@@ -35,7 +35,7 @@ class Setup:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ReplayedTurn:
     """One request of a run."""
 
     seconds: float
@@ -49,7 +49,7 @@ class Step:
 @dataclass(frozen=True, slots=True)
 class Run:
     score: Score
-    steps: list[Step]
+    turns: list[ReplayedTurn]
 
 
 def blank(request: SummaryRequest) -> str:
@@ -63,11 +63,13 @@ def blank(request: SummaryRequest) -> str:
 def simulate(
     recording: Recording, strategy: str, setup: Setup, tick: Callable[[], None] = lambda: None
 ) -> Run:
-    scorer, policy, steps = Scorer(recording), setup.policy, []
+    scorer, policy, turns = Scorer(recording), setup.policy, []
     if strategy != "backfold":
         policy = replace(policy, soft=policy.hard, never_wait=False)
     clock = _SimulatedClock(setup, scorer, summarizes=strategy != "clearing-only")
-    driver = Driver("replay", Request.blank(recording.form), Services(clock=clock, runner=clock.runner))
+    driver = Driver(
+        "replay", Request.blank(recording.form), Services(clock=clock, job_thread=clock.job_thread)
+    )
     options = Options(policy, recording.listed, blank if setup.blank else None)
     for moment in recording.moments:
         view, fold, progress = recording.request(moment), driver.state.rewrite.fold, Progress()
@@ -75,13 +77,13 @@ def simulate(
             view = _prepared(driver, view, options, progress)
         scorer.score.waiting_seconds += progress.waited
         tokens = scorer.view(moment, view, clock.now(), lambda query: drive(driver.recall(query)))
-        step = Step(clock.now(), tokens, progress.waited, tuple(progress.events))
+        turn = ReplayedTurn(clock.now(), tokens, progress.waited, tuple(progress.events))
         if (landed := driver.state.rewrite.fold) and landed is not fold:
-            step = replace(step, memory=landed.texts[0], folded=landed.cut - landed.start)
-        steps.append(step)
+            turn = replace(turn, memory=landed.texts[0], folded=landed.cut - landed.start)
+        turns.append(turn)
         clock.advance(setup.turn_seconds)
         tick()
-    return Run(scorer.finish(), steps)
+    return Run(scorer.finish(), turns)
 
 
 def _prepared(driver: Driver, request: Any, options: Options, progress: Progress) -> Any:
@@ -98,15 +100,15 @@ class _SimulatedClock(Clock):
     def __init__(self, setup: Setup, scorer: Scorer, *, summarizes: bool) -> None:
         self.setup, self.scorer, self.summarizes = setup, scorer, summarizes
         self._now = 0.0
-        self._running: _SimulatedRunner | None = None
+        self._running: _SimulatedJobThread | None = None
 
     def now(self) -> float:
         return self._now
 
     elapsed = now
 
-    def runner(self, *arguments: Any) -> Runner:
-        self._running = _SimulatedRunner(self, *arguments)
+    def job_thread(self, *arguments: Any) -> JobThread:
+        self._running = _SimulatedJobThread(self, *arguments)
         return self._running
 
     def advance(self, seconds: float) -> None:
@@ -117,7 +119,7 @@ class _SimulatedClock(Clock):
         self._now = end
 
 
-class _SimulatedRunner(Runner):
+class _SimulatedJobThread(JobThread):
     """Writes its job at once, and hands the outcome over when the time for that has passed."""
 
     def __init__(

@@ -29,17 +29,17 @@ from backfold.errors import BackfoldError, SettingError
 from backfold.formats.message import Part
 from backfold.formats.models import Window
 from backfold.formats.rejections import Rejection
-from backfold.session.runner import Runner
+from backfold.session.job_thread import JobThread
 from backfold.summarizers.digest import Digest
-from backfold.summarizers.job import Leftovers, Writer
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
+from backfold.summarizers.writer import Leftovers, Writer
 from backfold.waiting import Clock, Waits, aside
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from backfold.stores.client import Call, Link
+    from backfold.stores.client import StoreCall, StoreClient
     from backfold.stores.conversation import Found, Scope
     from backfold.stores.store import Head
     from backfold.stores.sync import StoreSync
@@ -53,12 +53,12 @@ _REPLIES = 8  # to one request, which a client may send again and again
 class Services(Struct, frozen=True):
     """What the drivers of one front share."""
 
-    link: Link | None = None
+    store_client: StoreClient | None = None
     clock: Clock = Clock()
     on_event: Callable[[Event], object] | None = None
     on_summary: Callable[[float, bool], None] | None = None  # its seconds, and whether it was written
     slots: threading.Semaphore | None = None  # limits how many jobs run at once
-    runner: Callable[..., Runner] = Runner
+    job_thread: Callable[..., JobThread] = JobThread
     saves_behind: bool = False  # a turn with no event leaves it to the front to wait for `saved`
 
 
@@ -97,22 +97,24 @@ class Driver:
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._feedback = Feedback()
         self._leftovers = Leftovers()
-        self._runner: Runner | None = None
+        self._job_thread: JobThread | None = None
         self._borrowed: Job | None = None  # a job that another driver started, and alone may cancel
         self._tip: Tip | None = None
         self._closed = False
         self._sync: StoreSync | None = None
-        if services.link and scope:
+        if services.store_client and scope:
             from backfold.stores.sync import StoreSync  # a session with no store never loads it
 
-            self._sync = StoreSync(services.link, id, scope, self._count, self._lock, services.clock)
+            self._sync = StoreSync(services.store_client, id, scope, self._count, self._lock, services.clock)
 
     def inherit(self, other: Driver, arrival: Arrival, *, successor: bool) -> None:
         """Start from what another conversation has made of the same prefixes. It takes no lock."""
-        runner = other._runner
+        job_thread = other._job_thread
         self.state = other.state.inherited(arrival.request.transcript, arrival.seals, successor=successor)
-        self.state.job = self._borrowed = self.state.job if runner and runner.job is self.state.job else None
-        self._runner = runner if self._borrowed else None
+        self.state.job = self._borrowed = (
+            self.state.job if job_thread and job_thread.job is self.state.job else None
+        )
+        self._job_thread = job_thread if self._borrowed else None
 
     def read(self, request: Any) -> Waits[Arrival]:
         """For a front with no pool."""
@@ -120,7 +122,7 @@ class Driver:
         if sync := self._sync:
             from backfold.stores.sync import with_whole_keys
 
-            read = yield from with_whole_keys(read, sync.link, sync.lane, sync.stored.scope)
+            read = yield from with_whole_keys(read, sync.client, sync.lane, sync.stored.scope)
         self.latest = read.as_cache()
         return Arrival(read)
 
@@ -132,7 +134,7 @@ class Driver:
         found = None
         if sync and not self._closed:
             found = yield from sync.load(self.state, request, arrival.seals, arrival.head)
-        lasting = sync and sync.link.database.lasting  # or no other process could serve recall
+        lasting = sync and sync.client.database.lasting  # or no other process could serve recall
         order = Order(
             request,
             options.policy,
@@ -156,10 +158,10 @@ class Driver:
                 for event in progress.events[told:]:
                     self._report(event)
             if sync and saving and (progress.events or not self._services.saves_behind):
-                yield from sync.link.outcome(saving)  # first, so that a restart sends the same
+                yield from sync.client.outcome(saving)  # first, so that a restart sends the same
             if isinstance(outcome, CompressionError):
                 raise outcome
-            if not isinstance(outcome, Runner):
+            if not isinstance(outcome, JobThread):
                 return outcome
             found, began = None, clock.elapsed() if began is None else began
             try:
@@ -222,28 +224,28 @@ class Driver:
 
     def wait(self, seconds: float | None) -> Waits[bool]:
         """False if the summary is still running."""
-        runner = self._runner
-        return runner is None or (yield runner, seconds)
+        job_thread = self._job_thread
+        return job_thread is None or (yield job_thread, seconds)
 
     def cancel(self, *, for_good: bool = False) -> None:
         """Stop the summary. Unless the driver is closed `for_good`, no other process may use it either."""
         with self._lock:
             self._closed = self._closed or for_good
-            if self._runner and self._runner.lease and not for_good:
-                self._runner.lease.withdraw()
+            if self._job_thread and self._job_thread.lease and not for_good:
+                self._job_thread.lease.withdraw()
             self.state.job = None
-            self._stop_runner()
+            self._stop_job_thread()
 
     def _step(
         self, arrival: Arrival, order: Order, options: Options, progress: Progress, found: Found | None
-    ) -> tuple[tuple[View, Sent] | Runner | CompressionError, Call[None] | None]:
+    ) -> tuple[tuple[View, Sent] | JobThread | CompressionError, StoreCall[None] | None]:
         with self._lock:
             self._check_open()
             state, request, rejected = self.state, order.request, self._feedback.last
             self._feedback.apply_early(state.learned.calibration(request.envelope.model))
             step = Step(state, order, progress, self._services.clock.now())
             self.room, self._tip = max(step.limits.room, 1), arrival.tip
-            outcome: tuple[View, Sent] | Runner | CompressionError | None = None
+            outcome: tuple[View, Sent] | JobThread | CompressionError | None = None
             try:
                 ladder.arrive(step)
                 resumed = ladder.resume(step, found.ticket) if found and found.ticket else None
@@ -258,7 +260,7 @@ class Driver:
             _note_derived(arrival, state.furthest(request.transcript))
             sent = outcome[1] if isinstance(outcome, tuple) else None
             saving = self._sync.save(step, arrival.tip, sent, ended=bool(outcome)) if self._sync else None
-            outcome = outcome or self._runner
+            outcome = outcome or self._job_thread
             assert outcome is not None
             return outcome, saving
 
@@ -272,26 +274,26 @@ class Driver:
 
     def _run_job(self, options: Options) -> None:
         """Run the job that the state holds, and no other."""
-        self._stop_runner()
+        self._stop_job_thread()
         job, services = self.state.job, self._services
-        if job and not self._runner:
+        if job and not self._job_thread:
             summarizer = None if job.free else options.summarizer
             name = _name(summarizer) if summarizer else ladder.DIGEST
             writer = Writer(
                 summarizer or Digest(self._count), name, options.policy, self._count, self._leftovers
             )
             finish, lease = partial(self._finish, job, options.policy), self._sync and self._sync.lease(job)
-            self._runner = services.runner(job, writer, options.loop, finish, services.slots, lease)
-        if self._runner:
-            self._runner.start()
+            self._job_thread = services.job_thread(job, writer, options.loop, finish, services.slots, lease)
+        if self._job_thread:
+            self._job_thread.start()
 
-    def _stop_runner(self) -> None:
-        runner = self._runner
-        if runner and runner.job is not self.state.job:
-            self._runner = None
-            if runner.job is not self._borrowed:
-                runner.job.outcome = runner.job.outcome or Failure("cancelled")
-                runner.cancel()
+    def _stop_job_thread(self) -> None:
+        job_thread = self._job_thread
+        if job_thread and job_thread.job is not self.state.job:
+            self._job_thread = None
+            if job_thread.job is not self._borrowed:
+                job_thread.job.outcome = job_thread.job.outcome or Failure("cancelled")
+                job_thread.cancel()
 
     def _finish(self, job: Job, policy: Policy, outcome: Written | Failure, seconds: float | None) -> None:
         cancelled = isinstance(outcome, Failure) and not outcome.counts

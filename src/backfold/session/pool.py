@@ -70,7 +70,7 @@ class Pool:
     def __init__(self, services: Services, forget_after: float) -> None:
         self.services = services
         self._forget_after = forget_after
-        self._least_bytes = MOST_BYTES // _MOST_STORED if services.link else _LEAST_BYTES
+        self._least_bytes = MOST_BYTES // _MOST_STORED if services.store_client else _LEAST_BYTES
         self._lock = threading.Lock()
         self._held: OrderedDict[str, _Held] = OrderedDict()  # by their tips' names, the longest unused first
         self._by_key: dict[tuple[Scope, bytes], dict[_Held, None]] = {}  # in the same order
@@ -78,22 +78,24 @@ class Pool:
 
     def find(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Arrival]]:
         """The request's conversation, which may be a new one. The request becomes that one's latest."""
-        link, scope = self.services.link, caller.scope
+        store_client, scope = self.services.store_client, caller.scope
         read, heavy = yield from self._read(caller, request)
         user = sha256(ascii((scope.tenant, read.envelope.user)).encode()).digest()[:12] * bool(
             read.envelope.user
         )
         heads: dict[str, Head] = {}
         unused_id = os.urandom(8).hex()
-        if link and (scope.tenant or caller.name):
-            yield from link.probe()
+        if store_client and (scope.tenant or caller.name):
+            yield from store_client.probe()
             own = Scope(id=caller.name) if caller.name else scope
-            read = yield from with_whole_keys(read, link, link.lane(), own)
-        if link and scope.tenant:
+            read = yield from with_whole_keys(read, store_client, store_client.lane(), own)
+        if store_client and scope.tenant:
             with self._lock:  # another process may have taken these further
                 likely = nlargest(_CHECKED, self._followers(scope, read, user, {}), key=lambda one: one.rank)
             known = [one.tip.conversation for one in likely]
-            stored = yield from link.read(link.lane(), partial(lookup.candidates, scope, read, user, known))
+            stored = yield from store_client.read(
+                store_client.lane(), partial(lookup.candidates, scope, read, user, known)
+            )
             heads, unused_id = stored or (heads, unused_id)
         settle = partial(self._settle, caller, read, user, heads, unused_id, heavy)
         return (yield from aside(settle, heavy=heavy))
@@ -124,8 +126,8 @@ class Pool:
             for held in list(self._held.values()):
                 held.driver.cancel(for_good=True)
                 self._drop(held)
-        if self.services.link:
-            yield from self.services.link.close()
+        if self.services.store_client:
+            yield from self.services.store_client.close()
 
     def _read(self, caller: Caller, request: Any) -> Waits[tuple[Request, bool]]:
         """Reads it from the likeliest earlier request, which only saves time. Also: whether it is heavy."""

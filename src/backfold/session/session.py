@@ -63,15 +63,15 @@ class Session:
         self._policy = policy or Policy()
         self._window_of = cache(partial(window_of, given=window))
         self._format = None if format is None else formats.named(format)
-        self._link, scope = None, None
+        self._store_client, scope = None, None
         if store not in IN_MEMORY:
-            from backfold.stores.client import Link
+            from backfold.stores.client import StoreClient
             from backfold.stores.conversation import Scope
 
             if not (isinstance(self.id, str) and self.id.isprintable() and len(self.id) <= 500):
                 raise SettingError("with a store, an id must be a printable string of at most 500 characters")
-            self._link, scope = Link(store), Scope(id=self.id)
-        services = Services(self._link, Clock(), on_event)
+            self._store_client, scope = StoreClient(store), Scope(id=self.id)
+        services = Services(self._store_client, Clock(), on_event)
         self._driver = Driver(self.id, Request.blank(self._format, counter), services, scope)
         self._driver.room = window  # until a request shows how much the frozen zone takes
 
@@ -174,8 +174,8 @@ class Session:
 
     def _close(self) -> Waits[None]:
         self._driver.cancel(for_good=True)
-        if self._link:
-            yield from self._link.close()
+        if self._store_client:
+            yield from self._store_client.close()
 
 
 def summarizer_from(given: str | Summarizer | None) -> Summarizer | None:

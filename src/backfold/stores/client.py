@@ -31,7 +31,7 @@ _RELAPSE_SECONDS = 60.0  # a store that fails again this soon was never really b
 _IDLE_SECONDS = 60.0  # before a lane gives up its thread and its connection
 
 
-class Call(Pending, Generic[T]):
+class StoreCall(Pending, Generic[T]):
     def __init__(self, work: Callable[[Store], T], writes: bool | None) -> None:
         super().__init__()
         self.work: Callable[[Store], T] | None = work
@@ -40,7 +40,7 @@ class Call(Pending, Generic[T]):
         self.ok = False
 
 
-class Link:
+class StoreClient:
     def __init__(self, url: object, *, shared: bool = False) -> None:
         """Raises for a store that must be left alone. `shared` is for many sessions, and has more lanes."""
         self.database = database_at(url)
@@ -49,7 +49,7 @@ class Link:
         self._refused = False
         self._back_at = self._retry_at = -math.inf
         self._pause = 0.0  # before a ping
-        self._ping: Call[None] | None = None
+        self._ping: StoreCall[None] | None = None
         self._lanes = [Lane(self) for _ in range(self.database.lanes if shared else 1)]
         self._turns = itertools.cycle(self._lanes)
         # For what no turn should queue behind. Memory has only the one connection.
@@ -66,7 +66,7 @@ class Link:
         """Calls on one lane are made in order."""
         return next(self._turns)
 
-    def outcome(self, call: Call[T]) -> Waits[T | None]:
+    def outcome(self, call: StoreCall[T]) -> Waits[T | None]:
         """None if the call failed, or took too long."""
         if not (call.done.is_set() or (yield call, PATIENCE)):
             self.fail(StoreDownError(f"{self.database.name}: no answer in {PATIENCE:g} s"), reading=True)
@@ -87,7 +87,7 @@ class Link:
             if call and self.readable:
                 yield call, PATIENCE
 
-    def allows(self, call: Call[Any]) -> bool:
+    def allows(self, call: StoreCall[Any]) -> bool:
         up = call.writes is None or (self.problem is None if call.writes else self.readable)
         return up and not self._refused
 
@@ -112,29 +112,29 @@ class Link:
 
 
 class Lane:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
         self._lock = threading.Lock()
-        self._queue: SimpleQueue[Call[Any]] = SimpleQueue()
+        self._queue: SimpleQueue[StoreCall[Any]] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._store: Store | None = None
         self._closed = False
 
-    def submit(self, work: Callable[[Store], T], *, writes: bool | None) -> Call[T]:
-        call = Call(work, writes)
-        if self._link.allows(call):
+    def submit(self, work: Callable[[Store], T], *, writes: bool | None) -> StoreCall[T]:
+        call = StoreCall(work, writes)
+        if self._client.allows(call):
             self._put(call)
         else:
             call.release()
         return call
 
-    def close(self) -> Call[None] | None:
+    def close(self) -> StoreCall[None] | None:
         self._closed = True
-        call: Call[None] = Call(lambda store: None, None)
+        call: StoreCall[None] = StoreCall(lambda store: None, None)
         call.work = None
         return self._put(call) if self._thread else None
 
-    def _put(self, call: Call[T]) -> Call[T]:
+    def _put(self, call: StoreCall[T]) -> StoreCall[T]:
         with self._lock:
             self._queue.put(call)
             if not (self._thread and self._thread.is_alive()):  # it also dies in a fork
@@ -165,12 +165,12 @@ class Lane:
 
     def _flush(self) -> None:
         """For a program that ends without closing its session, just after a pin."""
-        if self._thread and self._thread.is_alive() and not self._link.problem and (call := self.close()):
+        if self._thread and self._thread.is_alive() and not self._client.problem and (call := self.close()):
             call.wait(1)
 
-    def _make(self, call: Call[Any]) -> None:
+    def _make(self, call: StoreCall[Any]) -> None:
         work, call.work = call.work, None
-        if work is None or not self._link.allows(call):
+        if work is None or not self._client.allows(call):
             return
         try:
             try:
@@ -183,7 +183,7 @@ class Lane:
                 )  # the server had restarted, or dropped an idle connection
             call.ok = True
         except (StoreDownError, SettingError) as error:
-            self._link.fail(error, reading=call.writes is False or self._store is None)
+            self._client.fail(error, reading=call.writes is False or self._store is None)
             self._disconnect()
         except Exception as error:  # its text might quote a conversation
             log.warning("A record of the store could not be used (%s)", type(error).__name__)
@@ -191,7 +191,7 @@ class Lane:
     def _connected(self) -> Store:
         if self._store and self._store.connection.broken:
             self._disconnect()
-        self._store = self._store or Store(self._link.database)
+        self._store = self._store or Store(self._client.database)
         return self._store
 
     def _disconnect(self) -> None:

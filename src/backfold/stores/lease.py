@@ -11,7 +11,7 @@ from backfold.core.folding import Failure, Written
 from backfold.core.state import Job
 from backfold.core.text import Count
 from backfold.stores import records
-from backfold.stores.client import Lane, Link
+from backfold.stores.client import Lane, StoreClient
 from backfold.stores.records import DAMAGE, StoredOutcome
 from backfold.stores.store import Claim, Store
 from backfold.waiting import drive, spawn
@@ -24,7 +24,7 @@ _SKEW_SECONDS = 60.0  # between two processes' clocks; a lease that ends even la
 class Lease:
     def __init__(
         self,
-        link: Link,
+        client: StoreClient,
         lane: Lane,
         key: Callable[[Store], bytes],
         conversation: str,
@@ -32,7 +32,7 @@ class Lease:
         count: Count,
         now: Callable[[], float],
     ) -> None:
-        self._link = link
+        self._client = client
         self._lane = lane
         self._key = key
         self._conversation = conversation
@@ -45,7 +45,7 @@ class Lease:
 
     def run(self, write: Callable[[], Written | Failure]) -> Written | Failure:
         """Blocks. With the store down, the summary is simply written."""
-        while claim := drive(self._link.read(self._lane, self._claim)):
+        while claim := drive(self._client.read(self._lane, self._claim)):
             if claim.outcome:
                 stored = records.load(claim.outcome, StoredOutcome)
                 return stored.failure or Written.of(
@@ -62,7 +62,7 @@ class Lease:
         else:
             self._over.set()
             renew = partial(self._renew, 0, records.dump_outcome(written))
-            drive(self._link.outcome(self._lane.submit(renew, writes=True)))
+            drive(self._client.outcome(self._lane.submit(renew, writes=True)))
         return written
 
     def give_up(self) -> None:
@@ -85,7 +85,7 @@ class Lease:
         if self._over.is_set():
             return claim
         if claim is None or (self._is_outdated(claim.outcome) if claim.outcome else claim.expires <= now):
-            if self._link.problem:
+            if self._client.problem:
                 return None
             claim = store.claim(
                 key, self._conversation, claim, Claim(self._holder, now + LEASE_SECONDS, None)

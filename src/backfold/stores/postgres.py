@@ -45,31 +45,31 @@ class PostgreSQL:
     def connect(self, *, create: bool) -> _Connection:
         with _translated(self.name):
             # Nothing is kept in the server's session, so a transaction pooler can stand in between.
-            link = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
-        return _Connection(link, self.name)
+            native = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
+        return _Connection(native, self.name)
 
 
 class _Connection:
-    def __init__(self, link: psycopg.Connection[Any], name: str) -> None:
-        self._link = link
+    def __init__(self, native: psycopg.Connection[Any], name: str) -> None:
+        self._native = native
         self._name = name
 
     @property
     def broken(self) -> bool:
-        return self._link.closed
+        return self._native.closed
 
     def run(self, sql: str, *values: object) -> list[Any]:
         with _translated(self._name):
-            cursor = self._link.execute(sql.replace("?", "%s"), values or None)
+            cursor = self._native.execute(sql.replace("?", "%s"), values or None)
             return cursor.fetchall() if cursor.description else []
 
     def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        with _translated(self._name), self._link.cursor() as cursor:
+        with _translated(self._name), self._native.cursor() as cursor:
             cursor.executemany(sql.replace("?", "%s"), rows)
 
     @contextmanager
     def transaction(self, *, alone: bool = False) -> Iterator[None]:
-        with _translated(self._name), self._link.transaction():
+        with _translated(self._name), self._native.transaction():
             # A replica that freezes must not hold the others up.
             self.run(
                 "SELECT set_config('idle_in_transaction_session_timeout', '10s', true),"
@@ -97,7 +97,7 @@ class _Connection:
         """Autovacuum does it."""
 
     def close(self) -> None:
-        self._link.close()
+        self._native.close()
 
 
 @contextmanager

@@ -38,9 +38,9 @@ class SQLite(_Dialect):
     def connect(self, *, create: bool) -> _Connection:
         size = self._size(create)
         with _translated(self.name), ExitStack() as undo:
-            link = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-            undo.callback(link.close)
-            ours = link.execute(
+            native = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            undo.callback(native.close)
+            ours = native.execute(
                 "SELECT application_id = ? OR NOT EXISTS (SELECT 1 FROM sqlite_master)"
                 " FROM pragma_application_id",
                 [_OURS],
@@ -48,16 +48,16 @@ class SQLite(_Dialect):
             if not ours:
                 raise SettingError(f"{self.name} is another program's database; it was left as it is")
             if not self._checked and size <= _CHECKED_BYTES:
-                verdict = link.execute("PRAGMA quick_check(1)").fetchone()[0]
+                verdict = native.execute("PRAGMA quick_check(1)").fetchone()[0]
                 if verdict != "ok":
                     raise _damaged(self.name, verdict.splitlines()[-1])
             self._checked = True
             if not size:
-                _set_up(link)
+                _set_up(native)
             # A killed process loses nothing. A power cut may lose the last turns, but never half of one.
-            link.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
+            native.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
             undo.pop_all()
-        return _Connection(link, self.name)
+        return _Connection(native, self.name)
 
     def _size(self, create: bool) -> int:
         path = self._path
@@ -83,17 +83,17 @@ class Memory(_Dialect):
     lasting = False
 
     def __init__(self) -> None:
-        link = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        link.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        self._connection = _Kept(link, self.name)
+        native = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        native.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self._connection = _Kept(native, self.name)
 
     def connect(self, *, create: bool) -> _Connection:
         return self._connection
 
 
 class _Connection:
-    def __init__(self, link: sqlite3.Connection, name: str) -> None:
-        self._link = link
+    def __init__(self, native: sqlite3.Connection, name: str) -> None:
+        self._native = native
         self._name = name
         self._file = self._file_now()
 
@@ -110,13 +110,13 @@ class _Connection:
 
     def run(self, sql: str, *values: object) -> list[Any]:
         try:
-            return self._link.execute(sql, values).fetchall()
+            return self._native.execute(sql, values).fetchall()
         except sqlite3.Error as error:
             raise _problem(self._name, error) from None
 
     def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         with _translated(self._name):
-            self._link.executemany(sql, rows)
+            self._native.executemany(sql, rows)
 
     @contextmanager
     def transaction(self, *, alone: bool = False) -> Iterator[None]:
@@ -125,7 +125,7 @@ class _Connection:
             yield
             self.run("COMMIT")
         finally:
-            if self._link.in_transaction:
+            if self._native.in_transaction:
                 self.run("ROLLBACK")
 
     def version(self) -> int:
@@ -137,10 +137,10 @@ class _Connection:
 
     def reclaim(self) -> None:
         with _translated(self._name):
-            self._link.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+            self._native.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
-        self._link.close()
+        self._native.close()
 
 
 class _Kept(_Connection):
@@ -151,14 +151,14 @@ class _Kept(_Connection):
         """Closing would lose the tables."""
 
     def __del__(self) -> None:
-        self._link.close()
+        self._native.close()
 
 
-def _set_up(link: sqlite3.Connection) -> None:
+def _set_up(native: sqlite3.Connection) -> None:
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
-            link.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
+            native.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:  # changing the journal does not wait for a lock by itself
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:

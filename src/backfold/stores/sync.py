@@ -24,7 +24,7 @@ from backfold.core.transcript import Transcript
 from backfold.core.turn import Step
 from backfold.formats.plain import plain
 from backfold.stores import records
-from backfold.stores.client import Call, Lane, Link
+from backfold.stores.client import Lane, StoreCall, StoreClient
 from backfold.stores.conversation import Found, Original, Saving, Scope, StoredConversation
 from backfold.stores.lease import Lease
 from backfold.stores.records import StoredMessage, StoredTurn
@@ -41,21 +41,21 @@ _ORIGINALS_AT_ONCE = 200
 class StoreSync:
     def __init__(
         self,
-        link: Link,
+        client: StoreClient,
         id: str,
         scope: Scope,
         count: Count,
         lock: AbstractContextManager[object],
         clock: Clock,
     ) -> None:
-        self.link = link
+        self.client = client
         self.stored = StoredConversation(id, scope, count)
-        self.lane = link.lane()
+        self.lane = client.lane()
         self._count = count
         self._lock = lock
         self._clock = clock
         self._loaded = False
-        self._saving: Call[None] | None = None  # the last save
+        self._saving: StoreCall[None] | None = None  # the last save
         self._saved = 0, b""  # its request's length and key
         self._behind = False  # the store has missed a turn
 
@@ -65,7 +65,7 @@ class StoreSync:
         """Take over what other processes did. `head` is the conversation's row, if it has just been read."""
         transcript, saving = request.transcript, self._saving
         if not self._is_ours(head, state, transcript):
-            yield from self.link.probe()
+            yield from self.client.probe()
             checked = yield from self._read(self.stored.check)
             self._loaded = checked is not None
             if checked is None:
@@ -93,7 +93,7 @@ class StoreSync:
 
     def load_originals(self, state: State) -> Waits[None]:
         """Only for a conversation with an id of its own. Any other has its originals in each request."""
-        yield from self.link.probe()
+        yield from self.client.probe()
         if not self.stored.scope.tenant and (archive := (yield from self._read(self.stored.originals))):
             with self._lock:
                 state.archive.extend(archive)
@@ -101,14 +101,14 @@ class StoreSync:
     def save_ahead(self, request: Request, end: int) -> Waits[None]:
         """Store a large request's originals piece by piece, before the turn that needs them."""
         for start in range(self._stored_up_to(request.transcript, 0, end), end, _ORIGINALS_AT_ONCE):
-            if not self._loaded or self.link.problem:
+            if not self._loaded or self.client.problem:
                 return
             originals = _originals(request, start, min(start + _ORIGINALS_AT_ONCE, end))
             batch = yield from aside(partial(self.stored.batch, self._clock.now(), originals), heavy=True)
-            yield from self.link.outcome(self.lane.submit(partial(self.stored.write, batch), writes=True))
+            yield from self.client.outcome(self.lane.submit(partial(self.stored.write, batch), writes=True))
 
-    def save(self, step: Step, tip: Tip | None, sent: Sent | None, *, ended: bool) -> Call[None] | None:
-        if not self._loaded or self.link.problem:  # saving blindly could hide a fold that is stored
+    def save(self, step: Step, tip: Tip | None, sent: Sent | None, *, ended: bool) -> StoreCall[None] | None:
+        if not self._loaded or self.client.problem:  # saving blindly could hide a fold that is stored
             self._behind = True
             return None
         state, layout, seals, fold = step.state, step.layout, step.order.seals, step.rewrite.fold
@@ -145,10 +145,10 @@ class StoreSync:
 
     def saved(self) -> Waits[None]:
         if self._saving:
-            yield from self.link.outcome(self._saving)
+            yield from self.client.outcome(self._saving)
 
     def erase(self) -> Waits[None]:
-        yield from self.link.outcome(self.lane.submit(self.stored.erase, writes=True))
+        yield from self.client.outcome(self.lane.submit(self.stored.erase, writes=True))
 
     def amend(self, state: State, tip: Tip | None) -> None:
         """Save what a reply, an error or a summary's failure taught. Nobody waits for it."""
@@ -161,14 +161,14 @@ class StoreSync:
 
     def lease(self, job: Job) -> Lease:
         key = partial(self.stored.lease_key, job.ticket)
-        return Lease(self.link, self.lane, key, self.stored.id, job, self._count, self._clock.now)
+        return Lease(self.client, self.lane, key, self.stored.id, job, self._count, self._clock.now)
 
     @property
     def _missed(self) -> bool:
         return self._behind or bool(self._saving and self._saving.done.is_set() and not self._saving.ok)
 
     def _read(self, work: Callable[[Store], T]) -> Waits[T | None]:
-        return self.link.read(self.lane, work)
+        return self.client.read(self.lane, work)
 
     def _is_ours(self, head: Head | None, state: State, transcript: Transcript) -> bool:
         """Whether the last save was ours, and this request goes on from it. Then the store has no news."""
@@ -260,13 +260,13 @@ class StoreSync:
         )
 
 
-def with_whole_keys(request: Request, link: Link, lane: Lane, scope: Scope) -> Waits[Request]:
+def with_whole_keys(request: Request, client: StoreClient, lane: Lane, scope: Scope) -> Waits[Request]:
     """A client may collapse old results. The store knows the keys that they had when they were whole."""
     transcript = request.transcript
     changed = transcript.changed if transcript.form.collapses_results else ()
     collapsed = (at for at in changed if any(part.collapsed for part in transcript.entries[at].message.parts))
     if shapes := _shapes(transcript, collapsed):
-        marks = yield from link.read(lane, partial(scope.marks, shapes))
+        marks = yield from client.read(lane, partial(scope.marks, shapes))
         if keys := {at: mark.value for at, mark in marks or () if mark.value != transcript.entries[at].key}:
             return replace(request, transcript=transcript.rekeyed(keys))
     return request

@@ -14,7 +14,7 @@ from typing import Any
 from backfold import BackfoldError
 from backfold.agents.chat.conversation import Conversation
 from backfold.agents.chat.keyboard import Keyboard, Pipe
-from backfold.agents.chat.saved import Shelf
+from backfold.agents.chat.saved import SavedChats
 from backfold.agents.chat.screen import Screen
 from backfold.agents.display import gauge, inert_line
 from backfold.agents.errors import AgentError, explain
@@ -44,11 +44,11 @@ async def chat(options: Options) -> int:
 
 class Chat:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._shelf, self._screen = setup, Shelf(), Screen(setup.options.lang)
+        self._setup, self._chats, self._screen = setup, SavedChats(), Screen(setup.options.lang)
         self._interactive = sys.stdin.isatty()
         without_key = setup.model.endpoint.without_key
-        self._input = Keyboard(self._shelf.history, _COMMANDS, without_key) if self._interactive else Pipe()
-        self._now = Conversation(setup, self._shelf, self._screen)
+        self._input = Keyboard(self._chats.history, _COMMANDS, without_key) if self._interactive else Pipe()
+        self._now = Conversation(setup, self._chats, self._screen)
         self._failed = False
 
     async def run(self) -> int:
@@ -135,12 +135,12 @@ class Chat:
                 found = await now.agent.session.arecall(text)  # a header line, then the hits
                 screen.line(found if "\n" in found else phrase("chat.no_hits", screen.lang))
             case "/session new", "":
-                await self._switch(Conversation(self._setup, self._shelf, screen))
+                await self._switch(Conversation(self._setup, self._chats, screen))
                 screen.tell("chat.new")
             case "/session list", "":
                 self._list()
             case "/session resume", _ if text:
-                await self._resume(self._shelf.find(text))
+                await self._resume(self._chats.find(text))
             case _:
                 raise AgentError("chat.usage", line=inert_line(f"{name} {text}".strip()[:60]))
 
@@ -166,10 +166,10 @@ class Chat:
             self._screen.tell("chat.summarizing", None)
 
     def _list(self) -> None:
-        found = self._shelf.ids()
+        found = self._chats.ids()
         for id, saved_at in found:
             try:
-                saved = self._shelf.read(id)
+                saved = self._chats.read(id)
                 about = f"{saved.model}  {' '.join(saved.title.split())[:50]}"
             except AgentError as error:
                 about = explain(error, self._screen.lang)
@@ -180,12 +180,12 @@ class Chat:
 
     async def _resume(self, id: str) -> None:
         if id != self._now.id:
-            saved = self._shelf.open(id)
+            saved = self._chats.open(id)
             if saved.model.partition(":")[0] != self._setup.model.turns.form.name:
                 raise AgentError("saved.format", model=saved.model)
             if saved.folder != str(self._setup.workspace.root):
                 self._screen.tell("saved.elsewhere", "yellow", path=inert_line(saved.folder))
-            await self._switch(Conversation(self._setup, self._shelf, self._screen, id, saved))
+            await self._switch(Conversation(self._setup, self._chats, self._screen, id, saved))
         self._screen.tell("chat.resumed", id=id, messages=len(self._now.agent.messages))
         if self._now.unfinished:
             self._screen.tell("chat.kept")

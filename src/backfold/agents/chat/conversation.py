@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from backfold import ContextOverflowError, Policy
-from backfold.agents.chat.saved import Saved, Shelf, new_id
+from backfold.agents.chat.saved import Saved, SavedChats, new_id
 from backfold.agents.chat.screen import Screen
 from backfold.agents.loop import Agent
 from backfold.agents.model import ModelError
@@ -19,14 +19,16 @@ _SYSTEM = (
 
 
 class Conversation:
-    def __init__(self, setup: Setup, shelf: Shelf, screen: Screen, id: str = "", saved: Saved | None = None):
-        self._setup, self._shelf, self._screen = setup, shelf, screen
+    def __init__(
+        self, setup: Setup, chats: SavedChats, screen: Screen, id: str = "", saved: Saved | None = None
+    ):
+        self._setup, self._chats, self._screen = setup, chats, screen
         self.id = id or new_id()
         self.saved = saved or Saved(model="", folder="", session=self.id)
         self.saved.model, self.saved.folder = setup.options.model, str(setup.workspace.root)
         self.policy = Policy(stop_on_failure=True, timeout=setup.options.summary_timeout)
         self.agent = Agent(
-            setup, _SYSTEM, self.policy, screen, store=f"sqlite:///{shelf.store}", id=self.saved.session
+            setup, _SYSTEM, self.policy, screen, store=f"sqlite:///{chats.store}", id=self.saved.session
         )
         self.agent.messages = self.saved.messages
         self.agent.unanswered, self.agent.tokens = self.saved.unanswered, self.saved.tokens
@@ -83,9 +85,9 @@ class Conversation:
             return
         saved.unanswered, saved.tokens = self.agent.unanswered, self.agent.tokens
         try:
-            id = self._shelf.save(self.id, saved)
+            id = self._chats.save(self.id, saved)
         except OSError as error:
-            self._screen.tell("saved.failed", "red", path=self._shelf.folder, detail=error.strerror)
+            self._screen.tell("saved.failed", "red", path=self._chats.folder, detail=error.strerror)
             return
         if id != self.id:
             self._screen.tell("saved.forked", "yellow", id=id)

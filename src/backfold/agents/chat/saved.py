@@ -38,7 +38,7 @@ class Saved:
     tokens: int = 0
 
 
-class Shelf:
+class SavedChats:
     def __init__(self) -> None:
         self.folder = platformdirs.user_data_path("backfold", appauthor=False).absolute() / "chat"
         self.history, self.store = self.folder / "history", self.folder / "sessions.db"

@@ -9,7 +9,7 @@ import click
 from backfold import BackfoldError, CompressionError, Event, View
 from backfold.agents.display import inert, inert_line
 from backfold.agents.errors import explain
-from backfold.formats.turns.base import Call
+from backfold.formats.turns.base import ToolCall
 from backfold.phrases import phrase
 
 
@@ -77,6 +77,6 @@ class Screen:
             click.echo(piece, nl=False)
             self._mid_line = not piece.endswith("\n")
 
-    def calling(self, call: Call) -> None:
+    def calling(self, call: ToolCall) -> None:
         shown = inert_line(" ".join([call.name, *map(str, call.arguments.values())]))
         self.line(f"  → {shown[:150]}{'…' * (len(shown) > 150)}", "bright_black")

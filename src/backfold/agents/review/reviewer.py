@@ -15,7 +15,7 @@ from backfold.agents.review.changes import Change
 from backfold.agents.review.parts import split
 from backfold.agents.setup import Setup
 from backfold.agents.tools import Parameter, Tool, ToolError
-from backfold.formats.turns.base import Call
+from backfold.formats.turns.base import ToolCall
 from backfold.phrases import phrase
 
 # Each severity, with the other words that models use for it in spite of the schema.
@@ -165,7 +165,7 @@ class FileReview:
     def text(self, piece: str) -> None:
         """Only the final answer is kept."""
 
-    def calling(self, call: Call) -> None:
+    def calling(self, call: ToolCall) -> None:
         """Progress is shown by round."""
 
 

@@ -8,7 +8,7 @@ from backfold.formats import ANTHROPIC
 from backfold.formats.base import own
 from backfold.formats.plain import Json, get, items
 from backfold.formats.routes import with_usage
-from backfold.formats.turns.base import Call, Stream, Turns, as_object
+from backfold.formats.turns.base import Stream, ToolCall, Turns, as_object
 
 _MOST_OUTPUT = 8192  # nearly every model allows this much
 
@@ -58,13 +58,13 @@ class AnthropicTurns(Turns):
         body = {"model": self.model, "system": system, "messages": list(messages), "tools": tools}
         return body | {"max_tokens": self.output_limit(window)}
 
-    def wire(self, request: Json) -> tuple[str, Json]:
+    def http_request(self, request: Json) -> tuple[str, Json]:
         *earlier, last = request["messages"]
         marked = last["content"][-1] | {"cache_control": {"type": "ephemeral"}}  # or nothing is cached
         messages = [*earlier, self.form.with_block(last, -1, marked)]
         return "/v1/messages", request | {"messages": messages, "stream": True}
 
-    def results(self, calls: Sequence[Call], outputs: Sequence[str]) -> list[Json]:
+    def results(self, calls: Sequence[ToolCall], outputs: Sequence[str]) -> list[Json]:
         return [{"role": "user", "content": super().results(calls, outputs)}]
 
     def said(self, response: Json) -> tuple[list[Json], list[Json]]:

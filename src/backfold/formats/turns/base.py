@@ -13,10 +13,10 @@ from backfold.formats.plain import Json, dumps, get
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ToolCall:
     name: str
     arguments: Json
-    wire: Json
+    raw: Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Reply:
     text: str
     stop: str  # "done", "cut_off", "refused" or "empty"
     messages: list[Json]  # for the transcript, signatures and all; none unless it is done
-    calls: list[Call]
+    calls: list[ToolCall]
     response: Json
 
 
@@ -58,14 +58,14 @@ class Turns(ABC):
         """The request as a session reads it."""
 
     @abstractmethod
-    def wire(self, request: Json) -> tuple[str, Json]:
+    def http_request(self, request: Json) -> tuple[str, Json]:
         """The path and the body that stream the answer to a view."""
 
     def model_message(self, text: str) -> Json:
         return {"role": "assistant", "content": text}
 
-    def results(self, calls: Sequence[Call], outputs: Sequence[str]) -> list[Json]:
-        return [self.form.tool_result(call.wire, text) for call, text in zip(calls, outputs, strict=True)]
+    def results(self, calls: Sequence[ToolCall], outputs: Sequence[str]) -> list[Json]:
+        return [self.form.tool_result(call.raw, text) for call, text in zip(calls, outputs, strict=True)]
 
     @abstractmethod
     def said(self, response: Json) -> tuple[list[Json], list[Json]]:
@@ -78,8 +78,8 @@ class Turns(ABC):
         messages, found = self.said(response)
         if not found and not answer.text.strip():
             return Reply("", "empty", [], [], response)
-        parts = [(self.form.read_call(wire), wire) for wire in found]
-        calls = [Call(part.name, as_object(part.text), wire) for part, wire in parts]
+        parts = [(self.form.read_call(raw), raw) for raw in found]
+        calls = [ToolCall(part.name, as_object(part.text), raw) for part, raw in parts]
         return Reply(answer.text, "done", messages, calls, response)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from backfold.formats import GEMINI
 from backfold.formats.base import own
 from backfold.formats.plain import Json, get, items
-from backfold.formats.turns.base import Call, Stream, Turns
+from backfold.formats.turns.base import Stream, ToolCall, Turns
 
 
 class GeminiStream(Stream):
@@ -49,14 +49,14 @@ class GeminiTurns(Turns):
             "tools": [{"functionDeclarations": declarations}],
         }
 
-    def wire(self, request: Json) -> tuple[str, Json]:
+    def http_request(self, request: Json) -> tuple[str, Json]:
         path = f"/v1beta/models/{self.model.removeprefix('models/')}:streamGenerateContent?alt=sse"
         return path, {name: value for name, value in request.items() if name != "model"}
 
     def model_message(self, text: str) -> Json:
         return {"role": "model", "parts": [{"text": text}]}
 
-    def results(self, calls: Sequence[Call], outputs: Sequence[str]) -> list[Json]:
+    def results(self, calls: Sequence[ToolCall], outputs: Sequence[str]) -> list[Json]:
         return [{"role": "user", "parts": super().results(calls, outputs)}]
 
     def said(self, response: Json) -> tuple[list[Json], list[Json]]:

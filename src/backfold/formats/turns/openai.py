@@ -41,7 +41,7 @@ class OpenAITurns(Turns):
         opening = {"role": "system", "content": system}
         return {"model": self.model, "messages": [opening, *messages], "tools": tools}
 
-    def wire(self, request: Json) -> tuple[str, Json]:
+    def http_request(self, request: Json) -> tuple[str, Json]:
         body = request | {"stream": True, "stream_options": {"include_usage": True}}
         if re.match(r"gpt-(5\.[4-9]|[6-9])", self.model):  # these take no tools here while they reason
             body["reasoning_effort"] = "none"

@@ -37,7 +37,7 @@ class ResponsesTurns(Turns):
     def request(self, system: str, tools: list[Json], messages: list[Json], window: int) -> Json:
         return {"model": self.model, "instructions": system, "input": list(messages), "tools": tools}
 
-    def wire(self, request: Json) -> tuple[str, Json]:
+    def http_request(self, request: Json) -> tuple[str, Json]:
         body = request | {"stream": True, "store": False}
         if not re.match(r"gpt-[34]|gpt-.*-chat", self.model):  # these do not reason, and reject the field
             body["include"] = ["reasoning.encrypted_content"]

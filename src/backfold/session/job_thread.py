@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from backfold.core.folding import Failure, Written
 from backfold.core.state import Job
-from backfold.summarizers.job import Writer
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
+from backfold.summarizers.writer import Writer
 from backfold.waiting import Pending, spawn
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _WATCH_LOOP = 0.05  # seconds
 Finish = Callable[[Written | Failure, float | None], None]
 
 
-class _Call(Struct):
+class _Attempt(Struct):
     """One call of the summarizer."""
 
     deadline: float
@@ -41,7 +41,7 @@ class _Call(Struct):
     abort: Callable[[], object] | None = None
 
 
-class Runner(Pending):
+class JobThread(Pending):
     def __init__(
         self,
         job: Job,
@@ -61,7 +61,7 @@ class Runner(Pending):
         # An async function runs on the caller's loop, to which its clients may be tied.
         self._loop = None if isinstance(writer.summarizer, ModelSummarizer) else loop
         self._changed = threading.Condition()
-        self._call: _Call | None = None
+        self._attempt: _Attempt | None = None
         self._cancelled = False
         self._begun = threading.Lock()
 
@@ -88,7 +88,7 @@ class Runner(Pending):
 
     def grace(self, most: float) -> float:
         """How much longer to wait, when the current call's own time is up within `most` seconds."""
-        left = self._call.deadline - time.monotonic() if self._call else 0
+        left = self._attempt.deadline - time.monotonic() if self._attempt else 0
         return max(left, 0) + most if left <= most else 0
 
     def _run(self) -> None:
@@ -112,75 +112,75 @@ class Runner(Pending):
         timeout = self._writer.policy.timeout
         with self._changed:
             while not self._cancelled:
-                call = self._call = _Call(time.monotonic() + timeout)
-                spawn(self._invoke, call, request)
-                while not (call.done or call.abandoned):
-                    if (left := call.deadline - time.monotonic()) <= 0:
+                attempt = self._attempt = _Attempt(time.monotonic() + timeout)
+                spawn(self._invoke, attempt, request)
+                while not (attempt.done or attempt.abandoned):
+                    if (left := attempt.deadline - time.monotonic()) <= 0:
                         self._abandon()
                         raise SummaryError("timeout")
                     # A loop can close between being handed a task and starting it, and tells nobody.
                     self._changed.wait(min(left, _WATCH_LOOP) if self._loop else left)
                     if self._loop and self._loop.is_closed():
                         self._leave_loop()
-                if call.abandoned:
+                if attempt.abandoned:
                     continue
-                if isinstance(call.error, Exception):
-                    raise call.error
-                if call.error:
-                    raise SummaryError("error", type(call.error).__name__)
-                return call.answer
+                if isinstance(attempt.error, Exception):
+                    raise attempt.error
+                if attempt.error:
+                    raise SummaryError("error", type(attempt.error).__name__)
+                return attempt.answer
         raise SummaryError("cancelled")
 
-    def _invoke(self, call: _Call, request: SummaryRequest) -> None:
+    def _invoke(self, attempt: _Attempt, request: SummaryRequest) -> None:
         summarizer = self._writer.summarizer
         try:
             answer = (summarizer.acall if isinstance(summarizer, ModelSummarizer) else summarizer)(request)
             if inspect.isawaitable(answer):
-                self._start_task(call, answer)
+                self._start_task(attempt, answer)
             else:
-                self._settle(call, answer, None)
+                self._settle(attempt, answer, None)
         except BaseException as error:
-            self._settle(call, None, error)
+            self._settle(attempt, None, error)
 
-    def _start_task(self, call: _Call, awaitable: Awaitable[str]) -> None:
+    def _start_task(self, attempt: _Attempt, awaitable: Awaitable[str]) -> None:
         import asyncio
 
         async def run() -> None:
             task, loop = asyncio.current_task(), asyncio.get_running_loop()
             assert task is not None
             with self._changed:
-                call.abort = lambda: loop.call_soon_threadsafe(task.cancel)
-                if call.abandoned:
+                attempt.abort = lambda: loop.call_soon_threadsafe(task.cancel)
+                if attempt.abandoned:
                     task.cancel()
             try:
-                self._settle(call, await awaitable, None)
+                self._settle(attempt, await awaitable, None)
             except BaseException as error:
-                shutting_down = call.on_callers_loop and task.cancelling() and not call.abandoned
+                shutting_down = attempt.on_callers_loop and task.cancelling() and not attempt.abandoned
                 if shutting_down:
                     self._leave_loop()
                 else:
-                    self._settle(call, None, error)
+                    self._settle(attempt, None, error)
 
         with self._changed:
             if self._loop and self._loop.is_running():
-                call.on_callers_loop = True
+                attempt.on_callers_loop = True
                 task = asyncio.run_coroutine_threadsafe(run(), self._loop)
                 if inspect.iscoroutine(awaitable):  # or one that never started warns when it is collected
                     task.add_done_callback(lambda _: awaitable.close())
                 return
         asyncio.run(run())
 
-    def _settle(self, call: _Call, answer: object, error: BaseException | None) -> None:
+    def _settle(self, attempt: _Attempt, answer: object, error: BaseException | None) -> None:
         with self._changed:
-            call.answer, call.error, call.done = answer, error, True
+            attempt.answer, attempt.error, attempt.done = answer, error, True
             self._changed.notify_all()
 
     def _abandon(self) -> None:
-        if (call := self._call) and not call.done:
-            call.abandoned = True
+        if (attempt := self._attempt) and not attempt.done:
+            attempt.abandoned = True
             with suppress(RuntimeError):  # its loop has closed
-                if call.abort:
-                    call.abort()
+                if attempt.abort:
+                    attempt.abort()
         self._changed.notify_all()
 
     def _leave_stuck_loop(self, *, blocking: bool) -> None:
@@ -195,5 +195,5 @@ class Runner(Pending):
     def _leave_loop(self) -> None:
         with self._changed:
             self._loop = None
-            if self._call and self._call.on_callers_loop:
+            if self._attempt and self._attempt.on_callers_loop:
                 self._abandon()  # `_ask` asks again, on a loop of our own

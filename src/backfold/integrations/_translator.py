@@ -11,26 +11,26 @@ Json = dict[str, Any]
 
 
 @dataclass(slots=True)
-class Entry:
+class Translated:
     source: Any  # the framework's own object
     content: object  # the source's, to notice one that was given new content
-    wire: Json
+    message: Json
     kind: Literal["model", "result", "other"]
     mark: object  # what it says, less what changes when a framework stores and loads it
 
 
-class Mirror(ABC):
+class Translator(ABC):
     format: ClassVar[str]
     list_field: ClassVar[str]
 
     @abstractmethod
-    def entry(self, source: Any, index: int) -> Entry: ...
+    def entry(self, source: Any, index: int) -> Translated: ...
 
     @abstractmethod
-    def restored(self, entries: Sequence[Entry], wire: Json) -> Any:
+    def restored(self, entries: Sequence[Translated], message: Json) -> Any:
         """One message of a view, as the framework's."""
 
-    def entries(self, sources: Sequence[Any], known: Sequence[Entry] = ()) -> list[Entry]:
+    def entries(self, sources: Sequence[Any], known: Sequence[Translated] = ()) -> list[Translated]:
         """Only what is not the same object as last time is read again."""
         entries = [
             old
@@ -41,7 +41,7 @@ class Mirror(ABC):
         return entries + [self.entry(sources[index], index) for index in range(len(entries), len(sources))]
 
 
-class BlockMirror(Mirror):
+class BlockTranslator(Translator):
     """Anthropic's format for any model, since it can say all that a session must know: which reasoning
     is signed, and which results failed or may not be edited. It is never sent.
     """
@@ -61,10 +61,10 @@ class BlockMirror(Mirror):
     def user_message(self, text: str) -> Any:
         """For the memory text, where no user message is frozen."""
 
-    def entry(self, source: Any, index: int) -> Entry:
+    def entry(self, source: Any, index: int) -> Translated:
         role, blocks = self.read(source)
         answers = any(block["type"] == "tool_result" for block in blocks)
-        return Entry(
+        return Translated(
             source,
             getattr(source, "content", None),
             {"role": role, "content": blocks, "index": index},  # an edit keeps unknown fields
@@ -72,13 +72,13 @@ class BlockMirror(Mirror):
             [block for block in blocks if block["type"] != "thinking" and role != "system"],
         )
 
-    def restored(self, entries: Sequence[Entry], wire: Json) -> Any:
-        if "index" not in wire:
-            return self.user_message(wire["content"][0]["text"])
-        entry = entries[wire["index"]]
-        if wire is entry.wire:
+    def restored(self, entries: Sequence[Translated], message: Json) -> Any:
+        if "index" not in message:
+            return self.user_message(message["content"][0]["text"])
+        entry = entries[message["index"]]
+        if message is entry.message:
             return entry.source
-        return self.edited(entry.source, entry.wire["content"], wire["content"])
+        return self.edited(entry.source, entry.message["content"], message["content"])
 
 
 def merged(pieces: Sequence[Any], before: list[Json], after: list[Json]) -> list[Any]:

@@ -1,6 +1,6 @@
 """The pipeline's I/O, once for sync clients and once for async ones.
 
-The pipeline is written once, as coroutines. With `SyncWire` none of them ever suspends, so `finish`
+The pipeline is written once, as coroutines. With `SyncChannel` none of them ever suspends, so `finish`
 runs them with no event loop.
 """
 
@@ -27,7 +27,7 @@ class Reader(Protocol):
     async def close(self) -> None: ...
 
 
-class Wire(Protocol):
+class Channel(Protocol):
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None: ...
 
@@ -51,7 +51,7 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a sync client's pipeline tried to suspend")
 
 
-class SyncWire:
+class SyncChannel:
     loop = None
 
     def __init__(self, send: Callable[..., httpx2.Response]) -> None:
@@ -70,7 +70,7 @@ class SyncWire:
         return drive(waits)
 
 
-class AsyncWire:
+class AsyncChannel:
     def __init__(self, send: Callable[..., Coroutine[Any, Any, httpx2.Response]]) -> None:
         self._send = send
         self.loop = asyncio.get_running_loop()

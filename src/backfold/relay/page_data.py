@@ -15,7 +15,7 @@ from backfold.pages import facts
 from backfold.pages.facts import Paging
 from backfold.phrases import phrase
 from backfold.stores import reading, records
-from backfold.stores.client import PATIENCE, Link
+from backfold.stores.client import PATIENCE, StoreClient
 from backfold.stores.records import StoredTurn
 from backfold.stores.store import Store
 from backfold.waiting import adrive
@@ -39,11 +39,11 @@ class _Seen:
     number: int = 0  # the last one's
 
 
-class Reader:
+class PageData:
     """For one request at a time."""
 
-    def __init__(self, link: Link | None, now: Callable[[], float]) -> None:
-        self._link = link
+    def __init__(self, store_client: StoreClient | None, now: Callable[[], float]) -> None:
+        self._store_client = store_client
         self._now = now
         self._watched: OrderedDict[tuple[str, float], _Seen] = OrderedDict()
 
@@ -58,7 +58,7 @@ class Reader:
             )
         except (ValueError, LookupError, TypeError, BackfoldError):
             status, found = 500, {"error": "damaged", "message": phrase("page.damaged", lang)}
-        problem = self._link.problem if self._link else None
+        problem = self._store_client.problem if self._store_client else None
         store = {"store": "down" if problem else "up", "problem": problem if with_text else None}
         return status, found | store | {"with_text": with_text}
 
@@ -113,17 +113,19 @@ class Reader:
 
     async def _await_lane(self) -> None:
         """A long prune may be ahead, and a read that queued behind it would mark the store as down."""
-        if self._link:
-            await adrive(self._link.probe())
-            if not await self._link.spare.submit(lambda store: None, writes=False).await_(PATIENCE):
+        if self._store_client:
+            await adrive(self._store_client.probe())
+            if not await self._store_client.spare.submit(lambda store: None, writes=False).await_(PATIENCE):
                 raise _UnreadError(503, "store_busy")
 
     async def _read(self, work: Callable[[Store], T]) -> T:
-        link = self._link
-        if link is None:
+        store_client = self._store_client
+        if store_client is None:
             raise _UnreadError(503, "store_unread")
         # In a tuple, since None means that the call failed.
-        found = await adrive(link.outcome(link.spare.submit(lambda store: (work(store),), writes=False)))
+        found = await adrive(
+            store_client.outcome(store_client.spare.submit(lambda store: (work(store),), writes=False))
+        )
         if found is None:
-            raise _UnreadError(503, "store_unread") if link.problem else _UnreadError(500, "damaged")
+            raise _UnreadError(503, "store_unread") if store_client.problem else _UnreadError(500, "damaged")
         return found[0]
