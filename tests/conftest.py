@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -46,6 +47,15 @@ def sqlite(tmp_path):
 def store(request):
     """The URL of an empty store that outlives its sessions."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(value, name="request.json"):
+        (tmp_path / name).write_bytes(value if isinstance(value, bytes) else json.dumps(value).encode())
+        return tmp_path / name
+
+    return save
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ with atheris.instrument_imports(include=["backfold"]):
     from support.parsers import TARGETS
 
 from support.conversations import Agent
+from support.logs import CLAUDE, CODEX, GEMINI
 from support.provider import Provider, path_for
 from support.validator import FORMATS
-from test_logs import CLAUDE, CODEX, GEMINI
 
 import backfold
 

@@ -5,29 +5,15 @@ import re
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
+from support.commands import run
 from support.conversations import Agent
 from support.provider import Provider, Raw
 from support.validator import validate
 from support.views import grown
 
-from backfold.cli import main
 from backfold.replay.files import decode
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "conversation.json"
-
-
-def run(*arguments, input=None):
-    return CliRunner().invoke(main, list(map(str, arguments)), input=input, catch_exceptions=False)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(value, name="request.json"):
-        (tmp_path / name).write_bytes(value if isinstance(value, bytes) else json.dumps(value).encode())
-        return tmp_path / name
-
-    return save
+EXAMPLE = Path(__file__).parents[2] / "examples" / "conversation.json"
 
 
 def test_compress_prints_a_valid_smaller_request(format, saved):
@@ -130,41 +116,3 @@ def test_inspect(format, saved):
     assert re.search("█+▒+▓+", picture)
     assert "[red]odd" in picture
     assert "\x1b" not in picture
-
-
-def test_replay_compares_four_strategies(saved):
-    agent = Agent("anthropic", plain=True).step(say="Never touch prod.")
-    agent.step(calls=[("read", {"path": "lib/early_file.py"})]).run(70)
-    file = saved(agent.step(calls=[("read", {"path": "lib/early_file.py"})]).request())
-    options = ["--window", 12_000, "--summarizer", "blank", "--summary-seconds", 20, "--json"]
-    total = json.loads(run("replay", file, *options).stdout)["total"]
-    ours, blocking, whole = total["backfold"], total["blocking-only"], total["no compression"]
-    assert (ours["requests"], ours["invalid"], ours["oversized"], ours["waiting_seconds"]) == (74, 0, 0, 0)
-    assert blocking["waiting_seconds"] == 20 * blocking["summary_calls"] > 0
-    assert whole["oversized"] > 20
-    assert ours["tokens_sent"] < whole["tokens_sent"] / 2
-    assert ours["older_names_in_view"] + ours["older_names_recalled"] == whole["older_names_in_view"] > 0
-    assert ours["user_messages_kept"] == 2
-    slow = json.loads(run("replay", file, "--window", 12_000, "--summary-seconds", 110, "--json").stdout)
-    assert slow["total"]["backfold"]["waiting_seconds"] > 0
-    options = ["--window", 12_000, "--summary-seconds", 110, "--never-wait", "--json"]
-    bridged = json.loads(run("replay", file, *options).stdout)["total"]
-    assert bridged["backfold"]["waiting_seconds"] < slow["total"]["backfold"]["waiting_seconds"]
-    assert bridged["blocking-only"] == slow["total"]["blocking-only"]
-
-
-def test_replay_notices_an_invalid_request_and_goes_on_after_a_bad_file(saved):
-    agent = Agent("openai", plain=True).run(3)
-    del agent.messages[-3]
-    result = run("replay", saved(b"{", "bad.json"), saved(agent.request()), "--json")
-    assert (result.exit_code, json.loads(result.stdout)["total"]["backfold"]["invalid"]) == (1, 2)
-
-
-def test_the_replay_page_is_self_contained_and_text_stays_text(saved, tmp_path):
-    agent = Agent("openai", plain=True).step(say="</pre><script>alert(1)</script>").run(30)
-    result = run("replay", saved(agent.request()), "--window", 8000, "--html", tmp_path / "page.html")
-    page = (tmp_path / "page.html").read_text()
-    assert "older names in view" in result.stdout
-    assert "&lt;script&gt;alert(1)" in page
-    assert not re.search(r"<script|src=|href=\"http", page)
-    assert page.count('<a href="#fold') == page.count("<details>") > 0

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.client_edits import claude_code, codex, gemini_cli, opencode
 from support.conversations import Agent
 from support.fronts import is_summary, post, proxy, settle, summaries, turns
 from support.provider import Provider
@@ -36,37 +37,6 @@ def client(provider):
 
 def folded(provider):
     return "<previous_review_summary>" in text_of(turns(provider)[-1].body)
-
-
-def claude_code(agent):
-    agent.messages[0]["content"] = [
-        {"type": "text", "text": agent.user_texts[0], "cache_control": {"type": "ephemeral"}}
-    ]
-    return agent.request() | {"system": "x-anthropic-billing-header: another version"}
-
-
-def codex(agent):
-    return agent.request() | {"client_metadata": {"turn": "2"}}
-
-
-def opencode(agent):
-    agent.messages[0]["content"] += " Today is another day."
-    return agent.request()
-
-
-def gemini_cli(agent):
-    for message in agent.messages[1:-6]:
-        for part in message["parts"]:
-            if "functionResponse" in part:
-                part["functionResponse"]["response"] = {
-                    "output": "[Tool output collapsed from previous turn: 9 bytes]"
-                }
-            elif "text" in part:
-                part["text"] += " "
-            else:
-                part["thoughtSignature"] = "skip_thought_signature_validator"
-    agent.messages[0]["parts"].insert(0, {"text": "<session_context>Another day.</session_context>"})
-    return agent.request()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from backfold.stores import originals, reading, records
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def copy_of(name, folder):

@@ -10,13 +10,13 @@ from pathlib import Path
 import httpx2
 import pytest
 from click.testing import CliRunner
+from support.client_edits import claude_code, codex, gemini_cli, opencode
+from support.commands import serving
 from support.conversations import Agent
 from support.fronts import KEY, is_summary, post, proxy, settle, summaries, turns
 from support.provider import Provider, path_for
 from support.replicas import kill_one
 from support.views import grown, text_of, with_messages
-from test_relay_conversations import claude_code, codex, gemini_cli, opencode
-from test_serve import serving
 
 import backfold
 from backfold.cli.sessions import sessions

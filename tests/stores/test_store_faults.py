@@ -28,7 +28,7 @@ from backfold.stores import sqlite as sqlite_store
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def path_of(url):

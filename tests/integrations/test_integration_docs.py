@@ -13,7 +13,7 @@ from support.frameworks import FRAMEWORKS, OpenAIAgents, serving
 from support.fronts import is_summary, turns
 from support.provider import Reply
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(encoding="utf-8"), re.S)
 
 

@@ -8,11 +8,10 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
-import httpx2
 import pytest
 from click.testing import CliRunner
+from support.commands import BACKFOLD, serving
 from support.fronts import KEY, is_summary, post
 from support.provider import Provider, Raw
 from support.views import grown
@@ -21,23 +20,6 @@ from support.watching import id_of
 from backfold import Event
 from backfold.cli import main, proxying
 from backfold.relay.settings import settings_from
-
-BACKFOLD = [sys.executable, "-m", "backfold"]
-
-
-@contextmanager
-def serving(*arguments, **variables):
-    command = [*BACKFOLD, "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, encoding="utf-8", env=os.environ | variables
-    ) as process:
-        try:
-            url = re.search(r"Listening on (\S+)", process.stderr.readline())[1]
-            with httpx2.Client(base_url=url) as client:
-                yield client
-        finally:
-            process.send_signal(signal.SIGTERM)
-            client.log = process.communicate(timeout=20)[1]
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path):
