@@ -58,7 +58,7 @@ def replay(configure, recording):
     middleware = SummarizationMiddleware(model, **settings)
     # A real provider's usage corrects the default counter. An exact counter needs no correction.
     provider = (
-        {} if "token_counter" in settings else {"model_provider": model._get_ls_params()["ls_provider"]}
+        {} if "token_counter" in settings else {"model_provider": model._get_ls_params()["ls_provider"]}  # noqa: SLF001
     )
     state = []
     for number, (moment, incoming, reply) in enumerate(turns(recording)):

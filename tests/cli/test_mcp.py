@@ -171,14 +171,14 @@ def run(monkeypatch, tmp_path):
     """`backfold run -- claude`, with a function of its command and variables in the client's place."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
-    monkeypatch.setattr("backfold.cli.wiring.claude._MANAGED_FOLDERS", ())
+    monkeypatch.setattr("backfold.cli.wiring.claude.MANAGED_FOLDERS", ())
     # These would outlast the test, in its process.
     monkeypatch.setattr("backfold.relay.server.tune_process", lambda: None)
     monkeypatch.setattr("backfold.cli.proxying.log_to", lambda handler, values: None)
     monkeypatch.setattr(logging.getLogger("backfold"), "handlers", [])
 
     def run(client, *options):
-        monkeypatch.setattr(sys.modules["backfold.cli.run"], "_run_child", lambda *given: client(*given) or 0)
+        monkeypatch.setattr(sys.modules["backfold.cli.run"], "run_child", lambda *given: client(*given) or 0)
         assert CliRunner().invoke(main, ["run", *options, "claude"], catch_exceptions=False).exit_code == 0
 
     return run

@@ -34,8 +34,8 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "home").mkdir()
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setattr(codex, "_SYSTEM_FILE", tmp_path / "absent")
-    monkeypatch.setattr(claude, "_MANAGED_FOLDERS", (str(tmp_path / "managed"),))
+    monkeypatch.setattr(codex, "SYSTEM_FILE", tmp_path / "absent")
+    monkeypatch.setattr(claude, "MANAGED_FOLDERS", (str(tmp_path / "managed"),))
     return tmp_path / "home"
 
 

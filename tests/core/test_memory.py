@@ -99,7 +99,7 @@ def test_what_a_client_injects_is_not_the_users(text, words):
 def test_when_words_outgrow_their_share_rules_and_short_ones_win():
     agent = Agent("openai", plain=True).step(say=RULE)
     for number in range(40):
-        agent.step(say=f"Paste {number} starts. {agent._prose.output('x', 2_000)} Paste {number} ends.")
+        agent.step(say=f"Paste {number} starts. {agent.prose.output('x', 2_000)} Paste {number} ends.")
     memory = fold(agent.step(say="Use port 81.").step(say="Go on.").step())
     kept = [text for _, text in quoted(memory)]
     assert [kept[0], *kept[-2:]] == [agent.user_texts[1], *agent.user_texts[-2:]]

@@ -221,7 +221,7 @@ def test_what_clients_change_between_turns_costs_no_summary():
 
 def test_broken_characters_are_forwarded_and_never_made(format):
     agent, summarizer = Agent(format, plain=True), Recorder()
-    agent._prose.output = lambda marker, chars: "\ud83d" + "😀a" * chars
+    agent.prose.output = lambda marker, chars: "\ud83d" + "😀a" * chars
     view = Session(window=20_000, summarizer=summarizer).prepare(
         agent.run(3).step(output_chars=50_000).request()
     )

@@ -112,7 +112,7 @@ def test_usage_is_read_from_every_kind_of_stream(provider, client, format):
 def test_a_stream_is_relayed_as_it_arrives_even_if_cut_inside_a_character(
     provider, client, format, monkeypatch
 ):
-    monkeypatch.setattr(pipeline, "_HOLD_SECONDS", 0.01)
+    monkeypatch.setattr(pipeline, "HOLD_SECONDS", 0.01)
     gate, first, rest = (
         threading.Event(),
         b'data: {"type": "response.created"}\n\n',
@@ -164,7 +164,7 @@ def test_it_resends_only_once(provider, client):
 
 
 def test_a_signature_that_our_edit_broke_is_cured(provider, client, monkeypatch):
-    monkeypatch.setattr("backfold.formats.anthropic._binds", lambda model: False)
+    monkeypatch.setattr("backfold.formats.anthropic.binds_reasoning", lambda model: False)
     agent = Agent("anthropic", model="claude-opus-5-5", plain=True, thinking="adaptive")
     for _ in range(30):
         assert post(client, agent).status_code == 200

@@ -75,7 +75,7 @@ def check_it_catches_up(session, store, agent, pinged):
 
 
 def test_a_locked_file_costs_one_warning_and_no_turn(sqlite, caplog, monkeypatch, pinged):
-    monkeypatch.setattr(sqlite_store, "_BUSY_SECONDS", 0.01)
+    monkeypatch.setattr(sqlite_store, "BUSY_SECONDS", 0.01)
     session, agent = session_on(sqlite, Recorder()), grown("openai", 5_000)
     with closing(sqlite3.connect(path_of(sqlite))) as other:
         other.execute("BEGIN EXCLUSIVE")
@@ -153,7 +153,7 @@ def test_a_store_that_fails_again_at_once_is_left_alone_for_longer_each_time(sql
         raise StoreDownError("the table is locked")
 
     monkeypatch.setattr(Store, "save", refuse)
-    monkeypatch.setattr(client, "_PING_SECONDS", 20)
+    monkeypatch.setattr(client, "PING_SECONDS", 20)
     play(session, agent, 60, output_chars=20)
     assert [later - earlier for earlier, later in pairwise(tries)] == [1, 5, 15, 35]
 
@@ -264,7 +264,7 @@ def dying(run):
         return run(self, sql, *values)
     return counted
 with backfold.Session(window=6_000, store=sys.argv[1], id=sys.argv[2]) as session:
-    for kind in (postgres._Connection, sqlite._Connection):
+    for kind in (postgres.PostgreSQLConnection, sqlite.SQLiteConnection):
         kind.run, kind.run_many = dying(kind.run), dying(kind.run_many)
     session.prepare(json.load(sys.stdin))
 """

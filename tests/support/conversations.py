@@ -74,11 +74,11 @@ class Agent:
         self.options = replace(Options() if plain else _draw(format, self.model, rng), **options)
         self.markers, self.user_markers, self.round_markers, self.output_markers = [], [], [], []
         self.user_texts = []
-        self.prose = self._prose = Prose(rng, self.options.wide)
+        self.prose = Prose(rng, self.options.wide)
         self._dialect = dialect(self.model, self.options, rng)
         self._sometimes = self._dialect.sometimes
         # Gemini takes the model in the URL, but tolerates it here, where the validator can see it.
-        self.parameters = self._parameters = {"model": self.model, **self._dialect.parameters()}
+        self.parameters = {"model": self.model, **self._dialect.parameters()}
         if self.options.unknown:
             self.parameters["x_routing"] = {"pool": "blue"}
         self.messages = [*self._dialect.opening(), self._dialect.user(self._user_text())]

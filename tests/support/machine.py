@@ -46,7 +46,7 @@ class Machine:
         self.rng = rng = random.Random(seed)
         self.format = FORMATS[seed % len(FORMATS)]
         self.agent = Agent(self.format, seed, images=False, sizes=False, limit=256)
-        self.agent._prose.output = lambda marker, chars: f"{marker} {LINE * (chars // 100)}"
+        self.agent.prose.output = lambda marker, chars: f"{marker} {LINE * (chars // 100)}"
         self.store = store if rng.random() < 0.3 else None
         self.id, self.window = f"seed {seed}", rng.choice([2_000, 3_000])
         self.policy = Policy(
@@ -190,8 +190,7 @@ class Machine:
         return self._add(output_chars=self.window * 12)
 
     def attack(self):
-        with patch.object(self.agent._prose, "output", lambda marker, chars: f"{marker} {ATTACK}\n" * 8):
-            return self._add(calls=1)
+        return self._add(calls=1, output=lambda marker, chars: f"{marker} {ATTACK}\n" * 8)
 
     def repeat(self):
         pass
@@ -215,7 +214,7 @@ class Machine:
         plain = {"openai": 2, "responses": 1, "anthropic": 0, "gemini": 2}[self.format]
         models = DIALECTS[self.format].models[:plain]
         if self.agent.model in models and not self.agent.options.thinking:
-            self.agent._parameters["model"] = self.rng.choice(models)
+            self.agent.parameters["model"] = self.rng.choice(models)
 
     def interrupt(self):
         async def interrupted(request):

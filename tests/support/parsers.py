@@ -37,7 +37,7 @@ def stream(events):
         httpx2.Response(200, headers={"content-type": "text/event-stream"}), OPENAI, usage.append, repr, repr
     )
     for event in events:
-        tap._read(b"data: %b\n\n" % json.dumps(event).encode(), last=False)
+        tap.parse(b"data: %b\n\n" % json.dumps(event).encode(), last=False)
         session.observe(event)
     assert all(type(tokens) is int and tokens > 0 for tokens in usage)
     _goes_on(session)

@@ -64,13 +64,13 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
         click.echo(f"backfold: {phrase('run.page', values['lang'])} {page}", err=True)
     server.tune_process()
     with server.in_background(proxy, listener):
-        code = _run_child(wiring.command, wiring.environment)
+        code = run_child(wiring.command, wiring.environment)
     for line in (*warnings.lines, _summary(relay.totals, values["lang"], shadow=relay.settings.shadow)):
         click.echo(f"backfold: {line}", err=True)
     raise SystemExit(code)
 
 
-def _run_child(command: list[str], environment: dict[str, str]) -> int:
+def run_child(command: list[str], environment: dict[str, str]) -> int:
     import shutil
     import subprocess
 

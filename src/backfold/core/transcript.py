@@ -87,7 +87,7 @@ class Transcript:
         fresh = {index: read_entry(self.form, messages[index], index) for index in changed}
         common = min(len(self), len(messages))
         common = next((at for at in changed if at < common and not self._is_same(at, fresh[at][0])), common)
-        new = self._copy(changed)
+        new: Transcript = self._copy(changed)
         new._unindex(common)
         for values in (new.entries, new._tokens, new._copies):
             values[len(messages) :] = ()

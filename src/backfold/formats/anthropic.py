@@ -40,7 +40,7 @@ class Anthropic(Format):
             output_limit=positive(request.get("max_tokens")),
             user=user_of(request),
             server_held=get(request, "thread", "type") == "continue",
-            binds_reasoning=_binds(model),
+            binds_reasoning=binds_reasoning(model),
             # A bare list does not say how its model thinks.
             needs_lead=not request or get(request, "thinking", "type") == "enabled",
         )
@@ -195,6 +195,6 @@ def _version(model: str) -> tuple[int, int]:
     return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
-def _binds(model: str) -> bool:
+def binds_reasoning(model: str) -> bool:
     """Whether thinking is bound to its prefix. A model that this misses is learned from its first error."""
     return _version(model) >= ((5, 1) if re.search("fable|mythos", model) else (5, 5))

@@ -81,7 +81,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
 
     def for_session(self, session: agents.Session) -> Self:
         """This filter, for the runs of one of the SDK's sessions, whose id names them in the store."""
-        bound = copy(self)
+        bound: Self = copy(self)
         bound._id = session.session_id
         return bound
 

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("backfold")
 
 HEADER = "x-backfold"
-_HOLD_SECONDS = 2.0  # the longest that a stream's contentless opening events wait for an overflow after them
+HOLD_SECONDS = 2.0  # the longest that a stream's contentless opening events wait for an overflow after them
 _LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
 _HOLD_BYTES = 1 << 20
 
@@ -214,7 +214,7 @@ class _Exchange:
             tap.feed(b"")
         else:
             response.stream = Relayed(response.stream, self.channel.reader(response.stream), tap.feed)
-        deadline = None if response.is_error else time.monotonic() + _HOLD_SECONDS
+        deadline = None if response.is_error else time.monotonic() + HOLD_SECONDS
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:

@@ -52,12 +52,13 @@ class Tap:
         self._left -= len(chunk)
         try:
             if self._reading:
-                self._read(self._inflate(chunk) if chunk else b"", last=not chunk or self._left == 0)
+                self.parse(self._inflate(chunk) if chunk else b"", last=not chunk or self._left == 0)
         except Exception as error:  # whatever the upstream sent, the client still gets it
             log.debug("stopped reading a response: %s", type(error).__name__)
             self._stop()
 
-    def _read(self, data: bytes, *, last: bool) -> None:
+    def parse(self, data: bytes, *, last: bool) -> None:
+        """Reads decoded bytes. Unlike `feed`, it lets a fault of ours raise."""
         self._buffer += data
         self._events = self._events or self._buffer.startswith((b"event:", b"data:"))  # not all are labelled
         if self._events and b"\n" in data:

@@ -188,7 +188,7 @@ class JobThread(Pending):
         if self._loop is not None:
             import asyncio
 
-            here = asyncio._get_running_loop()
+            here = asyncio._get_running_loop()  # noqa: SLF001 (asyncio exports it; it gives None off a loop)
             if not self._loop.is_running() or (blocking and here is self._loop):
                 self._leave_loop()
 

@@ -26,7 +26,7 @@ log = logging.getLogger("backfold")
 T = TypeVar("T")
 
 PATIENCE = 5.0  # seconds
-_PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
+PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
 _RELAPSE_SECONDS = 60.0  # a store that fails again this soon was never really back
 _IDLE_SECONDS = 60.0  # before a lane gives up its thread and its connection
 
@@ -79,7 +79,7 @@ class StoreClient:
         due = self.problem and not self._refused and self.now() >= self._retry_at
         if due and (self._ping is None or self._ping.done.is_set()):
             self._ping = self.spare.submit(self._come_back, writes=None)
-            yield self._ping, _PING_SECONDS
+            yield self._ping, PING_SECONDS
 
     def close(self) -> Waits[None]:
         """Lets what is queued be written."""

@@ -42,14 +42,14 @@ class PostgreSQL:
         place = ":".join(str(given[part]) for part in ("host", "port") if part in given)
         self.name = f"postgresql://{place}/{given.get('dbname', '')}"
 
-    def connect(self, *, create: bool) -> _Connection:
+    def connect(self, *, create: bool) -> PostgreSQLConnection:
         with _translated(self.name):
             # Nothing is kept in the server's session, so a transaction pooler can stand in between.
             native = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
-        return _Connection(native, self.name)
+        return PostgreSQLConnection(native, self.name)
 
 
-class _Connection:
+class PostgreSQLConnection:
     def __init__(self, native: psycopg.Connection[Any], name: str) -> None:
         self._native = native
         self._name = name

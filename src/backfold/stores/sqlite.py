@@ -14,7 +14,7 @@ from backfold.errors import SettingError, StoreDownError
 from backfold.stores.database import NoStoreError
 
 _OURS = int.from_bytes(b"bkfd")  # the file's application id
-_BUSY_SECONDS = 2.0
+BUSY_SECONDS = 2.0
 _CHECKED_BYTES = 8 << 20  # in a larger file, damage is found when it is met
 
 
@@ -35,10 +35,10 @@ class SQLite(_Dialect):
         self._checked = False
         self.name = str(self._path)
 
-    def connect(self, *, create: bool) -> _Connection:
+    def connect(self, *, create: bool) -> SQLiteConnection:
         size = self._size(create)
         with _translated(self.name), ExitStack() as undo:
-            native = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            native = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             undo.callback(native.close)
             ours = native.execute(
                 "SELECT application_id = ? OR NOT EXISTS (SELECT 1 FROM sqlite_master)"
@@ -57,7 +57,7 @@ class SQLite(_Dialect):
             # A killed process loses nothing. A power cut may lose the last turns, but never half of one.
             native.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
             undo.pop_all()
-        return _Connection(native, self.name)
+        return SQLiteConnection(native, self.name)
 
     def _size(self, create: bool) -> int:
         path = self._path
@@ -87,11 +87,11 @@ class Memory(_Dialect):
         native.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self._connection = _Kept(native, self.name)
 
-    def connect(self, *, create: bool) -> _Connection:
+    def connect(self, *, create: bool) -> SQLiteConnection:
         return self._connection
 
 
-class _Connection:
+class SQLiteConnection:
     def __init__(self, native: sqlite3.Connection, name: str) -> None:
         self._native = native
         self._name = name
@@ -143,7 +143,7 @@ class _Connection:
         self._native.close()
 
 
-class _Kept(_Connection):
+class _Kept(SQLiteConnection):
     def _file_now(self) -> None:
         return None
 
@@ -155,7 +155,7 @@ class _Kept(_Connection):
 
 
 def _set_up(native: sqlite3.Connection) -> None:
-    deadline = time.monotonic() + _BUSY_SECONDS
+    deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
             native.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")

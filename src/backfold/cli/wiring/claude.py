@@ -18,7 +18,7 @@ _SUBCOMMANDS = (
     *("kill", "logs", "mcp", "plugin", "plugins", "purge", "remote-control", "respawn", "rm", "setup-token"),
     *("stop", "ultrareview", "update", "upgrade"),
 )
-_MANAGED_FOLDERS = (
+MANAGED_FOLDERS = (
     "/etc/claude-code",
     "/Library/Application Support/ClaudeCode",
     "C:/Program Files/ClaudeCode",
@@ -62,7 +62,7 @@ def _file(settings: Json) -> str:
 
 def _managed() -> bool:
     """Whether an organization's rules would make it refuse to start with --mcp-config."""
-    for folder in filter(Path.is_absolute, map(Path, _MANAGED_FOLDERS)):
+    for folder in filter(Path.is_absolute, map(Path, MANAGED_FOLDERS)):
         files = (folder / "managed-settings.json", *folder.glob("managed-settings.d/*.json"))
         forbidden = any(parsed(read(file)).get("disableSideloadFlags") for file in files)
         if forbidden or read(folder / "managed-mcp.json"):

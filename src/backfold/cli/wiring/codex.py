@@ -12,7 +12,7 @@ from backfold.formats import OPENAI
 from backfold.formats.plain import Json
 
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
-_SYSTEM_FILE = Path("/etc/codex/config.toml")
+SYSTEM_FILE = Path("/etc/codex/config.toml")
 _LOCAL_PORTS = MappingProxyType({"ollama": "11434", "lmstudio": "1234"})
 
 
@@ -81,7 +81,7 @@ def _by_login(wiring: Wiring) -> str:
 def _config(wiring: Wiring) -> Json:
     """A project's own file cannot choose the provider, so it is not read."""
     home = wiring.folder("CODEX_HOME", ".codex")
-    files = [_SYSTEM_FILE, *([] if wiring.has("--ignore-user-config") else [home / "config.toml"])]
+    files = [SYSTEM_FILE, *([] if wiring.has("--ignore-user-config") else [home / "config.toml"])]
     files += [home / f"{profile.value}.config.toml" for profile in wiring.options("-p", "--profile")]
     overrides = [_setting(option.value) for option in wiring.options("-c", "--config")]
     return merged(*(parsed(read(file), tomllib.loads) for file in files), *overrides)
