@@ -3,6 +3,7 @@
 BackfoldError
     InvalidRequestError
     SettingError
+        NoStoreError
     StoreDownError
     CompressionError, which carries an event and so is in core/events.py
         ContextOverflowError
@@ -37,6 +38,11 @@ class UnknownWindowError(InvalidRequestError):
 
 class SettingError(BackfoldError, ValueError):
     """An argument has a value that cannot work. Callers catch it as either of its bases."""
+
+
+class NoStoreError(SettingError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"there is no store at {name}")
 
 
 class StoreDownError(BackfoldError):

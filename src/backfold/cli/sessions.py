@@ -12,7 +12,7 @@ import click
 
 from backfold.cli import shared
 from backfold.core.text import one_line, printable
-from backfold.errors import SettingError
+from backfold.errors import NoStoreError, SettingError
 from backfold.stores import retention
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
 @contextmanager
 def _opened(url: str | None) -> Iterator[Store | None]:
     """None where the default store has not been made yet."""
-    from backfold.stores.database import NoStoreError, database_at, default_url
+    from backfold.stores.database import database_at, default_url
     from backfold.stores.records import DAMAGE
     from backfold.stores.store import Store
 

@@ -13,11 +13,6 @@ from typing import Any, Protocol
 from backfold.errors import SettingError
 
 
-class NoStoreError(SettingError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"there is no store at {name}")
-
-
 class Connection(Protocol):
     """Used by one thread at a time. Statements mark their values with `?`."""
 

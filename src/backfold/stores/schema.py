@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from backfold.errors import SettingError
-from backfold.stores.database import Connection, Database, NoStoreError
+from backfold.errors import NoStoreError, SettingError
+from backfold.stores.database import Connection, Database
 
 _TABLES = """
 CREATE TABLE backfold_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);

@@ -10,8 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from backfold.errors import SettingError, StoreDownError
-from backfold.stores.database import NoStoreError
+from backfold.errors import NoStoreError, SettingError, StoreDownError
 
 _OURS = int.from_bytes(b"bkfd")  # the file's application id
 BUSY_SECONDS = 2.0
