@@ -54,7 +54,7 @@ class Pending:
                 wake()
 
 
-# Yields what to wait for and for how many seconds, and is told whether that finished.
+# A generator that yields what to wait for and for how many seconds, and is sent whether it finished.
 Waits = Generator[tuple[Pending, float | None], bool, T]
 
 
@@ -89,7 +89,7 @@ def running_loop() -> AbstractEventLoop:
 
 
 def spawn(target: Callable[..., None], *arguments: object) -> None:
-    """A daemon, so that a summarizer that hangs never keeps a process alive."""
+    """Starts a daemon thread, so that a summarizer that hangs never keeps the process alive."""
     run = contextvars.copy_context().run  # tracing and the like follow the job
     threading.Thread(target=run, args=(target, *arguments), name="backfold-work", daemon=True).start()
 
@@ -115,7 +115,7 @@ def aside(work: Callable[[], T], *, heavy: bool) -> Waits[T]:
 
 
 class Clock:
-    """A replay and the tests bring their own."""
+    """The real clock. A replay and the tests use simulated ones."""
 
     def now(self) -> float:
         return time.time()  # unlike a monotonic clock, it goes on while a laptop sleeps and caches expire

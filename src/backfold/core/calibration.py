@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from backfold.formats.rejections import Rejection
 
-_SPAN = 1_000  # units between two observations before their slope is believed
+_SPAN = 1_000  # two observations must be this many units apart for their slope to be trusted
 
 
 class Calibration(Struct):
@@ -21,7 +21,7 @@ class Calibration(Struct):
     # tokenizer from text that we never see, such as the tools beside a bare message list.
     smallest: tuple[int, int] | None = None
     latest: tuple[int, int] | None = None
-    window: int | None = None  # as an error stated it
+    window: int | None = None  # as the provider's overflow error stated it
     input_limit: int | None = None
     ceiling: int | None = None  # units; a view above this was rejected
     binds_reasoning: bool = False

@@ -45,8 +45,10 @@ def placeholders(layout: Layout, rewrite: Rewrite, places: Iterable[Place], poli
 
 
 def shorten(layout: Layout, rewrite: Rewrite, policy: Policy, least: int, most: int) -> Edits:
-    """Cut the largest outputs down to one size, so that the view lands at `least` if that leaves them
-    a fair part of the room under `most`."""
+    """Cuts the largest outputs down to one size.
+
+    The view aims at `least` units, but the outputs always get half of the room that is left under `most`.
+    """
     transcript = layout.transcript
     newest = transcript.newest_round()
     sizes = {
@@ -89,7 +91,7 @@ def parts(layout: Layout, indexes: Iterable[int], kind: str) -> Iterator[tuple[P
 
 
 def is_edited(part: Part) -> bool:
-    """Whether an output already holds one of our notes: the caller stored a view."""
+    """Whether an output already holds one of our notes, as it does when the caller has stored a view."""
     return part.kind == "result" and (CLEARED in part.text or _SHORTENED in part.text)
 
 

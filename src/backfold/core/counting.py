@@ -44,7 +44,7 @@ _SCRIPTS = ((b"L", 1.359), (b"B", 0.355), (b"I", 0.407), (b"H", 0.8), (b"E", 2.5
 
 
 def estimate(text: str) -> int:
-    """Close to o200k_base."""
+    """Estimates a text's tokens. The result is close to o200k_base's count."""
     if not text:
         return 0
     if len(text) > _PIECE:  # in pieces, so that other threads get their turn
@@ -59,11 +59,11 @@ def estimate(text: str) -> int:
 
 
 def message_tokens(message: Message, form: Format, model: str, count: Count) -> int:
-    """Also notes each part's own tokens, on the part."""
+    """Counts a message's tokens, and sets `tokens` on each of its parts."""
     _, tokens, per_call = form.framing
     for part in message.parts:
         part.tokens = count(part.text) if part.text else 0
-        # Encrypted reasoning is the whole of what its readable summary only sums up.
+        # The readable text only summarizes the encrypted reasoning, so the two are not added up.
         part.tokens = max(part.tokens, part.hidden) if part.kind == "reasoning" else part.tokens + part.hidden
         part.tokens += sum(form.media_tokens(media, model) for media in part.media)
         tokens += part.tokens + (per_call if part.kind in ("call", "result") else 0)

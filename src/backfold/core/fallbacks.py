@@ -13,7 +13,7 @@ from backfold.core.rewrite import Rewrite
 from backfold.core.text import Count
 from backfold.core.turn import Step
 
-PINS = 0.2  # of the room; they are never dropped, so too many are refused
+PINS = 0.2  # pins are never dropped, so they may take only this share of the room
 
 
 def apply_remedy(step: Step, rejected_units: int) -> None:
@@ -58,7 +58,8 @@ def bridge(step: Step, cut: int) -> bool:
     savings = {place: layout.part_tokens(place, old) - edit.tokens for place, edit in offered.items()}
     edits = {}
     for place in sorted(offered, key=lambda place: (place[0] >= cut, -savings[place])):
-        # What the summary will replace goes first, and the rest only to spare a wait.
+        # Outputs that the summary will replace are cleared first. Newer ones are cleared only if the view
+        # would not fit otherwise.
         if size >= step.limits.hard if place[0] < cut else size > step.limits.safe:
             edits[place], size = replace(offered[place], kind="bridged"), size - savings[place]
     new = layout.revised(old, edits=edits)
@@ -70,7 +71,7 @@ def bridge(step: Step, cut: int) -> bool:
 
 
 def make_fit(step: Step, failure: Failure | None) -> None:
-    """Clear if a summary failed, shorten if need be, and tell the outcome. An error changes nothing."""
+    """Clear if a summary failed, shorten if need be, and report. If this raises, the state is unchanged."""
     layout, events = step.layout, step.progress.events
     policy, new, before = step.policy, step.rewrite, step.size
     cleared = clearing.clear(layout, new, policy) if failure and before >= step.limits.hard else {}
@@ -102,12 +103,13 @@ def make_fit(step: Step, failure: Failure | None) -> None:
 
 def _shortened(step: Step, rewrite: Rewrite) -> Rewrite:
     layout, limits = step.layout, step.limits
-    # Between the thresholds, so that the next turn can fold it in the background.
+    # Aim between the two thresholds, so that the next turn can fold in the background.
     goal = (limits.soft + limits.hard) // 2
     edits = clearing.shorten(layout, rewrite, step.policy, goal, limits.safe)
     rewrite = layout.revised(rewrite, edits=edits)
     fold = rewrite.fold
-    if fold and fold.memory.names and layout.size(rewrite) > limits.budget:  # the next fold builds it again
+    # As a last resort the name index is dropped. The next fold builds it again.
+    if fold and fold.memory.names and layout.size(rewrite) > limits.budget:
         bare = folding.with_memory(fold, replace(fold.memory, names=()), step.layout.transcript.count)
         return layout.revised(rewrite, bare)
     return rewrite

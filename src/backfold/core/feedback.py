@@ -12,11 +12,11 @@ from backfold.core.transcript import within
 from backfold.core.turn import Step
 from backfold.formats.rejections import Rejection
 
-_RETRIES = 3  # rejections of one transcript before trying again is called pointless
+_RETRIES = 3  # after this many rejections of one transcript, no retry is advised
 
 
 class Sent(Struct):
-    """A view, as far as the provider's answer to it can teach anything."""
+    """The facts about a sent view that are needed to learn from the provider's answer to it."""
 
     layout: Layout
     rewrite: Rewrite
@@ -70,7 +70,7 @@ class Feedback:
         self._passed_through = False
 
     def sent(self, view: Sent | None) -> None:
-        """None: a request that was passed through, whose usage says nothing about our counts."""
+        """Note the view that went out. None is a request that passed through, so its usage is ignored."""
         if not (
             view and self.last and self.last.layout.transcript.keys[-1] == view.layout.transcript.keys[-1]
         ):
@@ -99,7 +99,7 @@ class Feedback:
         return self._rejections <= _RETRIES and _adjust(learned, view, rejection)
 
     def _measured_by(self, tokens: int) -> Sent | None:
-        """The last view, unless this is late usage of the larger one before it."""
+        """The view that this usage is for: the last one, or the larger one before it if usage came late."""
         view, before = self.last, self._before
         if not (view and before and before.units > view.units):
             return view
@@ -124,7 +124,7 @@ def _adjust(learned: Learned, view: Sent, rejection: Rejection) -> bool:
     reserve = 0 if rejection.input_only else min(view.output_limit, rejection.limit // 2)
     tokens = Scale(calibration, layout.scale.density).tokens(view.units)
     if not rejection.limit or tokens <= rejection.limit - reserve:
-        # The numbers do not explain it, but this view is known to be too large.
+        # The error's numbers do not explain the rejection, so the next view is held to 90% of this one.
         if view.units * 9 // 10 <= layout.frozen.tokens:
             return False
         calibration.ceiling = view.units * 9 // 10

@@ -21,11 +21,11 @@ from backfold.formats.message import Message
 # Shares of the room that the frozen zone leaves.
 _SUMMARY = 0.025
 _SUMMARIES = 0.10
-_MORE_SUMMARIES = 0.15  # if six would not fit otherwise: a merge is a second call to wait for
+_MORE_SUMMARIES = 0.15  # if six summaries would not fit otherwise, since merging costs a second call
 _WORDS = 0.09
 _SYSTEM = 0.10
 _WORTHWHILE = 0.05  # a fold costs a call and a cold cache, so it must save this much
-_NAMES = 0.09  # of the budget: a large frozen zone does not make the agent need fewer
+_NAMES = 0.09  # a share of the budget, since a large frozen zone does not reduce the need for names
 _FRAME = Memory(names=("-",), opening_past=True, current="quoted").render(recall=True)
 
 
@@ -61,7 +61,7 @@ class Plan(Struct, frozen=True):
     cut: int
     key: bytes
     zone: Sequence[Entry]  # the compress zone
-    messages: Sequence[Message]  # the same, with outputs that a stored view lost put back
+    messages: Sequence[Message]  # the zone's messages, with the originals of outputs that a stored view lacks
     active: Sequence[Entry]
     opening: str
     memory: Memory  # the one that this fold adds to
@@ -86,7 +86,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def counts(self) -> bool:
-        """Whether the breaker hears of it."""
+        """Whether it counts towards opening the breaker."""
         return self.reason != "cancelled"
 
 
@@ -142,7 +142,7 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
         if sizes and size > target:
             break
         sizes[cut], end = size, cut
-    # A round that stands by itself is a better start than one whose lead has to be carried.
+    # Prefer a cut whose round needs no earlier reasoning, which the fold would have to carry.
     cut = next((cut for cut in reversed(sizes) if not layout.lead(cut)), end)
     lead = (index for index in layout.lead(cut) if transcript.entries[index].message.role == "model")
     return cut, sizes[cut] + sum(map(transcript.tokens_at, lead))
@@ -157,10 +157,10 @@ def plan(
     manual_target: float | None = None,
     focus: str | None = None,
 ) -> Plan | None:
-    """None when a fold would not pay."""
+    """Plans the next fold. Returns None if it would save too little."""
     frozen, limits = layout.frozen, layout.limits
     size, target = layout.size(rewrite), limits.target
-    if manual_target is not None:  # asked for, so it folds even what is under the target
+    if manual_target is not None:  # a manual fold shrinks even a view that is already under the target
         target = min(target, frozen.tokens + round(manual_target * (size - frozen.tokens)))
     cut, expected = choose_cut(layout, rewrite, target, pins)
     urgent = manual_target is not None or size > limits.safe
@@ -200,7 +200,7 @@ def make_fold(
     pins: Sequence[str],
     reference_of: Callable[[bytes], str] | None,
 ) -> Fold:
-    """Runs when the fold lands, so it sees what was said and done while the summary was written."""
+    """Builds the fold as it lands, so that it reflects what happened while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
     base, active = plan.memory, transcript.entries[plan.cut :]
     said, spoke_since = written.memory.words, bool(words.said_in(active))
@@ -260,12 +260,16 @@ def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int,
 
 
 def _names_share(memory: Memory, shares: Shares, folded: int, count: Count) -> int:
-    """A small fold does not get a large index."""
+    """The tokens for the name index. It grows by at most a quarter of what is folded."""
     return min(shares.names, count(" ".join(memory.names)) + folded // 4)
 
 
 def _system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> list[int]:
-    """Folding a system message would cancel it. Settings always stay; text stays once, the newest first."""
+    """The system messages that a fold carries, since folding one would cancel its effect.
+
+    Those with settings always stay. The others stay while they fit the share, the newest first, and each text
+    only once.
+    """
     transcript = layout.transcript
     earlier = rewrite.fold.carried if rewrite.fold else ()
     kept, seen = [], set()

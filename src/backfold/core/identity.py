@@ -25,10 +25,10 @@ from backfold.core.succession import Fingerprint, Succession
 from backfold.core.transcript import Transcript, within
 from backfold.formats.message import Part
 
-# Shorter call ids and replies are ones that two users may well both get.
+# A shorter call id or reply proves nothing, since two users may well get the same one.
 _LEAST_ID, _LEAST_TEXT = 16, 80
 _SCRIPTED = 5  # model turns; an application's scripted opening is taken to be shorter
-_FORKS = 2  # a line of requests that has started this many conversations in a row is one conversation
+_FORKS = 2  # after starting this many conversations in a row, a line of requests is kept as one
 
 
 class Tip(Struct, array_like=True):
@@ -44,11 +44,11 @@ class Tip(Struct, array_like=True):
     forks: int = 0
     proven: int = 0  # messages up to the end of the first relayed reply; 0 while none has come back
     derived: tuple[int, bytes] = (0, b"")  # the longest prefix that is stored or being summarized
-    replies: tuple[bytes, ...] = ()  # the `witnesses` of what was relayed in answer
+    replies: tuple[bytes, ...] = ()  # the `witnesses` of the replies that were relayed to this request
 
 
 class Follower(Struct, frozen=True):
-    """A request, set against the tip that it follows."""
+    """How a request compares with a tip that it may follow."""
 
     tip: Tip
     succession: Succession
@@ -85,7 +85,7 @@ def follower(tip: Tip, request: Request, user: bytes) -> Follower | None:
 
 
 def predecessor(followers: Iterable[Follower]) -> Follower | None:
-    """The best of them. With two that are equally good, nothing tells whose request this is."""
+    """The best match, or None if two are equally good, since the request could then be either's."""
     best, second, *_ = *sorted(followers, key=lambda one: one.rank, reverse=True), None, None
     return None if best and second and best.rank == second.rank else best
 
@@ -134,7 +134,7 @@ def users(user: bytes, found: Follower | None) -> list[bytes]:
 
 
 def witnesses(reply: Sequence[Part]) -> tuple[bytes, ...]:
-    """Hashes of what only this reply is likely to hold, and its client will send back."""
+    """Hashes that recognise this reply when its client sends it back: of a call id, and of its text."""
     text = "".join(part.text for part in reply if part.kind == "text")
     start = "".join(text.lstrip()[: 5 * _LEAST_TEXT].split())
     # Some servers make an id from the tool's name and a count.
@@ -166,7 +166,7 @@ class Seals:
     """
 
     def __init__(self, transcript: Transcript, start: int, users: Sequence[bytes], proven: int) -> None:
-        """The first of `users` is the request's own. Any other is its own before it was resumed."""
+        """`users` is the request's user field, and then the one that it had before it was resumed, if any."""
         self._transcript = transcript
         self._places = within(transcript.unkeyed, start, len(transcript))
         self._users = users

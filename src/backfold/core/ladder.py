@@ -21,7 +21,7 @@ from backfold.core.succession import Fingerprint
 from backfold.core.turn import Step
 
 DIGEST = "digest"
-_LEAST_ROOM = 150  # for the smallest memory text and round
+_LEAST_ROOM = 150  # units that the smallest memory text and round need
 _JOBS_PER_TURN = 2
 
 
@@ -34,15 +34,16 @@ def arrive(step: Step) -> None:
     state.file(this.length, this.key, state.rewrite, step.order.seals)
     known = last.length if last and succession and succession.whole else 0
     added = transcript.tokens(known)
-    # After a restart what a fold replaces is not counted, so the last request's total stands in for it.
+    # After a restart the folded messages are not counted again, so the total builds on the last one.
     appended = known and transcript.changed[:1] == [known]
     recounted = 0 if appended else transcript.counted()
     learned.last, learned.last_units = this, recounted or added + learned.last_units * bool(known)
-    # Each turn's growth fades over one summary's time, so the sum is about what that time brings.
+    # Each turn's growth fades over the time that a summary takes, so the sum estimates how much the
+    # conversation grows while one is written.
     fade = math.exp(min(state.grown_at - step.now, 0) / learned.latency) if learned.latency else None
     state.growth, state.grown_at = 0 if fade is None else state.growth * fade + added * bool(known), step.now
     if last and succession and succession.turns:
-        # A caller that stores its views edits its history too, but with our summary.
+        # A caller that stores its views also changes its history, but it uses our summary: that is no waste.
         edited = succession.edited and not step.layout.frozen.inherited
         waste = learned.waste.after(
             transcript, edited=edited, chunked=learned.last_units > step.limits.budget
@@ -50,7 +51,7 @@ def arrive(step: Step) -> None:
         learned.waste = replace(waste, told=True) if waste.stops_summaries else waste
         if waste.stops_summaries and not waste.told:
             step.tell("unused", last.edit_in(this))
-        if edited and waste.stops_summaries:  # or the folds that it breaks would pile up
+        if edited and waste.stops_summaries:  # drop the folds that the edit broke, or they would pile up
             kept = state.inherited(transcript, None, successor=True)
             state.sent, state.folds = kept.sent, kept.folds
 
@@ -71,14 +72,14 @@ def climb(step: Step) -> Job | None:
         if not isinstance(needed, Job):
             failure = needed
         elif step.policy.never_wait and not order.manual and fallbacks.bridge(step, needed.plan.cut):
-            # The outcome comes last, also where a job was started after it.
+            # The turn's outcome must be its last event, so "started" is moved before it.
             progress.events[told:] = sorted(progress.events[told:], key=lambda event: event.kind != "started")
             return None
         else:
             progress.awaited = needed
             return needed
     fallbacks.make_fit(step, failure)
-    # A turn that has an outcome ends with it; the next one can start a job.
+    # A turn that has events starts no job, so that its outcome stays last. The next turn starts one.
     if not progress.events and step.size >= _starts_at(step) and not _running(step):
         _start(step, "soft")
     return None
@@ -126,7 +127,7 @@ def _starts_at(step: Step) -> float:
 
 
 def _running(step: Step) -> Job | None:
-    """The job, if it is for this request. One for another branch waits, in case the caller returns to it."""
+    """The job, if this request can use it. Any other is kept, in case the caller returns to its prefix."""
     job, limits = step.state.job, step.limits
     wanted = job and (
         job.ticket.reason == "manual" or limits.like(job.plan.budget) or step.size >= limits.soft
@@ -189,7 +190,7 @@ def _land(step: Step) -> None:
 
 
 def _apply(step: Step, job: Job, written: Written) -> bool:
-    """False if the summary is to blame for saving nothing."""
+    """Applies the fold if it shrinks the view. Returns False if it does not, and the summary is to blame."""
     state, order, layout, old = step.state, step.order, step.layout, step.rewrite
     fold = folding.make_fold(layout, old, job.plan, written, state.pins, order.reference_of)
     outputs = [place for place, _ in clearing.parts(layout, fold.carried, "result")]

@@ -32,21 +32,21 @@ class Said(Struct, frozen=True):
     shown: str  # the text, or its head and tail
     ref: str = ""
     latest: bool = False  # the model has had no turn between this and the last of the user's words
-    missing: int = 0  # characters that `text` lacks, having been read back from a stored view
+    missing: int = 0  # characters that `text` lacks because it was read back from a stored view
 
 
 class Memory(Struct, frozen=True):
     summaries: tuple[str, ...] = ()
     pins: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
-    left_out: int = 0  # of the user's messages
+    left_out: int = 0  # how many of the user's messages did not fit
     opening_past: bool = False
     current: Current | None = None
     reference: str = ""
     words: tuple[Said, ...] = ()
 
     def render(self, *, recall: bool) -> str:
-        """What changes least comes first, so that a prompt cache keeps as much as it can."""
+        """The parts that change least come first, so that a prompt cache keeps as much as it can."""
         lines = [OPEN, f"{_INTRO} {_RECALL}" if recall else _INTRO]
         lines += map(summary_lines, self.summaries)
         lines += [f"<pinned_note>{quote(pin)}</pinned_note>" for pin in self.pins]

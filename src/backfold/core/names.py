@@ -37,7 +37,7 @@ _SHAPES = (
     (re.compile(r"[\d.:_/TZ-]+[A-Za-z]{0,3}"), -3.0),  # 42ms, 3.11, a date
     (re.compile(r"[A-Za-z]+(?:-[A-Za-z]+)+|[A-Za-z]+/[A-Za-z]+"), -2.0),  # built-in, and/or
     (re.compile(r"[\w-]+\.[a-z]{1,4}|.*/.*"), 0.0),  # a file's name, a folder
-    (re.compile(r".*\..*"), -2.5),  # its members are names by themselves
+    (re.compile(r".*\..*"), -2.5),  # a dotted name, whose members are listed by themselves
 )
 
 
@@ -45,7 +45,7 @@ class Use(NamedTuple):
     """How a name was used, in one message or in all."""
 
     calls: int
-    mentions: int  # anywhere else
+    mentions: int  # uses outside a call's arguments
     salience: float  # one of few names in a text stands out more than one of hundreds
     defined: bool
     changed: bool
@@ -68,7 +68,7 @@ _UNUSED = Use(0, 0, 0, False, False)
 
 class Found(NamedTuple):
     uses: list[tuple[str, Use]]
-    shown: frozenset[str]  # outside reasoning, which a view may lose
+    shown: frozenset[str]  # the names outside reasoning, since a view may lose its reasoning
 
 
 class Tally(Struct):
@@ -77,13 +77,14 @@ class Tally(Struct):
     uses: Mapping[str, Use] = field(default_factory=dict)
     clock: int = 0  # messages tallied
     ranked: Sequence[tuple[str, int]] = ()  # the best names first, each with its tokens
-    # Which of those each contains. Only landing needs it, so it is not stored.
+    # For each ranked name, the ranked names inside it. Only landing needs this, so it is not stored.
     inner: Mapping[str, Collection[str]] = field(default_factory=dict)
 
-    unread: Callable[[], Tally] | None = None  # a stored one is large, and only the next summary needs it
+    # Loads a stored tally on demand, since it is large and only the next summary needs it.
+    unread: Callable[[], Tally] | None = None
 
     def read(self) -> Tally:
-        """A copy, since the conversation may release this one meanwhile."""
+        """Returns a loaded copy, since the conversation may release this tally meanwhile."""
         return unread() if (unread := self.unread) else replace(self)
 
     def release(self) -> None:
@@ -163,7 +164,8 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
     clock = base.clock
     for entry in entries:
         clock += 1
-        for name, use in (entry.names or _read(entry)).uses:  # not kept: a zone can be huge
+        # The names are not cached, since a zone can be huge.
+        for name, use in (entry.names or _read(entry)).uses:
             touched[name] = (touched.get(name) or base.uses.get(name, _UNUSED)).then(use, clock)
     uses = {**base.uses, **{name: use._replace(worth=_worth(name, use)) for name, use in touched.items()}}
 
@@ -171,7 +173,7 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
         use = uses[name]
         return 0.6 * math.log(10 + clock - use.last) - use.worth - 1000 * use.changed
 
-    # A name takes several tokens, so these leave enough to choose from once the view's own are set aside.
+    # Keep more names than fit the share, since `index` skips those that the view already shows.
     order = sorted(uses, key=rank)[: 300 + min(3 * share, 15_000)]
     known = dict(base.ranked)
     ranked = [(name, known.get(name) or count(" " + name)) for name in order[: 100 + min(share, 5_000)]]

@@ -48,7 +48,7 @@ class Original(Struct, frozen=True, dict=True):
 
     @cached_property
     def text(self) -> str:
-        """For searching: JSON often spells Chinese as escapes."""
+        """The text to search. It is unescaped, since JSON often spells Chinese as escapes."""
         return _unescaped(self.part.text)
 
     @property
@@ -63,7 +63,7 @@ class Original(Struct, frozen=True, dict=True):
 
 
 class Archive:
-    """Holds the caller's own strings, not copies, and keeps them when the caller stores a view."""
+    """The originals, by ref. They are the caller's own strings, and stay even if the caller stores a view."""
 
     def __init__(self) -> None:
         self._originals: dict[str, Original] = {}
@@ -138,7 +138,7 @@ def recall(
 
 def _page(original: Original, number: int, tokens: int, count: Count) -> str:
     text = original.part.text
-    # One length for all pages, so that their number is known; from the densest of a few samples.
+    # All pages have one length, so that their number is known. The densest of a few samples sets it.
     samples = range(0, len(text), max(2000, len(text) // 50))
     density = max(count(piece := text[at : at + 2000]) / max(len(piece), 200) for at in samples)
     length = max(1, int(max(tokens - 50, 20) / max(density, 0.15)))

@@ -1,4 +1,4 @@
-"""Reading a request. The request before it serves as a cache, and never changes the result's meaning."""
+"""Reading a request. The previous request serves as a cache, which saves time and nothing else."""
 
 from __future__ import annotations
 
@@ -26,30 +26,30 @@ class Preamble(Struct, frozen=True):
     source: object = None  # a private copy, to notice a change
     tokens: tuple[int, int] = (0, 0)
     has_recall: bool = False
-    system: bytes = b""  # its hash
+    system: bytes = b""  # a hash of the system text
 
 
 class Request(Struct, frozen=True):
-    body: Json | None  # a bare list has none
+    body: Json | None  # None for a bare list of messages
     messages: list[Any]
     envelope: Envelope
     transcript: Transcript
     preamble: Preamble
     estimated: bool  # False with the caller's own counter
-    given: Format | None  # as the caller named it
-    evident: Format | None  # as the messages have shown it so far
+    given: Format | None  # the format that the caller named
+    evident: Format | None  # the format that the messages have shown so far
 
     @classmethod
     def blank(
         cls, form: Format | None = None, counter: Count | None = None, *, strict: bool = False
     ) -> Request:
-        """What a conversation's first request is read from."""
+        """An empty request, on which `read` is called for a conversation's first one."""
         count: Count = (lambda text: math.ceil(counter(text))) if counter else estimate
         transcript = Transcript(form or formats.likely(None, []), count, strict=strict)
         return cls(None, [], Envelope(), transcript, Preamble(), counter is None, form, None)
 
     def read(self, request: Any, changed: list[int] | None = None) -> Request:
-        """The next request: a body or a list of messages. `changed` is its differences, if they are known."""
+        """Reads the next request, a body or a list. `changed` lists the messages that differ, if known."""
         body, messages = formats.unpack(request, self.given)
         transcript = self.transcript
         changed = transcript.differences(messages) if changed is None else changed
@@ -63,7 +63,7 @@ class Request(Struct, frozen=True):
         return Request(body, messages, envelope, transcript, preamble, self.estimated, self.given, evident)
 
     def as_cache(self) -> Request:
-        """Without the caller's objects, which it would keep alive."""
+        """A copy to keep for the next `read`. It drops the caller's objects, so that they can be freed."""
         return replace(self, body=None, messages=[])
 
     def _detect(

@@ -72,7 +72,7 @@ class Rewrite(Struct, frozen=True):
         return max([self.fold.cut if self.fold else 0, *(index + 1 for index, _ in self.edits)])
 
     def unbridged(self) -> Rewrite:
-        """Without what was cleared only to bridge a summary."""
+        """This rewrite without the clearing that only bridged the wait for a summary."""
         return replace(self, edits={at: edit for at, edit in self.edits.items() if edit.kind != "bridged"})
 
 
@@ -109,7 +109,7 @@ class Layout(Struct, frozen=True):
         return rewrite.fold.cut if rewrite.fold else self.frozen.end
 
     def part(self, place: Place) -> Part:
-        self.transcript.tokens_at(place[0])  # which counts the part, if nothing has yet
+        self.transcript.tokens_at(place[0])  # this sets the part's `tokens`, if they are not counted yet
         return self.transcript.entries[place[0]].message.parts[place[1]]
 
     def part_tokens(self, place: Place, rewrite: Rewrite) -> int:
@@ -128,7 +128,11 @@ class Layout(Struct, frozen=True):
         return Rewrite(fold, edits, self.stale_after(first, old.stale))
 
     def stale_after(self, first_change: int, stale: int) -> int:
-        """Reasoning after a change is stale. What is kept must be one unbroken run, so then all of it is."""
+        """The new `Rewrite.stale` after a change at `first_change`.
+
+        A change makes the reasoning after it stale. Providers accept only an unbroken run of reasoning, so
+        the reasoning before the change must go too.
+        """
         length = len(self.transcript)
         return length if within(self.transcript.signed, max(first_change, stale), length) else stale
 
@@ -156,7 +160,7 @@ class Layout(Struct, frozen=True):
         return [*in_frozen, *carried, *within(signed, self.active(rewrite), rewrite.stale)]
 
     def lead(self, cut: int) -> list[int]:
-        """The earlier round whose signed reasoning the round at `cut` is rejected without, if any."""
+        """The earlier round that must stay in view because the round at `cut` needs its signed reasoning."""
         transcript = self.transcript
         entries = transcript.entries
         first = entries[cut].message
@@ -164,7 +168,7 @@ class Layout(Struct, frozen=True):
             return []
         signed = within(transcript.signed, self.frozen.end, cut)
         start = within(transcript.starts, 0, signed[-1] + 1)[-1] if signed else cut
-        if transcript.form.item_per_message:  # only the reply that the reasoning led needs it
+        if transcript.form.item_per_message:  # only the reply that follows the reasoning needs it
             ended = any(entry.message.spoken for entry in entries[start:cut])
         else:  # only the final turn is checked, and text after tool results does not start one
             following = zip(entries[start:], entries[start + 1 :], strict=False)
@@ -197,7 +201,8 @@ class Layout(Struct, frozen=True):
             view[index] = form.without_reasoning(view[index])
         if fold is None:
             return view
-        # The first folded marker has the longest lifetime, so on the memory text it keeps the order legal.
+        # The memory text takes the first folded cache marker. That one has the longest lifetime, and
+        # providers require longer lifetimes to come first.
         marked = within(self.transcript.marked, frozen.end, fold.cut)
         marker = self.transcript.entries[marked[0]].message.marker if marked else None
         text = fold.texts[self.has_recall]

@@ -24,21 +24,21 @@ from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.core.succession import Fingerprint, Succession
 from backfold.core.transcript import Transcript, within
 
-_TALLIES = 3  # folds that keep their large tally; an older one falls back on its index
-_UNUSED = 3  # summaries that edits have wasted, before no more are bought
-_CALM = 10  # turns after which those are forgotten
+_TALLIES = 3  # only this many folds keep their large tally; older ones fall back on their name index
+_UNUSED = 3  # after edits have wasted this many summaries, no more are bought
+_CALM = 10  # calm turns after which wasted summaries are forgotten
 
 
 class Ticket(Struct, frozen=True, omit_defaults=True):
     """What another process needs to take a job over."""
 
-    name: bytes  # the same for all who would write the same summary
+    name: bytes  # it is the same for all jobs that would write the same summary
     key: bytes
     cut: int
     budget: int
     focus: str | None
     reason: str
-    failures: int  # the breaker's, when the job began
+    failures: int  # the breaker's count when the job began
     started_at: float
     seal: bytes = b""
 
@@ -59,7 +59,7 @@ class Breaker(Struct, frozen=True):
     open_until: float = 0
 
     def failed(self, now: float, before: int, policy: Policy) -> Breaker:
-        """`before` is the count when the job began, so a failure that many hear of is counted once."""
+        """`before` is the count when the job began, so a failure that several sessions see counts once."""
         if self.failures > before:
             return self
         return Breaker(before + 1, now, now + policy.cooldown if before + 1 >= policy.max_failures else 0)
@@ -68,7 +68,7 @@ class Breaker(Struct, frozen=True):
 class Waste(Struct, frozen=True, array_like=True):
     """Summaries that were paid for, and then made void by the client's edits to its history."""
 
-    latest: tuple[int, bytes] | None = None  # the prefix that the latest paid summary is of
+    latest: tuple[int, bytes] | None = None  # the prefix that the latest paid summary covers
     count: int = 0
     calm: int = 0  # turns since the last waste, or since the last edit once summaries have stopped
     told: bool = False
@@ -100,7 +100,7 @@ class Learned(Struct):
         return self.calibrations.get(model) or self.calibrations.setdefault(model, Calibration())
 
     def inherited(self, *, successor: bool) -> Learned:
-        """For a new conversation. Unless its request is the next after ours, only the model's facts hold."""
+        """A copy for a new conversation. Unless it is our `successor`, it gets only the models' facts."""
         calibrations = {model: copy(known) for model, known in list(self.calibrations.items())}
         return replace(self if successor else Learned(latency=self.latency), calibrations=calibrations)
 
@@ -141,7 +141,7 @@ class State(Struct):
         )
 
     def furthest(self, transcript: Transcript) -> int:
-        """How many leading messages a fold, an edit or the job has to do with."""
+        """How many leading messages the newest fold, the edits or the job cover."""
         made = [(fold.cut, fold.key) for fold in self._folds()[:1]]
         made += [(self.job.ticket.cut, self.job.ticket.key)] if self.job else []
         filed = self.sent.get(transcript.keys[-1])
@@ -156,7 +156,7 @@ class State(Struct):
             self.archive.add(transcript.entries[index], [position])
 
     def commit(self, rewrite: Rewrite, transcript: Transcript, seals: Seals | None) -> None:
-        """Make it the one that holds, and file it."""
+        """Make this the current rewrite, and file it under the request's key."""
         fold = rewrite.fold
         if fold and fold is not self.rewrite.fold:
             self.file_fold(fold, seals)
@@ -199,7 +199,8 @@ class State(Struct):
         first_change = len(transcript)
         if fold is not old.fold or len(edits) != len(old.edits):
             first_change = 0
-        elif old and not in_step:  # only the first reply after `seen` is known to have been made under `old`
+        # Only the first reply after `seen` is known to answer a view made with `old`.
+        elif old and not in_step:
             first_change = (*within(transcript.starts, seen + 1, first_change), first_change)[0]
         if first_change == len(transcript):
             return old
@@ -209,7 +210,8 @@ class State(Struct):
         """This fold, or the newest that stands and replaces more."""
         limits = layout.limits
         for other in self._folds():
-            # A fold that landed after its turn had ended lacks the lead that a rewind into that turn needs.
+            # Skip a fold that lacks its lead. One that landed after its turn had ended carries none, but a
+            # rewind into that turn needs it.
             if not other.stands(layout.transcript, layout.frozen) or {*layout.lead(other.cut)} - {
                 *other.carried
             }:

@@ -15,7 +15,7 @@ EDITED_TURNS = 3  # the same, where the history before them was edited
 
 
 class Succession(Struct, frozen=True):
-    turns: int  # of the model, since the earlier request. 0 for a retry or a side request
+    turns: int  # model turns since the earlier request; 0 for a retry or a side request
     whole: bool  # the earlier request is a prefix of this one
     edited: bool  # something changed before the earlier request's last model turn
 

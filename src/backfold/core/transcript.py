@@ -23,18 +23,19 @@ from backfold.formats.plain import plain_and_snapshot
 _BATCH = 128  # messages compared at once, in C
 _LONGEST = 100_000_000  # characters in one message
 
-_Call = tuple[int, str, "_Call | None"]  # its message, its tool, and the call that had its id before
+# A call's message index, its tool's name, and the earlier call that had the same id.
+_Call = tuple[int, str, "_Call | None"]
 
 
 class Entry(Struct):
     message: Message
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
-    names: Any = None  # filled in by `names`, when a fold first needs them
+    names: Any = None  # `names.found_in` caches its result here
 
     def ref(self, position: int) -> str:
         """The short reference by which one part is recalled."""
-        text = self.message.parts[position].text  # which the key may leave out
+        text = self.message.parts[position].text  # hashed too, since the key may leave it out
         return sha256(self.key + text.encode("utf-8", "surrogatepass")).hexdigest()[:10]
 
 
@@ -59,7 +60,7 @@ class Transcript:
         self.signed: list[int] = []
         self.marked: list[int] = []
         self.unkeyed: list[int] = []
-        self._tokens: list[Any] = []  # None until counted: what a stored fold replaces never is
+        self._tokens: list[Any] = []  # None until counted; messages under a stored fold are never counted
         self._copies: list[Any] = []
         self._calls: dict[str, _Call] = {}  # the latest with each id, since ids get reused
         self._late: list[tuple[int, int]] = []  # (call, result) with a model turn between them
@@ -103,7 +104,7 @@ class Transcript:
         return new
 
     def rekeyed(self, keys: Mapping[int, bytes]) -> Transcript:
-        """With the keys that collapsed results had when they were whole."""
+        """A copy in which collapsed results have the keys that they had when they were whole."""
         new = self._copy(self.changed)
         for index in range(min(keys), len(self)):
             if index in keys:
@@ -112,7 +113,7 @@ class Transcript:
         return new
 
     def tokens(self, start: int, end: int | None = None) -> int:
-        """Of a range of messages. Counting a message also sets `tokens` on each of its parts."""
+        """The tokens of a range of messages. Counting a message also sets `tokens` on each of its parts."""
         with suppress(TypeError):
             return int(sum(self._tokens[start:end]))
         return sum(map(self.tokens_at, range(len(self))[start:end]))
@@ -158,7 +159,7 @@ class Transcript:
             for a, b in zip(before, after, strict=True)
         )
 
-    # The rest works on a copy that nobody else has seen yet.
+    # The methods below change the transcript, so they are called only on a copy that is not yet shared.
 
     def _copy(self, changed: list[int]) -> Transcript:
         new = Transcript.__new__(Transcript)
@@ -167,7 +168,7 @@ class Transcript:
         return new
 
     def _switch_to(self, model: str) -> None:
-        """Each model has its own price for media."""
+        """Messages with media are counted again, since each model prices media differently."""
         self.model = model
         for index, entry in enumerate(self.entries):
             if any(part.media for part in entry.message.parts):
@@ -175,7 +176,7 @@ class Transcript:
                 self.entries[index], self._tokens[index] = replace(entry, message=message), None
 
     def _respell(self, index: int, entry: Entry) -> None:
-        """The same message in another form: only what its key leaves out can have changed."""
+        """Takes a message that has changed only in what its key leaves out, such as a cache marker."""
         old = self.entries[index]
         entry.key = old.key
         tools = {part.id: part.name for part in old.message.parts if part.kind == "result"}
@@ -213,7 +214,7 @@ class Transcript:
                     self._late.append((called_at, index))
 
     def _role_before(self, index: int) -> str:
-        # Where one turn is many items, the server may put a notice of its own among them.
+        # Where one turn is many items, a notice from the server may stand among them. It is skipped.
         while index and self.form.item_per_message and self.entries[index - 1].message.expired:
             index -= 1
         return self.entries[index - 1].message.role if index else ""
@@ -232,7 +233,7 @@ class Transcript:
 
 
 def read_entry(form: Format, message: Any, index: int) -> tuple[Entry, Any]:
-    """Also gives a private copy of the message, which equals it for as long as nobody changes it."""
+    """Returns the entry, and a private copy of the message with which later changes are noticed."""
     place = f"{form.list_field}[{index}]"
     try:
         data, private = plain_and_snapshot(message)
@@ -271,7 +272,7 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
 
 
 def _spelled(part: Part) -> bytes:
-    """Each field after its length in bytes, so that no two parts are spelled alike."""
+    """Each field follows its length in bytes, so that different parts never give the same bytes."""
     kind, name, id, failed, text = fields = (
         part.kind,
         part.name,

@@ -22,11 +22,12 @@ class Order(Struct, frozen=True):
     request: Request
     policy: Policy
     window: Window | None
-    summarizer: str | None  # its name; None is the digest
+    summarizer: str | None  # the summarizer's name; None is the digest
     manual: bool = False
     focus: str | None = None
     seals: Seals | None = None  # None where one user owns the conversation
-    reference_of: Callable[[bytes], str] | None = None  # from a fold's key, where a store can serve recall
+    # Gives a fold's reference from its key. It is None unless a store can serve recall.
+    reference_of: Callable[[bytes], str] | None = None
 
 
 class Progress(Struct):

@@ -61,7 +61,7 @@ def choose(words: Sequence[Said], share: int, count: Count) -> tuple[tuple[Said,
 
     def rank(index: int) -> tuple[int, ...]:
         text = words[index].text
-        # Within a band of length the newer wins, so that old trivia cannot crowd out what is recent.
+        # Among messages of similar length the newer wins, so that old trivia cannot crowd out new text.
         repeated = last_said[text] != index
         return (
             not words[index].latest,

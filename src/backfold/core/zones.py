@@ -16,12 +16,12 @@ from backfold.errors import UnknownWindowError
 from backfold.formats.models import Window
 
 _GREETINGS = 2  # model turns that may come before the opening user message
-_SCALED = 0.75  # a large frozen zone moves each threshold to this part of its share of the room
+_SCALED = 0.75  # above a large frozen zone, a threshold takes this much of its share of the room
 
 
 class Frozen(Struct, frozen=True):
     end: int
-    live: int  # the server reads nothing before its own last compaction
+    live: int  # where the server's last compaction is; it reads nothing before that
     tokens: int  # with the system text and the tools
     host: int | None  # the message that the memory text is appended to; None: it gets its own
     inherited: str = ""  # memory text that the host already ends in: the caller stored a view
@@ -49,7 +49,7 @@ def frozen_zone(transcript: Transcript, policy: Policy, envelope_tokens: int) ->
             host, end = index, max(index + 1, 0 if policy.frozen_messages is None else end)
             break
     tokens = envelope_tokens + transcript.tokens(live, end)
-    if transcript.form.item_per_message:  # its compaction keeps the user's and the system's messages
+    if transcript.form.item_per_message:  # this format's compaction keeps user and system messages
         kept = (index for index in range(live) if entries[index].message.spoken or _system(transcript, index))
         tokens += sum(map(transcript.tokens_at, kept))
     return Frozen(end, live, tokens, host, inherited, slot)
@@ -86,7 +86,7 @@ def _system(transcript: Transcript, index: int) -> bool:
 
 
 class Thresholds(NamedTuple):
-    """In the model's tokens, for showing."""
+    """The limits in the model's tokens, as users are shown them."""
 
     budget: int
     soft: int
@@ -94,7 +94,7 @@ class Thresholds(NamedTuple):
 
 
 class Limits(Struct, frozen=True):
-    """In units, but for `budget_tokens`."""
+    """One request's limits. All but `budget_tokens` are in units."""
 
     budget_tokens: int
     budget: int
@@ -105,12 +105,12 @@ class Limits(Struct, frozen=True):
     safe: int  # the most that is sent unshortened; an estimate may be a little low
 
     def like(self, budget: int) -> bool:
-        """Whether what was needed under that budget is about as needed under this one."""
+        """Whether a fold that was made for `budget` suits this request: that budget is not much smaller."""
         return budget >= 0.9 * self.budget_tokens
 
 
 def budget_of(request: Request, listed: Window | None, learned: Calibration, scale: Scale) -> int:
-    """In tokens. What the provider's errors taught can only lower it."""
+    """The budget in tokens. What the provider's errors taught can only lower it."""
     model = request.envelope.model
     if listed is None and not (learned.window or learned.input_limit):
         cause = f"the window of model {model!r} is unknown" if model else "the request names no model"
@@ -127,7 +127,7 @@ def limits(budget: int, frozen: int, scale: Scale, policy: Policy, *, estimated:
     taken = scale.tokens(frozen)
 
     def at(share: float) -> int:
-        # Past a large frozen zone a plain share could never be reached, and every turn would fold.
+        # A large frozen zone may exceed a plain share of the budget, and then every turn would fold.
         return scale.units(max(share * budget, taken + _SCALED * share * (budget - taken)))
 
     units = scale.units(budget)

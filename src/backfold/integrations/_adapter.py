@@ -50,7 +50,7 @@ class ModelCall:
     request: Json
     window: int | None
     fold_now: bool = False
-    resumed: bool = False  # nothing is known of how its earlier requests were sent
+    resumed: bool = False  # the history is new to us, so we do not know how it was sent before
     _found: tuple[Driver, Arrival] | None = None
     _sent: Sent | None = None
 
@@ -71,7 +71,7 @@ class ModelCall:
             self._found[0].answered(prompt_tokens, self._sent)
 
     def may_retry(self, error: Exception, overflow: type[Exception]) -> bool:
-        """`overflow` is the framework's class for one, which may be in words that we do not know."""
+        """`overflow` is the framework's overflow error, which counts even if its wording is unknown to us."""
         refused = rejection(error) or (Rejection("overflow") if isinstance(error, overflow) else None)
         if not (refused and self._found):
             return False
@@ -115,7 +115,7 @@ class Adapter:
         self.window_of = cache(window_of)
         self.recall_tool = recall.tool(formats.ANTHROPIC)
         self._window = window
-        self._windows = frozenset([window])  # that calls have had
+        self._windows = frozenset([window])  # every window that a call has used
         self._policy = policy or Policy()
         self._counter = counter
         self._translated: OrderedDict[int, list[Translated]] = OrderedDict()
@@ -128,7 +128,7 @@ class Adapter:
         envelope: Json,
         window: int | None,
     ) -> ModelCall:
-        """`envelope` is the request but for its messages, and `window` is the framework's figure."""
+        """`envelope` is the request without its messages, and `window` is the framework's figure."""
         entries, window = self._translate(translator, sources), self._window or window
         self._windows |= {window}
         caller, request = self._caller(translator, id, entries, window), envelope | _body(translator, entries)
@@ -155,7 +155,8 @@ class Adapter:
         first = next((entry for entry in entries if entry.kind == "model"), None)
         name = None
         if id and first:
-            fit = id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id))  # for a store
+            # An id that a store accepts.
+            fit = id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id))
             name = f"{fit}/{_hash(json.dumps(first.mark, sort_keys=True, default=repr))}"
         # Before that turn there is nothing to fold, so nothing is stored. A run that moves between models
         # has a conversation for each window, so that a large model is not sent a small one's fold.
@@ -164,7 +165,7 @@ class Adapter:
         return Caller(scope, blank, self._policy, len(entries) * _MESSAGE_BYTES, name)
 
     def _translate(self, translator: Translator, sources: Sequence[Any]) -> list[Translated]:
-        """A history keeps its first object from turn to turn, which finds the last translation."""
+        """The last translation is found by the history's first object, which stays the same between turns."""
         key = id(sources[0]) if sources else 0
         entries = self._translated[key] = translator.entries(sources, self._translated.pop(key, ()))
         histories, messages = _TRANSLATED
@@ -174,7 +175,7 @@ class Adapter:
 
 
 def described(summarize: Summarizer, name: str, listed: int | None, given: int | None) -> Summarizer:
-    """Events tell the name. The model's window bounds its chunks, and so does one that the user gave."""
+    """Gives a summarizer the name that events show, and the window that bounds its chunks."""
     summarize.__name__ = name
     vars(summarize)["window"] = min(listed, given) if listed and isinstance(given, int) else listed
     return summarize

@@ -11,7 +11,7 @@ from backfold.integrations._translator import BlockTranslator, Json, Translated,
 
 
 class ClaudeTurns(BlockTranslator):
-    """For Claude, whose thinking has rules of its own. A source lists a turn's items, or one other."""
+    """For Claude, whose thinking has its own rules. A source is a model turn's items, or one other item."""
 
     def split(self, items: Sequence[Any]) -> list[Any]:
         turns: list[list[Json]] = []

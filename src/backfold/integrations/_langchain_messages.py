@@ -56,7 +56,7 @@ def _block(piece: str | Json) -> Json:
         return _block(piece["value"])
     if kind in ("text", "input_text", "text-plain") and isinstance(piece.get("text"), str):
         return build.text(piece["text"])
-    if kind in _CALLS:  # `tool_calls` has it too, and whole: a streamed block holds only fragments
+    if kind in _CALLS:  # `tool_calls` holds the whole call; a streamed block has only fragments
         return build.text("")
     if kind in _REASONING:
         return _reasoning(piece)

@@ -46,7 +46,7 @@ class Parts(BlockTranslator):
             parts = build.merged(source.parts, before, after)
             return replace(source, parts=[m.TextPart(p) if isinstance(p, str) else p for p in parts])
         if isinstance(source, m.ToolReturnPart):
-            if source.tool_kind:  # its class demands content of its own shape
+            if source.tool_kind:  # its subclass would refuse plain text as content
                 source = m.ToolReturnPart(source.tool_name, "", source.tool_call_id, outcome=source.outcome)
             return replace(source, content=after[0]["content"])
         if isinstance(source.content, str):
@@ -86,7 +86,7 @@ def _said(part: m.ModelResponsePart) -> Json:
     if isinstance(part, m.TextPart):
         return build.text(part.content)
     if isinstance(part, m.ThinkingPart):
-        # Anthropic's signature is of the text beside it. Any other holds reasoning that the model reads.
+        # Anthropic's signature only signs the text. Other providers' signatures hold reasoning, and so count.
         sealed = not part.content or part.provider_name != "anthropic"
         return build.thinking(part.content, part.signature if sealed else None)
     if isinstance(part, m.BaseToolCallPart):

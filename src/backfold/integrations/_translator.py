@@ -1,4 +1,4 @@
-"""A framework's messages in a wire format that a session reads, and a view as the framework's again."""
+"""Translates a framework's messages into a wire format that a session reads, and a view back again."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ Json = dict[str, Any]
 @dataclass(slots=True)
 class Translated:
     source: Any  # the framework's own object
-    content: object  # the source's, to notice one that was given new content
+    content: object  # the source's content, kept to notice when it is replaced
     message: Json
     kind: Literal["model", "result", "other"]
-    mark: object  # what it says, less what changes when a framework stores and loads it
+    mark: object  # what the message says, without what changes when a framework stores and loads it
 
 
 class Translator(ABC):
@@ -28,10 +28,10 @@ class Translator(ABC):
 
     @abstractmethod
     def restored(self, entries: Sequence[Translated], message: Json) -> Any:
-        """One message of a view, as the framework's."""
+        """Turns one message of a view back into the framework's type."""
 
     def entries(self, sources: Sequence[Any], known: Sequence[Translated] = ()) -> list[Translated]:
-        """Only what is not the same object as last time is read again."""
+        """Translates a history. A message that is the same object as last time is not read again."""
         entries = [
             old
             if old.source is source and old.content is getattr(source, "content", None)
@@ -42,8 +42,10 @@ class Translator(ABC):
 
 
 class BlockTranslator(Translator):
-    """Anthropic's format for any model, since it can say all that a session must know: which reasoning
-    is signed, and which results failed or may not be edited. It is never sent.
+    """Translates to Anthropic's format, whatever the model. The translation is never sent.
+
+    That format can say all that a session must know: which reasoning is signed, and which results failed
+    or may not be edited.
     """
 
     format = "anthropic"
@@ -51,7 +53,7 @@ class BlockTranslator(Translator):
 
     @abstractmethod
     def read(self, source: Any) -> tuple[str, list[Json]]:
-        """A role and blocks."""
+        """Returns the source's role and its content blocks."""
 
     @abstractmethod
     def edited(self, source: Any, before: list[Json], after: list[Json]) -> Any:
@@ -59,7 +61,7 @@ class BlockTranslator(Translator):
 
     @abstractmethod
     def user_message(self, text: str) -> Any:
-        """For the memory text, where no user message is frozen."""
+        """A new user message, which holds the memory text when no user message is frozen."""
 
     def entry(self, source: Any, index: int) -> Translated:
         role, blocks = self.read(source)
@@ -82,14 +84,17 @@ class BlockTranslator(Translator):
 
 
 def merged(pieces: Sequence[Any], before: list[Json], after: list[Json]) -> list[Any]:
-    """The pieces whose blocks still stand, and what is new. `before` starts with a block for each piece."""
+    """Applies an edit of blocks to the framework's pieces: unchanged pieces stay, and new text is added.
+
+    `before` must start with one block for each piece.
+    """
     kept = {id(block): piece for block, piece in zip(before, pieces, strict=False)}
     added = {id(block) for block in before[len(pieces) :]}
     return [kept.get(id(block), block.get("text", block)) for block in after if id(block) not in added]
 
 
 def joined(blocks: list[Json]) -> str:
-    """A string stays a string, since some compatible servers take nothing else."""
+    """Joins text blocks for content that was a string, since some compatible servers take nothing else."""
     return "\n\n".join(block["text"] for block in blocks if block["text"])
 
 

@@ -123,14 +123,14 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
 
 def _observed(call: ModelCall, response: ModelResponse[Any]) -> ModelResponse[Any]:
     reply = next((message for message in response.result if isinstance(message, AIMessage)), None)
-    # A provider's own tools add up the prompts of several passes.
+    # With server-side tools the usage sums several prompts, so it does not measure our view.
     usable = reply and all(block["type"] != "server_tool_call" for block in reply.content_blocks)
     call.answered(reply.usage_metadata["input_tokens"] if usable and reply and reply.usage_metadata else 0)
     return response
 
 
 def _definition(tool: Any) -> Json:
-    """Of a tool, or of a strategy for structured output."""
+    """The schema of a tool, or of a strategy for structured output."""
     if isinstance(tool, dict):
         return tool
     if specs := getattr(tool, "schema_specs", None):
@@ -144,7 +144,8 @@ def _summarizer(model: Runnable[Any, Any], window: int | None) -> Summarizer:
         model = model.model_copy(update={"callbacks": None})
 
     def summarize(request: SummaryRequest) -> str:
-        # The job's thread has a copy of the run's context, through which streams and callbacks reach it.
+        # This thread inherits the run's context. Clearing it keeps the summary out of the run's streams and
+        # callbacks.
         var_child_runnable_config.set(None)
         reply = model.invoke([SystemMessage(request.instructions), HumanMessage(request.transcript)])
         if isinstance(reply, str):

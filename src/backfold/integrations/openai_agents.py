@@ -87,7 +87,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
 
     async def __call__(self, data: CallModelData[Any]) -> ModelInputData:
         agent, given, last = data.agent, data.model_data, _TURN.get()
-        if last and last.agent is agent:  # listing them is a round trip to each server
+        if last and last.agent is agent:  # listing MCP tools costs a round trip to each server
             mcp_tools = last.mcp_tools
         else:
             mcp_tools = await agent.get_mcp_tools(agents.RunContextWrapper(data.context))
@@ -104,7 +104,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
         call = self._adapter.call(translator, self._id, sources, envelope, None)
         view = await call.aprepare()
         if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
-            # The thinking may be signed over a lost fold, and no rejection would reach a filter.
+            # The thinking may be signed over a lost fold. A filter never sees the rejection, so fold now.
             call.fold_now = True
             view = await call.aprepare()
         recall = partial(self._adapter.recall, translator, self._id, sources)
@@ -119,7 +119,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             attempts = usage.request_usage_entries  # the total includes retries
             tokens = attempts[-1].input_tokens if attempts else usage.input_tokens
             reply = {"usage": {"input_tokens": tokens, "total_tokens": tokens}, "output": response.output}
-            turn.call.answered(prompt_tokens(reply))  # which knows the replies whose usage is of no use
+            turn.call.answered(prompt_tokens(reply))  # this gives 0 where the usage does not measure our view
 
 
 async def _recall(context: ToolContext[Any], arguments: str) -> str:

@@ -63,7 +63,7 @@ class BackfoldCapability(AbstractCapability[Any]):
         self._call: ModelCall | None = None
         self._retrying = False
 
-    # A dataclass compares and hashes by its fields, and these are not fields.
+    # The base is a dataclass that compares by its fields. Our attributes are not fields, so use identity.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @classmethod
@@ -88,7 +88,7 @@ class BackfoldCapability(AbstractCapability[Any]):
         call = self._adapter.call(
             self._translator, ctx.conversation_id, split(messages), envelope, _window(model)
         )
-        if self._call and self._retrying:  # in the conversation that heard the error
+        if self._call and self._retrying:  # a retry stays in the conversation that got the error
             call = replace(self._call, entries=call.entries, request=call.request)
         self._call, self._retrying = call, False
         view = await call.aprepare()
@@ -99,7 +99,7 @@ class BackfoldCapability(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        # A provider's own tools add up the prompts of several passes.
+        # With server-side tools the usage sums several prompts, so it does not measure our view.
         usable = not any(isinstance(part, NativeToolCallPart) for part in response.parts)
         if self._call:
             self._call.answered(response.usage.input_tokens if usable else 0)
@@ -157,7 +157,10 @@ def _thinking(model: Model, settings: Json) -> object:
 
 
 def _window(model: Model) -> int | None:
-    """None for the price table's own figure: a session reads it too, and knows the input limit beside it."""
+    """The model's window, or None if it comes from the price table.
+
+    A session reads that table itself, and finds the input limit there too.
+    """
     window = model.context_window
     return None if window == _listed(model.model_name) else window
 

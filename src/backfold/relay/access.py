@@ -14,7 +14,7 @@ _FORWARDED = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip
 
 
 class Sight(IntEnum):
-    """Each includes those before it."""
+    """What a viewer may see. Each level includes those before it."""
 
     HEALTH = 0
     METRICS = 1
@@ -54,7 +54,7 @@ class Access:
 
         if is_given(self._operator_token):
             return Sight.TEXT
-        # A rebound name reaches loopback too, but it shows in Host.
+        # DNS rebinding lets another site reach loopback, but its name still shows in the Host header.
         host = re.fullmatch(rb"\[?(.*?)\]?(?::\d+)?", headers.get(b"host", b"").lower(), re.DOTALL)
         address = (scope.get("server") or [""])[0]
         local = is_loopback(address) and bool(host and is_loopback(host[1].decode("latin-1")))
@@ -62,6 +62,6 @@ class Access:
             return Sight.HEALTH
         if self._operator_token:
             return Sight.METRICS
-        # Every tenant has the clients' token, so from afar it must not open another's text.
+        # All tenants share the clients' token, so it shows conversations' text only to a local viewer.
         relayed = self._behind_gateway or any(name in headers for name in _FORWARDED)
         return Sight.TEXT if local and not relayed else Sight.FIGURES

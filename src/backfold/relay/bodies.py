@@ -18,8 +18,8 @@ from backfold.errors import NestingError
 MAX_BODY = 64 << 20
 MAX_VALUES = 500_000  # JSON is decoded in one call, during which no other request is served
 LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # bytes that are decoded in a few milliseconds
-_VALUE_BYTES = 60  # of text, which take about as long to work on as one value
-_SAMPLE = 97  # one byte in this many is looked at for that
+_VALUE_BYTES = 60  # one JSON value costs about as much work as this many bytes of text
+_SAMPLE = 97  # to estimate the number of values, one byte in this many is looked at
 _PIECE = 256 << 10
 _READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
@@ -40,7 +40,7 @@ def request_of(raw: bytes, encoding: str) -> tuple[Any, int]:
 
 
 def _values(data: bytes) -> Iterator[int]:
-    """How many values each piece of some JSON starts, counted by the signs outside its strings."""
+    """Yields about how many JSON values each piece has, by counting commas and brackets outside strings."""
     in_string, escaped = False, False
     for start in range(0, len(data), _PIECE):
         piece = data[start + escaped : start + _PIECE].replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -51,7 +51,7 @@ def _values(data: bytes) -> Iterator[int]:
 
 
 def inflated(data: bytes, encoding: str) -> bytes | None:
-    """None if it cannot be read. It never holds much more than `MAX_BODY`, whatever the data claims."""
+    """Decompresses a body, or returns None. It never holds much more than `MAX_BODY` in memory."""
     try:
         if encoding == "zstd":
             reader = zstandard.ZstdDecompressor().stream_reader(io.BytesIO(data), read_across_frames=True)
@@ -83,7 +83,7 @@ def readable(accepted: str) -> str:
 
 
 def inflater(encoding: str) -> Callable[[bytes], bytes]:
-    """For a response that arrives in pieces."""
+    """A function that decompresses a response piece by piece."""
     if encoding == "zstd":
         return zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress
     if encoding in ("gzip", "x-gzip", "deflate"):
@@ -96,7 +96,7 @@ def loads(data: bytes) -> Any:
     try:
         try:
             return msgspec.json.decode(data)
-        except ValueError:  # it refuses the lone surrogates that clients do send
+        except ValueError:  # msgspec refuses the lone surrogates that clients do send
             return json.loads(data, parse_constant=int)
     except RecursionError:
         raise NestingError("the request") from None

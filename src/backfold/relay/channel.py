@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 class Reader(Protocol):
     async def read(self, seconds: float | None = None) -> bytes | None:
-        """The next raw chunk: empty at the end, None if the time ran out first. That loses nothing."""
+        """The next raw chunk, which is empty at the end. None means a timeout, which loses no data."""
 
     async def close(self) -> None: ...
 
@@ -79,7 +79,7 @@ class AsyncChannel:
         return await self._send(request, stream=True)
 
     async def fetch(self, request: httpx2.Request) -> httpx2.Response:
-        # The client's connections belong to its loop, which may close first and tell nobody.
+        # The request runs on the client's loop, which owns its connections and may close without notice.
         if not self.loop.is_closed():
             send = self._send(request, follow_redirects=False)
             sending = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send, self.loop))
@@ -167,14 +167,14 @@ class Relayed(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     @property
     def elapsed(self) -> object:
-        """Where httpx2 looks for a response's."""
+        """httpx2 reads a response's elapsed time from its stream."""
         return getattr(self._stream, "elapsed", None)
 
     async def hold(self, seconds: float | None) -> int:
         """Read one chunk ahead. Returns its length: 0 at the end, or when the time ran out."""
         try:
             chunk = await self._reader.read(seconds)
-        except httpx2.TransportError as error:  # the client meets it where it happened
+        except httpx2.TransportError as error:  # the client gets the error at this point of the stream
             self._held.append(error)
             return 0
         if chunk is not None:

@@ -45,7 +45,7 @@ class _Answer:
 
 
 def is_ours(path: str) -> bool:
-    """At any depth, so that a mistyped address never takes a token upstream."""
+    """Whether the path has `_backfold` at any depth, so that a mistyped address takes no token upstream."""
     return _ROOT in path and _ROOT in path.split("/")
 
 
@@ -55,7 +55,8 @@ class Monitor:
         self._access = access
         self._metrics = relay.metrics = metrics.Metrics()
         self._page: tuple[PageData, Live] | None = None
-        self._one_at_a_time = asyncio.Lock()  # however many are watching, turns share the process with one
+        # Pages are built one at a time, so that many viewers cannot slow the turns down.
+        self._one_at_a_time = asyncio.Lock()
 
     async def respond(self, scope: Mapping[str, Any]) -> httpx2.Response:
         answer = await self._answer(scope)

@@ -36,11 +36,11 @@ class _UnreadError(Exception):
 @dataclass(slots=True)
 class _Seen:
     turns: list[StoredTurn] = field(default_factory=list)
-    number: int = 0  # the last one's
+    number: int = 0  # the last turn's number
 
 
 class PageData:
-    """For one request at a time."""
+    """Reads the page's facts from the store. It serves one request at a time."""
 
     def __init__(self, store_client: StoreClient | None, now: Callable[[], float]) -> None:
         self._store_client = store_client
@@ -112,7 +112,7 @@ class PageData:
             seen.number = rows[-1][0]
 
     async def _await_lane(self) -> None:
-        """A long prune may be ahead, and a read that queued behind it would mark the store as down."""
+        """Waits for the spare lane. A read that timed out behind a long prune would mark the store down."""
         if self._store_client:
             await adrive(self._store_client.probe())
             if not await self._store_client.spare.submit(lambda store: None, writes=False).await_(PATIENCE):
@@ -122,7 +122,7 @@ class PageData:
         store_client = self._store_client
         if store_client is None:
             raise _UnreadError(503, "store_unread")
-        # In a tuple, since None means that the call failed.
+        # The value is wrapped in a tuple, since None means that the call failed.
         found = await adrive(
             store_client.outcome(store_client.spare.submit(lambda store: (work(store),), writes=False))
         )

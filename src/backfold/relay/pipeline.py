@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("backfold")
 
 HEADER = "x-backfold"
-HOLD_SECONDS = 2.0  # the longest that a stream's contentless opening events wait for an overflow after them
+# A stream's empty opening events are held back this long at most, in case an overflow error follows them.
+HOLD_SECONDS = 2.0
 _LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
 _HOLD_BYTES = 1 << 20
 
@@ -80,7 +81,7 @@ class Relay:
             encoding = request.headers.get("content-encoding", "").strip().lower()
             heavy = bool(channel.loop) and len(raw) > (bodies.LIGHT_PACKED if encoding else bodies.LIGHT)
             body, size = await channel.wait(aside(lambda: bodies.request_of(raw, encoding), heavy=heavy))
-            if not isinstance(body, dict):  # the provider's own error says it best
+            if not isinstance(body, dict):  # forward it, so that the provider reports what is wrong
                 return await channel.send(_with_body(request, raw))
             return await _Exchange(self, channel, request, route, raw, body, size).run()
         except (bodies.TooLargeError, NestingError) as error:
@@ -150,7 +151,7 @@ class _Exchange:
             if not self.shadow:
                 raise
         except CompressionError:
-            # On a window that was only guessed, the provider has the last word.
+            # If the window was only guessed, the request is forwarded and the provider decides.
             if not self.shadow and not self.relay.windows.is_guess(self.tenant, self.model):
                 raise
         except InvalidRequestError as error:
@@ -207,7 +208,8 @@ class _Exchange:
             request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
         response = await self.channel.send(request)
         tip = self.found and self.found[1].tip
-        replies = self._replied if tip and not tip.proven else None  # one that has come back is proof enough
+        # Replies are noted only until one has come back, since that proves who is speaking.
+        replies = self._replied if tip and not tip.proven else None
         tap = Tap(response, self.route.form, self._usage, self._rejected, replies)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)
@@ -218,7 +220,8 @@ class _Exchange:
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:
-            if self.found:  # before the client can send its next request, perhaps to another replica
+            # Finish saving first, since the client's next request may go to another replica.
+            if self.found:
                 await self.channel.wait(self.found[0].saved())
             while hold and tap.opening and held < _HOLD_BYTES and isinstance(response.stream, Relayed):
                 length = await response.stream.hold(deadline and max(0.0, deadline - time.monotonic()))

@@ -74,7 +74,7 @@ class Proxy:
         except (ImportError, ValueError) as error:
             raise SettingError(f"cannot use the proxy that the environment names: {error}") from None
         self._client.cookies.jar.set_policy(_no_cookies())
-        # Clients have their own patience, and hanging up cancels the call.
+        # There is no read timeout: clients have their own, and hanging up cancels the call.
         self._extensions = {"timeout": httpx2.Timeout(None, connect=15).as_dict()}
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
@@ -107,7 +107,7 @@ class Proxy:
             body.answered = True
             await send({"type": "http.response.body"})
         except httpx2.TransportError as error:
-            # Left unfinished, the connection is cut, as the upstream's was.
+            # The response is left unfinished, so that the client's connection is cut as the upstream's was.
             log.warning("The upstream broke off a response: %s", type(error).__name__)
         finally:
             await response.aclose()
@@ -191,7 +191,7 @@ class Proxy:
 
 
 class _Body(httpx2.AsyncByteStream):
-    """A request's body. Once it is read, the same channel tells when the client hangs up."""
+    """A request's body. Once it is read, the same `receive` tells when the client hangs up."""
 
     def __init__(self, receive: Receive) -> None:
         self.answered = False
@@ -223,4 +223,4 @@ def _passed(headers: Iterable[tuple[bytes, bytes]], *dropped: bytes) -> list[tup
 def _no_cookies() -> Any:
     from http.cookiejar import DefaultCookiePolicy
 
-    return DefaultCookiePolicy(allowed_domains=[])  # they are the clients' own, and only pass through
+    return DefaultCookiePolicy(allowed_domains=[])  # cookies belong to the clients, and only pass through

@@ -31,15 +31,14 @@ class _Protocol(HttpToolsProtocol):
 
 
 def tune_process() -> None:
-    """For a process that only proxies."""
-    # After each system call the loop must wait this long for a thread that works on a large request.
+    """Tunes the interpreter and the allocator. Call it only in a process that does nothing but proxy."""
+    # After each system call, the event loop waits up to this long for a busy thread to release the GIL.
     sys.setswitchinterval(0.0005)
-    # A full collection stops everything, for longer the more messages are held. Little of ours is cyclic.
+    # Full collections are made rare: they stop every thread, and few of our objects form cycles.
     gc.freeze()
     gc.set_threshold(5_000, 10, 1_000)
-    with suppress(
-        AttributeError, OSError, TypeError
-    ):  # or glibc maps and unmaps each copy of each large body
+    # By default glibc maps and unmaps memory for each copy of each large body.
+    with suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 16 << 20)
@@ -74,7 +73,7 @@ def server(proxy: Proxy) -> uvicorn.Server:
         server_header=False,
         date_header=False,
         proxy_headers=False,
-        timeout_keep_alive=120,  # longer than clients keep theirs, so that none is closed under them
+        timeout_keep_alive=120,  # longer than clients' own, so that none is closed as they reuse it
         timeout_graceful_shutdown=3,
     )
     return uvicorn.Server(config)

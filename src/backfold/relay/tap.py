@@ -31,7 +31,7 @@ class Tap:
         on_reply: Callable[[list[Part]], None] | None = None,
     ) -> None:
         headers = response.headers
-        self.opening = True  # nothing has come yet that shows whether the request was taken
+        self.opening = True  # True until the response shows whether the request was accepted
         self._on_usage = on_usage
         self._on_rejection = on_rejection
         self._on_reply = on_reply
@@ -39,7 +39,7 @@ class Tap:
         self._reply = self._turns.stream()
         self._status = response.status_code
         self._events = headers.get("content-type", "").startswith("text/event-stream")
-        encoded = httpx2.Headers() if response.is_closed else headers  # one that was read is decoded
+        encoded = httpx2.Headers() if response.is_closed else headers  # httpx2 decodes what it has read
         self._inflate = bodies.inflater(encoded.get("content-encoding", "").strip().lower())
         self._left = int(length) if (length := encoded.get("content-length", "")).isdigit() else -1
         self._buffer = bytearray()
@@ -60,11 +60,12 @@ class Tap:
     def parse(self, data: bytes, *, last: bool) -> None:
         """Reads decoded bytes. Unlike `feed`, it lets a fault of ours raise."""
         self._buffer += data
-        self._events = self._events or self._buffer.startswith((b"event:", b"data:"))  # not all are labelled
+        # Some servers send events without that content type.
+        self._events = self._events or self._buffer.startswith((b"event:", b"data:"))
         if self._events and b"\n" in data:
             *lines, self._buffer = self._buffer.split(b"\n")
             for line in lines:
-                # Most events are deltas, which are not worth parsing.
+                # Most events are deltas, which are not worth parsing. "sage" finds "usage" and "Usage".
                 wanted = self.opening or self._on_reply or b"sage" in line or b"error" in line
                 if wanted and line.startswith(b"data:"):
                     self._event(bodies.loads(bytes(line[5:])))
@@ -100,13 +101,8 @@ class Tap:
                 on_reply(
                     [Part("text", reply.text), *(self._turns.form.read_call(one.raw) for one in reply.calls)]
                 )
-        except (
-            TypeError,
-            LookupError,
-            AttributeError,
-            ValueError,
-        ):  # a reply of some other shape proves nothing
-            self._on_reply = None
+        except (TypeError, LookupError, AttributeError, ValueError):
+            self._on_reply = None  # a reply of some other shape proves nothing
 
     def _reject(self, refused: Rejection | None) -> None:
         if refused:

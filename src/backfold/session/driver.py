@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("backfold")
 
 _GRACE = 0.25  # seconds
-_REPLIES = 8  # to one request, which a client may send again and again
+_REPLIES = 8  # witnesses kept for one request, which a client may send again and again
 
 
 class Services(Struct, frozen=True):
@@ -56,10 +56,12 @@ class Services(Struct, frozen=True):
     store_client: StoreClient | None = None
     clock: Clock = Clock()
     on_event: Callable[[Event], object] | None = None
-    on_summary: Callable[[float, bool], None] | None = None  # its seconds, and whether it was written
+    # Is given each summary's seconds, and whether it was written.
+    on_summary: Callable[[float, bool], None] | None = None
     slots: threading.Semaphore | None = None  # limits how many jobs run at once
     job_thread: Callable[..., JobThread] = JobThread
-    saves_behind: bool = False  # a turn with no event leaves it to the front to wait for `saved`
+    # If set, a turn with no event does not wait for its save. The front waits on `saved` later.
+    saves_behind: bool = False
 
 
 class Options(Struct, frozen=True):
@@ -81,7 +83,7 @@ class Arrival(Struct, frozen=True):
     tip: Tip | None = None
     seals: Seals | None = None
     head: Head | None = None
-    erases: bool = False  # the conversation holds text that this request does not, and must let go of it
+    erases: bool = False  # the conversation must delete its stored text, since this request lacks some of it
     heavy: bool = False  # so large that work on it is kept off the caller's thread
 
 
@@ -91,14 +93,14 @@ class Driver:
         self.id = id
         self.state = State()
         self.latest = blank  # the last request, as a cache for reading the next
-        self.room: int | None = None  # that the last request's frozen zone left
+        self.room: int | None = None  # the room that the last request's frozen zone left
         self._services = services
         self._count = blank.transcript.count
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._feedback = Feedback()
         self._leftovers = Leftovers()
         self._job_thread: JobThread | None = None
-        self._borrowed: Job | None = None  # a job that another driver started, and alone may cancel
+        self._borrowed: Job | None = None  # another driver's job, which only that driver may cancel
         self._tip: Tip | None = None
         self._closed = False
         self._sync: StoreSync | None = None
@@ -117,7 +119,7 @@ class Driver:
         self._job_thread = job_thread if self._borrowed else None
 
     def read(self, request: Any) -> Waits[Arrival]:
-        """For a front with no pool."""
+        """Reads a request, for a front that has one conversation and so no pool."""
         read = self.latest.read(request)
         if sync := self._sync:
             from backfold.stores.sync import with_whole_keys
@@ -127,14 +129,14 @@ class Driver:
         return Arrival(read)
 
     def turn(self, arrival: Arrival, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
-        """`progress` is the caller's, so that it knows the events and the wait even if this raises."""
+        """The caller owns `progress`, so that it can read the events and the wait even if this raises."""
         sync, request, clock = self._sync, arrival.request, self._services.clock
         if arrival.erases:
             yield from self._erase(arrival)
         found = None
         if sync and not self._closed:
             found = yield from sync.load(self.state, request, arrival.seals, arrival.head)
-        lasting = sync and sync.client.database.lasting  # or no other process could serve recall
+        lasting = sync and sync.client.database.lasting  # other processes can recall only from such a store
         order = Order(
             request,
             options.policy,
@@ -158,7 +160,8 @@ class Driver:
                 for event in progress.events[told:]:
                     self._report(event)
             if sync and saving and (progress.events or not self._services.saves_behind):
-                yield from sync.client.outcome(saving)  # first, so that a restart sends the same
+                # Save before sending, so that a restart sends the same view.
+                yield from sync.client.outcome(saving)
             if isinstance(outcome, CompressionError):
                 raise outcome
             if not isinstance(outcome, JobThread):
@@ -166,7 +169,8 @@ class Driver:
             found, began = None, clock.elapsed() if began is None else began
             try:
                 left = max(0.0, began + (options.patience or options.policy.timeout) - clock.elapsed())
-                # A call that began with this wait times out a moment after it. The breaker should hear first.
+                # A summary call that began with this wait times out just after it. The short grace lets the
+                # breaker count that timeout first.
                 progress.expired = not ((yield outcome, left) or (yield outcome, outcome.grace(_GRACE)))
             finally:
                 progress.waited = clock.elapsed() - began
@@ -189,7 +193,7 @@ class Driver:
             self._amend()
 
     def relayed(self, tip: Tip, reply: list[Part]) -> None:
-        """A later request that holds this reply is known to be the same user's."""
+        """Notes a reply that was relayed. A later request that holds it is known to be the same user's."""
         with self._lock:
             tip.replies = (*tip.replies[-_REPLIES:], *witnesses(reply))
             self._amend()
@@ -217,7 +221,7 @@ class Driver:
         if self._sync:
             yield from self._sync.load_originals(self.state)
         with self._lock:
-            if sent := self._feedback.last:  # what it hides may have been folded by another conversation
+            if sent := self._feedback.last:  # an inherited fold's originals are not archived yet
                 self.state.archive_hidden(sent.rewrite, sent.layout.transcript)
             originals = self.state.archive.originals()
         return recall.recall(originals, query, recall.result_tokens(self.room or 0), self._count)

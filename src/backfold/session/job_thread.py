@@ -1,4 +1,4 @@
-"""Runs one summary job beside the caller."""
+"""Runs one summary job on a thread of its own."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _WATCH_LOOP = 0.05  # seconds
 
-# Is given the outcome, and the seconds that writing took; None if another process wrote it.
+# The callback gets the outcome and the seconds that writing took, or None if another process wrote it.
 Finish = Callable[[Written | Failure, float | None], None]
 
 
@@ -66,7 +66,7 @@ class JobThread(Pending):
         self._begun = threading.Lock()
 
     def start(self) -> None:
-        """Safe to repeat, since Ctrl-C can strike while a thread is starting."""
+        """It is safe to call this again, since Ctrl-C can strike while a thread is starting."""
         if not self._begun.locked():
             spawn(self._run)
 
@@ -87,7 +87,7 @@ class JobThread(Pending):
         return await super().await_(seconds)
 
     def grace(self, most: float) -> float:
-        """How much longer to wait, when the current call's own time is up within `most` seconds."""
+        """The extra seconds to wait if the current attempt times out within `most` seconds, or else 0."""
         left = self._attempt.deadline - time.monotonic() if self._attempt else 0
         return max(left, 0) + most if left <= most else 0
 
@@ -118,7 +118,8 @@ class JobThread(Pending):
                     if (left := attempt.deadline - time.monotonic()) <= 0:
                         self._abandon()
                         raise SummaryError("timeout")
-                    # A loop can close between being handed a task and starting it, and tells nobody.
+                    # The caller's loop is polled, since it can close before it starts our task, and tells
+                    # nobody.
                     self._changed.wait(min(left, _WATCH_LOOP) if self._loop else left)
                     if self._loop and self._loop.is_closed():
                         self._leave_loop()
@@ -165,7 +166,7 @@ class JobThread(Pending):
             if self._loop and self._loop.is_running():
                 attempt.on_callers_loop = True
                 task = asyncio.run_coroutine_threadsafe(run(), self._loop)
-                if inspect.iscoroutine(awaitable):  # or one that never started warns when it is collected
+                if inspect.iscoroutine(awaitable):  # an unstarted coroutine warns unless it is closed
                     task.add_done_callback(lambda _: awaitable.close())
                 return
         asyncio.run(run())
@@ -184,7 +185,7 @@ class JobThread(Pending):
         self._changed.notify_all()
 
     def _leave_stuck_loop(self, *, blocking: bool) -> None:
-        """A task cannot finish on a loop that has stopped, or that this very wait would block."""
+        """Leaves the caller's loop if it has stopped or this wait blocks it, since our task would hang."""
         if self._loop is not None:
             import asyncio
 

@@ -1,4 +1,4 @@
-"""Many conversations, and the only place that finds a request's. `core/identity.py` has the rules."""
+"""Holds many conversations, and finds the one that a request belongs to, by `core/identity.py`'s rules."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ from backfold.waiting import Waits, aside
 MOST_BYTES = 256 << 20  # of all conversations' last requests
 _LEAST_BYTES = 16 << 10  # what a conversation costs, however small its request
 _MOST_STORED = 1_000  # conversations in memory, where a store can bring one back
-_CANDIDATES = 64  # under one key; a common opening can have thousands
-_CHECKED = 4  # of those, against the store
+_CANDIDATES = 64  # conversations compared for each key; a common opening can have thousands
+_CHECKED = 4  # the best candidates, whose rows are also read from the store
 _TAIL = 16  # messages in which to look for the last request's model turn
-# Past any of these, work on a request would hold an event loop up for more than a few milliseconds.
+# A request past any of these limits is heavy: it would block an event loop for several milliseconds.
 _LIGHT_BYTES, _LIGHT_MESSAGES, _LIGHT_CHANGES = 2 << 20, 4_000, 50
 
 
@@ -45,10 +45,10 @@ class Caller(Struct, frozen=True):
     """Who is asking, as far as the front can tell."""
 
     scope: Scope  # requests are matched only within it
-    blank: Request  # its format and its counter
+    blank: Request  # an empty request with the caller's format and counter
     policy: Policy
     size: int  # bytes, roughly
-    # Where the scope is one user's, the name under which a new conversation is stored.
+    # The id under which a new conversation is stored. It is given only where the scope is one user's.
     name: str | None = None
     on_loop: bool = False  # others share the caller's event loop, so heavy work is kept off it
 
@@ -72,7 +72,7 @@ class Pool:
         self._forget_after = forget_after
         self._least_bytes = MOST_BYTES // _MOST_STORED if services.store_client else _LEAST_BYTES
         self._lock = threading.Lock()
-        self._held: OrderedDict[str, _Held] = OrderedDict()  # by their tips' names, the longest unused first
+        self._held: OrderedDict[str, _Held] = OrderedDict()  # by conversation id, least recently used first
         self._by_key: dict[tuple[Scope, bytes], dict[_Held, None]] = {}  # in the same order
         self._size = 0
 
@@ -130,7 +130,7 @@ class Pool:
             yield from self.services.store_client.close()
 
     def _read(self, caller: Caller, request: Any) -> Waits[tuple[Request, bool]]:
-        """Reads it from the likeliest earlier request, which only saves time. Also: whether it is heavy."""
+        """Returns the request, read with the likeliest earlier one as a cache, and whether it is heavy."""
         form, messages = caller.blank.transcript.form, formats.unpack(request, caller.blank.given)[1]
         heavy = caller.on_loop and (caller.size > _LIGHT_BYTES or len(messages) > _LIGHT_MESSAGES)
 
@@ -162,7 +162,7 @@ class Pool:
         unused_id: str,
         heavy: bool,
     ) -> tuple[Driver, Arrival]:
-        """Under one lock, so that two requests never both continue one tip."""
+        """Picks or makes the conversation under one lock, so that two requests never continue one tip."""
         scope, transcript, trusted = caller.scope, request.transcript, caller.name is not None
         start = zones.frozen_zone(transcript, caller.policy, 0).end
         with self._lock:
@@ -212,12 +212,12 @@ class Pool:
             arrival.request.transcript,
         )
         before = found.tip.conversation if found and found.succession.turns and found.same_user else name
-        if found and found.tip.conversation == name:  # the store has all that it needs
+        if found and found.tip.conversation == name:  # the conversation is in the store, and loads itself
             return driver
         near = self._near(
             caller.scope, [*_keys_of(transcript), arrival.tip.last.opening if arrival.tip else b""]
         )
-        # Of those that share most with it, the one that it follows.
+        # The parent shares the longest prefix with the request. In a tie, the one that it follows wins.
         parent = max(
             near, key=lambda held: (_common(held, transcript), held.tip.conversation == before), default=None
         )
@@ -241,7 +241,7 @@ class Pool:
             self._by_key.setdefault(key, {})[held] = None
 
     def _drop(self, held: _Held) -> None:
-        """Its job is left to finish: a fork, or a request in flight, may be waiting for it."""
+        """Forgets a conversation. Its job goes on, since a fork or a request in flight may wait for it."""
         del self._held[held.tip.conversation]
         self._size -= held.size
         for key in held.keys:

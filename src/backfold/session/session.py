@@ -26,7 +26,7 @@ from backfold.waiting import Clock, Waits, adrive, drive, running_loop
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-IN_MEMORY = (None, "memory", "memory://")  # a session is its own store then
+IN_MEMORY = (None, "memory", "memory://")  # with these, the session keeps everything itself
 
 
 class Session:
@@ -179,7 +179,7 @@ class Session:
 
 
 def summarizer_from(given: str | Summarizer | None) -> Summarizer | None:
-    """None is the digest."""
+    """Turns the `summarizer` argument into a summarizer, or into None for the digest."""
     return (None if given == "digest" else ModelSummarizer(given)) if isinstance(given, str) else given
 
 

@@ -28,31 +28,31 @@ T = TypeVar("T")
 PATIENCE = 5.0  # seconds
 PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
 _RELAPSE_SECONDS = 60.0  # a store that fails again this soon was never really back
-_IDLE_SECONDS = 60.0  # before a lane gives up its thread and its connection
+_IDLE_SECONDS = 60.0  # an idle lane ends its thread and its connection after this long
 
 
 class StoreCall(Pending, Generic[T]):
     def __init__(self, work: Callable[[Store], T], writes: bool | None) -> None:
         super().__init__()
         self.work: Callable[[Store], T] | None = work
-        self.writes = writes  # None: it is made even while the store is down
+        self.writes = writes  # None: the call is made even while the store is down
         self.value: T | None = None
         self.ok = False
 
 
 class StoreClient:
     def __init__(self, url: object, *, shared: bool = False) -> None:
-        """Raises for a store that must be left alone. `shared` is for many sessions, and has more lanes."""
+        """Raises `SettingError` for a store that must not be touched. A `shared` client has more lanes."""
         self.database = database_at(url)
-        self.problem: str | None = None  # why it cannot be written
+        self.problem: str | None = None  # why the store cannot be written
         self.readable = True
         self._refused = False
         self._back_at = self._retry_at = -math.inf
-        self._pause = 0.0  # before a ping
+        self._pause = 0.0  # seconds to wait before the next ping
         self._ping: StoreCall[None] | None = None
         self._lanes = [Lane(self) for _ in range(self.database.lanes if shared else 1)]
         self._turns = itertools.cycle(self._lanes)
-        # For what no turn should queue behind. Memory has only the one connection.
+        # The spare lane takes work that no turn should queue behind. A memory store has only one connection.
         self.spare = Lane(self) if self.database.lasting else self._lanes[0]
         try:
             Store(self.database).close()
@@ -63,11 +63,11 @@ class StoreClient:
         return time.monotonic()
 
     def lane(self) -> Lane:
-        """Calls on one lane are made in order."""
+        """Hands out the lanes in turn. Calls on one lane are made in order."""
         return next(self._turns)
 
     def outcome(self, call: StoreCall[T]) -> Waits[T | None]:
-        """None if the call failed, or took too long."""
+        """Waits for the call's value, which is None if the call failed or took too long."""
         if not (call.done.is_set() or (yield call, PATIENCE)):
             self.fail(StoreDownError(f"{self.database.name}: no answer in {PATIENCE:g} s"), reading=True)
         return call.value
@@ -82,7 +82,7 @@ class StoreClient:
             yield self._ping, PING_SECONDS
 
     def close(self) -> Waits[None]:
-        """Lets what is queued be written."""
+        """Closes every lane, and waits for what is queued to be written."""
         for call in [lane.close() for lane in {self.spare, *self._lanes}]:
             if call and self.readable:
                 yield call, PATIENCE
@@ -95,7 +95,8 @@ class StoreClient:
         refused = isinstance(error, SettingError)
         if self.problem is None or (refused and not self._refused):
             now = self.now()
-            # A ping can pass where a turn's larger write cannot, and each try costs a turn a wait.
+            # Pings back off after a relapse: one can succeed where a larger write fails and makes a turn
+            # wait.
             relapse = now - self._back_at < _RELAPSE_SECONDS
             self._pause = min(2 * self._pause + 5, _RELAPSE_SECONDS) if relapse else 0
             self._retry_at = now + self._pause
@@ -137,7 +138,7 @@ class Lane:
     def _put(self, call: StoreCall[T]) -> StoreCall[T]:
         with self._lock:
             self._queue.put(call)
-            if not (self._thread and self._thread.is_alive()):  # it also dies in a fork
+            if not (self._thread and self._thread.is_alive()):  # the thread does not survive a fork
                 self._store = None
                 self._thread = threading.Thread(target=self._run, name="backfold-store", daemon=True)
                 self._thread.start()
@@ -164,7 +165,7 @@ class Lane:
                     return
 
     def _flush(self) -> None:
-        """For a program that ends without closing its session, just after a pin."""
+        """Runs at exit, so that a last pin is saved even if the session was never closed."""
         if self._thread and self._thread.is_alive() and not self._client.problem and (call := self.close()):
             call.wait(1)
 
@@ -178,14 +179,13 @@ class Lane:
             except StoreDownError:
                 if not (self._store and self._store.connection.broken):
                     raise
-                call.value = work(
-                    self._connected()
-                )  # the server had restarted, or dropped an idle connection
+                # The server has restarted, or dropped an idle connection, so try once on a new one.
+                call.value = work(self._connected())
             call.ok = True
         except (StoreDownError, SettingError) as error:
             self._client.fail(error, reading=call.writes is False or self._store is None)
             self._disconnect()
-        except Exception as error:  # its text might quote a conversation
+        except Exception as error:  # only the type is logged, since the text might quote a conversation
             log.warning("A record of the store could not be used (%s)", type(error).__name__)
 
     def _connected(self) -> Store:

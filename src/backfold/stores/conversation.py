@@ -25,7 +25,7 @@ Original = tuple[bytes, bytes, StoredMessage]  # with the prefix keys before and
 
 
 class Scope(Struct, frozen=True):
-    """Whose conversations they are: a tenant's, which are recognised by their content, or one id's."""
+    """The owner of conversations: a tenant, whose conversations are recognised by content, or one id."""
 
     tenant: bytes | None = None  # a hash of credentials, which is stored only salted
     id: str = ""
@@ -37,7 +37,7 @@ class Scope(Struct, frozen=True):
         return lambda key: sha256(owner + key).digest()[:20]
 
     def marks(self, places: Mapping[bytes, int], store: Store) -> list[tuple[int, Mark]]:
-        """The marks on any of these keys, each with its key's place."""
+        """The marks on any of these keys, each with the position that `places` gives its key."""
         stored = dict(zip(map(self.keys(store), places), places.values(), strict=True))
         return [(stored[mark.key], mark) for mark in store.marks(list(stored))]
 
@@ -45,12 +45,12 @@ class Scope(Struct, frozen=True):
 class Found(Struct):
     """What the store knows of a request's prefixes, and this process does not."""
 
-    rewrite: Rewrite | None = None  # of the longest earlier request; None if that was our own last
+    rewrite: Rewrite | None = None  # the longest earlier request's; None if that was our own last request
     ticket: Ticket | None = None
     ready: bool = False  # the ticket's job has an outcome
     fold: Fold | None = None  # one that reaches further than the rewrite's
     foreign: bool = False  # these come from another conversation
-    source: Learned | None = None  # what that one has learned
+    source: Learned | None = None  # what that conversation has learned
 
 
 class Saving(Struct, frozen=True):
@@ -74,12 +74,12 @@ class StoredConversation:
     def __init__(self, id: str, scope: Scope, count: Count) -> None:
         self.id = id
         self.scope = scope
-        self.stamp = b""  # of our last save
+        self.stamp = b""  # identifies our last save
         self.reference_of: Callable[[bytes], str] | None = None
         self._count = count
         self._tenant = ""
-        self._created: float | None = None  # of the conversation's row, which may be deleted and made again
-        self._read = {"pin": 0, "message": 0}  # the last item's number
+        self._created: float | None = None  # when its row was made; a change shows that it was deleted
+        self._read = {"pin": 0, "message": 0}  # the number of the last item read, by kind
         self._forget()
 
     def _forget(self) -> None:
@@ -119,23 +119,23 @@ class StoredConversation:
                 found.fold = self._load_fold(folded[1].value, store)
             source = sent or (folded[1] if folded else None)
             if source and source.conversation != self.id:
-                self._forget()  # each conversation owns what it uses, so that deleting another cannot harm it
+                self._forget()  # store our own copy, so that deleting the other cannot harm this one
                 found.foreign, head = True, store.head(source.conversation)
                 found.source = records.load(head.state, Learned) if head and head.state else None
-        except DAMAGE:  # or deleted meanwhile: it is folded anew
+        except DAMAGE:  # a record is damaged or was just deleted, so the conversation folds anew
             self._forget()
             return Found()
         return found
 
     def originals(self, store: Store) -> Archive:
-        """Those that were stored since the last call."""
+        """The originals that were stored since the last call."""
         return records.archive_of(map(records.load_message, self._new("message", store)))
 
     def lease_key(self, ticket: Ticket, store: Store) -> bytes:
         return self.scope.keys(store)(ticket.name + ticket.seal)
 
     def batch(self, now: float, originals: Iterable[Original] = (), pins: Sequence[str] = ()) -> Batch:
-        """It needs no store, so the work on large originals can be kept off the lane."""
+        """Builds a batch without the store, so that work on large originals can be kept off the lane."""
         batch = Batch(self.id, self._tenant, now)
         for before, after, message in originals:
             batch.add("message", records.dump_message(message), after, before)

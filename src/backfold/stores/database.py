@@ -28,7 +28,7 @@ class Connection(Protocol):
         """`alone` keeps out every other transaction, as deleting and migrating must."""
 
     def version(self) -> int:
-        """Of the tables; 0 when there are none."""
+        """The version of the tables, or 0 when there are none."""
 
     def set_version(self, version: int) -> None: ...
 
@@ -61,7 +61,7 @@ def database_at(url: object) -> Database:
         except ImportError:
             raise SettingError("PostgreSQL needs an extra: pip install 'backfold[postgres]'") from None
         return PostgreSQL(str(url))
-    # Not quoted, since it may hold a password.
+    # The URL is not quoted, since it may hold a password.
     raise SettingError(
         "a store must be memory, sqlite:///relative.db, sqlite:////absolute.db or postgresql://…"
     )

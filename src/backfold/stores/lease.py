@@ -18,7 +18,7 @@ from backfold.waiting import drive, spawn
 
 LEASE_SECONDS = 10.0  # how long a dead holder delays a summary
 _POLL_SECONDS = 0.2
-_SKEW_SECONDS = 60.0  # between two processes' clocks; a lease that ends even later is damaged
+_SKEW_SECONDS = 60.0  # clocks may differ by this much; a lease that ends even later is damaged
 
 
 class Lease:
@@ -44,7 +44,7 @@ class Lease:
         self._over = threading.Event()
 
     def run(self, write: Callable[[], Written | Failure]) -> Written | Failure:
-        """Blocks. With the store down, the summary is simply written."""
+        """Writes the summary, or waits for the holder's. With the store down, it simply writes."""
         while claim := drive(self._client.read(self._lane, self._claim)):
             if claim.outcome:
                 stored = records.load(claim.outcome, StoredOutcome)
@@ -66,13 +66,13 @@ class Lease:
         return written
 
     def give_up(self) -> None:
-        """Another session may take over at once."""
+        """Releases the lease, so that another session may take over at once."""
         if not self._over.is_set():
             self._over.set()
             self._lane.submit(partial(self._renew, 0, None), writes=True)
 
     def withdraw(self) -> None:
-        """Not even a finished summary is to be used."""
+        """Deletes the lease, so that nobody uses its summary, even a finished one."""
         self._over.set()
         self._lane.submit(lambda store: store.withdraw(self._key(store)), writes=True)
 
@@ -94,7 +94,7 @@ class Lease:
         return claim
 
     def _is_outdated(self, outcome: bytes) -> bool:
-        """A new attempt takes an earlier one's summary, unless it is meant to try again."""
+        """Whether to ignore an earlier job's outcome: it is a failure, or this job is a retry or manual."""
         ticket = self._job.ticket
         again = ticket.failures or ticket.reason == "manual"
         return not self._following and bool(again or records.load(outcome, StoredOutcome).failure)

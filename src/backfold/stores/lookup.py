@@ -17,10 +17,10 @@ _RECENT = 64  # messages that may have come since a conversation's last request 
 def candidates(
     scope: Scope, request: Request, user: bytes, known: list[str], store: Store
 ) -> tuple[dict[str, Head], str]:
-    """Their rows by id, with those of the `known` ids; and the id to use if the request follows none."""
+    """Returns the rows of the candidates and of the `known` ids, and the id for a new conversation."""
     transcript, key = request.transcript, scope.keys(store)
     ends = turn_ends(transcript)
-    # Made from the request, so that replicas which get a first request at once agree on it.
+    # The id is made from the request, so that replicas which get a first request at once agree on it.
     id = key(transcript.keys[-1] + identity.unkeyed(request, len(transcript)) + user)[:8].hex()
     settled = [key(transcript.keys[end]) for end in ends]
     found = {head.id: head for head in store.heads(id=[id, *known], settled=settled)}
@@ -33,7 +33,7 @@ def candidates(
 
 
 def _from_version_1(scope: Scope, transcript: Transcript, store: Store) -> Head | None:
-    """It has no tip, and may hold several users. So it goes on only if this request has all of it."""
+    """A version 1 conversation may hold several users, so only a request that has all of it continues it."""
     places = {transcript.keys[length]: length for length in range(len(transcript) + 1)[-_RECENT:]}
     requests = [found for found in scope.marks(places, store) if found[1].kind == "request"]
     for _, mark in sorted(requests)[-1:]:

@@ -16,7 +16,7 @@ from backfold.stores.store import Item, Store
 
 
 def exported(store: Store, id: str) -> list[StoredMessage]:
-    """The oldest line whole, and then what each fork, edit or stored view adds to it."""
+    """The messages to export: the oldest line whole, then what each fork, edit or stored view adds."""
     found: list[StoredMessage] = []
     seen: set[bytes] = set()
     for line in _lines(store.items(id, "message")):
@@ -50,14 +50,14 @@ def recall(store: Store, reference: str, query: str) -> str | None:
         line += children[line[-1].key]
     # The frozen zone is in view anyway, and its system text may be another user's.
     start = records.load_fold(store.contents([folds[-1].hash])[0], len)[0].start
-    frozen = 0 if line[0].parent else start  # that of a stored view is not kept
+    frozen = 0 if line[0].parent else start  # a stored view's frozen zone was never saved
     unlisted = (found for id in holders for found in _originals(store, store.items(id, "message")))
     tokens = _result_tokens(reading.turns(store, holders[0]))
     return core_recall.recall(_originals(store, line[frozen:]), query, tokens, estimate, unlisted)
 
 
 def _result_tokens(turns: list[StoredTurn]) -> int:
-    """What a session with the same room would allow. Only events tell the frozen zone's size."""
+    """The size that a session would allow a recall result. Only events record the frozen zone's size."""
     frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
     return core_recall.result_tokens((turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0))
 

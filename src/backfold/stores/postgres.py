@@ -15,7 +15,7 @@ from backfold.core.text import one_line
 from backfold.errors import SettingError, StoreDownError
 
 _LOCK = int.from_bytes(b"backfold")
-# So that a server that has gone away is noticed. The URL can say otherwise.
+# These timeouts notice a server that has gone away. The URL can override them.
 _DEFAULTS = MappingProxyType(
     {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "application_name": "backfold"}
 )
@@ -33,7 +33,7 @@ class PostgreSQL:
             # With a bare @ or / in it, part of a password would be read, and shown, as something else.
             readable = "@" not in f"{given.get('host')}{given.get('dbname')}"
             readable = readable and bool(re.fullmatch(r"[\d,]*", str(given.get("port", ""))))
-        except (psycopg.Error, ValueError):  # whose text quotes the URL
+        except (psycopg.Error, ValueError):  # the error is not shown, since it quotes the URL
             readable = False
         if not readable:
             raise SettingError("the PostgreSQL URL cannot be read; percent-encode any sign in its password")

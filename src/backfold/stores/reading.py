@@ -28,14 +28,14 @@ class Listed:
     original: int
     size: int  # bytes, roughly
     latest: StoredTurn | None
-    failures: int  # of summaries, in a row
-    open_until: float  # the breaker's
+    failures: int  # summaries that failed in a row
+    open_until: float  # when the breaker next lets a call through
 
 
 @dataclass(frozen=True, slots=True)
 class StoredFold:
     key: bytes
-    first: int  # the messages that no earlier fold had replaced
+    first: int  # the first message that no earlier fold had replaced
     cut: int
     memory: str
     originals: tuple[bytes, ...]  # their hashes
@@ -60,7 +60,7 @@ def turns(store: Store, id: str) -> list[StoredTurn]:
 
 
 def turns_after(store: Store, id: str, number: int, limit: int) -> list[tuple[int, bytes]]:
-    """Each with its number, and not yet parsed."""
+    """The turns after `number`, each with its own number and not yet parsed."""
     query = "SELECT number, value FROM backfold_turns WHERE conversation = ? AND number > ?"
     return store.run(f"{query} ORDER BY number LIMIT ?", id, number, limit)
 
@@ -71,7 +71,7 @@ def fold_keys(store: Store, id: str) -> list[bytes]:
 
 
 def folds(store: Store, id: str, only: str | None = None) -> list[StoredFold]:
-    """The oldest first, or `only` the one with that key, in hex. Where a pin changed a text, the latest."""
+    """The folds, oldest first, or `only` the one with that hex key. Each has its latest memory text."""
     latest = {item.parent: item.hash for item in store.items(id, "fold")}
     messages = {item.key: item for item in store.items(id, "message")}
     found = []

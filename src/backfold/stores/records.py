@@ -44,7 +44,7 @@ class StoredTurn(Struct, frozen=True):
     hard: int
     waited: float  # seconds
     events: tuple[Event, ...]
-    fold: bytes | None  # the key of the one that it was sent under
+    fold: bytes | None  # the key of the fold that the view used
     shadow: bool
 
 
@@ -76,7 +76,7 @@ class _Fold(Struct):
     cut: int
     carried: tuple[int, ...]
     budget: int
-    texts: tuple[str, str]  # as they were sent; they are never written anew
+    texts: tuple[str, str]  # as they were sent; they are never rendered again
     key: str
     tally: str  # its hash
     memory: Memory
@@ -132,7 +132,7 @@ def dump_rewrite(rewrite: Rewrite, fold: bytes | None) -> bytes:
 
 
 def load_rewrite(data: bytes, count: Count) -> tuple[Rewrite, bytes]:
-    """Without its fold, and the hash of that fold, if it has one."""
+    """Returns the rewrite without its fold, and that fold's hash, which is empty if there is none."""
     found = load(data, _Rewrite)
     edits = {(index, at): Edit(kind, text, count(text)) for index, at, kind, text in found.edits}
     return Rewrite(None, edits, found.stale), bytes.fromhex(found.fold or "")
@@ -154,7 +154,7 @@ def dump_fold(fold: Fold, tally: bytes) -> bytes:
 
 
 def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
-    """With an empty tally, and its own tally's hash."""
+    """Returns the fold with an empty tally, and the hash under which its tally is stored."""
     it = load(data, _Fold)
     key, tokens = bytes.fromhex(it.key), (count(it.texts[0]), count(it.texts[1]))
     return Fold(
@@ -193,7 +193,8 @@ def load_turn(data: bytes) -> StoredTurn:
 
 def dump_message(stored: StoredMessage) -> bytes:
     record = {"format": stored.format, "key": stored.key.hex(), "message": stored.message}
-    with suppress(UnicodeEncodeError, TypeError):  # the usual encoder holds up other threads on a huge text
+    # Msgspec is tried first, since `json` blocks other threads on a huge text.
+    with suppress(UnicodeEncodeError, TypeError):
         if len(quick := encode(record)) > _HUGE:
             return quick
     return _json(record)

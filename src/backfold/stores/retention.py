@@ -85,7 +85,7 @@ def prune(store: Store, retention: Retention, now: float) -> list[str]:
 
 def delete(store: Store, ids: Sequence[str]) -> None:
     for id in ids:
-        with store.connection.transaction(alone=True):  # one each, so that turns get in between
+        with store.connection.transaction(alone=True):  # one transaction each, so that turns get in between
             delete_text(store, id)
             store.run("DELETE FROM backfold_turns WHERE conversation = ?", id)
             store.run("DELETE FROM backfold_conversations WHERE id = ?", id)
@@ -94,7 +94,7 @@ def delete(store: Store, ids: Sequence[str]) -> None:
 
 
 def delete_text(store: Store, id: str) -> None:
-    """A conversation's originals, and all that was made from them. It needs a transaction that is alone."""
+    """Deletes a conversation's originals and what was made from them. It needs an `alone` transaction."""
     store.run(
         "DELETE FROM backfold_contents"
         " WHERE hash IN (SELECT hash FROM backfold_items WHERE conversation = ?) AND NOT EXISTS"

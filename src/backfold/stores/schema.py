@@ -78,7 +78,7 @@ STEPS: tuple[Callable[[Database, Connection], None], ...] = (_create, _keep_user
 
 
 def migrate(database: Database, connection: Connection, *, create: bool) -> None:
-    """All steps or none, and by one process however many start at once."""
+    """Brings the tables up to date in one transaction, which only one of many starting processes runs."""
     version = _version(database, connection)
     if not (version or create):
         raise NoStoreError(database.name)

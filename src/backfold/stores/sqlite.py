@@ -98,7 +98,7 @@ class SQLiteConnection:
 
     @property
     def broken(self) -> bool:
-        """SQLite would go on writing to a file that has been deleted."""
+        """Whether the file was deleted or replaced. SQLite itself would go on writing to the old one."""
         return self._file != self._file_now()
 
     def _file_now(self) -> int | None:

@@ -24,8 +24,8 @@ MarkKind = Literal["request", "fold", "collapsed"]
 ItemKind = Literal["message", "pin", "fold", "tally", "rewrite"]
 
 _AT_ONCE = 500  # values in one statement
-_HEADS = 128  # that one request is compared with
-_HOLDERS = 16  # of one reference; a common opening can have thousands
+_HEADS = 128  # the most conversations that one request is compared with
+_HOLDERS = 16  # the most holders read for one reference; a common opening can have thousands
 _ROW_BYTES = 150  # a row's keys and index entries
 _IF_GIVEN = ", ".join(
     f"{column} = COALESCE(excluded.{column}, old.{column})"
@@ -57,11 +57,11 @@ class Head(NamedTuple):
 
     id: str
     created: float
-    stamp: bytes | None  # its latest request's mark's key, and then what tells that save from any other
+    stamp: bytes | None  # the key of its latest request's mark, and 8 random bytes that identify the save
     state: bytes | None
-    mark: bytes | None  # that mark's value, which another conversation's may have replaced
+    mark: bytes | None  # a copy of that mark's value, since another conversation may overwrite the mark
     tip: bytes | None  # only a pool's conversations have one
-    settled: bytes | None  # the tip's key of that name
+    settled: bytes | None  # the tip's `settled_key`, hashed with its owner
 
 
 class Claim(NamedTuple):
@@ -81,10 +81,11 @@ class Batch:
     stamp: bytes | None = None
     state: bytes | None = None
     mark: bytes | None = None
-    tip: tuple[bytes, bytes, bytes] | tuple[None, None, None] = (None, None, None)  # and its two keys
+    # The tip's record, and the two keys by which it is looked up.
+    tip: tuple[bytes, bytes, bytes] | tuple[None, None, None] = (None, None, None)
     turn: bytes | None = None
     tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
-    reference: str = ""  # of a fold that it starts to use
+    reference: str = ""  # the reference of a fold that the conversation starts to use
     marks: list[Mark] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     contents: dict[bytes, bytes] = field(default_factory=dict)  # compressed
@@ -125,11 +126,11 @@ class Store:
         return hmac.digest(self.salt, secret, "sha256")[:16]
 
     def references(self, conversation: str) -> Callable[[bytes], str]:
-        """From a fold's key to its reference."""
+        """The function that gives a fold's reference from its key."""
         return partial(reference_of, conversation, self.salted(b"reference" + conversation.encode()))
 
     def holders(self, reference: str) -> tuple[list[str], bool]:
-        """The latest conversations that were sent this reference, and whether it is more than one's."""
+        """The latest conversations that were sent this reference, and whether several share it."""
         rows = self.run(
             "SELECT id, shared FROM backfold_references JOIN backfold_conversations ON id = conversation"
             " WHERE hash = ? ORDER BY updated DESC LIMIT ?",
@@ -138,7 +139,7 @@ class Store:
         return [id for id, _ in rows], any(shared for _, shared in rows)
 
     def ping(self) -> None:
-        """A write, since a locked or full store can still be read."""
+        """Tests the store with a write, since a locked or full store can still be read."""
         with self.connection.transaction():
             self.run(
                 "INSERT INTO backfold_meta VALUES ('pings', '0') ON CONFLICT (name)"
@@ -178,7 +179,7 @@ class Store:
 
     def save(self, batch: Batch) -> None:
         id, many = batch.conversation, self.connection.run_many
-        # In one order, so that two transactions cannot wait for each other.
+        # Rows are written in sorted order, so that two transactions cannot deadlock.
         contents = sorted(batch.contents.items())
         values = [batch.turn or b"", *(mark.value for mark in batch.marks), *(data for _, data in contents)]
         size = sum(map(len, values)) + _ROW_BYTES * len(values)
@@ -222,7 +223,7 @@ class Store:
         return self.salted(reference.encode("utf-8", "replace"))
 
     def amend(self, conversation: str, stamp: bytes, state: bytes, tip: bytes | None) -> None:
-        """What was learned after a turn, unless a later turn has been saved."""
+        """Saves what was learned after a turn, unless a later turn has been saved."""
         update = "UPDATE backfold_conversations SET state = ?, tip = ? WHERE id = ? AND stamp = ?"
         self.run(update, state, tip, conversation, stamp)
 
@@ -266,7 +267,7 @@ class Store:
 
 
 def chunks(values: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
-    """Each with as many placeholders."""
+    """Splits the values into groups that fit one statement, each with its placeholders."""
     for start in range(0, len(values), _AT_ONCE):
         some = values[start : start + _AT_ONCE]
         yield ", ".join("?" * len(some)), some

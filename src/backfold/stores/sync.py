@@ -1,6 +1,6 @@
 """Keeps a conversation's state and its store in step.
 
-A turn first loads what other processes did, and last saves what it did. `load` and the other generators
+A turn starts by loading what other processes did, and ends by saving. `load` and the other generators
 take the conversation's lock themselves, and never hold it while they wait. The rest are called with it held.
 """
 
@@ -87,12 +87,13 @@ class StoreSync:
             yield from self.load_originals(state)  # the caller stored a view, and a summarizer needs them
         with self._lock:
             self._loaded = self._loaded and found is not None
-            if found is None or saving is not self._saving:  # or else another turn has overtaken this one
+            # The read failed, or another turn saved meanwhile.
+            if found is None or saving is not self._saving:
                 return None
             return self._adopt(found, length, key, learned, state, transcript, seals)
 
     def load_originals(self, state: State) -> Waits[None]:
-        """Only for a conversation with an id of its own. Any other has its originals in each request."""
+        """Loads the originals of a conversation with its own id. A tenant's come with each request."""
         yield from self.client.probe()
         if not self.stored.scope.tenant and (archive := (yield from self._read(self.stored.originals))):
             with self._lock:
@@ -211,7 +212,7 @@ class StoreSync:
         transcript: Transcript,
         seals: Seals | None,
     ) -> Found | None:
-        """Returns `found` if the turn should follow its job."""
+        """Files what was found in the state. Returns `found` if the turn should follow its job."""
         last, job, ticket = state.learned.last, state.job, found.ticket
         ours = last.length if last and transcript.has(last.length, last.key) else None
         if self._missed and ours and length <= ours:
@@ -244,7 +245,8 @@ class StoreSync:
 
     def _record(self, step: Step, sent: Sent | None) -> StoredTurn:
         transcript, progress, fold = step.layout.transcript, step.progress, step.rewrite.fold
-        tokens = sent.tokens if sent else progress.events[-1].tokens_after  # which says why nothing was sent
+        # A refused turn's last event has its size.
+        tokens = sent.tokens if sent else progress.events[-1].tokens_after
         return StoredTurn(
             step.now,
             transcript.form.name,
@@ -261,7 +263,7 @@ class StoreSync:
 
 
 def with_whole_keys(request: Request, client: StoreClient, lane: Lane, scope: Scope) -> Waits[Request]:
-    """A client may collapse old results. The store knows the keys that they had when they were whole."""
+    """Gives results that the client has collapsed the keys they had when whole, which the store knows."""
     transcript = request.transcript
     changed = transcript.changed if transcript.form.collapses_results else ()
     collapsed = (at for at in changed if any(part.collapsed for part in transcript.entries[at].message.parts))
