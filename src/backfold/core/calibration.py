@@ -47,10 +47,8 @@ class Scale:
 
     def __init__(self, calibration: Calibration, density: float) -> None:
         self.density = density
-        (low_units, low_tokens), (units, tokens) = (
-            calibration.smallest or (0, 0),
-            calibration.latest or (0, 0),
-        )
+        low_units, low_tokens = calibration.smallest or (0, 0)
+        units, tokens = calibration.latest or (0, 0)
         if units - low_units >= _SPAN:
             slope = (tokens - low_tokens) / (units - low_units)
         else:

@@ -118,9 +118,8 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
     memory, shares = memory_of(layout, rewrite), Shares.of(layout.limits)
     most = transcript.tokens(first, cuts[-1])
     said = words.said_in(transcript.entries[first : cuts[-1]], memory.words)
-    summaries = sum(count(summary_lines(summary)) for summary in (*memory.summaries, "")) + shares.summary_of(
-        most
-    )
+    summaries = sum(count(summary_lines(summary)) for summary in (*memory.summaries, ""))
+    summaries += shares.summary_of(most)
     size = (
         layout.frozen.tokens
         - layout.inherited_tokens()

@@ -28,6 +28,7 @@ QUERY_DESCRIPTION = (
     'An exact string, a few words, or a reference to read whole: "ref:0a1b2c3d4e", '
     'then "ref:0a1b2c3d4e page 2".'
 )
+BAD_ARGUMENTS = 'The arguments must be like {"query": "some words"}.'
 
 _REFERENCE = re.compile(r"\[?(ref:? ?)?([0-9a-f]{10})\]?(?:\W+(?:page\W*)?(\d{1,9}))?", re.IGNORECASE)
 _LEFT_BEHIND = re.compile(r"(?:to save context|characters left out)\] ref:([0-9a-f]{10})")

@@ -177,12 +177,8 @@ class State(Struct):
 
     def rewrite_for(self, layout: Layout, succession: Succession | None) -> Rewrite:
         """The rewrite of the longest earlier request that this one starts with, as far as it still stands."""
-        transcript, frozen, keys, last = (
-            layout.transcript,
-            layout.frozen,
-            layout.transcript.keys,
-            self.learned.last,
-        )
+        transcript, frozen = layout.transcript, layout.frozen
+        keys, last = transcript.keys, self.learned.last
         seen = next((length for length in range(len(transcript), 0, -1) if keys[length] in self.sent), 0)
         old = self.sent[keys[seen]].rewrite if seen else Rewrite()
         in_step = bool(last and succession and succession.whole and seen == last.length)
@@ -210,11 +206,10 @@ class State(Struct):
         """This fold, or the newest that stands and replaces more."""
         limits = layout.limits
         for other in self._folds():
+            stands = other.stands(layout.transcript, layout.frozen)
             # Skip a fold that lacks its lead. One that landed after its turn had ended carries none, but a
             # rewind into that turn needs it.
-            if not other.stands(layout.transcript, layout.frozen) or {*layout.lead(other.cut)} - {
-                *other.carried
-            }:
+            if not stands or {*layout.lead(other.cut)} - {*other.carried}:
                 continue
             # A side request with a small budget may have needed a fold that this request does not.
             if limits.like(other.budget) or layout.size(Rewrite(fold)) >= limits.soft:

@@ -254,10 +254,8 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
 
     A key leaves out what clients change between turns: system text, reasoning, markers, trailing space.
     """
-    keyed, unkeyed = (
-        bytearray(f"{message.role}{message.settings}", "ascii"),
-        bytearray(message.author, "utf-8", "replace"),
-    )
+    keyed = bytearray(f"{message.role}{message.settings}", "ascii")
+    unkeyed = bytearray(message.author, "utf-8", "replace")
     system = message.role == "system" and not message.settings
     for part in message.parts:
         if not (
@@ -273,13 +271,8 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
 
 def _spelled(part: Part) -> bytes:
     """Each field follows its length in bytes, so that different parts never give the same bytes."""
-    kind, name, id, failed, text = fields = (
-        part.kind,
-        part.name,
-        part.id,
-        "!" * part.failed,
-        part.text.rstrip(),
-    )
+    fields = part.kind, part.name, part.id, "!" * part.failed, part.text.rstrip()
+    kind, name, id, failed, text = fields
     spelled = f"{len(kind)}:{kind}{len(name)}:{name}{len(id)}:{id}{len(failed)}:{failed}{len(text)}:{text}"
     if spelled.isascii() and not part.media:  # the usual case, where characters are bytes
         return spelled.encode()

@@ -85,10 +85,8 @@ class ModelCall:
         if self._found and self._found[1].request.body is self.request:
             driver, arrival = self._found
         else:
-            first, (driver, arrival) = (
-                not self._found,
-                (yield from adapter.pool.find(self.caller, self.request)),
-            )
+            first = not self._found
+            driver, arrival = yield from adapter.pool.find(self.caller, self.request)
             self._found, self.resumed = (driver, arrival), self.resumed or (first and not driver.state.sent)
         window = adapter.window_of(arrival.request.envelope.model, self.window)
         options = Options(self.caller.policy, window, adapter.summarizer, self.fold_now, loop=loop)

@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 from backfold import Event, Policy, SummaryRequest
+from backfold.core.recall import BAD_ARGUMENTS
 from backfold.formats import prompt_tokens
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer
@@ -131,7 +132,7 @@ async def _recall(context: ToolContext[Any], arguments: str) -> str:
     try:
         query = json.loads(arguments)["query"]
     except (ValueError, LookupError, TypeError):  # the model's mistake, so the model is told
-        return 'The arguments must be like {"query": "some words"}.'
+        return BAD_ARGUMENTS
     return await asyncio.to_thread(turn.recall, str(query))
 
 

@@ -52,10 +52,8 @@ class PageData:
         try:
             status, found = 200, await self._facts(query, lang, with_text)
         except _UnreadError as error:
-            status, found = (
-                error.status,
-                {"error": error.problem, "message": phrase(f"page.{error.problem}", lang)},
-            )
+            status = error.status
+            found = {"error": error.problem, "message": phrase(f"page.{error.problem}", lang)}
         except (ValueError, LookupError, TypeError, BackfoldError):
             status, found = 500, {"error": "damaged", "message": phrase("page.damaged", lang)}
         problem = self._store_client.problem if self._store_client else None
@@ -123,9 +121,7 @@ class PageData:
         if store_client is None:
             raise _UnreadError(503, "store_unread")
         # The value is wrapped in a tuple, since None means that the call failed.
-        found = await adrive(
-            store_client.outcome(store_client.spare.submit(lambda store: (work(store),), writes=False))
-        )
+        found = await adrive(store_client.read(store_client.spare, lambda store: (work(store),)))
         if found is None:
             raise _UnreadError(503, "store_unread") if store_client.problem else _UnreadError(500, "damaged")
         return found[0]

@@ -188,11 +188,9 @@ class _Exchange:
             self.waited += progress.waited
         self.sent, self.tokens = sent, (sent.original_tokens, view.tokens)
         self.outcome = "rewritten" if sent.rewritten else "unchanged"
-        return (
-            None
-            if self.shadow or not sent.rewritten
-            else bodies.dumps(self.route.body(self.body, view.request))
-        )
+        if self.shadow or not sent.rewritten:
+            return None
+        return bodies.dumps(self.route.body(self.body, view.request))
 
     def _turn(self, request: object, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
         if self.found is None:  # a resend stays in its conversation

@@ -47,10 +47,6 @@ class Windows:
         self._known: OrderedDict[tuple[bytes, str], _Known] = OrderedDict()
         self._warned: set[str] = set()
 
-    def get(self, tenant: bytes, model: str) -> Window | None:
-        known = self._known.get((tenant, model))
-        return known.window if known else None
-
     async def find(
         self,
         tenant: bytes,
@@ -103,17 +99,13 @@ class Windows:
 
     async def _recall(self, tenant: bytes, model: str, known: _Known, channel: Channel, now: float) -> None:
         if self._store_client and self._lane:
-            call = self._lane.submit(
-                lambda store: store.window(_key(tenant, model), now - _KEEP), writes=False
-            )
-            if stored := await channel.wait(self._store_client.outcome(call)):
-                known.made_at, found, old = stored[0], json.loads(stored[1]), known.window
-                window = Window(found["size"], found["input_limit"])
-                known.window = (
-                    Window(min(old.size, window.size), min(old.input_limit, window.input_limit))
-                    if old
-                    else window
-                )
+            key, since = _key(tenant, model), now - _KEEP
+            reading = self._store_client.read(self._lane, lambda store: store.window(key, since))
+            if stored := await channel.wait(reading):
+                known.made_at, found = stored[0], json.loads(stored[1])
+                new = Window(found["size"], found["input_limit"])
+                old = known.window or new
+                known.window = Window(min(old.size, new.size), min(old.input_limit, new.input_limit))
                 known.guess, known.learned = found["guess"], True
 
 

@@ -113,9 +113,8 @@ class Driver:
         """Start from what another conversation has made of the same prefixes. It takes no lock."""
         job_thread = other._job_thread
         self.state = other.state.inherited(arrival.request.transcript, arrival.seals, successor=successor)
-        self.state.job = self._borrowed = (
-            self.state.job if job_thread and job_thread.job is self.state.job else None
-        )
+        running = job_thread and job_thread.job is self.state.job
+        self.state.job = self._borrowed = self.state.job if running else None
         self._job_thread = job_thread if self._borrowed else None
 
     def read(self, request: Any) -> Waits[Arrival]:
@@ -271,10 +270,8 @@ class Driver:
     def _send(self, step: Step) -> tuple[View, Sent]:
         request, sent = step.order.request, Sent.of(step)
         self._feedback.sent(sent)
-        view = step.layout.view(request, step.rewrite)
-        return View(
-            request=view, tokens=sent.tokens, events=list(step.progress.events), estimated=request.estimated
-        ), sent
+        view, events = step.layout.view(request, step.rewrite), list(step.progress.events)
+        return View(request=view, tokens=sent.tokens, events=events, estimated=request.estimated), sent
 
     def _run_job(self, options: Options) -> None:
         """Run the job that the state holds, and no other."""

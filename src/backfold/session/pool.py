@@ -80,9 +80,8 @@ class Pool:
         """The request's conversation, which may be a new one. The request becomes that one's latest."""
         store_client, scope = self.services.store_client, caller.scope
         read, heavy = yield from self._read(caller, request)
-        user = sha256(ascii((scope.tenant, read.envelope.user)).encode()).digest()[:12] * bool(
-            read.envelope.user
-        )
+        field = read.envelope.user
+        user = sha256(ascii((scope.tenant, field)).encode()).digest()[:12] if field else b""
         heads: dict[str, Head] = {}
         unused_id = os.urandom(8).hex()
         if store_client and (scope.tenant or caller.name):
@@ -207,10 +206,8 @@ class Pool:
         self, caller: Caller, name: str, arrival: Arrival, found: Follower | None, heads: dict[str, Head]
     ) -> Driver:
         scope = Scope(id=caller.name) if caller.name else caller.scope if caller.scope.tenant else None
-        driver, transcript = (
-            Driver(caller.name or name, caller.blank, self.services, scope),
-            arrival.request.transcript,
-        )
+        driver = Driver(caller.name or name, caller.blank, self.services, scope)
+        transcript = arrival.request.transcript
         before = found.tip.conversation if found and found.succession.turns and found.same_user else name
         if found and found.tip.conversation == name:  # the conversation is in the store, and loads itself
             return driver

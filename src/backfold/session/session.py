@@ -121,7 +121,7 @@ class Session:
         try:
             text = self.recall(json.loads(form.read_call(call).text)["query"])
         except (ValueError, LookupError, TypeError):  # the model's mistake, so the model is told
-            text = 'The arguments must be like {"query": "some words"}.'
+            text = recall.BAD_ARGUMENTS
         return form.tool_result(call, text)
 
     def wait(self, timeout: float | None = None) -> bool:

@@ -32,9 +32,9 @@ _IDLE_SECONDS = 60.0  # an idle lane ends its thread and its connection after th
 
 
 class StoreCall(Pending, Generic[T]):
-    def __init__(self, work: Callable[[Store], T], writes: bool | None) -> None:
+    def __init__(self, work: Callable[[Store], T] | None, writes: bool | None) -> None:
         super().__init__()
-        self.work: Callable[[Store], T] | None = work
+        self.work = work
         self.writes = writes  # None: the call is made even while the store is down
         self.value: T | None = None
         self.ok = False
@@ -131,9 +131,7 @@ class Lane:
 
     def close(self) -> StoreCall[None] | None:
         self._closed = True
-        call: StoreCall[None] = StoreCall(lambda store: None, None)
-        call.work = None
-        return self._put(call) if self._thread else None
+        return self._put(StoreCall(None, None)) if self._thread else None
 
     def _put(self, call: StoreCall[T]) -> StoreCall[T]:
         with self._lock:

@@ -161,10 +161,8 @@ class StoredConversation:
         if not (new or new.stale):
             rewrite = None
         elif not (rewrite and rewrite[0] is new):
-            rewrite = (
-                new,
-                batch.add("rewrite", records.dump_rewrite(new, fold[1] if fold and new.fold else None)),
-            )
+            data = records.dump_rewrite(new, fold[1] if fold and new.fold else None)
+            rewrite = new, batch.add("rewrite", data)
         batch.mark = records.dump_mark(rewrite[1] if rewrite else None, saving.ticket)
         mark = Mark(key(saving.key), "request", self.id, batch.mark)
         batch.marks += [

@@ -157,9 +157,8 @@ def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
     """Returns the fold with an empty tally, and the hash under which its tally is stored."""
     it = load(data, _Fold)
     key, tokens = bytes.fromhex(it.key), (count(it.texts[0]), count(it.texts[1]))
-    return Fold(
-        it.start, it.cut, key, it.carried, it.memory, it.texts, tokens, Tally(), it.budget
-    ), bytes.fromhex(it.tally)
+    fold = Fold(it.start, it.cut, key, it.carried, it.memory, it.texts, tokens, Tally(), it.budget)
+    return fold, bytes.fromhex(it.tally)
 
 
 def dump_tally(tally: Tally) -> bytes:

@@ -230,13 +230,8 @@ class StoreSync:
             state.file_fold(fold, seals)
         state.file(length, key, found.rewrite, seals)
         if not found.foreign:
-            shared = (
-                length
-                if transcript.has(length, key)
-                else state.learned.last.settled
-                if state.learned.last
-                else 0
-            )
+            settled = state.learned.last.settled if state.learned.last else 0
+            shared = length if transcript.has(length, key) else settled
             self.stored.reached.add(transcript.keys[min(reach, shared)])
         landed = job and fold and job.plan.cut <= fold.cut
         if job and job.ticket != found.ticket and (landed or (ours is not None and length >= ours)):
@@ -281,9 +276,8 @@ def _shapes(transcript: Transcript, indexes: Iterable[int]) -> dict[bytes, int]:
         parts = transcript.entries[index].message.parts
         if index and any(map(transcript.identifies, parts)):
             shape = ascii((index, [part.id if transcript.identifies(part) else part.text for part in parts]))
-            shapes[
-                sha256(transcript.keys[1] + transcript.entries[index - 1].key + shape.encode()).digest()
-            ] = index
+            before = transcript.keys[1] + transcript.entries[index - 1].key
+            shapes[sha256(before + shape.encode()).digest()] = index
     return shapes
 
 
