@@ -105,7 +105,7 @@ def test_rounds_are_paged_inside_their_fold(visit, sqlite):
 def test_it_says_when_it_is_stale_and_keeps_what_it_had(client, visit, sqlite):
     fill(sqlite, [("one", stored_turn(time.time(), 10))])
     page = visit()
-    client.relay.store_client.probe = lambda: iter(())
+    client.relay.store_client.probe = lambda: (yield from ())
     client.relay.store_client.fail(StoreDownError("gone"), reading=True)
     refresh(page)
     expect(page.locator("#stale")).to_be_visible()
