@@ -51,8 +51,12 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
         relay = Relay(settings)
-        link = None if no_mcp or settings.shadow else relay.link
-        mcp = recall.server_command(settings.store, link.database) if settings.store and link else []
+        store_client = None if no_mcp or settings.shadow else relay.store_client
+        mcp = (
+            recall.server_command(settings.store, store_client.database)
+            if settings.store and store_client
+            else []
+        )
         wiring = wire(command, os.environ, f"{server.url_of(listener)}/{token}", values.get("upstream"), mcp)
         proxy = Proxy(relay, wiring.upstreams, token, operator_token)
     if sys.stderr.isatty():
@@ -60,13 +64,13 @@ def run(command: tuple[str, ...], no_mcp: bool | None, **flags: Any) -> None:
         click.echo(f"backfold: {phrase('run.page', values['lang'])} {page}", err=True)
     server.tune_process()
     with server.in_background(proxy, listener):
-        code = _run_child(wiring.command, wiring.environment)
+        code = run_child(wiring.command, wiring.environment)
     for line in (*warnings.lines, _summary(relay.totals, values["lang"], shadow=relay.settings.shadow)):
         click.echo(f"backfold: {line}", err=True)
     raise SystemExit(code)
 
 
-def _run_child(command: list[str], environment: dict[str, str]) -> int:
+def run_child(command: list[str], environment: dict[str, str]) -> int:
     import shutil
     import subprocess
 

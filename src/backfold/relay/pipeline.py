@@ -24,13 +24,13 @@ from backfold.formats.message import Part
 from backfold.formats.plain import Json
 from backfold.formats.rejections import Rejection
 from backfold.relay import bodies, upstream
+from backfold.relay.channel import Channel, Relayed
 from backfold.relay.settings import Settings
 from backfold.relay.tap import Tap
 from backfold.relay.windows import Windows
-from backfold.relay.wire import Relayed, Wire
 from backfold.session.driver import Arrival, Driver, Options, Services
 from backfold.session.pool import Caller, Pool
-from backfold.stores.client import Link
+from backfold.stores.client import StoreClient
 from backfold.stores.conversation import Scope
 from backfold.waiting import Clock, Waits, aside
 
@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("backfold")
 
 HEADER = "x-backfold"
-_HOLD_SECONDS = 2.0  # the longest that a stream's contentless opening events wait for an overflow after them
+# A stream's empty opening events are held back this long at most, in case an overflow error follows them.
+HOLD_SECONDS = 2.0
 _LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
 _HOLD_BYTES = 1 << 20
 
@@ -48,14 +49,14 @@ _HOLD_BYTES = 1 << 20
 class Relay:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.link = Link(settings.store, shared=True) if settings.store else None
+        self.store_client = StoreClient(settings.store, shared=True) if settings.store else None
         self.clock = Clock()
         slots = threading.Semaphore(settings.max_summaries)
         services = Services(
-            self.link, self.clock, settings.on_event, self._summarized, slots, saves_behind=True
+            self.store_client, self.clock, settings.on_event, self._summarized, slots, saves_behind=True
         )
         self.pool = Pool(services, settings.forget_after)
-        self.windows = Windows(self.link, probe=not settings.shadow)
+        self.windows = Windows(self.store_client, probe=not settings.shadow)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any
 
@@ -69,23 +70,23 @@ class Relay:
         if self.metrics:
             self.metrics.summary(seconds, written=written)
 
-    async def handle(self, request: httpx2.Request, wire: Wire) -> httpx2.Response:
+    async def handle(self, request: httpx2.Request, channel: Channel) -> httpx2.Response:
         """The response, with its body unread."""
         route = routes.route(request.method, request.url.path)
         if route is None:
-            return await wire.send(request)
+            return await channel.send(request)
         raw = b""
         try:
-            raw = await _read(request, wire)
+            raw = await _read(request, channel)
             encoding = request.headers.get("content-encoding", "").strip().lower()
-            heavy = bool(wire.loop) and len(raw) > (bodies.LIGHT_PACKED if encoding else bodies.LIGHT)
-            body, size = await wire.wait(aside(lambda: bodies.request_of(raw, encoding), heavy=heavy))
-            if not isinstance(body, dict):  # the provider's own error says it best
-                return await wire.send(_with_body(request, raw))
-            return await _Exchange(self, wire, request, route, raw, body, size).run()
+            heavy = bool(channel.loop) and len(raw) > (bodies.LIGHT_PACKED if encoding else bodies.LIGHT)
+            body, size = await channel.wait(aside(lambda: bodies.request_of(raw, encoding), heavy=heavy))
+            if not isinstance(body, dict):  # forward it, so that the provider reports what is wrong
+                return await channel.send(_with_body(request, raw))
+            return await _Exchange(self, channel, request, route, raw, body, size).run()
         except (bodies.TooLargeError, NestingError) as error:
             if self.settings.shadow and raw:
-                return await wire.send(_with_body(request, raw))
+                return await channel.send(_with_body(request, raw))
             status = 400 if isinstance(error, NestingError) else 413
             return answer(request, status, route.error(status, f"backfold: {error}"))
 
@@ -94,7 +95,7 @@ class _Exchange:
     def __init__(
         self,
         relay: Relay,
-        wire: Wire,
+        channel: Channel,
         request: httpx2.Request,
         route: routes.Route,
         raw: bytes,
@@ -102,7 +103,7 @@ class _Exchange:
         size: int,
     ) -> None:
         self.relay = relay
-        self.wire = wire
+        self.channel = channel
         self.request = request
         self.route = route
         self.raw = raw
@@ -150,7 +151,7 @@ class _Exchange:
             if not self.shadow:
                 raise
         except CompressionError:
-            # On a window that was only guessed, the provider has the last word.
+            # If the window was only guessed, the request is forwarded and the provider decides.
             if not self.shadow and not self.relay.windows.is_guess(self.tenant, self.model):
                 raise
         except InvalidRequestError as error:
@@ -168,17 +169,17 @@ class _Exchange:
             return None
         self.model, settings, now = envelope.model, relay.settings.of(envelope.model), relay.now()
         window = await relay.windows.find(
-            self.tenant, self.model, settings.window, self.wire, self.request, now
+            self.tenant, self.model, settings.window, self.channel, self.request, now
         )
         self.unknown_window = window is None
         if window is None:
             return None
         summarizer = None  # a shadow makes no calls, and so uses the digest
         if not self.shadow:
-            summarizer = upstream.summarizer_for(settings, self.wire, self.request, self.route, self.model)
-        options, progress = Options(settings.policy, window, summarizer, loop=self.wire.loop), Progress()
+            summarizer = upstream.summarizer_for(settings, self.channel, self.request, self.route, self.model)
+        options, progress = Options(settings.policy, window, summarizer, loop=self.channel.loop), Progress()
         try:
-            view, sent = await self.wire.wait(self._turn(request, options, progress))
+            view, sent = await self.channel.wait(self._turn(request, options, progress))
         except CancelledError:
             self.outcome = "hung_up"
             raise
@@ -187,11 +188,9 @@ class _Exchange:
             self.waited += progress.waited
         self.sent, self.tokens = sent, (sent.original_tokens, view.tokens)
         self.outcome = "rewritten" if sent.rewritten else "unchanged"
-        return (
-            None
-            if self.shadow or not sent.rewritten
-            else bodies.dumps(self.route.body(self.body, view.request))
-        )
+        if self.shadow or not sent.rewritten:
+            return None
+        return bodies.dumps(self.route.body(self.body, view.request))
 
     def _turn(self, request: object, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
         if self.found is None:  # a resend stays in its conversation
@@ -205,21 +204,23 @@ class _Exchange:
         request = _with_body(self.request, self.raw if body is None else body, encoded=body is None)
         if not self.shadow and "accept-encoding" in request.headers:
             request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
-        response = await self.wire.send(request)
+        response = await self.channel.send(request)
         tip = self.found and self.found[1].tip
-        replies = self._replied if tip and not tip.proven else None  # one that has come back is proof enough
+        # Replies are noted only until one has come back, since that proves who is speaking.
+        replies = self._replied if tip and not tip.proven else None
         tap = Tap(response, self.route.form, self._usage, self._rejected, replies)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)
             tap.feed(b"")
         else:
-            response.stream = Relayed(response.stream, self.wire.reader(response.stream), tap.feed)
-        deadline = None if response.is_error else time.monotonic() + _HOLD_SECONDS
+            response.stream = Relayed(response.stream, self.channel.reader(response.stream), tap.feed)
+        deadline = None if response.is_error else time.monotonic() + HOLD_SECONDS
         hold = hold and (response.is_error or self.route.fails_late(self.body))
         held = 0
         try:
-            if self.found:  # before the client can send its next request, perhaps to another replica
-                await self.wire.wait(self.found[0].saved())
+            # Finish saving first, since the client's next request may go to another replica.
+            if self.found:
+                await self.channel.wait(self.found[0].saved())
             while hold and tap.opening and held < _HOLD_BYTES and isinstance(response.stream, Relayed):
                 length = await response.stream.hold(deadline and max(0.0, deadline - time.monotonic()))
                 hold, held = length > 0, held + length
@@ -288,11 +289,11 @@ def answer(
     return response
 
 
-async def _read(request: httpx2.Request, wire: Wire) -> bytes:
+async def _read(request: httpx2.Request, channel: Channel) -> bytes:
     length = request.headers.get("content-length", "")
     if length.isdigit() and int(length) > bodies.MAX_BODY:
         raise bodies.TooLargeError
-    reader, chunks, size = wire.reader(request.stream), [], 0
+    reader, chunks, size = channel.reader(request.stream), [], 0
     while chunk := await reader.read():
         if (size := size + len(chunk)) > bodies.MAX_BODY:
             raise bodies.TooLargeError

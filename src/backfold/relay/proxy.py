@@ -16,9 +16,9 @@ from backfold import formats
 from backfold.errors import SettingError
 from backfold.formats import routes
 from backfold.relay.access import TOKEN_HEADER, Access, is_loopback
+from backfold.relay.channel import AsyncChannel
 from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay, answer
-from backfold.relay.wire import AsyncWire
 from backfold.stores.retention import prune, remember
 from backfold.stores.store import Store
 from backfold.waiting import adrive
@@ -74,7 +74,7 @@ class Proxy:
         except (ImportError, ValueError) as error:
             raise SettingError(f"cannot use the proxy that the environment names: {error}") from None
         self._client.cookies.jar.set_policy(_no_cookies())
-        # Clients have their own patience, and hanging up cancels the call.
+        # There is no read timeout: clients have their own, and hanging up cancels the call.
         self._extensions = {"timeout": httpx2.Timeout(None, connect=15).as_dict()}
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
@@ -107,7 +107,7 @@ class Proxy:
             body.answered = True
             await send({"type": "http.response.body"})
         except httpx2.TransportError as error:
-            # Left unfinished, the connection is cut, as the upstream's was.
+            # The response is left unfinished, so that the client's connection is cut as the upstream's was.
             log.warning("The upstream broke off a response: %s", type(error).__name__)
         finally:
             await response.aclose()
@@ -136,7 +136,7 @@ class Proxy:
         passed = [(b"host", url.netloc), *_passed(scope["headers"], b"host", b"expect", TOKEN_HEADER)]
         request = httpx2.Request(method, url, headers=passed, stream=body, extensions=self._extensions)
         try:
-            return await self.relay.handle(request, AsyncWire(self._client.send))
+            return await self.relay.handle(request, AsyncChannel(self._client.send))
         except httpx2.TransportError as error:
             problem = f"no answer from {url.netloc.decode()}: {type(error).__name__}"
             log.warning("%s", problem.capitalize())
@@ -175,8 +175,8 @@ class Proxy:
 
         async def sweep() -> None:
             while True:
-                if relay.link:
-                    relay.link.spare.submit(tidy, writes=True)
+                if relay.store_client:
+                    relay.store_client.spare.submit(tidy, writes=True)
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
                 relay.pool.forget_idle()
 
@@ -191,7 +191,7 @@ class Proxy:
 
 
 class _Body(httpx2.AsyncByteStream):
-    """A request's body. Once it is read, the same channel tells when the client hangs up."""
+    """A request's body. Once it is read, the same `receive` tells when the client hangs up."""
 
     def __init__(self, receive: Receive) -> None:
         self.answered = False
@@ -223,4 +223,4 @@ def _passed(headers: Iterable[tuple[bytes, bytes]], *dropped: bytes) -> list[tup
 def _no_cookies() -> Any:
     from http.cookiejar import DefaultCookiePolicy
 
-    return DefaultCookiePolicy(allowed_domains=[])  # they are the clients' own, and only pass through
+    return DefaultCookiePolicy(allowed_domains=[])  # cookies belong to the clients, and only pass through

@@ -31,7 +31,7 @@ class Tap:
         on_reply: Callable[[list[Part]], None] | None = None,
     ) -> None:
         headers = response.headers
-        self.opening = True  # nothing has come yet that shows whether the request was taken
+        self.opening = True  # True until the response shows whether the request was accepted
         self._on_usage = on_usage
         self._on_rejection = on_rejection
         self._on_reply = on_reply
@@ -39,7 +39,7 @@ class Tap:
         self._reply = self._turns.stream()
         self._status = response.status_code
         self._events = headers.get("content-type", "").startswith("text/event-stream")
-        encoded = httpx2.Headers() if response.is_closed else headers  # one that was read is decoded
+        encoded = httpx2.Headers() if response.is_closed else headers  # httpx2 decodes what it has read
         self._inflate = bodies.inflater(encoded.get("content-encoding", "").strip().lower())
         self._left = int(length) if (length := encoded.get("content-length", "")).isdigit() else -1
         self._buffer = bytearray()
@@ -52,18 +52,20 @@ class Tap:
         self._left -= len(chunk)
         try:
             if self._reading:
-                self._read(self._inflate(chunk) if chunk else b"", last=not chunk or self._left == 0)
+                self.parse(self._inflate(chunk) if chunk else b"", last=not chunk or self._left == 0)
         except Exception as error:  # whatever the upstream sent, the client still gets it
             log.debug("stopped reading a response: %s", type(error).__name__)
             self._stop()
 
-    def _read(self, data: bytes, *, last: bool) -> None:
+    def parse(self, data: bytes, *, last: bool) -> None:
+        """Reads decoded bytes. Unlike `feed`, it lets a fault of ours raise."""
         self._buffer += data
-        self._events = self._events or self._buffer.startswith((b"event:", b"data:"))  # not all are labelled
+        # Some servers send events without that content type.
+        self._events = self._events or self._buffer.startswith((b"event:", b"data:"))
         if self._events and b"\n" in data:
             *lines, self._buffer = self._buffer.split(b"\n")
             for line in lines:
-                # Most events are deltas, which are not worth parsing.
+                # Most events are deltas, which are not worth parsing. "sage" finds "usage" and "Usage".
                 wanted = self.opening or self._on_reply or b"sage" in line or b"error" in line
                 if wanted and line.startswith(b"data:"):
                     self._event(bodies.loads(bytes(line[5:])))
@@ -97,15 +99,10 @@ class Tap:
             if whole or self._reply.ended:
                 reply, self._on_reply = self._turns.reply(event if whole else self._reply.response()), None
                 on_reply(
-                    [Part("text", reply.text), *(self._turns.form.read_call(one.wire) for one in reply.calls)]
+                    [Part("text", reply.text), *(self._turns.form.read_call(one.raw) for one in reply.calls)]
                 )
-        except (
-            TypeError,
-            LookupError,
-            AttributeError,
-            ValueError,
-        ):  # a reply of some other shape proves nothing
-            self._on_reply = None
+        except (TypeError, LookupError, AttributeError, ValueError):
+            self._on_reply = None  # a reply of some other shape proves nothing
 
     def _reject(self, refused: Rejection | None) -> None:
         if refused:

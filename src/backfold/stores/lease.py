@@ -11,20 +11,20 @@ from backfold.core.folding import Failure, Written
 from backfold.core.state import Job
 from backfold.core.text import Count
 from backfold.stores import records
-from backfold.stores.client import Lane, Link
+from backfold.stores.client import Lane, StoreClient
 from backfold.stores.records import DAMAGE, StoredOutcome
 from backfold.stores.store import Claim, Store
 from backfold.waiting import drive, spawn
 
 LEASE_SECONDS = 10.0  # how long a dead holder delays a summary
 _POLL_SECONDS = 0.2
-_SKEW_SECONDS = 60.0  # between two processes' clocks; a lease that ends even later is damaged
+_SKEW_SECONDS = 60.0  # clocks may differ by this much; a lease that ends even later is damaged
 
 
 class Lease:
     def __init__(
         self,
-        link: Link,
+        client: StoreClient,
         lane: Lane,
         key: Callable[[Store], bytes],
         conversation: str,
@@ -32,7 +32,7 @@ class Lease:
         count: Count,
         now: Callable[[], float],
     ) -> None:
-        self._link = link
+        self._client = client
         self._lane = lane
         self._key = key
         self._conversation = conversation
@@ -44,8 +44,8 @@ class Lease:
         self._over = threading.Event()
 
     def run(self, write: Callable[[], Written | Failure]) -> Written | Failure:
-        """Blocks. With the store down, the summary is simply written."""
-        while claim := drive(self._link.read(self._lane, self._claim)):
+        """Writes the summary, or waits for the holder's. With the store down, it simply writes."""
+        while claim := drive(self._client.read(self._lane, self._claim)):
             if claim.outcome:
                 stored = records.load(claim.outcome, StoredOutcome)
                 return stored.failure or Written.of(
@@ -62,17 +62,17 @@ class Lease:
         else:
             self._over.set()
             renew = partial(self._renew, 0, records.dump_outcome(written))
-            drive(self._link.outcome(self._lane.submit(renew, writes=True)))
+            drive(self._client.outcome(self._lane.submit(renew, writes=True)))
         return written
 
     def give_up(self) -> None:
-        """Another session may take over at once."""
+        """Releases the lease, so that another session may take over at once."""
         if not self._over.is_set():
             self._over.set()
             self._lane.submit(partial(self._renew, 0, None), writes=True)
 
     def withdraw(self) -> None:
-        """Not even a finished summary is to be used."""
+        """Deletes the lease, so that nobody uses its summary, even a finished one."""
         self._over.set()
         self._lane.submit(lambda store: store.withdraw(self._key(store)), writes=True)
 
@@ -85,7 +85,7 @@ class Lease:
         if self._over.is_set():
             return claim
         if claim is None or (self._is_outdated(claim.outcome) if claim.outcome else claim.expires <= now):
-            if self._link.problem:
+            if self._client.problem:
                 return None
             claim = store.claim(
                 key, self._conversation, claim, Claim(self._holder, now + LEASE_SECONDS, None)
@@ -94,7 +94,7 @@ class Lease:
         return claim
 
     def _is_outdated(self, outcome: bytes) -> bool:
-        """A new attempt takes an earlier one's summary, unless it is meant to try again."""
+        """Whether to ignore an earlier job's outcome: it is a failure, or this job is a retry or manual."""
         ticket = self._job.ticket
         again = ticket.failures or ticket.reason == "manual"
         return not self._following and bool(again or records.load(outcome, StoredOutcome).failure)

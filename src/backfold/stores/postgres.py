@@ -15,7 +15,7 @@ from backfold.core.text import one_line
 from backfold.errors import SettingError, StoreDownError
 
 _LOCK = int.from_bytes(b"backfold")
-# So that a server that has gone away is noticed. The URL can say otherwise.
+# These timeouts notice a server that has gone away. The URL can override them.
 _DEFAULTS = MappingProxyType(
     {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5, "application_name": "backfold"}
 )
@@ -33,7 +33,7 @@ class PostgreSQL:
             # With a bare @ or / in it, part of a password would be read, and shown, as something else.
             readable = "@" not in f"{given.get('host')}{given.get('dbname')}"
             readable = readable and bool(re.fullmatch(r"[\d,]*", str(given.get("port", ""))))
-        except (psycopg.Error, ValueError):  # whose text quotes the URL
+        except (psycopg.Error, ValueError):  # the error is not shown, since it quotes the URL
             readable = False
         if not readable:
             raise SettingError("the PostgreSQL URL cannot be read; percent-encode any sign in its password")
@@ -42,34 +42,34 @@ class PostgreSQL:
         place = ":".join(str(given[part]) for part in ("host", "port") if part in given)
         self.name = f"postgresql://{place}/{given.get('dbname', '')}"
 
-    def connect(self, *, create: bool) -> _Connection:
+    def connect(self, *, create: bool) -> PostgreSQLConnection:
         with _translated(self.name):
             # Nothing is kept in the server's session, so a transaction pooler can stand in between.
-            link = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
-        return _Connection(link, self.name)
+            native = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
+        return PostgreSQLConnection(native, self.name)
 
 
-class _Connection:
-    def __init__(self, link: psycopg.Connection[Any], name: str) -> None:
-        self._link = link
+class PostgreSQLConnection:
+    def __init__(self, native: psycopg.Connection[Any], name: str) -> None:
+        self._native = native
         self._name = name
 
     @property
     def broken(self) -> bool:
-        return self._link.closed
+        return self._native.closed
 
     def run(self, sql: str, *values: object) -> list[Any]:
         with _translated(self._name):
-            cursor = self._link.execute(sql.replace("?", "%s"), values or None)
+            cursor = self._native.execute(sql.replace("?", "%s"), values or None)
             return cursor.fetchall() if cursor.description else []
 
     def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        with _translated(self._name), self._link.cursor() as cursor:
+        with _translated(self._name), self._native.cursor() as cursor:
             cursor.executemany(sql.replace("?", "%s"), rows)
 
     @contextmanager
     def transaction(self, *, alone: bool = False) -> Iterator[None]:
-        with _translated(self._name), self._link.transaction():
+        with _translated(self._name), self._native.transaction():
             # A replica that freezes must not hold the others up.
             self.run(
                 "SELECT set_config('idle_in_transaction_session_timeout', '10s', true),"
@@ -97,7 +97,7 @@ class _Connection:
         """Autovacuum does it."""
 
     def close(self) -> None:
-        self._link.close()
+        self._native.close()
 
 
 @contextmanager

@@ -1,0 +1,200 @@
+"""Runs one summary job on a thread of its own."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from backfold.core.folding import Failure, Written
+from backfold.core.state import Job
+from backfold.summarizers.model import ModelSummarizer
+from backfold.summarizers.request import SummaryError, SummaryRequest
+from backfold.summarizers.writer import Writer
+from backfold.waiting import Pending, spawn
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from backfold.stores.lease import Lease
+
+_WATCH_LOOP = 0.05  # seconds
+
+# The callback gets the outcome and the seconds that writing took, or None if another process wrote it.
+Finish = Callable[[Written | Failure, float | None], None]
+
+
+class _Attempt(Struct):
+    """One call of the summarizer."""
+
+    deadline: float
+    on_callers_loop: bool = False
+    done: bool = False
+    abandoned: bool = False
+    answer: object = None
+    error: BaseException | None = None
+    abort: Callable[[], object] | None = None
+
+
+class JobThread(Pending):
+    def __init__(
+        self,
+        job: Job,
+        writer: Writer,
+        loop: AbstractEventLoop | None,
+        finish: Finish,
+        slots: threading.Semaphore | None = None,
+        lease: Lease | None = None,
+    ) -> None:
+        super().__init__()
+        self.job = job
+        self.lease = lease
+        self._seconds: float | None = None
+        self._writer = writer
+        self._finish = finish
+        self._slots = slots or nullcontext()
+        # An async function runs on the caller's loop, to which its clients may be tied.
+        self._loop = None if isinstance(writer.summarizer, ModelSummarizer) else loop
+        self._changed = threading.Condition()
+        self._attempt: _Attempt | None = None
+        self._cancelled = False
+        self._begun = threading.Lock()
+
+    def start(self) -> None:
+        """It is safe to call this again, since Ctrl-C can strike while a thread is starting."""
+        if not self._begun.locked():
+            spawn(self._run)
+
+    def cancel(self) -> None:
+        with self._changed:
+            self._cancelled = True
+            self._abandon()
+        if self.lease:
+            self.lease.give_up()
+        self.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        self._leave_stuck_loop(blocking=True)
+        return super().wait(seconds)
+
+    async def await_(self, seconds: float | None) -> bool:
+        self._leave_stuck_loop(blocking=False)
+        return await super().await_(seconds)
+
+    def grace(self, most: float) -> float:
+        """The extra seconds to wait if the current attempt times out within `most` seconds, or else 0."""
+        left = self._attempt.deadline - time.monotonic() if self._attempt else 0
+        return max(left, 0) + most if left <= most else 0
+
+    def _run(self) -> None:
+        if not self._begun.acquire(blocking=False):
+            return
+        outcome: Written | Failure = Failure("error")
+        try:
+            outcome = self.lease.run(self._write) if self.lease else self._write()
+        finally:  # whoever waits must find an outcome, whatever went wrong
+            self._finish(outcome, self._seconds)
+            self.release()
+
+    def _write(self) -> Written | Failure:
+        with self._slots:  # queueing here does not use up a call's time
+            began = time.monotonic()
+            outcome = self._writer.write(self.job.plan, self._ask)
+            self._seconds = time.monotonic() - began
+            return outcome
+
+    def _ask(self, request: SummaryRequest) -> object:
+        timeout = self._writer.policy.timeout
+        with self._changed:
+            while not self._cancelled:
+                attempt = self._attempt = _Attempt(time.monotonic() + timeout)
+                spawn(self._invoke, attempt, request)
+                while not (attempt.done or attempt.abandoned):
+                    if (left := attempt.deadline - time.monotonic()) <= 0:
+                        self._abandon()
+                        raise SummaryError("timeout")
+                    # The caller's loop is polled, since it can close before it starts our task, and tells
+                    # nobody.
+                    self._changed.wait(min(left, _WATCH_LOOP) if self._loop else left)
+                    if self._loop and self._loop.is_closed():
+                        self._leave_loop()
+                if attempt.abandoned:
+                    continue
+                if isinstance(attempt.error, Exception):
+                    raise attempt.error
+                if attempt.error:
+                    raise SummaryError("error", type(attempt.error).__name__)
+                return attempt.answer
+        raise SummaryError("cancelled")
+
+    def _invoke(self, attempt: _Attempt, request: SummaryRequest) -> None:
+        summarizer = self._writer.summarizer
+        try:
+            answer = (summarizer.acall if isinstance(summarizer, ModelSummarizer) else summarizer)(request)
+            if inspect.isawaitable(answer):
+                self._start_task(attempt, answer)
+            else:
+                self._settle(attempt, answer, None)
+        except BaseException as error:
+            self._settle(attempt, None, error)
+
+    def _start_task(self, attempt: _Attempt, awaitable: Awaitable[str]) -> None:
+        import asyncio
+
+        async def run() -> None:
+            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            assert task is not None
+            with self._changed:
+                attempt.abort = lambda: loop.call_soon_threadsafe(task.cancel)
+                if attempt.abandoned:
+                    task.cancel()
+            try:
+                self._settle(attempt, await awaitable, None)
+            except BaseException as error:
+                shutting_down = attempt.on_callers_loop and task.cancelling() and not attempt.abandoned
+                if shutting_down:
+                    self._leave_loop()
+                else:
+                    self._settle(attempt, None, error)
+
+        with self._changed:
+            if self._loop and self._loop.is_running():
+                attempt.on_callers_loop = True
+                task = asyncio.run_coroutine_threadsafe(run(), self._loop)
+                if inspect.iscoroutine(awaitable):  # an unstarted coroutine warns unless it is closed
+                    task.add_done_callback(lambda _: awaitable.close())
+                return
+        asyncio.run(run())
+
+    def _settle(self, attempt: _Attempt, answer: object, error: BaseException | None) -> None:
+        with self._changed:
+            attempt.answer, attempt.error, attempt.done = answer, error, True
+            self._changed.notify_all()
+
+    def _abandon(self) -> None:
+        if (attempt := self._attempt) and not attempt.done:
+            attempt.abandoned = True
+            with suppress(RuntimeError):  # its loop has closed
+                if attempt.abort:
+                    attempt.abort()
+        self._changed.notify_all()
+
+    def _leave_stuck_loop(self, *, blocking: bool) -> None:
+        """Leaves the caller's loop if it has stopped or this wait blocks it, since our task would hang."""
+        if self._loop is not None:
+            import asyncio
+
+            here = asyncio._get_running_loop()  # noqa: SLF001 (asyncio exports it; it gives None off a loop)
+            if not self._loop.is_running() or (blocking and here is self._loop):
+                self._leave_loop()
+
+    def _leave_loop(self) -> None:
+        with self._changed:
+            self._loop = None
+            if self._attempt and self._attempt.on_callers_loop:
+                self._abandon()  # `_ask` asks again, on a loop of our own
