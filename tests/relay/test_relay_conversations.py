@@ -123,7 +123,7 @@ def test_many_conversations_with_one_opening_do_not_mix(provider, client):
 
 def test_side_requests_stay_in_their_conversation_which_leaves_memory_when_idle(provider, client):
     agent, pool = grown("openai", 1_000), client.relay.pool
-    for _ in range(3):
+    for _ in range(6):
         post(client, agent.step())
     for number in range(30):
         side = [*agent.messages, {"role": "user", "content": f"{number}?"}]

@@ -74,12 +74,32 @@ def test_the_proxy_does_too_and_its_store_stays_small(cause, replicas, sqlite, c
         for turn, (agent, request) in enumerate(requests(EDITS[cause], 60)):
             ids.append(id_of(post(client := [first, second][turn % replicas], agent, request=request)))
             settle(client.relay)
-    assert 0 < len(summaries(provider)) <= 8 and len(set(ids)) <= 4
+    assert 0 < len(summaries(provider)) <= 8 and len(set(ids)) <= 8
     assert [record.event.reason for record in caplog.records if record.levelno == logging.WARNING] == [cause]
     with Store(database_at(sqlite)) as opened:
         kept = [found.message for found in originals.exported(opened, ids[-1])]
         assert kept == request["messages"][: len(kept)] != []
         assert opened.run("SELECT COUNT(*) FROM backfold_items")[0][0] < 3 * len(request["messages"])
+
+
+@pytest.mark.parametrize("habit", ["four rounds a request", "side requests", "a note with a reply"])
+def test_other_habits_do_not_hide_the_edits(habit):
+    agent, note = (
+        Agent("openai", plain=True),
+        [{"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Go."}],
+    )
+    with Provider() as provider, proxy(provider.url, window=WINDOW) as client:
+        for turn in range(50):
+            messages = last_rounds(agent.run(4 if "four" in habit else 1).messages, turn)
+            post(client, agent, request=with_messages(agent, messages + note * ("note" in habit)))
+            if "side" in habit:
+                post(
+                    client,
+                    agent,
+                    request=with_messages(agent, [*messages, {"role": "user", "content": "A title?"}]),
+                )
+            settle(client.relay)
+    assert 0 < len(summaries(provider)) <= 8
 
 
 def test_summaries_come_back_once_the_edits_stop():

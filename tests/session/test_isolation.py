@@ -110,7 +110,7 @@ def test_a_time_in_the_system_prompt_costs_no_summary(provider, start, opening, 
             user.messages[0] = said("system", prompt.format(turn))
             user.ask(clients[turn % 2]).go_on()
         calls.append(len(summaries(provider)) - sum(calls))
-        ids.append(len(set(user.ids[0 if echoes else 3 :])))
+        ids.append(len(set(user.ids[0 if echoes else 5 :])))
     assert (calls[1], ids) == (calls[0], [1, 1]) and calls[0] > 1
 
 
@@ -151,7 +151,7 @@ def test_a_new_id_in_the_user_field_costs_a_resumed_conversation_no_fold(provide
     user.talk(start(), 2)
     assert len(summaries(provider)) == calls
     assert user.views[-1]["messages"][:3] == user.views[0]["messages"][:3]
-    assert len(set(user.ids)) == (1 if echoes or "device" in run else 2)
+    assert len(set(user.ids)) == (1 if "device" in run else 2)
 
 
 def test_a_search_covers_cleared_outputs_until_another_is_sent_the_reference(provider, start, sqlite):
@@ -169,3 +169,70 @@ def test_a_search_covers_cleared_outputs_until_another_is_sent_the_reference(pro
         assert (other.references, other.foreign(sqlite)) == ({reference}, set())
         assert "SECRET_A_0" in originals.recall(opened, reference, ref)
         assert reading.count(opened) == 2
+
+
+def test_two_trimming_clients_with_one_common_reply_stay_apart(provider, start, sqlite):
+    client, users = (
+        start(),
+        [User(name, [said("system", "Be brief."), HI], provider, echoes=False) for name in "AB"],
+    )
+    for user, turns in zip(users, (24, 25), strict=True):
+        for turn in range(turns):
+            user.go_on(
+                [said("assistant", "Done."), said("user", f"SECRET_{user.name}_{turn} {prose(500, turn)}")]
+            )
+            if user.name == "A" or turn == turns - 1:
+                user.ask(client, [*user.messages[:2], *user.messages[2:][-20:]])
+    assert [user.foreign(sqlite) for user in users] == [set(), set()]
+    assert users[1].ids[0] not in users[0].ids and "Seen: SECRET_B" in text_of(users[1].views)
+
+
+def test_an_answer_to_a_scripted_question_is_not_another_users_side_request(provider, start, sqlite):
+    client, script = start(), [said("assistant", "Your name?"), said("user", "Ann")]
+    first = User("A", [HI], provider).ask(client).go_on(GREETING).ask(client).go_on(script).ask(client)
+    second = User("B", [*first.messages[:-1], said("user", "SECRET_B_name")], provider).ask(client)
+    first.go_on().talk(client, 20)
+    assert second.foreign(sqlite) == set() and first.references
+
+
+def test_typed_text_that_the_key_leaves_out_stays_out_of_a_shared_summary(provider, start, sqlite):
+    client = start()
+    openings = {
+        name: said("user", f"<session_context>Today.</session_context> SECRET_{name}_task") for name in "AB"
+    }
+    users = [
+        User(name, [first, *examples()[1:], HI], provider).ask(client) for name, first in openings.items()
+    ]
+    assert "previous_review_summary" in text_of(users[1].views) and "SECRET_A" not in text_of(users[1].views)
+
+
+@pytest.mark.parametrize("habit", ["sends twice", "skips turns", "runs a subagent", "rewinds"])
+def test_one_users_habits_do_not_multiply_conversations(provider, start, habit):
+    clients, user = cycle([start(), start()]), User("A", [HI], provider)
+    for turn in range(24):
+        user.ask(next(clients))
+        reply = user.reply
+        if habit == "sends twice":
+            user.ask(next(clients))
+        elif habit == "skips turns":
+            user.messages += [
+                said(role, f"Line {turn}.{n}") for n in range(9) for role in ("assistant", "user")
+            ][:-2]
+        elif habit == "runs a subagent" and turn % 4 == 3:
+            side = [*user.messages, said("assistant", reply), said("user", "Take notes.")]
+            user.ask(next(clients), side).ask(next(clients), [*side, said("assistant", user.reply), HI])
+        elif habit == "rewinds" and turn % 4 == 3:
+            user.ask(next(clients), user.messages[:-2])
+        user.reply = reply
+        user.go_on()
+    assert len(set(user.ids)) <= 2 and user.references
+
+
+def test_a_client_that_trims_now_and_then_loses_no_original(provider, start, sqlite):
+    client, user = start(), User("A", [HI], provider)
+    for _ in range(4):
+        user.talk(client, 20)
+        user.messages[1:-8] = []
+    with Store(database_at(sqlite)) as opened:
+        kept = text_of([found.message for id in set(user.ids) for found in originals.exported(opened, id)])
+    assert all(f"SECRET_A_{turn} " in kept for turn in (2, 22, 42, 62))

@@ -256,3 +256,16 @@ def test_an_event_names_the_summarizer_that_wrote_the_fold(start):
     assert first.wait(20)
     (event,) = start().prepare(agent.step().request()).events
     assert (event.kind, event.summarizer) == ("compressed", "Recorder")
+
+
+def test_a_live_session_sees_a_pin_that_was_made_after_a_delete(start, store):
+    agent, live = grown("openai", 500), start()
+    with start() as first:
+        first.pin("Keep the old API.")
+    live.prepare(agent.request())
+    with Store(database_at(store)) as opened:
+        delete(opened, ["one"])
+    with start() as second:
+        second.now = 1.0
+        second.pin("Drop the cache.")
+    assert "Drop the cache." in memory_of(live.prepare(grow(agent, 5_000).request()))

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx2
 import pytest
 from support.summarizers import Recorder
-from support.upgrade import TURNS, UPSTREAM, WINDOW, users
+from support.upgrade import TURNS, UPSTREAM, WINDOW, noted, users
 from support.views import text_of
 from support.watching import id_of
 
@@ -81,3 +81,14 @@ def test_records_are_written_as_they_were(name, tmp_path):
         for listed in reading.conversations(opened, 100):
             state = opened.head(listed.id).state
             assert json.loads(records.dump(records.load(state, Learned))).items() >= json.loads(state).items()
+
+
+def test_a_fold_made_from_a_private_note_serves_only_its_own_user(tmp_path):
+    store, summarizer = copy_of("proxy-v1.db", tmp_path), Recorder()
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=request.content))
+    with backfold.http_client(
+        window=WINDOW, summarizer=summarizer, store=store, transport=transport
+    ) as client:
+        bodies = ({"model": "m", "messages": noted(name)} for name in "ED")
+        other, own = (client.post(f"{UPSTREAM}/v1/chat/completions", json=body).text for body in bodies)
+    assert "SECRET_D" not in other and "Seen: SECRET_D_note" in own and "Summary number" not in own

@@ -7,6 +7,11 @@ WINDOW = 3_000
 TURNS = 12
 
 
+def noted(name):
+    """An opening with a private note in it. Only user D's is stored."""
+    return [*examples(6)[2:6], said("system", f"SECRET_{name}_note"), *examples(6)[6:], said("user", "hi")]
+
+
 def users():
     alone = User("C", [said("user", f"Alone: {prose(20, 1)}")], None, echoes=False)
     return [alone, *(User(name, [*examples(5), said("user", "hi")], None, echoes=False) for name in "AB")]

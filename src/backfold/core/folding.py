@@ -14,7 +14,7 @@ from backfold.core.names import Tally
 from backfold.core.recall import Archive
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.core.text import Count
-from backfold.core.transcript import Entry
+from backfold.core.transcript import Entry, is_unkeyed
 from backfold.core.zones import Limits
 from backfold.formats.message import Message
 
@@ -172,7 +172,18 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
     transcript, frozen, first = layout.transcript, layout.frozen, layout.active(rewrite)
     zone, limits = transcript.entries[first:cut], layout.limits
     shares = Shares.of(limits)
-    opening = words.said_in(transcript.entries[frozen.live : frozen.end])
+    # Users with one opening may share this summary, so the summarizer sees only what is in its key.
+    asked = (
+        entry.message
+        for entry in transcript.entries[frozen.live : frozen.end]
+        if entry.message.role == "user"
+    )
+    texts = (
+        part.text
+        for message in asked
+        for part in message.parts
+        if part.kind == "text" and not is_unkeyed(part)
+    )
     return Plan(
         start=frozen.end,
         cut=cut,
@@ -180,7 +191,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         zone=zone,
         messages=[replace(e.message, parts=list(map(archive.restore, e.message.parts))) for e in zone],
         active=transcript.entries[cut:],
-        opening="\n".join(said.text for said in opening),
+        opening="\n".join(filter(None, map(words.typed, texts))),
         memory=memory_of(layout, rewrite),
         tally=rewrite.fold.tally if rewrite.fold else Tally(),
         shares=shares,

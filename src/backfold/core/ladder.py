@@ -17,7 +17,7 @@ from backfold.core.folding import Failure, Written
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite, stands
 from backfold.core.state import Breaker, Job, State, Ticket
-from backfold.core.succession import Fingerprint
+from backfold.core.succession import Fingerprint, Recent
 from backfold.core.turn import Step
 
 DIGEST = "digest"
@@ -29,7 +29,7 @@ def arrive(step: Step) -> None:
     """Find the rewrite that holds for the request, and note how it follows the last one."""
     state, learned, transcript = step.state, step.state.learned, step.layout.transcript
     last, this = learned.last, Fingerprint.of(transcript)
-    succession = last.followed_by(transcript) if last else None
+    succession = last.followed_by(Recent(transcript)) if last else None
     state.rewrite = state.rewrite_for(step.layout, succession)
     state.file(this.length, this.key, state.rewrite, step.order.seals)
     known = last.length if last and succession and succession.whole else 0

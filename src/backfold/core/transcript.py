@@ -258,15 +258,15 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
     unkeyed = bytearray(message.author, "utf-8", "replace")
     system = message.role == "system" and not message.settings
     for part in message.parts:
-        if not (
-            system
-            or part.kind == "reasoning"
-            or (part.kind == "text" and part.text.startswith(SESSION_CONTEXT))
-        ):
+        if not (system or is_unkeyed(part)):
             keyed += _spelled(part)
         elif part.text or part.media:
             unkeyed += _spelled(part)
     return sha256(keyed).digest(), sha256(unkeyed).digest() if unkeyed else b""
+
+
+def is_unkeyed(part: Part) -> bool:
+    return part.kind == "reasoning" or (part.kind == "text" and part.text.startswith(SESSION_CONTEXT))
 
 
 def _spelled(part: Part) -> bytes:

@@ -35,7 +35,7 @@ class Progress(Struct):
 
     events: list[Event] = []
     awaited: Job | None = None
-    waited: float = 0  # seconds
+    waited: float = 0.0  # seconds
     expired: bool = False  # the caller has waited long enough
     jobs: int = 0
     satisfied: bool = False  # a manual turn got its fold

@@ -207,7 +207,7 @@ class _Exchange:
         response = await self.channel.send(request)
         tip = self.found and self.found[1].tip
         # Replies are noted only until one has come back, since that proves who is speaking.
-        replies = self._replied if tip and not tip.proven else None
+        replies = self._replied if tip and (tip.irregular or not tip.proof) else None
         tap = Tap(response, self.route.form, self._usage, self._rejected, replies)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)

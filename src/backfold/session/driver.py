@@ -109,10 +109,10 @@ class Driver:
 
             self._sync = StoreSync(services.store_client, id, scope, self._count, self._lock, services.clock)
 
-    def inherit(self, other: Driver, arrival: Arrival, *, successor: bool) -> None:
+    def inherit(self, other: Driver, arrival: Arrival) -> None:
         """Start from what another conversation has made of the same prefixes. It takes no lock."""
         job_thread = other._job_thread
-        self.state = other.state.inherited(arrival.request.transcript, arrival.seals, successor=successor)
+        self.state = other.state.inherited(arrival.request.transcript, arrival.seals, successor=False)
         running = job_thread and job_thread.job is self.state.job
         self.state.job = self._borrowed = self.state.job if running else None
         self._job_thread = job_thread if self._borrowed else None

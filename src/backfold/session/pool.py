@@ -9,7 +9,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 from heapq import nlargest
 from itertools import islice
 from typing import Any
@@ -18,11 +17,11 @@ from msgspec import Struct
 
 from backfold import formats
 from backfold.core import identity, zones
-from backfold.core.identity import Follower, Seals, Tip
+from backfold.core.identity import Follower, Seals, Speaker, Tip
 from backfold.core.policy import Policy
 from backfold.core.request import Request
 from backfold.core.state import Learned
-from backfold.core.succession import EDITED_TURNS, turn_ends
+from backfold.core.succession import Recent, opened, turn_ends
 from backfold.core.transcript import Transcript, read_entry
 from backfold.session.driver import Arrival, Driver, Services
 from backfold.stores import lookup, records
@@ -56,14 +55,9 @@ class Caller(Struct, frozen=True):
 class _Held(Struct, eq=False):
     driver: Driver
     tip: Tip
-    scope: Scope
-    size: int = 0
-    used_at: float = 0
-
-    @property
-    def keys(self) -> set[tuple[Scope, bytes]]:
-        last = self.tip.last
-        return {(self.scope, key) for key in (last.opening, last.turn, last.settled_key)}
+    size: int
+    used_at: float
+    keys: set[tuple[Scope, bytes]]  # under which it is filed
 
 
 class Pool:
@@ -80,37 +74,40 @@ class Pool:
         """The request's conversation, which may be a new one. The request becomes that one's latest."""
         store_client, scope = self.services.store_client, caller.scope
         read, heavy = yield from self._read(caller, request)
-        field = read.envelope.user
-        user = sha256(ascii((scope.tenant, field)).encode()).digest()[:12] if field else b""
         heads: dict[str, Head] = {}
         unused_id = os.urandom(8).hex()
         if store_client and (scope.tenant or caller.name):
             yield from store_client.probe()
             own = Scope(id=caller.name) if caller.name else scope
             read = yield from with_whole_keys(read, store_client, store_client.lane(), own)
+        recent, speaker = Recent(read.transcript), identity.speaker_of(read, scope.tenant)
         if store_client and scope.tenant:
             with self._lock:  # another process may have taken these further
-                likely = nlargest(_CHECKED, self._followers(scope, read, user, {}), key=lambda one: one.rank)
+                likely = nlargest(
+                    _CHECKED, self._followers(caller, recent, speaker, {}), lambda one: one.rank
+                )
             known = [one.tip.conversation for one in likely]
-            stored = yield from store_client.read(
-                store_client.lane(), partial(lookup.candidates, scope, read, user, known)
+            search = partial(lookup.candidates, scope, recent, speaker, known)
+            heads, unused_id = (yield from store_client.read(store_client.lane(), search)) or (
+                heads,
+                unused_id,
             )
-            heads, unused_id = stored or (heads, unused_id)
-        settle = partial(self._settle, caller, read, user, heads, unused_id, heavy)
+        settle = partial(self._settle, caller, read, recent, speaker, heads, unused_id, heavy)
         return (yield from aside(settle, heavy=heavy))
 
     def latest(self, caller: Caller, request: Any) -> Waits[tuple[Driver | None, Request]]:
-        """The one conversation in memory whose latest request this one extends. Nothing changes."""
+        """The one conversation in memory whose latest request these messages start with. Nothing changes."""
         read, _ = yield from self._read(caller, request)
+        transcript = read.transcript
         with self._lock:
-            near = self._near(caller.scope, _keys_of(read.transcript))
-        followers = {held: identity.follower(held.tip, read, b"") for held in near}
+            near = self._near(caller.scope, [transcript.keys[end] for end in turn_ends(transcript, 2)])
         extended = [
-            held
-            for held, one in followers.items()
-            if one and not one.succession.edited and one.succession.turns <= 1
+            held.driver
+            for held in near
+            if transcript.has(held.tip.last.length, held.tip.last.key)
+            and identity.unkeyed(transcript, held.tip.last.settled) == held.tip.unkeyed
         ]
-        return extended[0].driver if len(extended) == 1 else None, read
+        return extended[0] if len(extended) == 1 else None, read
 
     def drivers(self) -> list[Driver]:
         with self._lock:
@@ -156,83 +153,94 @@ class Pool:
         self,
         caller: Caller,
         request: Request,
-        user: bytes,
+        recent: Recent,
+        speaker: Speaker,
         heads: dict[str, Head],
-        unused_id: str,
+        id: str,
         heavy: bool,
     ) -> tuple[Driver, Arrival]:
         """Picks or makes the conversation under one lock, so that two requests never continue one tip."""
-        scope, transcript, trusted = caller.scope, request.transcript, caller.name is not None
+        transcript, trusted = request.transcript, caller.name is not None
         start = zones.frozen_zone(transcript, caller.policy, 0).end
         with self._lock:
             self._forget()
-            found = identity.predecessor(self._followers(scope, request, user, heads))
-            same = found is not None and (
-                identity.continued(found) or (trusted and found.succession.turns > 0)
-            )
-            name = found.tip.conversation if found and same else unused_id
-            name = name if same or name not in self._held else os.urandom(8).hex()
-            tip = identity.next_tip(name, os.urandom(8), request, user, found, same)
-            seals = None if trusted else Seals(transcript, start, identity.users(user, found), tip.proven)
+            found, same = identity.predecessor(self._followers(caller, recent, speaker, heads))
+            same = same or bool(trusted and found and found.turns)
+            id = found.tip.conversation if found and same else os.urandom(8).hex() if id in self._held else id
+            tip = identity.next_tip(id, os.urandom(8), transcript, speaker, found)
+            seals = None if trusted else Seals(transcript, start, identity.users(speaker, found), tip.proof)
             erases = bool(found and same and not found.holds_derived and not trusted)
-            arrival = Arrival(request, tip, seals, heads.get(name), erases, heavy)
-            held = self._held.get(name)
-            if held:
+            arrival = Arrival(request, tip, seals, heads.get(id), erases, heavy)
+            if held := self._held.get(id):
                 self._drop(held)
-            driver = (
-                held.driver
-                if held and held.tip.birth == tip.birth
-                else self._new(caller, name, arrival, found, heads)
-            )
+            if held and held.tip.birth == tip.birth:
+                driver = held.driver
+            else:
+                scope = (
+                    Scope(id=caller.name) if caller.name else caller.scope if caller.scope.tenant else None
+                )
+                driver = Driver(caller.name or id, caller.blank, self.services, scope)
+                if not same:  # or else the conversation is in the store, and loads itself
+                    self._inherit(driver, caller.scope, arrival, recent, found, heads)
             driver.latest = request.as_cache()
-            self._keep(
-                _Held(driver, tip, scope, max(caller.size, self._least_bytes), self.services.clock.now())
-            )
+            self._keep(driver, tip, caller)
         return driver, arrival
 
     def _followers(
-        self, scope: Scope, request: Request, user: bytes, heads: dict[str, Head]
-    ) -> Iterator[Follower]:
-        tips = {held.tip.conversation: held.tip for held in self._near(scope, _keys_of(request.transcript))}
-        for name, head in heads.items():
+        self, caller: Caller, recent: Recent, speaker: Speaker, heads: dict[str, Head]
+    ) -> list[Follower]:
+        stored = {}
+        for id, head in heads.items():
             with suppress(*records.DAMAGE):
-                stored, held = records.load(head.tip or b"", Tip), self._held.get(name)
+                tip, held = records.load(head.tip or b"", Tip), self._held.get(id)
                 # Ours is the newer unless another process has taken a turn since.
-                newer = held and held.tip.birth == stored.birth and held.tip.requests >= stored.requests
-                tips[name] = held.tip if held and newer else stored
-        return filter(None, (identity.follower(tip, request, user) for tip in tips.values()))
+                newer = held and held.tip.birth == tip.birth and held.tip.requests >= tip.requests
+                stored[id] = held.tip if held and newer else tip
 
-    def _new(
-        self, caller: Caller, name: str, arrival: Arrival, found: Follower | None, heads: dict[str, Head]
-    ) -> Driver:
-        scope = Scope(id=caller.name) if caller.name else caller.scope if caller.scope.tenant else None
-        driver = Driver(caller.name or name, caller.blank, self.services, scope)
-        transcript = arrival.request.transcript
-        before = found.tip.conversation if found and found.succession.turns and found.same_user else name
-        if found and found.tip.conversation == name:  # the conversation is in the store, and loads itself
-            return driver
-        near = self._near(
-            caller.scope, [*_keys_of(transcript), arrival.tip.last.opening if arrival.tip else b""]
-        )
+        def among(keys: Iterable[bytes]) -> list[Follower]:
+            tips = {held.tip.conversation: held.tip for held in self._near(caller.scope, keys)} | stored
+            found = (
+                identity.follower(tip, recent, speaker, trusted=bool(caller.name)) for tip in tips.values()
+            )
+            return list(filter(None, found))
+
+        close = among(recent.transcript.keys[end] for end in turn_ends(recent.transcript, 2))
+        usual = any(one.succession and not one.edited and one.turns <= 1 for one in close)
+        return close if usual else among(_all_keys(recent))
+
+    def _inherit(
+        self,
+        driver: Driver,
+        scope: Scope,
+        arrival: Arrival,
+        recent: Recent,
+        found: Follower | None,
+        heads: dict[str, Head],
+    ) -> None:
+        before = found.tip.conversation if found and found.is_successor else ""
         # The parent shares the longest prefix with the request. In a tie, the one that it follows wins.
-        parent = max(
-            near, key=lambda held: (_common(held, transcript), held.tip.conversation == before), default=None
-        )
-        if parent:
-            driver.inherit(parent.driver, arrival, successor=False)
-        if before != name and (held := self._held.get(before)):
+        near = self._near(scope, _all_keys(recent))
+        if near:
+            parent = max(
+                near, key=lambda held: (_common(held, recent.transcript), held.tip.conversation == before)
+            )
+            driver.inherit(parent.driver, arrival)
+        if held := self._held.get(before):
             driver.state.learned = held.driver.state.learned.inherited(successor=True)
-        elif before != name and (head := heads.get(before)):
+        elif head := heads.get(before):
             with suppress(*records.DAMAGE):
                 driver.state.learned = records.load(head.state or b"", Learned)
-        return driver
 
     def _near(self, scope: Scope, keys: Iterable[bytes]) -> list[_Held]:
         filed = (self._by_key.get((scope, key), {}) for key in keys)
         return list(dict.fromkeys(held for some in filed for held in islice(reversed(some), _CANDIDATES)))
 
-    def _keep(self, held: _Held) -> None:
-        self._held[held.tip.conversation] = held
+    def _keep(self, driver: Driver, tip: Tip, caller: Caller) -> None:
+        last, entries = tip.last, driver.latest.transcript.entries
+        turn = entries[last.settled - 1].key if entries else b""  # by which `_read` finds its cache
+        keys = {(caller.scope, key) for key in (last.opening, turn, last.round, last.settled_key)}
+        size, now = max(caller.size, self._least_bytes), self.services.clock.now()
+        held = self._held[tip.conversation] = _Held(driver, tip, size, now, keys)
         self._size += held.size
         for key in held.keys:
             self._by_key.setdefault(key, {})[held] = None
@@ -255,11 +263,11 @@ class Pool:
             self._drop(held)
 
 
-def _keys_of(transcript: Transcript) -> list[bytes]:
-    """The keys under which an earlier request of the same conversation may be filed."""
-    ends = turn_ends(transcript)
-    turns = [transcript.entries[end - 1].key for end in ends[1 : EDITED_TURNS + 1] if end]
-    return [*(transcript.keys[end] for end in ends), *turns]
+def _all_keys(recent: Recent) -> list[bytes]:
+    """Every key under which an earlier request of the same user may be filed."""
+    transcript = recent.transcript
+    opening = [entry.key for entry in transcript.entries[: opened(transcript)][-1:]]
+    return [*(transcript.keys[end] for end in recent.ends), *recent.rounds, *opening]
 
 
 def _common(held: _Held, transcript: Transcript) -> int:

@@ -17,6 +17,7 @@ from backfold.core.recall import Archive
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Learned, Ticket
 from backfold.core.text import Count
+from backfold.core.transcript import Transcript, read_entry
 from backfold.stores import records, retention
 from backfold.stores.records import DAMAGE, StoredMessage, StoredTurn
 from backfold.stores.store import Batch, Head, Mark, Store
@@ -79,7 +80,6 @@ class StoredConversation:
         self._count = count
         self._tenant = ""
         self._created: float | None = None  # when its row was made; a change shows that it was deleted
-        self._read = {"pin": 0, "message": 0}  # the number of the last item read, by kind
         self._forget()
 
     def _forget(self) -> None:
@@ -89,6 +89,7 @@ class StoredConversation:
         self._rewrite: tuple[Rewrite, bytes] | None = None
         self._fold: tuple[Fold, bytes] | None = None
         self._pins: set[str] = set()
+        self._read = {"pin": 0, "message": 0}  # the last item's number, which SQLite may give out again
 
     def check(self, store: Store) -> tuple[Head | None, list[str]]:
         """The conversation's row, and the pins that are new to us."""
@@ -104,7 +105,9 @@ class StoredConversation:
         self._pins.update(pins)
         return head, pins
 
-    def load(self, sent: Mark | None, folded: tuple[int, Mark] | None, store: Store) -> Found:
+    def load(
+        self, transcript: Transcript, sent: Mark | None, folded: tuple[int, Mark] | None, store: Store
+    ) -> Found:
         """`sent` is the mark of the longest earlier request, and `folded` that of the longest fold."""
         found = Found()
         try:
@@ -121,6 +124,13 @@ class StoredConversation:
             if source and source.conversation != self.id:
                 self._forget()  # store our own copy, so that deleting the other cannot harm this one
                 found.foreign, head = True, store.head(source.conversation)
+                if (
+                    head
+                    and not head.tip
+                    and self.scope.tenant
+                    and not _sent_it_all(transcript, found, head, store)
+                ):
+                    return Found()
                 found.source = records.load(head.state, Learned) if head and head.state else None
         except DAMAGE:  # a record is damaged or was just deleted, so the conversation folds anew
             self._forget()
@@ -171,7 +181,7 @@ class StoredConversation:
         ]
         batch.length, batch.state, batch.stamp = saving.length, saving.learned, mark.key + os.urandom(8)
         if tip := saving.tip:
-            batch.tip = records.dump(tip), key(tip.last.settled_key), key(tip.last.turn)
+            batch.tip = records.dump(tip), key(tip.last.settled_key), key(tip.last.round)
         if turn := saving.turn:
             batch.turn, batch.tokens = records.dump_turn(turn), (turn.tokens, turn.original)
         self.write(batch, store)
@@ -202,3 +212,20 @@ class StoredConversation:
             fold, tally = records.load_fold(store.contents([hash])[0], self._count)
             self._fold = replace(fold, tally=records.load_tally(store.contents([tally])[0])), hash
         return self._fold[0]
+
+
+def _sent_it_all(transcript: Transcript, found: Found, head: Head, store: Store) -> bool:
+    """Version 1 did not seal its folds, so the originals that one was made from are compared instead."""
+    fold = found.fold or (found.rewrite and found.rewrite.fold)
+    if not fold:
+        return not found.ticket
+    places = {
+        transcript.keys[index + 1]: index for index in range(fold.start, min(fold.cut, len(transcript)))
+    }
+    items = [item for item in store.items(head.id, "message") if item.key in places]
+    originals = map(records.load_message, store.contents([item.hash for item in items]))
+    return all(
+        read_entry(transcript.form, original.message, 0)[0].unkeyed
+        in (b"", transcript.entries[places[item.key]].unkeyed)
+        for item, original in zip(items, originals, strict=True)
+    )

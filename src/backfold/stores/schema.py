@@ -51,9 +51,9 @@ _VERSION_2 = """
 ALTER TABLE backfold_conversations ADD COLUMN mark {binary};
 ALTER TABLE backfold_conversations ADD COLUMN tip {binary};
 ALTER TABLE backfold_conversations ADD COLUMN settled {binary};
-ALTER TABLE backfold_conversations ADD COLUMN turn {binary};
+ALTER TABLE backfold_conversations ADD COLUMN round {binary};
 CREATE INDEX backfold_conversations_by_settled ON backfold_conversations (settled);
-CREATE INDEX backfold_conversations_by_turn ON backfold_conversations (turn);
+CREATE INDEX backfold_conversations_by_round ON backfold_conversations (round);
 
 CREATE TABLE backfold_references (
     hash {binary} NOT NULL, conversation TEXT NOT NULL, shared BIGINT NOT NULL,

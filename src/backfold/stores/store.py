@@ -29,7 +29,7 @@ _HOLDERS = 16  # the most holders read for one reference; a common opening can h
 _ROW_BYTES = 150  # a row's keys and index entries
 _IF_GIVEN = ", ".join(
     f"{column} = COALESCE(excluded.{column}, old.{column})"
-    for column in ("stamp", "state", "latest", "mark", "tip", "settled", "turn")
+    for column in ("stamp", "state", "latest", "mark", "tip", "settled", "round")
 )
 
 
@@ -57,6 +57,7 @@ class Head(NamedTuple):
 
     id: str
     created: float
+    requests: int
     stamp: bytes | None  # the key of its latest request's mark, and 8 random bytes that identify the save
     state: bytes | None
     mark: bytes | None  # a copy of that mark's value, since another conversation may overwrite the mark

@@ -56,7 +56,7 @@ class StoreSync:
         self._clock = clock
         self._loaded = False
         self._saving: StoreCall[None] | None = None  # the last save
-        self._saved = 0, b""  # its request's length and key
+        self._saved = 0, b""  # the length and key of its request, up to the last model turn
         self._behind = False  # the store has missed a turn
 
     def load(
@@ -82,7 +82,7 @@ class StoreSync:
             )
         marks = yield from self._marks(transcript, seals, head, learned or state.learned)
         length, key, sent, folded = marks
-        found = yield from self._read(partial(self.stored.load, sent, folded))
+        found = yield from self._read(partial(self.stored.load, transcript, sent, folded))
         if head and any(is_edited(part) for entry in transcript.entries for part in entry.message.parts):
             yield from self.load_originals(state)  # the caller stored a view, and a summarizer needs them
         with self._lock:
@@ -141,7 +141,8 @@ class StoreSync:
             turn=self._record(step, sent) if ended else None,
         )
         self._saving = self.lane.submit(partial(self.stored.save, saving), writes=True)
-        self._saved, self._behind = (len(transcript), transcript.keys[-1]), False
+        settled = state.learned.last.settled if state.learned.last else 0
+        self._saved, self._behind = (settled, transcript.keys[settled]), False
         return self._saving
 
     def saved(self) -> Waits[None]:
@@ -186,7 +187,13 @@ class StoreSync:
     ) -> Waits[tuple[int, bytes, Mark | None, tuple[int, Mark] | None]]:
         """The longest earlier request's length, key and mark; and the longest fold's length and mark."""
         last, keys, first, latest = learned.last, transcript.keys, 0, None
-        if head and head.stamp and head.mark and last and transcript.has(last.settled, last.settled_key):
+        if (
+            head
+            and isinstance(head.stamp, bytes)
+            and head.mark
+            and last
+            and transcript.has(last.settled, last.settled_key)
+        ):
             first, latest = last.settled, Mark(head.stamp[:-8], "request", head.id, head.mark)
         found: list[tuple[int, Mark]] = []
         for start in range(first, len(keys), _KEYS_AT_ONCE):
