@@ -4,11 +4,13 @@ from contextlib import ExitStack
 from itertools import cycle
 
 import pytest
-from support.fronts import proxy, summaries
+from support.fronts import is_summary, post, proxy, summaries
 from support.provider import Provider
 from support.users import User, examples, faithful, prose, said
-from support.views import text_of
+from support.views import grown, text_of
+from support.watching import id_of
 
+from backfold.formats.turns import TURNS
 from backfold.stores import originals, reading, retention
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
@@ -236,3 +238,21 @@ def test_a_client_that_trims_now_and_then_loses_no_original(provider, start, sql
     with Store(database_at(sqlite)) as opened:
         kept = text_of([found.message for id in set(user.ids) for found in originals.exported(opened, id)])
     assert all(f"SECRET_A_{turn} " in kept for turn in (2, 22, 42, 62))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("relayed", [True, False], ids=["relayed", "another reply"])
+def test_a_reply_in_any_format_proves_who_is_speaking(provider, start, sqlite, format, stream, relayed):
+    agent, reply = grown(format, 5_500, system=False), prose(60, 1)
+    provider.reply = lambda call: "<summary>It read on.</summary>" if is_summary(call) else reply
+    with proxy(provider.url, store=sqlite, window=6_000) as client:  # closing it saves the reply's hash
+        first = id_of(post(client, agent, stream=stream))
+    agent.messages += [TURNS[format]("").model_message(reply if relayed else prose(60, 2))]
+    agent.messages += [TURNS[format].form.user_message("Go on.")]
+    later = {
+        "openai": {"response_format": {"type": "json_schema", "json_schema": {"name": "at_noon"}}},
+        "responses": {"instructions": "It is noon."},
+        "anthropic": {"system": "It is noon."},
+        "gemini": {"systemInstruction": {"parts": [{"text": "It is noon."}]}},
+    }
+    assert (id_of(post(start(), agent, request=agent.request() | later[format])) == first) == relayed
