@@ -5,7 +5,7 @@ from itertools import cycle
 
 import pytest
 from support.fronts import is_summary, post, proxy, summaries
-from support.provider import Provider
+from support.provider import Provider, Raw
 from support.users import User, examples, faithful, prose, said
 from support.views import grown, text_of
 from support.watching import id_of
@@ -256,3 +256,17 @@ def test_a_reply_in_any_format_proves_who_is_speaking(provider, start, sqlite, f
         "gemini": {"systemInstruction": {"parts": [{"text": "It is noon."}]}},
     }
     assert (id_of(post(start(), agent, request=agent.request() | later[format])) == first) == relayed
+
+
+@pytest.mark.parametrize(
+    ("id", "proves"), [("call_Vq3kT9xPz81LmWd4", True), ("call_0", False), ("functions.read_file:0", False)]
+)
+def test_a_call_id_proves_it_only_if_it_cannot_be_guessed(provider, start, id, proves):
+    call = {"id": id, "type": "function", "function": {"name": "read_file", "arguments": "{}"}}
+    reply = said("assistant", None, tool_calls=[call])
+    answer = Raw(200, {"choices": [{"message": reply, "finish_reason": "tool_calls"}]})
+    provider.reply = lambda request: faithful(request) if is_summary(request) else answer
+    client, user = start(), User("A", [said("system", "It is 12:00."), *examples(), HI], provider)
+    user.ask(client).go_on([reply, said("tool", "Nothing.", tool_call_id=id)])
+    user.messages[0] = said("system", "It is 12:01.")
+    assert (len(set(user.ask(client).ids)) == 1) == proves
