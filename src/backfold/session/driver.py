@@ -193,9 +193,10 @@ class Driver:
 
     def relayed(self, tip: Tip, reply: list[Part]) -> None:
         """Notes a reply that was relayed. A later request that holds it is known to be the same user's."""
-        with self._lock:
-            tip.replies = (*tip.replies[-_REPLIES:], *witnesses(reply))
-            self._amend()
+        if hashes := witnesses(reply):
+            with self._lock:
+                tip.replies = (*tip.replies[-_REPLIES:], *hashes)
+                self._amend()
 
     def rejected(self, rejection: Rejection, sent: Sent | None = None) -> bool:
         """Whether another view may help."""

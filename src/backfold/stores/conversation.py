@@ -12,7 +12,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core.identity import Tip
-from backfold.core.names import Tally
 from backfold.core.recall import Archive
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Learned, Ticket
@@ -62,7 +61,7 @@ class Saving(Struct, frozen=True):
     key: bytes  # with its seal, like `fold_key`
     fold_key: bytes
     rewrite: Rewrite
-    tally: Tally | None
+    tally: bytes | None  # its hash, if the fold is new to the store
     ticket: Ticket | None
     learned: bytes
     tip: Tip | None
@@ -154,6 +153,15 @@ class StoredConversation:
                 batch.add("pin", records.dump(pin))
         return batch
 
+    def add_tally(self, batch: Batch, fold: Fold | None) -> bytes | None:
+        """A tally is large, so it too is made ready off the lane. Returns its hash, unless it is stored."""
+        stored = self._fold
+        return (
+            batch.add("tally", records.dump_tally(fold.tally))
+            if fold and not (stored and stored[0] is fold)
+            else None
+        )
+
     def write(self, batch: Batch, store: Store) -> None:
         store.save(batch)
         self.reached.update([item.key for item in batch.items if item.kind == "message"][-1:])
@@ -164,14 +172,13 @@ class StoredConversation:
         batch, key = saving.batch, self.scope.keys(store)
         rewrite, fold, new = self._rewrite, self._fold, saving.rewrite
         if new.fold and saving.tally and not (fold and fold[0] is new.fold):
-            tally = batch.add("tally", records.dump_tally(saving.tally))
-            fold = new.fold, batch.add("fold", records.dump_fold(new.fold, tally), parent=new.fold.key)
+            fold = new.fold, batch.add("fold", records.dump_fold(new.fold, saving.tally), parent=new.fold.key)
             batch.reference = new.fold.memory.reference
             batch.marks.append(Mark(key(saving.fold_key), "fold", self.id, fold[1]))
         if not (new or new.stale):
             rewrite = None
         elif not (rewrite and rewrite[0] is new):
-            data = records.dump_rewrite(new, fold[1] if fold and new.fold else None)
+            data = records.dump_rewrite(new, fold[1] if fold and fold[0] is new.fold else None)
             rewrite = new, batch.add("rewrite", data)
         batch.mark = records.dump_mark(rewrite[1] if rewrite else None, saving.ticket)
         mark = Mark(key(saving.key), "request", self.id, batch.mark)

@@ -123,13 +123,14 @@ class StoreSync:
         def sealed(length: int) -> bytes:
             return transcript.keys[length] + (seals.of(length) if seals else b"")
 
+        batch = self.stored.batch(step.now, _originals(step.order.request, start, end), state.pins)
         saving = Saving(
-            batch=self.stored.batch(step.now, _originals(step.order.request, start, end), state.pins),
+            batch=batch,
             length=len(transcript),
             key=sealed(len(transcript)),
             fold_key=sealed(fold.cut) if fold else b"",
             rewrite=step.rewrite,
-            tally=replace(fold.tally) if fold else None,
+            tally=self.stored.add_tally(batch, fold),
             ticket=job.ticket if job and job.plan.stands(layout) else None,
             learned=records.dump(state.learned),
             tip=tip,
