@@ -270,3 +270,16 @@ def test_a_call_id_proves_it_only_if_it_cannot_be_guessed(provider, start, id, p
     user.ask(client).go_on([reply, said("tool", "Nothing.", tool_call_id=id)])
     user.messages[0] = said("system", "It is 12:01.")
     assert (len(set(user.ask(client).ids)) == 1) == proves
+
+
+def test_the_same_rounds_under_another_task_do_not_pass_on_a_breaker(provider, start):
+    client, first = start(), User("A", [said("user", "Task A")], provider, echoes=False)
+    provider.reply = lambda call: "" if is_summary(call) else "ok"
+    for turn in range(19):
+        first.go_on([said("assistant", prose(120, turn)), said("user", prose(120, -turn))]).ask(client)
+    assert len(summaries(provider)) == 3
+    provider.reply = faithful
+    second = User("B", [said("user", "Task B"), *first.messages[1:], *GREETING, *examples(2)], provider).ask(
+        client
+    )
+    assert "Seen: " in text_of(second.views)

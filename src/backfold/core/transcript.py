@@ -27,7 +27,7 @@ _LONGEST = 100_000_000  # characters in one message
 _Call = tuple[int, str, "_Call | None"]
 
 
-class Entry(Struct):
+class Entry(Struct, gc=False):
     message: Message
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any

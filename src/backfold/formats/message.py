@@ -20,7 +20,8 @@ class Media(Struct, frozen=True):
     detail: str = ""
 
 
-class Part(Struct):
+# A request can have very many parts and messages, and they form no cycles, so the collector skips them.
+class Part(Struct, gc=False):
     kind: Kind
     text: str = ""
     name: str = ""  # the tool's
@@ -34,7 +35,7 @@ class Part(Struct):
     tokens: int = 0  # filled in by the core
 
 
-class Message(Struct):
+class Message(Struct, gc=False):
     """Tool results have the role "user": they are what the model is answered with."""
 
     role: Role

@@ -34,9 +34,7 @@ def tune_process() -> None:
     """Tunes the interpreter and the allocator. Call it only in a process that does nothing but proxy."""
     # After each system call, the event loop waits up to this long for a busy thread to release the GIL.
     sys.setswitchinterval(0.0005)
-    # Full collections are made rare: they stop every thread, and few of our objects form cycles.
     gc.freeze()
-    gc.set_threshold(5_000, 10, 1_000)
     # By default glibc maps and unmaps memory for each copy of each large body.
     with suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt

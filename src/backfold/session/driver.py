@@ -313,7 +313,7 @@ class Driver:
             yield from self._sync.erase()
 
     def _amend(self) -> None:
-        if self._sync:
+        if self._sync and not self._closed:  # a job that ends after `close` must not open the store again
             self._sync.amend(self.state, self._tip)
 
     def _check_open(self) -> None:

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold import formats
 from backfold.core import identity, zones
@@ -220,16 +221,24 @@ class Pool:
         before = found.tip.conversation if found and found.is_successor else ""
         # The parent shares the longest prefix with the request. In a tie, the one that it follows wins.
         near = self._near(scope, _all_keys(recent))
-        if near:
-            parent = max(
-                near, key=lambda held: (_common(held, recent.transcript), held.tip.conversation == before)
-            )
+        transcript = recent.transcript
+        parent = max(
+            near, key=lambda held: (_common(held, transcript), held.tip.conversation == before), default=None
+        )
+        if parent and _common(parent, transcript) >= opened(transcript):
             driver.inherit(parent.driver, arrival)
-        if held := self._held.get(before):
-            driver.state.learned = held.driver.state.learned.inherited(successor=True)
-        elif head := heads.get(before):
-            with suppress(*records.DAMAGE):
-                driver.state.learned = records.load(head.state or b"", Learned)
+        with suppress(*records.DAMAGE):
+            if held := self._held.get(before):
+                learned = held.driver.state.learned.inherited(successor=True)
+            elif head := heads.get(before):
+                learned = records.load(head.state or b"", Learned)
+            else:
+                return
+            # Two rounds in common may be chance. They are enough to notice a client's edits, and no more.
+            guess = found and found.edited and not found.proof
+            driver.state.learned = (
+                replace(driver.state.learned, last=learned.last, waste=learned.waste) if guess else learned
+            )
 
     def _near(self, scope: Scope, keys: Iterable[bytes]) -> list[_Held]:
         filed = (self._by_key.get((scope, key), {}) for key in keys)
