@@ -10,6 +10,7 @@ from support.users import User, examples, faithful, prose, said
 from support.views import grown, text_of
 from support.watching import id_of
 
+from backfold import Session
 from backfold.formats.turns import TURNS
 from backfold.stores import originals, reading, retention
 from backfold.stores.database import database_at
@@ -283,3 +284,12 @@ def test_the_same_rounds_under_another_task_do_not_pass_on_a_breaker(provider, s
         client
     )
     assert "Seen: " in text_of(second.views)
+
+
+def test_what_usage_taught_one_task_does_not_count_another_with_the_same_rounds(provider, start):
+    client, agent = start(), grown("openai", 2_000)
+    provider.count = lambda text: len(text) // 2
+    other = [agent.messages[0], said("user", "Another task."), *agent.messages[2:]]
+    post(client, agent)
+    counted = post(client, agent, request=agent.request() | {"messages": other}).headers["x-backfold"]
+    assert f"tokens={Session(window=6_000).prepare(other).tokens};" in counted

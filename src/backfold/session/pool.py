@@ -281,4 +281,6 @@ def _all_keys(recent: Recent) -> list[bytes]:
 
 def _common(held: _Held, transcript: Transcript) -> int:
     keys = held.driver.latest.transcript.keys
-    return bisect_left(range(len(keys)), True, key=lambda length: not transcript.has(length, keys[length]))
+    return (
+        bisect_left(range(len(keys)), True, key=lambda length: not transcript.has(length, keys[length])) - 1
+    )
