@@ -1,4 +1,4 @@
-"""The model test, for as many steps as you have time for. Every tenth run has several users.
+"""The model test, for as many steps as you have time for. Every twentieth run has a crowd of users.
 
 python benchmarks/machine.py [--steps 1000000] [--first-seed 0] [--processes 2]
 """
@@ -25,12 +25,15 @@ STEPS = 200  # for each seed
 def run(seed):
     logging.disable()
     with tempfile.TemporaryDirectory() as folder:
-        machine = (crowd.Crowd if seed % 10 == 9 else alone.Machine)(seed, f"sqlite:///{folder}/store.db")
+        machine = (crowd.Crowd if seed % 20 == 19 else alone.Machine)(seed, f"sqlite:///{folder}/store.db")
         try:
             machine.run(STEPS)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"seed {seed}: {error!r:.200} at {Path(place.filename).name}:{place.lineno}", flush=True)
+            print(
+                f"seed {seed}, {getattr(machine, 'format', 'a crowd')}: {error!r:.200} at {Path(place.filename).name}:{place.lineno}",
+                flush=True,
+            )
             machine.seen["broken runs"] += 1
         return machine.seen
 

@@ -3,7 +3,7 @@
 import threading
 from unittest.mock import patch
 
-from backfold import Session
+from backfold import Session, Sessions
 from backfold.waiting import Clock
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -62,3 +62,26 @@ class ClockedSession(Session):
     def __init__(self, **options):
         with _ONE_AT_A_TIME, patch("backfold.session.session.Clock", lambda: SetClock(lambda: self.now)):
             super().__init__(**options)
+
+
+class ClockedSessions:
+    """Acts as one conversation's `Session`, but borrows that from a `Sessions` for every call."""
+
+    now = 0.0
+
+    def __init__(self, id, owner, **options):
+        with _ONE_AT_A_TIME, patch("backfold.session.sessions.Clock", lambda: SetClock(lambda: self.now)):
+            self.sessions = Sessions(**options)
+        self.close = self.sessions.close
+        self._borrow = lambda: self.sessions.get(id, owner=owner)
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            with self._borrow() as session:
+                return getattr(session, name)(*arguments)
+
+        return call
+
+    async def aprepare(self, request):
+        async with self._borrow() as session:
+            return await session.aprepare(request)
