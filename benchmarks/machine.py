@@ -30,10 +30,8 @@ def run(seed):
             machine.run(STEPS)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
-            print(
-                f"seed {seed}, {getattr(machine, 'format', 'a crowd')}: {error!r:.200} at {Path(place.filename).name}:{place.lineno}",
-                flush=True,
-            )
+            kind, where = getattr(machine, "format", "a crowd"), f"{Path(place.filename).name}:{place.lineno}"
+            print(f"seed {seed}, {kind}: {error!r:.200} at {where}", flush=True)
             machine.seen["broken runs"] += 1
         return machine.seen
 

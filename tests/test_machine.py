@@ -7,7 +7,12 @@ from support.crowd import Crowd
 from support.machine import Machine
 
 SEEDS = range(int(os.environ.get("BACKFOLD_SEEDS", 24)))
-FOUND_FAULTS = ((90, "anthropic", False), (1386, "anthropic", False), (1394, "anthropic", False))
+FOUND_FAULTS = (
+    (90, "anthropic", False),
+    (1386, "anthropic", False),
+    (1394, "anthropic", False),
+    (201, "ollama", True),
+)
 
 
 @pytest.mark.parametrize("seed, format, pooled", [*((seed, None, None) for seed in SEEDS), *FOUND_FAULTS])

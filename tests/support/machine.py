@@ -300,7 +300,7 @@ class Machine:
         self.callback_fails = not self.callback_fails
 
     def bystander(self):
-        """Another conversation with the same messages: under another id, or under the same and another owner."""
+        """Another conversation with the same messages: under another id, or else another owner."""
         name = f"bystander {self.seen['bystander']}"
         if self.pooled:
             self._settle()  # so that every event from here on is the bystander's

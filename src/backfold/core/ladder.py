@@ -34,7 +34,7 @@ def arrive(step: Step) -> None:
     last, this = learned.last, Fingerprint.of(transcript)
     succession = last.followed_by(Recent(transcript)) if last else None
     state.history.follow(step.layout, state.rewrite, state.archive)
-    state.rewrite, state.has_news = state.rewrite_for(step.layout, succession), False
+    state.rewrite, state.news = state.rewrite_for(step.layout, succession), None
     state.file(this.length, this.key, state.rewrite, step.order.seals)
     known = last.length if last and succession and succession.whole else 0
     if step.progress.arrived is None:  # a turn arrives again after each wait

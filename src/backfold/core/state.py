@@ -133,7 +133,7 @@ class State(Struct):
     archive: Archive = field(default_factory=Archive)
     history: History = field(default_factory=History)
     job: Job | None = None
-    has_news: bool = False  # a fold that was made elsewhere has been filed since the last request
+    news: Fold | None = None  # a fold that was made elsewhere, and filed since the last request
     growth: float = 0  # units that the conversation gains while one summary is written
     grown_at: float = 0
 
@@ -225,8 +225,10 @@ class State(Struct):
             kept = {place: edit for place, edit in old.edits.items() if place[0] < seen}
             old = Rewrite(old.fold, kept, min(old.stale, seen))
         fold = old.fold if old.fold and old.fold.stands(transcript, frozen) else None
-        if self.has_news or not in_step or fold is not old.fold:
-            fold = self._furthest(layout, fold)
+        if not in_step or fold is not old.fold:
+            fold = self._furthest(layout, fold, self._folds())
+        elif self.news:
+            fold = self._furthest(layout, fold, [self.news])
         edits = {at: edit for at, edit in old.edits.items() if at[0] >= frozen.end and in_view(at, fold)}
         first_change = len(transcript)
         if fold is not old.fold or len(edits) != len(old.edits):
@@ -238,10 +240,10 @@ class State(Struct):
             return old
         return Rewrite(fold, edits, layout.stale_after(first_change, old.stale))
 
-    def _furthest(self, layout: Layout, fold: Fold | None) -> Fold | None:
-        """This fold, or the newest that stands and replaces more."""
+    def _furthest(self, layout: Layout, fold: Fold | None, others: list[Fold]) -> Fold | None:
+        """This fold, or the first of the others that stands, if it replaces more."""
         limits = layout.limits
-        for other in self._folds():
+        for other in others:
             stands = other.stands(layout.transcript, layout.frozen)
             # Skip a fold that lacks its lead. One that landed after its turn had ended carries none, but a
             # rewind into that turn needs it.

@@ -102,7 +102,7 @@ class StoreSync:
             self._loaded = self._loaded and found is not None
             if found and found.news and found.fold:
                 state.file_fold(found.fold, seals)
-                state.has_news = True
+                state.news = found.fold
             # The read failed, or another turn saved meanwhile.
             if found is None or saving is not self._saving:
                 return None
