@@ -43,7 +43,7 @@ class SettingError(BackfoldError, ValueError):
 
 class NoStoreError(SettingError):
     def __init__(self, name: str) -> None:
-        super().__init__(f"there is no store at {name}")
+        super().__init__(f"there is no store at {name}. Check the URL, or leave out --store for the default")
 
 
 class StoreDownError(BackfoldError):

@@ -19,6 +19,7 @@ from support.provider import Provider, Raw, Reply
 
 import backfold
 from backfold.agents.errors import AgentError
+from backfold.agents.folder import Folder
 from backfold.agents.model import Model
 from backfold.agents.tools import run_call
 from backfold.agents.workspace import Workspace
@@ -49,7 +50,9 @@ def delta(finish=None, **fields):
 def tool(folder):
     def call(name, **arguments):
         with backfold.Session(window=4000) as session:
-            return asyncio.run(run_call(ToolCall(name, arguments, {}), Workspace(400).tools(), session))
+            return asyncio.run(
+                run_call(ToolCall(name, arguments, {}), Workspace(Folder(), 400).tools(), session)
+            )
 
     return call
 

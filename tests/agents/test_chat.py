@@ -211,7 +211,7 @@ def test_the_gauge_and_the_history(chat, model):
         screen.type("half a line" + CTRL_C)
         screen.prompt()
         screen.type("\x04")
-        assert "/session resume" in screen.end()
+        assert "backfold chat --resume" in screen.end()
         assert screen.child.exitstatus == 0
     with chat() as screen:
         screen.until("% >")

@@ -46,10 +46,10 @@ def test_a_resume_loses_nothing_and_costs_no_summary(chat, model, folder, files,
     lines = ("/session list", f"/session resume {file.stem[:5]}", "/pin", "/recall launch code", "Once more.")
     second = chat(*lines, format=format)
     assert re.search(f"{file.stem} .* Read my notes.\nResumed", second.output)
-    assert "- Never touch the schema." in second.output
+    assert "1. Never touch the schema." in second.output
     assert "xyzzy" in second.output
     *_, resumed, recalled = turns(model.provider)
-    assert b"<pinned_note>" in resumed.raw and b"It read some files." in resumed.raw
+    assert b"<pinned_note " in resumed.raw and b"It read some files." in resumed.raw
     assert (b"xyzzy" in resumed.raw, b"xyzzy" in recalled.raw) == (False, True)
     assert (len(summaries(model.provider)), model.provider.rejected, files()) == (1, [], [file])
 
@@ -61,7 +61,7 @@ def test_without_the_store_a_resume_still_has_the_transcript_and_the_pins(chat, 
     for part in file.parent.glob("sessions.db*"):
         part.unlink()
     assert "✓" in chat(f"/session resume {file.stem}", "/compress", "Three.").output
-    assert re.search(r"<pinned_note>\s*Use tabs", turns(model.provider)[-1].body["messages"][1]["content"])
+    assert re.search(r"<pinned_note[^>]*>Use tabs", turns(model.provider)[-1].body["messages"][1]["content"])
 
 
 def test_a_pin_reaches_the_model_once_before_any_fold(chat, model):
@@ -109,7 +109,7 @@ def test_version_1_of_the_file_opens(chat, model, files):
         (lambda saved: "{", "cannot be read"),
         (lambda saved: json.dumps(saved | {"messages": 5}), "cannot be read"),
         (lambda saved: json.dumps(saved | {"version": 2}), "newer backfold"),
-        (lambda saved: json.dumps(saved | {"model": "gemini:x"}), "--model gemini:x"),
+        (lambda saved: json.dumps(saved | {"model": "gemini:x"}), "backfold chat --resume"),
     ],
 )
 def test_a_file_that_cannot_be_resumed_is_left_alone(chat, files, edit, cause):
@@ -151,10 +151,14 @@ def test_a_failed_save_is_told_and_spares_the_old_file(chat, model, files, monke
         ("/compress", "nothing to compress"),
         ("/session list", "No conversation is saved"),
         ("/session resume ../../x", "No saved conversation has the id"),
-        ("/session", "not a whole command"),
+        ("/session", "Try:\n  /session new"),
         ("/recall anything", "Not found"),
-        ("/recall", "not a whole command"),
-        ("/compres", "not a whole command"),
+        ("/recall", "Try:\n  /recall QUERY"),
+        ("/compres", "Try:\n  /compress"),
+        ("/session resume", "Try:\n  /session resume ID"),
+        ("/xyzzy", "/help lists them"),
+        ("/model a --nope", "Try: /model FORMAT:MODEL"),
+        ("/unpin 1", "/pin lists them"),
         ("/etc/hosts is what?", "All done."),
     ],
 )

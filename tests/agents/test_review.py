@@ -1,5 +1,6 @@
 """`backfold review` on real repositories, against the strict provider."""
 
+import asyncio
 import json
 import os
 import re
@@ -9,54 +10,17 @@ from collections import Counter
 
 import pytest
 from click.testing import CliRunner
-from support import agents
+from support import agents, reviews
 from support.agents import DOWN, git, prose, reads, terminal
 from support.fronts import summaries, turns
 from support.provider import Raw, Reply
+from support.reviews import commit, file_of, finding, outputs, statuses, task
 from support.summarizers import PATIENCE
 
 from backfold.agents.loop import Agent
 from backfold.cli import main
 
-folder, model = agents.folder, agents.model
-
-
-@pytest.fixture
-def review(folder, model):
-    git("init", "-q")
-
-    def run(*more, format="openai", window=8000):
-        result = CliRunner().invoke(
-            main, ["review", *model.options(format, window), *more], catch_exceptions=False
-        )
-        assert model.provider.rejected == []
-        return result
-
-    return run
-
-
-def commit(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
-    git("add", "-A")
-    git("commit", "-qm", "A change")
-
-
-def finding(line=1, severity="error", message="It is wrong.", **more):
-    return Reply(calls=[("record_finding", {"line": line, "severity": severity, "message": message} | more)])
-
-
-def task(call):
-    return call.body["messages"][1]["content"]
-
-
-def file_of(call):
-    return json.loads(re.match(r'Review (".*?"), which', task(call))[1])
-
-
-def statuses(result):
-    return {file["file"]: file["status"] for file in json.loads(result.stdout)["files"]}
+folder, model, review = agents.folder, agents.model, reviews.review
 
 
 def test_thirty_rounds_pass_through_background_folds_with_no_pause(
@@ -98,7 +62,7 @@ def test_five_files_fold_at_once_and_no_text_crosses_over(review, model, folder)
     rounds, together, sixth_began_after = Counter(), threading.Barrier(5), []
 
     def topics(call):
-        return set(re.findall(r"topic\d", call.raw.decode()))
+        return set(re.findall(r"topic\d", re.sub(r"Other changed files: .*?\\n", "", call.raw.decode())))
 
     def turn(call):
         name = file_of(call)
@@ -153,7 +117,7 @@ def test_one_files_failure_leaves_the_others_alone(review, model, folder):
 
 
 def test_the_severities_are_in_the_schema_and_their_usual_synonyms_count(review, model, folder):
-    (folder / "new.py").write_text("x = 1 / 0\n")
+    (folder / "new.py").write_text("x = 1 / 0\n" * 4)
     model.script += [finding(n, word) for n, word in enumerate(("High", "medium", "info", "purple"), 1)]
     found = json.loads(review("--format", "json").stdout)["findings"]
     last = turns(model.provider)[-1].body
@@ -225,39 +189,9 @@ def test_a_huge_diff_is_split_by_hunks_or_skipped(review, model, folder):
     assert re.findall(r"(\d+)\t\+", "\n".join(parts["long"])) == [str(n) for n in range(1, 501)]
 
 
-def test_ranges_and_paths(review, folder):
-    commit(folder, {"a": "1\n", "src/b": "1\n", "old": "1\n"})
-    commit(folder, {"a": "2\n", "src/b": "2\n"})
-    assert review().stdout == "No changes to review.\n"
-    (folder / "src/c").write_text("new\n")
-    (folder / "old").unlink()
-    for arguments, files in [
-        ((), ["old", "src/c"]),
-        (("old",), ["old"]),
-        (("HEAD~1..HEAD",), ["a", "src/b"]),
-        (("HEAD~1...HEAD", "src"), ["src/b"]),
-        (("HEAD~1",), ["a", "old", "src/b"]),
-    ]:
-        assert list(statuses(review("--format", "json", *arguments))) == files
-    for arguments, cause in [(("mian..HEAD",), "neither a revision range nor a path"), (("..",), "outside")]:
-        result = review(*arguments)
-        assert (result.exit_code, result.output.count("\n"), cause in result.stderr) == (1, 1, True)
-
-
-def test_a_merges_combined_diff_is_not_taken_for_no_changes(review, folder):
-    commit(folder, {"a": "1\n"})
-    git("checkout", "-qb", "side")
-    commit(folder, {"b": "1\n"})
-    git("checkout", "-q", "-")
-    commit(folder, {"c": "1\n"})
-    git("merge", "-q", "--no-commit", "side")
-    commit(folder, {"a": "2\n"})
-    assert "several parents" in review("HEAD^!").stderr
-
-
 def test_sarif_from_a_subfolder(review, model, folder, monkeypatch):
-    commit(folder, {"src/a b.py": "1\n", "src/other.py": "1\n", "top": "1\n"})
-    for name, text in {"src/a b.py": "2\n", "top": "2\n", "src/min.js": "f(x);" * 2000}.items():
+    commit(folder, {"src/a b.py": "1\n", "src/other.py": "1\n" * 7, "top": "1\n"})
+    for name, text in {"src/a b.py": "2\n", "top": "2\n", "src/long.c": "f(x);" * 2000}.items():
         (folder / name).write_text(text)
     monkeypatch.chdir(folder / "src")
     model.script += [finding(), finding(), finding(7, "Note", "Too.", file="./other.py")]
@@ -276,11 +210,14 @@ def test_sarif_from_a_subfolder(review, model, folder, monkeypatch):
     ]
     (invocation,) = run["invocations"]
     assert invocation["executionSuccessful"] is False
-    assert list(map(place, invocation["toolExecutionNotifications"])) == [("error", "src/min.js", None)]
+    notes = list(map(place, invocation["toolExecutionNotifications"]))
+    assert notes == [("warning", "src/a%20b.py", None), ("error", "src/long.c", None)]
+    assert run["properties"]["compared"]["outside"] == 1
     assert turns(model.provider)[-1].raw.count(b"Error: ") == 4
 
 
-def test_live_progress_and_ctrl_c_keeps_the_findings(review, model, folder):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_live_progress_and_a_signal_keeps_the_findings(review, model, folder, number):
     (folder / "[red]a.py").write_text("text\n")
     release = threading.Event()
     model.script += [finding(), lambda call: release.wait(PATIENCE) and "Late."]
@@ -288,9 +225,9 @@ def test_live_progress_and_ctrl_c_keeps_the_findings(review, model, folder):
         assert re.search(
             r"\[red\]a.py +round 2 +█+░+ \d+% +not compressed", screen.until("round 2") + screen.until("done")
         )
-        screen.child.kill(signal.SIGINT)
+        screen.child.kill(number)
         shown = screen.end()
-        assert screen.child.exitstatus == 130
+        assert screen.child.exitstatus == 128 + number
     release.set()
     assert "[red]a.py:1: error: It is wrong." in shown and "interrupted" in shown
 
@@ -305,8 +242,76 @@ def test_a_wrong_key_is_one_line_for_all_files(review, model, folder):
 
 def test_outside_a_repository(folder, model):
     result = CliRunner().invoke(main, ["review", *model.options()])
-    assert (result.exit_code, result.output.count("\n"), "not a git repository" in result.stderr) == (
+    assert (result.exit_code, result.output.count("\n"), "run git init" in result.stderr) == (
         1,
         1,
         True,
     )
+
+
+def test_a_finding_past_the_end_of_its_file_is_refused_and_not_lost(review, model, folder):
+    commit(folder, {"gone": "1\n2\n3\n", "other": "1\n2"})
+    (folder / "new").write_text("x = 1 / 0\n")
+    model.script += [finding(99999, message="Corrected."), finding(1, message="Corrected.")]
+    model.script += [finding(3, file="other", message="Given up."), finding(2, file="other")]
+    report = json.loads(review("--format", "json").stdout)
+    assert [(one["file"], one["line"]) for one in report["findings"]] == [("new", 1), ("other", 2)]
+    assert outputs(turns(model.provider)[-1])[0] == "Error: line must be from 1 to 1, where that file ends."
+    (warning,) = report["files"][0]["warnings"]
+    assert "other:3" in warning and warning.endswith("Given up.")
+
+    (folder / "gone").unlink()
+    model.script += [finding(3), finding(4)]
+    assert [one["line"] for one in json.loads(review("--format", "json", "gone").stdout)["findings"]] == [3]
+
+
+@pytest.mark.parametrize("least, code", [("error", 0), ("warning", 4), ("note", 4), (None, 0)])
+def test_fail_on(review, model, folder, least, code):
+    (folder / "new").write_text("text\n")
+    model.script.append(finding(severity="warning"))
+    assert review(*["--fail-on", least] * bool(least)).exit_code == code
+
+
+def long_review(model, folder):
+    commit(folder, {f"lib/{n}.txt": prose(380, f"lib{n}") for n in range(25)})
+    (folder / "new.py").write_text("x = 1\n")
+    model.script += [reads(f"lib/{n}.txt") for n in range(25)]
+
+
+@pytest.mark.parametrize("report", ["text", "json", "sarif"])
+def test_failed_summaries_leave_their_cause_in_the_report(review, model, folder, report):
+    long_review(model, folder)
+    model.summary = lambda call: DOWN
+    result = review("--format", report)
+    assert "no summaries today" in result.stdout and "no summaries today" in result.stderr
+    if report == "json":
+        found = json.loads(result.stdout)
+        assert (found["degraded"], found["files"][0]["folds"]) == (True, 0)
+        assert 1 <= found["files"][0]["failed_summaries"] <= len(summaries(model.provider))
+
+
+def test_the_totals_are_what_the_provider_counted(review, model, folder, format, monkeypatch):
+    long_review(model, folder)
+    asked = Agent._ask  # noqa: SLF001
+
+    async def after_any_summary(agent):
+        await asyncio.to_thread(agent.session.wait, PATIENCE)
+        return await asked(agent)
+
+    monkeypatch.setattr(Agent, "_ask", after_any_summary)
+    model.script += [reads("new.py")]
+    report = json.loads(review("--format", "json", format=format).stdout)
+    usage, calls = report["usage"], model.provider.calls
+    assert (usage["calls"], usage["summaries"]) == (27, len(summaries(model.provider)))
+    assert usage["input_tokens"] == sum(call.tokens for call in calls)
+    assert usage["output_tokens"] == sum(call.usage.output for call in calls)
+    assert (usage["summaries"] > 0, usage["estimated"], report["degraded"]) == (True, False, False)
+
+
+def test_the_cost_is_at_list_prices_or_unknown(review, model, folder):
+    (folder / "new").write_text("text\n")
+    usage = json.loads(review("--format", "json", "--model", "openai:gpt-4o").stdout)["usage"]
+    assert usage["cost"] == pytest.approx(
+        (usage["input_tokens"] * 2.5 + usage["output_tokens"] * 10) / 1e6, abs=1e-6
+    )
+    assert re.search(r"Tokens: \d+ in .*\nCost: unknown", review("--model", "openai:local").stdout)

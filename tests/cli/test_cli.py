@@ -9,7 +9,7 @@ from support.commands import run
 from support.conversations import Agent
 from support.provider import Provider, Raw
 from support.validator import validate
-from support.views import grown
+from support.views import CLEARED, grown
 
 from backfold.replay.file_text import decode
 
@@ -75,7 +75,18 @@ def test_a_model_summary_and_its_failure(tmp_path):
         provider.reply = Raw(401, {"error": {"message": "No such key"}})
         result = run("compress", EXAMPLE, *options, "-o", tmp_path / "out.json")
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
-    assert "No such key" in result.stderr
+    assert "No such key" in result.stderr and "Nothing was written" in result.stderr
+
+
+def test_a_failed_summary_says_that_a_cleared_request_was_written_unless_strict(tmp_path):
+    file = tmp_path / "request.json"
+    file.write_text(json.dumps(grown("openai", 3_500).request()))
+    with Provider(reply=Raw(401, {"error": {"message": "No such key"}})) as provider:
+        options = ["--window", "4000", "--summarizer", "openai:m", "--summarizer-url", f"{provider.url}/v1"]
+        lenient, strict = run("compress", file, *options), run("compress", file, *options, "--strict")
+    assert (lenient.exit_code, CLEARED in lenient.stdout) == (0, True)
+    assert "No such key" in lenient.stderr and "written with no summary" in lenient.stderr
+    assert (strict.exit_code, strict.stdout, "Nothing was written" in strict.stderr) == (1, "", True)
 
 
 @pytest.mark.parametrize("command", ["compress", "inspect", "replay"])

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
@@ -219,6 +220,17 @@ def test_run_leaves_ctrl_c_to_the_child_and_passes_on_a_termination():
         process.terminate()
         assert process.wait(20) == 128 + signal.SIGTERM
         assert "no conversation came through" in process.stderr.read()
+
+
+def test_a_port_in_use_names_its_cure():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = ["serve", "--upstream", "http://127.0.0.1:9", "--port", str(taken.getsockname()[1])]
+        done = subprocess.run([*BACKFOLD, *arguments], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n"), "choose another with --port" in done.stderr) == (
+        1,
+        1,
+        True,
+    )
 
 
 def test_run_names_a_missing_program():

@@ -35,6 +35,8 @@ class Listener(Protocol):
 
     def text(self, piece: str) -> None: ...
 
+    def answered(self, view: View, reply: Reply) -> None: ...
+
     def calling(self, call: ToolCall) -> None: ...
 
 
@@ -50,7 +52,8 @@ class Agent:
         store: str | None = None,
         id: str | None = None,
     ) -> None:
-        self._setup, self._system, self._listener = setup, system, listener
+        self._setup, self._listener = setup, listener
+        self._system = setup.model.endpoint.without_key(system)
         self._model, self._turns = setup.model, setup.model.turns
         self.session = Session(
             window=setup.window,
@@ -122,6 +125,7 @@ class Agent:
                 if error.said is None or not self.session.observe_error(error.said):
                     raise
             else:
+                self._listener.answered(view, reply)
                 self.session.observe(reply.response)
                 self.tokens = (prompt_tokens(reply.response) or view.tokens) + estimate(reply.text)
                 return reply

@@ -1,4 +1,7 @@
-"""The search tool's process: a job as JSON in, the hits as JSON out. It needs the standard library only."""
+"""The search tool's process: a job as JSON in, and a line of JSON out for each file that has hits.
+
+It needs the standard library only.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -31,28 +35,53 @@ def files(start: str) -> Iterator[str]:
         yield from (path for path in paths if not os.path.islink(path) and os.path.isfile(path))
 
 
-def hits(pattern: re.Pattern[str], root: str, start: str) -> Iterator[str]:
-    for path in files(start):
+def contents(sources: Iterable[tuple[str, str | None]]) -> Iterator[tuple[str, bytes]]:
+    """Each file's start: from git if it has an object's id, and else from the disk."""
+    git = None
+    for name, id in sources:
         data = b""
-        with suppress(OSError), open(path, "rb") as file:
-            data = file.read(_LARGEST_FILE)
-        if not data or b"\0" in data[:8000]:
-            continue
-        for number, line in enumerate(data.decode(errors="replace").split("\n"), 1):
-            if found := pattern.search(line.removesuffix("\r")):
-                excerpt = line[max(0, found.start() - 100) :][:300].rstrip()
-                yield f"{os.path.relpath(path, root)}:{number}: {excerpt}"
+        if id:
+            pipe = subprocess.PIPE
+            git = git or subprocess.Popen(["git", "cat-file", "--batch"], stdin=pipe, stdout=pipe)
+            data = _object(git, id)
+        elif os.path.realpath(name) == os.path.abspath(name):  # no link, in any part of the path
+            with suppress(OSError), open(name, "rb") as file:
+                data = file.read(_LARGEST_FILE)
+        yield name, data
+
+
+def _object(git: subprocess.Popen[bytes], id: str) -> bytes:
+    assert git.stdin and git.stdout
+    git.stdin.write(f"{id}\n".encode())
+    git.stdin.flush()
+    size = git.stdout.readline().split()[-1]
+    left = int(size) + 1 if size.isdigit() else 0  # with the newline after it
+    data = git.stdout.read(min(left, _LARGEST_FILE))
+    for at in range(len(data), left, _LARGEST_FILE):
+        git.stdout.read(min(left - at, _LARGEST_FILE))
+    return data[:-1]
+
+
+def hits(pattern: re.Pattern[str], data: bytes) -> Iterator[tuple[int, str]]:
+    if not data or b"\0" in data[:8000]:
+        return
+    for number, line in enumerate(data.decode(errors="replace").split("\n"), 1):
+        if found := pattern.search(line.removesuffix("\r")):
+            yield number, line[max(0, found.start() - 100) :][:300].rstrip()
 
 
 def main() -> None:
-    pattern, root, start, seconds = json.load(sys.stdin)
+    pattern, start, sources, seconds = json.load(sys.stdin)
     if hasattr(signal, "alarm"):  # in case the agent is killed before it can stop this process
         signal.alarm(seconds + 5)
     try:
         compiled = re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         sys.exit(f"the pattern is not a regular expression: {error}")
-    json.dump(list(islice(hits(compiled, root, start), MOST_HITS)), sys.stdout)
+    walked = ((os.path.normpath(name), None) for name in files(start))
+    for name, data in contents(walked if sources is None else sources):
+        if found := list(islice(hits(compiled, data), MOST_HITS)):
+            print(json.dumps([name, found]), flush=True)
 
 
 if __name__ == "__main__":

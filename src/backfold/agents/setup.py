@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import click
 
 from backfold import ModelSummarizer
+from backfold.agents.choice import Choice
+from backfold.agents.folder import Files
 from backfold.agents.model import Model, endpoint_of
 from backfold.agents.workspace import Workspace
 from backfold.models import client
@@ -24,6 +30,10 @@ class Options:
     summary_timeout: float
     lang: str
 
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.model, self.base_url, self.window, self.summarizer, self.summarizer_url)
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -36,7 +46,7 @@ class Setup:
 
 
 @asynccontextmanager
-async def connect(options: Options, output_share: float) -> AsyncIterator[Setup]:
+async def connect(options: Options, output_share: float, files: Files) -> AsyncIterator[Setup]:
     """`output_share` is how much of the budget one tool output may take."""
     async with client.connect(endpoint_of(options.model, options.base_url)) as connected:
         model = Model(connected)
@@ -44,8 +54,31 @@ async def connect(options: Options, output_share: float) -> AsyncIterator[Setup]
             lambda said: click.echo(said.message(options.lang), err=True)
         )
         budget = window - model.turns.output_limit(window)
-        workspace = Workspace(int(budget * output_share))
+        workspace = Workspace(files, int(budget * output_share))
         yield Setup(options, model, window, budget, _summarizer(options, window), workspace)
+
+
+def cancel_on_signals(on_signal: Callable[[int], object] = lambda number: None) -> None:
+    """SIGTERM and a closed terminal cancel this task, as Ctrl-C does, so that its work can be kept."""
+    task = asyncio.current_task()
+    if task is None or sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        return
+
+    def cancel(number: int) -> None:
+        on_signal(number)
+        task.cancel()
+
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, cancel, number)
+
+
+def check(choice: Choice) -> None:
+    """Raises for a bad name, a bad URL or a missing key. It calls no server."""
+    model = choice.model or ""
+    endpoint_of(model, choice.base_url)
+    if choice.summarizer != "digest":
+        endpoint_of(choice.summarizer or model, choice.summarizer_url or choice.base_url)
 
 
 def _summarizer(options: Options, window: int) -> ModelSummarizer | None:

@@ -1,27 +1,29 @@
-"""The tools that read the working folder, and nothing outside it."""
+"""The tools that read a project's files."""
 
 from __future__ import annotations
 
 import asyncio
+import io
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from contextlib import suppress
 from typing import TextIO
 
 from backfold.agents import search
+from backfold.agents.folder import Files
 from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.core.counting import estimate
 from backfold.core.text import head
 
 _SEARCH_SECONDS = 20
 _PIECE = 100_000  # characters that are held in memory; more than any page has
+_LONGEST_ANSWER = 1 << 20  # bytes, of the search's hits in one file
 
 
 class Workspace:
-    def __init__(self, output_tokens: int) -> None:
-        self.root = Path(os.path.realpath(os.getcwd()))
+    def __init__(self, files: Files, output_tokens: int) -> None:
+        self._files, self.root = files, files.root
         self._tokens = max(200, min(10_000, output_tokens))
 
     def tools(self) -> list[Tool]:
@@ -39,55 +41,60 @@ class Workspace:
             Tool("list_directory", "List a folder.", where, self.list_directory),
         ]
 
-    def inside(self, path: str) -> Path:
-        try:
-            # Resolving is strict, since the lenient way stops at a loop of links and leaves later ones.
-            real = Path(os.path.realpath(self.root / path, strict=True))
-        except (OSError, ValueError, RecursionError):
-            real = None
-        if real is None or not real.is_relative_to(self.root):
-            raise ToolError("the working folder holds no such path, and nothing outside it is read")
-        if ".git" in (part.lower() for part in real.relative_to(self.root).parts):
-            raise ToolError("the .git folder is not read, since it can hold credentials")
-        return real
-
     async def read_file(self, path: str, start_line: int = 1, start_column: int = 1) -> str:
-        return await asyncio.to_thread(
-            self._read, self.inside(path), max(start_line, 1), max(start_column, 1)
-        )
+        page = await asyncio.to_thread(self._read, path, max(start_line, 1), max(start_column, 1))
+        return self._files.shown(page)
 
     async def list_directory(self, path: str = ".") -> str:
-        with os.scandir(self.inside(path)) as entries:
-            names = sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries)
+        names = await asyncio.to_thread(lambda: self._files.entries(self._files.name_of(path)))
         return self._page(names, lambda shown: f"[{len(names) - shown} more entries]") or "[Empty folder]"
 
     async def search(self, pattern: str, path: str = ".") -> str:
         """Searches in another process, since a pattern that backtracks cannot be interrupted here."""
-        job = json.dumps([pattern, str(self.root), str(self.inside(path)), _SEARCH_SECONDS]).encode()
+        name = await asyncio.to_thread(self._files.name_of, path)
+        job = json.dumps([pattern, name, self._files.sources(name), _SEARCH_SECONDS]).encode()
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-IS", search.__file__, stdin=pipe, stdout=pipe, stderr=pipe
+            *(sys.executable, "-IS", search.__file__),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            cwd=self.root,
+            limit=_LONGEST_ANSWER,
         )
         try:
-            found, problem = await asyncio.wait_for(process.communicate(job), _SEARCH_SECONDS)
+            hits = await asyncio.wait_for(self._hits(process, job), _SEARCH_SECONDS)
         except TimeoutError:
             raise ToolError("the search took too long: use a simpler pattern or a narrower path") from None
         finally:
-            if process.returncode is None:
+            with suppress(ProcessLookupError):
                 process.kill()
-                await process.wait()
-        if process.returncode:
-            raise ToolError(problem.decode(errors="replace").strip()[-300:] or "the search was stopped")
-        hits, more = json.loads(found), "[More matches: narrow the search]"
-        cut = [more] if len(hits) == search.MOST_HITS else []
-        return self._page(hits + cut, lambda shown: more) or "[No match]"
+            await process.communicate()
+        more = "[More matches: narrow the search]"
+        cut = [more] if len(hits) >= search.MOST_HITS else []
+        return self._page(hits[: search.MOST_HITS] + cut, lambda shown: more) or "[No match]"
 
-    def _read(self, file: Path, number: int, column: int) -> str:
-        if not file.is_file():  # opening a pipe would block for good
-            raise ToolError("that is not a regular file")
+    async def _hits(self, process: asyncio.subprocess.Process, job: bytes) -> list[str]:
+        assert process.stdin and process.stdout and process.stderr
+        process.stdin.write(job)
+        process.stdin.close()
+        hits: list[str] = []
+        async for line in process.stdout:
+            name, found = json.loads(line)
+            if not await asyncio.to_thread(self._files.is_withheld, name):
+                hits += [self._files.shown(f"{name}:{number}: {text}") for number, text in found]
+            if len(hits) >= search.MOST_HITS:
+                return hits
+        problem = await process.stderr.read()
+        if await process.wait():
+            raise ToolError(problem.decode(errors="replace").strip()[-300:] or "the search was stopped")
+        return hits
+
+    def _read(self, path: str, number: int, column: int) -> str:
         kept: list[str] = []
         room = self._tokens
-        with file.open(encoding="utf-8", errors="replace", newline="\n") as text:
+        file = self._files.open(self._files.name_of(path))
+        with io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="\n") as text:
             if "\0" in text.read(8000):
                 raise ToolError("that is a binary file")
             _seek(text, number, column)

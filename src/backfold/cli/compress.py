@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from backfold.cli import shared
+from backfold.phrases import phrase
 
 _A_DAY = 86_400
 
@@ -18,6 +19,7 @@ _A_DAY = 86_400
 @click.option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's server.")
 @click.option("--focus", metavar="TEXT", help="What the summary should give most room to.")
 @click.option("-o", "--output", metavar="FILE", default="-", help="Write here. Default: standard output.")
+@click.option("--strict", is_flag=True, help="If the summary fails, write nothing and exit with 1.")
 @shared.format_option
 @shared.lang_option
 def compress(
@@ -27,12 +29,14 @@ def compress(
     summarizer_url: str | None,
     focus: str | None,
     output: str,
+    strict: bool,
     format: str | None,
     lang: str,
 ) -> None:
     """Print a smaller request for FILE, or for standard input with -.
 
-    FILE is a request body, a list of messages, or a coding agent's log.
+    FILE is a request body, a list of messages, or a coding agent's log. If the summary fails, old tool
+    outputs are cleared instead. If that does not help either, nothing is written and the exit code is 1.
 
     \b
         backfold compress request.json --window 48000 -o smaller.json
@@ -67,7 +71,11 @@ def compress(
         try:
             view, _ = drive(driver.turn(arrival, options, Progress()))
         except CompressionError:
-            raise SystemExit(1) from None
-    if view.events and view.events[-1].kind == "failed":
+            view = None
+    outcome = view.events[-1].kind if view and view.events else ""
+    if view is None or outcome == "failed" or (strict and outcome == "degraded"):
+        click.echo(phrase("compress.unwritten", lang), err=True)
         raise SystemExit(1)
     shared.write(output, shared.encoded(view.request))
+    if outcome == "degraded":
+        click.echo(phrase("compress.cleared", lang), err=True)

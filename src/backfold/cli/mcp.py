@@ -36,7 +36,7 @@ def mcp(store: str | None, store_file: str | None, fold_tool: bool) -> None:
         )
         database = database_at(url)
         if not (database.lasting or fold_tool):
-            raise SettingError("a store in memory cannot be read by another process")
+            raise SettingError("a store in memory cannot be read by another process: use a sqlite:/// URL")
     serve(
         [recall_from(database)] * database.lasting + [fold()] * fold_tool, sys.stdin.buffer, sys.stdout.buffer
     )

@@ -40,7 +40,9 @@ def serve(**flags: Any) -> None:
 
     values, settings = proxying.configure(flags)
     if not values.get("upstream"):
-        raise click.UsageError("--upstream is missing")
+        raise click.UsageError(
+            "--upstream is missing: give the provider's URL, such as https://api.openai.com"
+        )
     host, token = values.get("host", "127.0.0.1"), values.get("token")
     proxying.log_to(logging.StreamHandler(), values)
     with shared.blaming(None):

@@ -42,12 +42,29 @@ def list_(limit: int | None, store: str | None, as_json: bool) -> None:
 
     with _opened(store) as opened:
         found = list(map(_facts, reading.conversations(opened, limit or 10**9))) if opened else []
+    chats = [] if store else _saved_chats()
     if as_json:
-        return _print_json(found)
+        _print_json(found)
+    elif found:
+        _print_table(found)
+    else:
+        click.echo("No conversation of the proxy is stored." if chats else "No conversation is stored.")
+    if chats:  # apart from the rows that a script may read
+        title = "Saved by backfold chat, to go on with by backfold chat --resume ID:"
+        click.echo("\n".join([title, *chats[: -(limit or 10**9) - 1 : -1]]), err=as_json or bool(found))
+
+
+def _saved_chats() -> list[str]:
+    from backfold.agents.chat.saved import SavedChats
+
+    return list(SavedChats().listing("en"))
+
+
+def _print_table(found: list[dict[str, Any]]) -> None:
     rows = [_COLUMNS, *map(_row, found)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    click.echo("\n".join(lines) if found else "No conversation is stored.")
+    click.echo("\n".join(lines))
 
 
 @sessions.command()
@@ -159,7 +176,10 @@ def _opened(url: str | None) -> Iterator[Store | None]:
         except SettingError:
             raise
         except DAMAGE:
-            raise SettingError("a stored record is damaged. The store was left as it is") from None
+            raise SettingError(
+                "a stored record is damaged. The store was left as it is: "
+                "backfold sessions delete ID removes that conversation"
+            ) from None
 
 
 @contextmanager
@@ -174,6 +194,13 @@ def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
 
 
 def _unknown(id: str) -> click.ClickException:
+    from backfold.agents.chat.saved import SavedChats
+
+    if id in dict((chats := SavedChats()).ids()):
+        return click.ClickException(
+            f"{id} is a saved chat. Its transcript is the file {chats.path(id)}, and for its folds and "
+            f"originals add --store sqlite:///{chats.store}"
+        )
     return click.ClickException(f"no conversation has the id {one_line(id)!r}: see backfold sessions list")
 
 

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -25,6 +26,13 @@ if TYPE_CHECKING:
 
 # What json.dumps leaves unescaped: more control codes, marks that break or reorder a line, lone surrogates.
 _UNSAFE_IN_JSON = r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+_CURES = MappingProxyType(
+    {
+        FileNotFoundError: ". Check the path",
+        IsADirectoryError: ". Name a file",
+        PermissionError: ". Change its permissions, or name another file",
+    }
+)
 
 
 class Tokens(click.ParamType[int]):
@@ -77,7 +85,7 @@ def blaming(file: str | None) -> Iterator[None]:
     except BackfoldError as error:
         raise click.ClickException(place + one_line(str(error), 600)) from None
     except OSError as error:
-        raise click.ClickException(f"{place}{error.strerror}") from None
+        raise click.ClickException(f"{place}{error.strerror}{_CURES.get(type(error), '')}") from None
 
 
 def shown(file: str) -> str:
@@ -131,7 +139,7 @@ def refuse_overwriting(output: str | None, *inputs: str) -> None:
         with suppress(OSError):
             if os.path.samestat(os.stat(str(output)), os.stat(sys.stdin.fileno() if file == "-" else file)):
                 raise click.ClickException(
-                    f"{shown(str(output))}: this is the input, which is never overwritten"
+                    f"{shown(str(output))}: this is the input, which is never overwritten. Name another file"
                 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import gc
 import re
 import socket
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import MappingProxyType
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -19,6 +21,13 @@ from backfold.relay.proxy import Proxy
 
 _H2C = re.compile(rb"(?i)\r\nupgrade: *h2c(?=\r\n)")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CURES = MappingProxyType(
+    {
+        errno.EADDRINUSE: "Stop the program that uses it, or choose another with --port",
+        errno.EACCES: "Choose one above 1023 with --port",
+        None: "Choose one up to 65535 with --port",
+    }
+)
 
 
 class _Protocol(HttpToolsProtocol):
@@ -49,7 +58,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
-        raise SettingError(f"cannot listen on {host}, port {port}: {cause}") from None
+        cure = _CURES.get(getattr(error, "errno", None), "Pass --host with an address of this machine")
+        raise SettingError(f"cannot listen on {host}, port {port}: {cause}. {cure}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -101,7 +101,9 @@ class PostgreSQLConnection:
             return 0
         found = self.run("SELECT value FROM backfold_meta WHERE name = 'version'")
         if not (found and found[0][0].isdigit()):
-            raise SettingError(f"{self._name} is damaged: it states no version. It was left as it is")
+            raise SettingError(
+                f"{self._name} is damaged: it states no version. It was left as it is: use an empty database"
+            )
         return int(found[0][0])
 
     def set_version(self, version: int) -> None:

@@ -46,7 +46,9 @@ class SQLite(_Dialect):
                 [_OURS],
             ).fetchone()[0]
             if not ours:
-                raise SettingError(f"{self.name} is another program's database; it was left as it is")
+                raise SettingError(
+                    f"{self.name} is another program's database. It was left as it is: name another file"
+                )
             if not self._checked and size <= _CHECKED_BYTES:
                 verdict = native.execute("PRAGMA quick_check(1)").fetchone()[0]
                 if verdict != "ok":

@@ -141,7 +141,9 @@ class Store:
             schema.migrate(database, self.connection, create=create)
             salt = self.run("SELECT value FROM backfold_meta WHERE name = 'salt'")
             if not salt:
-                raise SettingError(f"{database.name} is damaged: it has no salt. It was left as it is")
+                raise SettingError(
+                    f"{database.name} is damaged: it has no salt. It was left as it is: use a new store"
+                )
             self.salt: bytes = salt[0][0].encode()
         except BaseException:
             self.close()

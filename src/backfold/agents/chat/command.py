@@ -4,58 +4,74 @@ from __future__ import annotations
 
 import asyncio
 import re
-import signal
 import sys
-import time
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import asdict
+
 from backfold import BackfoldError
+from backfold.agents.chat import resuming, usage
 from backfold.agents.chat.conversation import Conversation
 from backfold.agents.chat.keyboard import Keyboard, Pipe
+from backfold.agents.chat.resuming import Resumed
 from backfold.agents.chat.saved import SavedChats
 from backfold.agents.chat.screen import Screen
+from backfold.agents.choice import Choice
 from backfold.agents.display import gauge, inert_line
-from backfold.agents.errors import AgentError, explain
-from backfold.agents.setup import Options, Setup, connect
+from backfold.agents.errors import AgentError
+from backfold.agents.folder import Folder
+from backfold.agents.setup import Options, Setup, cancel_on_signals, check, connect
+from backfold.core.text import one_line
 from backfold.phrases import phrase
 
 _OUTPUT_SHARE = 0.2  # the gap between the thresholds, so that no one output crosses both
-_COMMANDS = (
-    *("/compress", "/context", "/pin", "/recall"),
-    *("/session new", "/session list", "/session resume", "/help", "/exit"),
-)
-_COMMAND = re.compile(r"(/session\s+\w+|/[a-z]+)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts?" is a message
+_RECAP_MESSAGES = 4
+_COMMAND = re.compile(r"(/session\s+\w+|/[a-z]+|/$)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts?" is a message
+
+ReadChoice = Callable[[str], Choice]
 
 
-async def chat(options: Options) -> int:
+async def chat(
+    options: Options, chats: SavedChats, screen: Screen, resumed: Resumed | None, read_choice: ReadChoice
+) -> int:
     """The exit code: 1 if the input is not a terminal and something failed."""
-    main = asyncio.current_task()
-    assert main is not None
-    if sys.platform != "win32":  # a closed terminal still saves the turn that it cut short
-        for number in (signal.SIGHUP, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, main.cancel)
+    cancel_on_signals()
     with suppress(asyncio.CancelledError):
-        async with connect(options, _OUTPUT_SHARE) as setup:
-            return await Chat(setup).run()
+        async with AsyncExitStack() as connections:
+            setup = await connections.enter_async_context(connect(options, _OUTPUT_SHARE, Folder()))
+            chats.make_folder()
+            return await Chat(setup, chats, screen, connections, read_choice).run(resumed)
     return 130
 
 
 class Chat:
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._chats, self._screen = setup, SavedChats(), Screen(setup.options.lang)
+    def __init__(
+        self,
+        setup: Setup,
+        chats: SavedChats,
+        screen: Screen,
+        connections: AsyncExitStack,
+        read_choice: ReadChoice,
+    ) -> None:
+        self._setup, self._chats, self._screen = setup, chats, screen
+        self._connections, self._read_choice = connections, read_choice
         self._interactive = sys.stdin.isatty()
-        without_key = setup.model.endpoint.without_key
-        self._input = Keyboard(self._chats.history, _COMMANDS, without_key) if self._interactive else Pipe()
-        self._now = Conversation(setup, self._chats, self._screen)
+        self._input = (
+            Keyboard(chats.history, usage.COMMANDS, self._without_key) if self._interactive else Pipe()
+        )
+        self._now = Conversation(setup, chats, screen)
         self._failed = False
 
-    async def run(self) -> int:
+    async def run(self, resumed: Resumed | None) -> int:
         setup = self._setup
         if self._interactive:
             self._screen.tell("chat.welcome", model=setup.options.model, window=f"{setup.window:,}")
         try:
+            if resumed:
+                await self._resume(resumed)
             with suppress(EOFError):
                 while (line := (await self._input.read(f"{self._gauge()} > ")).strip()) != "/exit":
                     await self._handle(line)
@@ -64,6 +80,11 @@ class Chat:
         if self._interactive and self._now.is_saved:
             self._screen.tell("chat.goodbye", id=self._now.id)
         return int(self._failed and not self._interactive)
+
+    def _without_key(self, line: str) -> str:
+        if line.lstrip().startswith("/model"):  # its URL may hold a key that is not yet known as one
+            line = one_line(line, len(line))
+        return self._setup.model.endpoint.without_key(line)
 
     async def _handle(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line):
@@ -120,10 +141,20 @@ class Chat:
                 screen.tell("chat.empty")
             case "/compress", _:
                 await self._interruptibly(now.agent.compress(text or None))
-            case "/pin", "":
-                screen.line(
-                    "\n".join(f"- {pin}" for pin in now.saved.pins) or phrase("chat.no_pins", screen.lang)
-                )
+            case "/model", "":
+                self._tell_model()
+            case "/model", _:
+                await self._interruptibly(self._change_model(self._read_choice(text)))
+            case "/pin" | "/unpin", "" if not now.saved.pins:
+                screen.tell("chat.no_pins", None)
+            case "/pin" | "/unpin", "":
+                for number, pin in enumerate(now.saved.pins, 1):
+                    screen.line(f"{number}. {pin}")
+                screen.tell("chat.how_to_unpin")
+            case "/unpin", _:
+                removed = await now.unpin(text)
+                now.save()
+                screen.tell("chat.unpinned", text=inert_line(removed))
             case "/pin", _:
                 try:
                     now.pin(text)
@@ -138,11 +169,12 @@ class Chat:
                 await self._switch(Conversation(self._setup, self._chats, screen))
                 screen.tell("chat.new")
             case "/session list", "":
-                self._list()
+                lines = self._chats.listing(screen.lang, now.id)
+                screen.line("\n".join(lines) or phrase("saved.none", screen.lang))
             case "/session resume", _ if text:
-                await self._resume(self._chats.find(text))
+                await self._resume_by_id(self._chats.find(text))
             case _:
-                raise AgentError("chat.usage", line=inert_line(f"{name} {text}".strip()[:60]))
+                raise usage.error(name, text, screen.lang)
 
     def _gauge(self) -> str:
         return gauge(self._now.agent.tokens, self._now.agent.budget)
@@ -165,33 +197,50 @@ class Chat:
         if agent.summarizing:
             self._screen.tell("chat.summarizing", None)
 
-    def _list(self) -> None:
-        found = self._chats.ids()
-        for id, saved_at in found:
-            try:
-                saved = self._chats.read(id)
-                about = f"{saved.model}  {' '.join(saved.title.split())[:50]}"
-            except AgentError as error:
-                about = explain(error, self._screen.lang)
-            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(saved_at))
-            self._screen.line(f"{'*' if id == self._now.id else ' '} {id}  {when}  {about}")
-        if not found:
-            self._screen.tell("saved.none")
+    def _tell_model(self) -> None:
+        setup = self._setup
+        url = one_line(setup.model.endpoint.without_key(setup.model.endpoint.url, 1))
+        self._screen.tell("chat.model", None, model=setup.options.model, url=url, window=f"{setup.window:,}")
 
-    async def _resume(self, id: str) -> None:
-        if id != self._now.id:
-            saved = self._chats.open(id)
-            if saved.model.partition(":")[0] != self._setup.model.turns.form.name:
-                raise AgentError("saved.format", model=saved.model)
-            if saved.folder != str(self._setup.workspace.root):
-                self._screen.tell("saved.elsewhere", "yellow", path=inert_line(saved.folder))
-            await self._switch(Conversation(self._setup, self._chats, self._screen, id, saved))
-        self._screen.tell("chat.resumed", id=id, messages=len(self._now.agent.messages))
-        if self._now.unfinished:
+    async def _change_model(self, given: Choice) -> None:
+        """Nothing changes unless the new model can be set up."""
+        old, options = self._now, self._setup.options
+        choice = given.over(options.choice)
+        check(choice)
+        if old.saved.messages and choice.format != options.choice.format:
+            raise AgentError("chat.model_format", format=options.choice.format)
+        connecting = connect(replace(options, **asdict(choice)), _OUTPUT_SHARE, Folder())
+        setup = await self._connections.enter_async_context(connecting)
+        self._now = Conversation(setup, self._chats, self._screen, old.id, old.saved)
+        self._setup = setup
+        self._tell_model()
+        await old.agent.session.aclose()
+
+    async def _resume_by_id(self, id: str) -> None:
+        if id == self._now.id:
+            return self._tell_resumed()
+        resumed = resuming.named(self._chats, id)
+        if Choice(resumed.saved.model).format != self._setup.options.choice.format:
+            raise AgentError("saved.format", id=id, model=resumed.saved.model)
+        await self._resume(resumed)
+
+    async def _resume(self, resumed: Resumed) -> None:
+        if resumed.saved.folder != str(self._setup.workspace.root):
+            self._screen.tell("saved.elsewhere", "yellow", path=inert_line(resumed.saved.folder))
+        await self._switch(Conversation(self._setup, self._chats, self._screen, resumed.id, resumed.saved))
+        self._tell_resumed()
+
+    def _tell_resumed(self) -> None:
+        now = self._now
+        self._screen.tell("chat.resumed", id=now.id, messages=len(now.agent.messages))
+        if self._interactive:
+            said = now.last_said(_RECAP_MESSAGES)
+            self._screen.recap([*said, ("user", now.saved.unsent)] if now.saved.unsent else said)
+        if now.unfinished:
             self._screen.tell("chat.kept")
 
     async def _switch(self, conversation: Conversation) -> None:
         old, self._now = self._now, conversation
         await old.agent.session.aclose()
         if old.is_saved:
-            self._screen.tell("chat.goodbye", id=old.id)
+            self._screen.tell("chat.left", id=old.id)

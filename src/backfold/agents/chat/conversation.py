@@ -7,9 +7,11 @@ from contextlib import suppress
 from backfold import ContextOverflowError, Policy
 from backfold.agents.chat.saved import Saved, SavedChats, new_id
 from backfold.agents.chat.screen import Screen
+from backfold.agents.errors import AgentError
 from backfold.agents.loop import Agent
 from backfold.agents.model import ModelError
 from backfold.agents.setup import Setup
+from backfold.formats.message import Role
 
 _MAX_ROUNDS = 100
 _SYSTEM = (
@@ -26,16 +28,23 @@ class Conversation:
         self.id = id or new_id()
         self.saved = saved or Saved(model="", folder="", session=self.id)
         self.saved.model, self.saved.folder = setup.options.model, str(setup.workspace.root)
+        self.saved.choice = None if setup.options.choice.has_credential else setup.options.choice
         self.policy = Policy(stop_on_failure=True, timeout=setup.options.summary_timeout)
-        self.agent = Agent(
-            setup, _SYSTEM, self.policy, screen, store=f"sqlite:///{chats.store}", id=self.saved.session
-        )
-        self.agent.messages = self.saved.messages
-        self.agent.unanswered, self.agent.tokens = self.saved.unanswered, self.saved.tokens
+        self.agent = self._start_agent()
+        self.is_saved = saved is not None and chats.path(self.id).exists()
+
+    def _start_agent(self) -> Agent:
+        saved, store = self.saved, f"sqlite:///{self._chats.store}"
+        agent = Agent(self._setup, _SYSTEM, self.policy, self._screen, store=store, id=saved.session)
+        agent.messages, agent.unanswered, agent.tokens = saved.messages, saved.unanswered, saved.tokens
+        # The file decides what is pinned: the store may have been lost, or changed by a fork of this chat.
+        for text in saved.keyed:
+            if text not in saved.pins:
+                agent.session.unpin(text)
         with suppress(ValueError):  # a smaller window may refuse some
-            for pin in self.saved.pins:  # in case the store was lost
-                self.agent.session.pin(pin)
-        self.is_saved = saved is not None
+            for text in saved.pins:
+                agent.session.pin(text, key=text if text in saved.keyed else None)
+        return agent
 
     @property
     def unfinished(self) -> bool:
@@ -45,16 +54,14 @@ class Conversation:
         """Whether the model answered. With no text, the last turn is taken up again."""
         agent, saved = self.agent, self.saved
         text, saved.unsent = self._setup.model.endpoint.without_key(text) or saved.unsent, ""
-        length, unanswered, tokens, pins_said = (
-            len(agent.messages),
-            agent.unanswered,
-            agent.tokens,
-            saved.pins_said,
-        )
+        length = len(agent.messages)
+        before = agent.unanswered, agent.tokens, saved.pins_said, saved.withdrawn
         if text:
             # A pin stands in every memory text, but there is none before the first fold.
-            agent.say("".join(f"Keep in mind: {pin}\n\n" for pin in saved.pins[pins_said:]) + text)
-            saved.pins_said = len(saved.pins)
+            notes = [f"This no longer applies: {pin}" for pin in saved.withdrawn]
+            notes += [f"Keep in mind: {pin}" for pin in saved.pins[saved.pins_said :]]
+            agent.say("\n\n".join([*notes, text]))
+            saved.pins_said, saved.withdrawn = len(saved.pins), []
             saved.title = saved.title if length else text[:200]
         said = len(agent.messages)
         try:
@@ -64,7 +71,7 @@ class Conversation:
             # The message is taken back, since it could make every later turn fail too.
             if text and suspect and len(agent.messages) == said:
                 del agent.messages[length:]
-                agent.unanswered, agent.tokens, saved.pins_said = unanswered, tokens, pins_said
+                agent.unanswered, agent.tokens, saved.pins_said, saved.withdrawn = before
                 saved.unsent = text
             raise
         if reply is None:
@@ -75,13 +82,47 @@ class Conversation:
 
     def pin(self, text: str) -> None:
         text = self._setup.model.endpoint.without_key(text)
-        self.agent.session.pin(text)
         if text not in self.saved.pins:
+            self.agent.session.pin(text, key=text)
             self.saved.pins.append(text)
+            self.saved.keyed += [text] * (text not in self.saved.keyed)
+
+    async def unpin(self, which: str) -> str:
+        """Removes the pin with this number, or the only one with these words, and gives its text."""
+        saved = self.saved
+        found = [pin for number, pin in enumerate(saved.pins, 1) if which in (str(number), pin)]
+        if not (found or which.isdecimal()):
+            found = [pin for pin in saved.pins if which.casefold() in pin.casefold()]
+        if len(found) != 1:
+            raise AgentError("chat.which_pin")
+        text = found[0]
+        if saved.pins.index(text) < saved.pins_said:
+            saved.pins_said -= 1
+            saved.withdrawn.append(text)
+        saved.pins.remove(text)
+        if text in saved.keyed:
+            self.agent.session.unpin(text)
+        else:  # A session keeps such a pin for ever, so a new one takes over, and folds afresh.
+            await self.agent.session.aclose()
+            saved.session, saved.keyed = new_id(), [*saved.pins]
+            saved.unanswered, saved.tokens = self.agent.unanswered, self.agent.tokens
+            self.agent = self._start_agent()
+        return text
+
+    def last_said(self, count: int) -> list[tuple[Role, str]]:
+        """The newest messages that have words, without tool calls and their outputs."""
+        said: list[tuple[Role, str]] = []
+        for number, raw in reversed(list(enumerate(self.saved.messages))):
+            message = self._setup.model.turns.form.read(raw, f"messages[{number}]")
+            if text := "\n".join(part.text for part in message.parts if part.kind == "text").strip():
+                said.insert(0, (message.role, text))
+            if len(said) == count:
+                break
+        return said
 
     def save(self) -> None:
         saved = self.saved
-        if not (saved.messages or saved.pins):
+        if not (saved.messages or saved.pins or self.is_saved):
             return
         saved.unanswered, saved.tokens = self.agent.unanswered, self.agent.tokens
         try:

@@ -6,13 +6,18 @@ import json
 import os
 import re
 import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 import platformdirs
 
-from backfold.agents.errors import AgentError
+from backfold.agents.choice import Choice
+from backfold.agents.display import inert_line
+from backfold.agents.errors import AgentError, explain
+from backfold.core.text import printable
 from backfold.formats.plain import Json, get
 
 # Every later release must open what this one writes: add fields with defaults, and change none.
@@ -36,6 +41,10 @@ class Saved:
     pins: list[str] = field(default_factory=list)
     pins_said: int = 0  # how many of them the transcript holds
     tokens: int = 0
+    choice: Choice | None = None  # None if a URL held a credential, and in the first release's files
+    # Every text that was ever pinned with a key. The first release gave its pins none.
+    keyed: list[str] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)  # pins that the transcript has yet to take back
 
 
 class SavedChats:
@@ -43,6 +52,8 @@ class SavedChats:
         self.folder = platformdirs.user_data_path("backfold", appauthor=False).absolute() / "chat"
         self.history, self.store = self.folder / "history", self.folder / "sessions.db"
         self._seen: dict[str, tuple[int, int] | None] = {}
+
+    def make_folder(self) -> None:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.history.touch(mode=0o600)
@@ -56,10 +67,10 @@ class SavedChats:
         handle, draft = tempfile.mkstemp(dir=self.folder, suffix=".tmp")
         try:
             with open(handle, "w", encoding="ascii") as file:
-                file.write(json.dumps({"version": VERSION} | vars(saved)))
+                file.write(json.dumps({"version": VERSION} | vars(saved), default=msgspec.to_builtins))
                 file.flush()
                 os.fsync(handle)
-            os.replace(draft, self._path(id))
+            os.replace(draft, self.path(id))
         finally:
             Path(draft).unlink(missing_ok=True)
         self._seen[id] = self._stamp(id)
@@ -74,12 +85,12 @@ class SavedChats:
 
     def read(self, id: str) -> Saved:
         try:
-            found = json.loads(self._path(id).read_bytes())
+            found = json.loads(self.path(id).read_bytes())
             if get(found, "version") > VERSION:
                 raise AgentError("saved.newer", id=id)
             return msgspec.convert(found, Saved)
         except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError):
-            raise AgentError("saved.damaged", path=self._path(id)) from None
+            raise AgentError("saved.damaged", path=self.path(id)) from None
 
     def ids(self) -> list[tuple[str, float]]:
         """The saved conversations with their times, the newest last."""
@@ -87,18 +98,30 @@ class SavedChats:
         stamps = ((file.stem, self._stamp(file.stem)) for file in files)
         return sorted(((id, stamp[0] / 1e9) for id, stamp in stamps if stamp), key=lambda pair: pair[1])
 
+    def listing(self, lang: str, current: str = "") -> Iterator[str]:
+        """A line for each conversation, the newest last."""
+        for id, saved_at in self.ids():
+            try:
+                saved = self.read(id)
+                title = " ".join(printable(saved.title).split())[:50]
+                about = f"{saved.model}  {Path(saved.folder).name}/  {title}"
+            except AgentError as error:
+                about = explain(error, lang)
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(saved_at))
+            yield inert_line(f"{'*' if id == current else ' '} {id}  {when}  {about}")
+
     def find(self, start: str) -> str:
         matching = [id for id, _ in self.ids() if id.startswith(start)]
         if len(matching) != 1:
             raise AgentError("saved.several" if matching else "saved.unknown", id=start)
         return matching[0]
 
-    def _path(self, id: str) -> Path:
+    def path(self, id: str) -> Path:
         return self.folder / f"{id}.json"
 
     def _stamp(self, id: str) -> tuple[int, int] | None:
         try:
-            found = self._path(id).stat()
+            found = self.path(id).stat()
         except OSError:
             return None
         return found.st_mtime_ns, found.st_ino

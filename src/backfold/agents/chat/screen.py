@@ -3,20 +3,41 @@
 from __future__ import annotations
 
 import os
+import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from backfold import BackfoldError, CompressionError, Event, View
 from backfold.agents.display import inert, inert_line
 from backfold.agents.errors import explain
-from backfold.formats.turns.base import ToolCall
+from backfold.formats.message import Role
+from backfold.formats.turns.base import Reply, ToolCall
 from backfold.phrases import phrase
+
+if TYPE_CHECKING:
+    from backfold.agents.chat.markdown import MarkdownWriter
+
+_RECAP_LENGTH = 500  # characters
+
+
+def _markdown_writer() -> MarkdownWriter | None:
+    """None for a pipe, a file, or a terminal that cannot move its cursor."""
+    if not sys.stdout.isatty():
+        return None
+    from rich.console import Console
+
+    from backfold.agents.chat.markdown import MarkdownWriter
+
+    console = Console()
+    return None if console.is_dumb_terminal or console.legacy_windows else MarkdownWriter(console)
 
 
 class Screen:
     def __init__(self, lang: str) -> None:
         self.lang = lang
         self._mid_line = False
+        self._markdown = _markdown_writer()
         self._failure: Event | None = None  # how to tell it depends on whether the turn goes on
 
     def line(self, text: str, colour: str | None = None) -> None:
@@ -28,6 +49,8 @@ class Screen:
         self.line(phrase(key, self.lang, **facts), colour)
 
     def end_line(self) -> None:
+        if self._markdown:
+            self._markdown.finish()
         if self._mid_line:
             self._mid_line = False
             click.echo()
@@ -73,9 +96,25 @@ class Screen:
         self.settle()
 
     def text(self, piece: str) -> None:
-        if piece := inert(piece):
+        if self._markdown:
+            self._markdown.write(piece)
+        elif piece := inert(piece):
             click.echo(piece, nl=False)
             self._mid_line = not piece.endswith("\n")
+
+    def answered(self, view: View, reply: Reply) -> None:
+        """It was shown as it came."""
+
+    def recap(self, said: list[tuple[Role, str]]) -> None:
+        """Shows earlier messages. Of each but a last answer, only the start."""
+        for number, (role, text) in enumerate(said, 1):
+            is_whole = len(text) <= _RECAP_LENGTH or (role == "model" and number == len(said))
+            shown = text if is_whole else f"{text[:_RECAP_LENGTH]}…"
+            if role == "model":
+                self.text(shown)
+            else:
+                self.line("> " + shown.replace("\n", "\n  "), "cyan")
+            self.end_line()
 
     def calling(self, call: ToolCall) -> None:
         shown = inert_line(" ".join([call.name, *map(str, call.arguments.values())]))

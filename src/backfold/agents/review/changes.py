@@ -1,22 +1,21 @@
-"""What git says has changed in the working folder."""
+"""What git says has changed under the working folder."""
 
 from __future__ import annotations
 
 import codecs
 import os
 import re
-import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backfold.agents.errors import AgentError
-from backfold.core.text import one_line
+from backfold.agents.review.comparison import Comparison
+from backfold.agents.review.git import git, git_fields
 
 _LARGEST_NEW_FILE = 16 << 20
 # The user's settings must change neither what a patch looks like nor what program makes it.
-_GIT = ("git", "--no-optional-locks", "--literal-pathspecs", "-c", "diff.suppressBlankEmpty=false")
-_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--submodule=short", "-U3")
+DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--submodule=short", "-U3")
+_UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
 
 
 @dataclass(frozen=True)
@@ -28,49 +27,24 @@ class Change:
     obstacle: str | None = None  # why there are no hunks
 
 
-def repository_prefix() -> str:
-    """The working folder's own path within the repository."""
-    return os.fsdecode(_git("rev-parse", "--show-prefix")).removesuffix("\n")
-
-
-def find_changes(arguments: Sequence[str]) -> list[Change]:
-    """The first argument is a revision range if git knows it as one, and the others are paths."""
-    revisions = arguments[0] if arguments and _is_range(arguments[0]) else None
-    paths = arguments[1:] if revisions else arguments
-    changes = _read(_git(*_DIFF, "-M", "--relative", revisions or _head(), "--", *paths))
-    if revisions is None:
-        untracked = _git("ls-files", "-z", "--others", "--exclude-standard", "--", *paths)
-        changes += [_untracked(os.fsdecode(name)) for name in untracked.split(b"\0") if name]
+def find_changes(comparison: Comparison) -> list[Change]:
+    paths = comparison.paths
+    changes = read_patch(git(*DIFF, "-M", "--relative", *comparison.sides, "--", *paths))
+    if comparison.untracked:
+        changes += map(_untracked, git_fields(*_UNTRACKED, "--", *paths))
     for path in paths:
         whole = Path(os.path.abspath(path))
-        if not whole.is_relative_to(Path.cwd()):
-            raise AgentError("review.outside", path=path)
         changed = any(Path(change.path).absolute().is_relative_to(whole) for change in changes)
         if not changed and not os.path.lexists(path):
             raise AgentError("review.unknown", path=path)
     return sorted(changes, key=lambda change: change.path)
 
 
-def _git(*arguments: str, accept: Sequence[int] = (0,)) -> bytes:
-    try:
-        done = subprocess.run([*_GIT, *arguments], capture_output=True, stdin=subprocess.DEVNULL, check=False)
-    except FileNotFoundError:
-        raise AgentError("review.no_git") from None
-    if done.returncode not in accept:
-        raise AgentError("review.git", detail=one_line(os.fsdecode(done.stderr).partition("\n")[0]))
-    return done.stdout
-
-
-def _is_range(argument: str) -> bool:
-    try:
-        return not argument.startswith("-") and argument != ".." and bool(_git("rev-parse", argument, "--"))
-    except AgentError:
-        return False
-
-
-def _head() -> str:
-    """HEAD, or the empty tree if there is no commit yet."""
-    return "HEAD" if _is_range("HEAD") else _git("hash-object", "-t", "tree", "--stdin").decode().strip()
+def changed_anywhere(comparison: Comparison) -> list[str]:
+    """Every changed file of the repository, by its path from the top."""
+    names = git_fields("diff", "-z", "--name-only", "--no-relative", "--no-renames", *comparison.sides, "--")
+    top = os.fsdecode(git("rev-parse", "--show-cdup")).strip() or "."
+    return names + (git_fields(*_UNTRACKED, "--full-name", "--", top) if comparison.untracked else [])
 
 
 def _untracked(path: str) -> Change:
@@ -81,16 +55,14 @@ def _untracked(path: str) -> Change:
             return Change(path, "added", obstacle="too_large")
         if os.path.islink(path):  # git would take a link to a folder for the folder
             return Change(path, "added", f"@@ -0,0 +1 @@ symbolic link\n+{os.readlink(path)}\n")
-        (change,) = _read(_git(*_DIFF, "--no-index", "--", "/dev/null", f"./{path}", accept=(0, 1)))
+        (change,) = read_patch(git(*DIFF, "--no-index", "--", "/dev/null", f"./{path}", accept=(0, 1)))
     except (OSError, AgentError, ValueError):
         return Change(path, "added", obstacle="unreadable")
     return replace(change, path=path)
 
 
-def _read(patch: bytes) -> list[Change]:
+def read_patch(patch: bytes) -> list[Change]:
     """Every line of content has a sign in front, so none can pass for a header."""
-    if re.search(rb"(?m)^diff --(cc|combined) ", patch):
-        raise AgentError("review.merge")
     changes: dict[str, Change] = {}
     for section in re.split(rb"(?m)^diff --git ", patch)[1:]:
         header, found, hunks = section.partition(b"\n@@ ")

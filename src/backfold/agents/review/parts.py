@@ -36,6 +36,12 @@ def split(change: Change, budget: int) -> list[str]:
     return ["\n".join(part) for part in parts]
 
 
+def last_line(change: Change) -> int:
+    """The highest line number that the model is shown."""
+    numbers = (line.partition("\t")[0] for hunk in _numbered(change)[-1:] for line in hunk)
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+
 def _numbered(change: Change) -> list[list[str]]:
     """Numbers are those of the new file, or of the old one if it was deleted."""
     deleted = change.kind == "deleted"

@@ -40,6 +40,9 @@ class Progress:
         if not self._live and state != before and (review.rounds > 1 or review.status != "running"):
             print("  ".join(filter(None, self._cells(review))), file=sys.stderr)
 
+    def warn(self, review: FileReview, text: str) -> None:
+        self._console.print(Text(inert_line(f"{review.change.path}: {text}"), style="yellow"), soft_wrap=True)
+
     def _state(self, review: FileReview) -> str:
         running = review.status == "running"
         return phrase(f"state.{review.compression}" if running else f"status.{review.status}", self._lang)

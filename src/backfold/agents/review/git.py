@@ -1,0 +1,56 @@
+"""Calling git."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from backfold.agents.errors import AgentError
+from backfold.core.text import one_line
+
+# The user's settings must not change what a patch looks like.
+_GIT = ("git", "--no-optional-locks", "--literal-pathspecs", "-c", "diff.suppressBlankEmpty=false")
+
+
+def git(
+    *arguments: str, accept: Sequence[int] = (0,), given: bytes = b"", folder: Path | None = None
+) -> bytes:
+    environment = os.environ | {"LC_ALL": "C"}  # its errors are recognised by their words
+    try:
+        done = subprocess.run(
+            [*_GIT, *arguments], capture_output=True, input=given, cwd=folder, env=environment, check=False
+        )
+    except FileNotFoundError:
+        raise AgentError("review.no_git") from None
+    if done.returncode not in accept:
+        if b"not a git repository" in done.stderr:
+            raise AgentError("review.no_repository")
+        raise AgentError("review.git", detail=one_line(os.fsdecode(done.stderr), 500))
+    return done.stdout
+
+
+def git_line(*arguments: str) -> str:
+    return os.fsdecode(git(*arguments)).removesuffix("\n")
+
+
+def git_fields(*arguments: str, given: bytes = b"", folder: Path | None = None) -> list[str]:
+    """The output of a command that was given `-z`."""
+    return os.fsdecode(git(*arguments, given=given, folder=folder)).split("\0")[:-1]
+
+
+def repository_prefix() -> str:
+    """The working folder's own path within the repository."""
+    return git_line("rev-parse", "--show-prefix")
+
+
+def object_start(id: str, most: int) -> bytes:
+    """At most so many bytes of a file that git holds, which is never read whole to get them."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*_GIT, "cat-file", "blob", id], stdout=pipe, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        data = process.stdout.read(most)
+        if len(data) < most and process.wait():
+            raise AgentError("review.git", detail=f"cannot read the object {id}")
+        return data
