@@ -1,11 +1,14 @@
 """Fuzzes one parser with atheris, and prints the smallest case of each kind of fault.
 
-pip install atheris && python tests/fuzz/run.py request|log|stream|error [SECONDS]
+pip install atheris && python tests/fuzz/run.py TARGET [SECONDS]
+
+The targets are the functions of support/parsers.py.
 
 The fuzzer's bytes choose a valid sample and changes to it, since random bytes are hardly ever JSON.
 Once a fault is fixed, add its line to cases.jsonl, which the tests replay.
 """
 
+import ast
 import copy
 import json
 import logging
@@ -20,13 +23,22 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 with atheris.instrument_imports(include=["backfold"]):
     from support.parsers import TARGETS
 
-from support.conversations import Agent
-from support.logs import CLAUDE, CODEX, GEMINI
-from support.provider import Provider, path_for
-from support.validator import FORMATS
+import samples
 
 import backfold
 
+OF_TEXT = ("text", "wire", "patch", "markdown")  # whose strings are edited, and not replaced
+MARKS = (
+    *"\n\r\t\0\x1b\x85\u2028\\\"'`*_#>|&;$<[]()",
+    "\n\n",
+    "```",
+    "- ",
+    "1. ",
+    "nan",
+    "inf",
+    "-1",
+    "9" * 30,
+)
 ODD = (
     None,
     True,
@@ -47,26 +59,6 @@ ODD = (
 )
 
 
-def samples(target):
-    if target == "log":
-        return [CLAUDE, CODEX, GEMINI]
-    agents = [Agent(format, seed).run(4, output_chars=300).run(2) for format in FORMATS for seed in range(6)]
-    requests = [agent.request() for agent in agents]
-    if target == "request":
-        return requests + [backfold.Session(window=4_000).compress(each).request for each in requests[::3]]
-    import httpx2
-
-    found = []
-    with Provider(window=None if target == "stream" else 100) as provider:
-        for agent in agents[::6]:
-            url = provider.url + path_for(agent.format, agent.model, target == "stream")
-            streamed = {"stream": True} if target == "stream" and agent.format != "gemini" else {}
-            response = httpx2.post(url, json=agent.request() | streamed)
-            lines = [line[5:] for line in response.text.splitlines() if line.startswith("data: {")]
-            found.append(list(map(json.loads, lines)) if target == "stream" else response.json())
-    return found
-
-
 def places(value):
     for key in list(value) if isinstance(value, dict) else range(len(value)):
         yield value, key
@@ -74,18 +66,21 @@ def places(value):
             yield from places(value[key])
 
 
-def changed(data, sample, pieces, words):
+def changed(data, sample, pieces, words, is_text):
     value = copy.deepcopy(sample)
     for _ in range(data.ConsumeIntInRange(1, 6)):
         if not (found := list(places(value))):
             break
         holder, key = data.PickValueInList(found)
         old, choice = holder[key], data.ConsumeIntInRange(0, 5)
+        if isinstance(old, str) and is_text and choice:
+            choice = 1
         if choice == 0:
             del holder[key]
         elif choice == 1 and isinstance(old, str):
             at, cut = data.ConsumeIntInRange(0, len(old)), data.ConsumeIntInRange(0, 8)
-            holder[key] = old[:at] + data.ConsumeUnicode(data.ConsumeIntInRange(0, 24)) + old[at + cut :]
+            new = data.PickValueInList(words) if data.ConsumeBool() else data.ConsumeUnicode(cut * 3)
+            holder[key] = old[:at] + new + old[at + cut * data.ConsumeBool() :]
         elif choice == 2:
             holder[key] = data.PickValueInList(words)
         else:
@@ -112,23 +107,26 @@ def smallest(target, value, kind):
     return value
 
 
-def literals():
-    """The field names and values that our parsers know."""
-    import re
-
-    files = Path(backfold.__file__).parent.joinpath("formats").rglob("*.py")
-    return sorted({word for file in files for word in re.findall(r'"([\w$./:;,-]{2,40})"', file.read_text())})
+def literals(target):
+    """The field names, values and markers that our parsers know."""
+    folder = Path(backfold.__file__).parent / {"wire": "relay"}.get(target, "formats")
+    files = [] if target in ("patch", "markdown") else folder.rglob("*.py")
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    strings = {node.value for node in nodes if isinstance(getattr(node, "value", None), str)}
+    return sorted(word for word in strings if len(word) <= 60) + list(MARKS) * (
+        20 if target in OF_TEXT else 1
+    )
 
 
 def main():
     target, seconds = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 300
     logging.disable()
-    valid, words, seen = samples(target), literals(), set()
+    valid, words, seen = getattr(samples, target)(), literals(target), set()
     pieces = [holder[key] for sample in valid for holder, key in places(sample)]
 
     def one(data):
         data = atheris.FuzzedDataProvider(data)
-        value = changed(data, data.PickValueInList(valid), pieces, words)
+        value = changed(data, data.PickValueInList(valid), pieces, words, target in OF_TEXT)
         if (kind := fault(target, value)) and kind not in seen:
             seen.add(kind)
             print(

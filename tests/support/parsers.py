@@ -1,15 +1,32 @@
 """What must hold for each of our parsers, whatever it is given. Anything else that they raise is a fault."""
 
+import io
 import json
+import os
+import re
+import tempfile
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import httpx2
 
 from backfold import BackfoldError, Session
-from backfold.formats import OPENAI
-from backfold.relay.tap import Tap
-from backfold.replay.files import load
+from backfold.agents.review import changes, parts
+from backfold.agents.review.git import git
+from backfold.agents.review.skipping import Skipping, masked
+from backfold.cli import mcp_protocol, mcp_server
+from backfold.formats import FORMATS
+from backfold.relay import bodies, frames, settings, tokens
+from backfold.relay.tap import LINES, Tap
+from backfold.replay import files
+from backfold.replay.comparison import compare
+from backfold.replay.recording import Recording
+from backfold.replay.simulation import Setup
+from support import screens
+from support.clouds import frame
+from support.conversations import Agent
+from support.validator import validate
 from support.views import grown
 
 
@@ -25,21 +42,34 @@ def request(value):
 
 
 def log(records):
-    data = records if isinstance(records, str) else "\n".join(map(json.dumps, records))
+    data = "\n".join(map(json.dumps, records)) if isinstance(records, list) else json.dumps(records)
     with suppress(BackfoldError):
-        Session(window=10**6).prepare(load(data.encode("utf-8", "surrogatepass"), lambda warning: None))
+        loaded = files.read(data.encode(), lambda warning: None)
+        recording = Recording(loaded.request, 10**6, None, loaded.replies)
+        compare("a log", loaded, recording, ["backfold", "no compression"], Setup())
 
 
-def stream(events):
+def stream(value):
     """The tap's own safety net is left out, so that what it would hide is seen."""
+    format = value["format"] if _string(value, "format") in FORMATS else "openai"
+    events = value["events"] if isinstance(value.get("events"), list) else [value]
+    kind = {"converse": frames.CONTENT_TYPE, "ollama": LINES}.get(format, "text/event-stream")
     session, usage = _session(), []
-    tap = Tap(
-        httpx2.Response(200, headers={"content-type": "text/event-stream"}), OPENAI, usage.append, repr, repr
-    )
+    response = httpx2.Response(200, headers={"content-type": kind})
+    tap = Tap(response, FORMATS[format], usage.append, repr, repr, repr)
     for event in events:
-        tap.parse(b"data: %b\n\n" % json.dumps(event).encode(), last=False)
+        if format == "converse":
+            named = event.items() if isinstance(event, dict) else ()
+            data = b"".join(
+                frame("event", name, payload)
+                for name, payload in named
+                if name.isalpha() and name.isascii() and name != "chunk"
+            )
+        else:
+            data = (b"%b\n" if format == "ollama" else b"data: %b\n\n") % json.dumps(event).encode()
+        tap.parse(data, last=False)
         session.observe(event)
-    assert all(type(tokens) is int and tokens > 0 for tokens in usage)
+    assert all(type(one.prompt) is int and one.prompt > 0 for one in usage)
     _goes_on(session)
 
 
@@ -47,6 +77,85 @@ def error(value):
     session = _session()
     assert session.observe_error(value) in (True, False)
     _goes_on(session)
+
+
+def text(value):
+    """What users, models and tools write: markers, calls as text, shell commands and recall queries."""
+    said, wrote, tool, output = (
+        _string(value, name).strip() or "a" for name in ("said", "wrote", "tool", "output")
+    )
+    arguments = value["arguments"] if isinstance(value.get("arguments"), dict) else {}
+    agent = Agent("openai", plain=True)
+    agent.step(calls=[(tool, arguments)], output=lambda marker, chars: output)
+    agent.messages += [{"role": "assistant", "content": wrote}, {"role": "user", "content": said}]
+    with Session(window=2_000) as session, suppress(BackfoldError):
+        view = session.compress(agent.run(5, output_chars=1_200).request())
+        assert not any(event.reason == "error" for event in view.events), view.events[-1].detail
+        validate("openai", view.request)
+        assert (
+            view.tokens <= 2_000
+            and json.dumps(view.request["messages"][:2]).count("</previous_review_summary>") <= 1
+        )
+        session.recall(output)
+        Session(window=2_000).compress(view.request)  # as a caller that stores its views would
+
+
+def wire(value):
+    """Bytes from outside: bodies, tokens, Bedrock's frames, the settings file and MCP."""
+    kind, data = _string(value, "kind"), bytes(ord(one) % 256 for one in _string(value, "data"))
+    if kind == "token":
+        tokens.claimed_holder(
+            httpx2.Request("GET", "http://127.0.0.1", headers={b"authorization": b"Bearer " + data})
+        )
+    elif kind == "frames":
+        response = httpx2.Response(200, headers={"content-type": frames.CONTENT_TYPE})
+        tap = Tap(response, FORMATS["converse"], repr, repr)
+        tap.feed(data)
+        tap.feed(b"")
+        assert not tap.opening
+    elif kind == "settings":
+        with suppress(BackfoldError):
+            settings.settings_from(settings.read_toml(data.decode("latin-1")), {})
+    elif kind == "mcp":
+        mcp_protocol.serve([mcp_server.fold()], io.BytesIO(data), answers := io.BytesIO())
+        assert b"A fault in backfold" not in answers.getvalue()
+    else:
+        with suppress(BackfoldError):
+            bodies.request_of(data, kind)
+
+
+def patch(value):
+    """Through the real git: each line that the model is shown has the number that it has in the file."""
+    name = re.sub("[/\0]", "", _string(value, "name")).encode(errors="replace")[:200].strip(b".") or b"a"
+    old, new = ("".join(map(str, value.get(side) or ())).encode(errors="replace") for side in ("old", "new"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "old").mkdir()
+        Path(folder, "old", "file").write_bytes(old)
+        Path(folder, os.fsdecode(b"new " + name)).write_bytes(new)
+        compared = (*changes.DIFF, "--no-index", "--", "old/file", os.fsdecode(b"new " + name))
+        found = changes.read_patch(git(*compared, accept=(0, 1), folder=Path(folder)))
+        alone = changes.read_patch(
+            git(*compared[:-2], "/dev/null", compared[-1], accept=(0, 1), folder=Path(folder))
+        )
+    assert [change.path for change in alone] == [compared[-1]] and len(found) == (old != new)
+    lines = new.decode().split("\n")
+    for change in (change for change in (*found, *alone) if change.hunks):
+        assert masked(change.hunks).count("\n") == change.hunks.count("\n")
+        shown = "\n".join(parts.split(change, 10**6))
+        assert all(lines[int(number) - 1] == line for number, line in re.findall(r"(?m)^(\d+)\t.(.*)", shown))
+    Skipping().reason(compared[-1], lambda: new)
+    with suppress(BackfoldError):
+        Skipping([compared[-1][4:]]).reason("a/b", bytes)
+
+
+def markdown(pieces):
+    """Only styles and the redrawing of a line reach the terminal."""
+    written = screens.written(map(str, pieces))
+    assert not re.search("[\0-\x08\x0b-\x1f\x7f-\x9f]", re.sub(r"\x1b\[(?:[\d;]*m|A|2K)", "", written))
+
+
+def _string(value, name):
+    return value[name] if isinstance(value.get(name), str) else ""
 
 
 @cache
@@ -65,4 +174,4 @@ def _goes_on(session):
         assert session.prepare(_request()).tokens > 0
 
 
-TARGETS = {target.__name__: target for target in (request, log, stream, error)}
+TARGETS = {target.__name__: target for target in (request, log, stream, error, text, wire, patch, markdown)}
