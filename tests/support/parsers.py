@@ -22,7 +22,7 @@ from backfold.relay.tap import LINES, Tap
 from backfold.replay import files
 from backfold.replay.comparison import compare
 from backfold.replay.recording import Recording
-from backfold.replay.simulation import Setup
+from backfold.replay.simulation import STRATEGIES, Setup
 from support import screens
 from support.clouds import frame
 from support.conversations import Agent
@@ -46,13 +46,13 @@ def log(records):
     with suppress(BackfoldError):
         loaded = files.read(data.encode(), lambda warning: None)
         recording = Recording(loaded.request, 10**6, None, loaded.replies)
-        compare("a log", loaded, recording, ["backfold", "no compression"], Setup())
+        compare("a log", loaded, recording, STRATEGIES, Setup())
 
 
 def stream(value):
     """The tap's own safety net is left out, so that what it would hide is seen."""
     format = value["format"] if _string(value, "format") in FORMATS else "openai"
-    events = value["events"] if isinstance(value.get("events"), list) else [value]
+    events = _list(value, "events") or [value]
     kind = {"converse": frames.CONTENT_TYPE, "ollama": LINES}.get(format, "text/event-stream")
     session, usage = _session(), []
     response = httpx2.Response(200, headers={"content-type": kind})
@@ -127,7 +127,7 @@ def wire(value):
 def patch(value):
     """Through the real git: each line that the model is shown has the number that it has in the file."""
     name = re.sub("[/\0]", "", _string(value, "name")).encode(errors="replace")[:200].strip(b".") or b"a"
-    old, new = ("".join(map(str, value.get(side) or ())).encode(errors="replace") for side in ("old", "new"))
+    old, new = ("".join(map(str, _list(value, side))).encode(errors="replace") for side in ("old", "new"))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "old").mkdir()
         Path(folder, "old", "file").write_bytes(old)
@@ -152,6 +152,10 @@ def markdown(pieces):
     """Only styles and the redrawing of a line reach the terminal."""
     written = screens.written(map(str, pieces))
     assert not re.search("[\0-\x08\x0b-\x1f\x7f-\x9f]", re.sub(r"\x1b\[(?:[\d;]*m|A|2K)", "", written))
+
+
+def _list(value, name):
+    return value[name] if isinstance(value.get(name), list) else []
 
 
 def _string(value, name):
