@@ -3,19 +3,24 @@
 import json
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx2
+import psycopg
 import pytest
 from support.summarizers import Recorder
 from support.upgrade import TURNS, UPSTREAM, WINDOW, noted, users
+from support.validator import messages_of
 from support.views import text_of
 from support.watching import id_of
 
 import backfold
 from backfold.core.counting import estimate
 from backfold.core.state import Learned
-from backfold.stores import originals, reading, records
+from backfold.stores import originals, reading, records, schema
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
 
@@ -109,3 +114,27 @@ def test_a_fold_made_from_a_private_note_serves_only_its_own_user(tmp_path):
         bodies = ({"model": "m", "messages": noted(name)} for name in "ED")
         other, own = (client.post(f"{UPSTREAM}/v1/chat/completions", json=body).text for body in bodies)
     assert "SECRET_D" not in other and "Seen: SECRET_D_note" in own and "Summary number" not in own
+
+
+def test_version_1_on_postgres_opens_whole(postgres, tmp_path):
+    """Its tables are made by the released step, and get the rows that the release wrote to SQLite."""
+    with patch.object(schema, "STEPS", schema.STEPS[:1]), Store(database_at(postgres)):
+        pass
+    source = sqlite3.connect(shutil.copy(FIXTURES / "store-v1.db", tmp_path))
+    with closing(source), psycopg.connect(postgres) as target:
+        target.execute("DELETE FROM backfold_meta WHERE name = 'salt'")
+        for (table,) in source.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'backfold%'"
+        ):
+            for row in source.execute(f"SELECT * FROM {table}"):
+                marks = ", ".join(["%s"] * len(row))
+                target.execute(f"INSERT INTO {table} OVERRIDING SYSTEM VALUE VALUES ({marks})", row)
+    for id, kept in json.loads((FIXTURES / "store-v1.json").read_text("utf-8")).items():
+        with Store(database_at(postgres)) as opened:
+            found = [original.message for original in originals.exported(opened, id)]
+        assert found == messages_of(kept["request"])[: kept["originals"]]
+        summarizer, policy = Recorder(), backfold.Policy(soft=0.8, idle=None, idle_when_full=None)
+        with backfold.Session(
+            window=8_000, summarizer=summarizer, policy=policy, store=postgres, id=id
+        ) as session:
+            assert (session.prepare(kept["request"]).request, summarizer.requests) == (kept["view"], [])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,11 +28,13 @@ class Change:
     obstacle: str | None = None  # why there are no hunks
 
 
-def find_changes(comparison: Comparison) -> list[Change]:
+def find_changes(comparison: Comparison, is_skipped: Callable[[str], object]) -> list[Change]:
+    """An untracked file that is skipped by its name is not read: there can be thousands."""
     paths = comparison.paths
     changes = read_patch(git(*DIFF, "-M", "--relative", *comparison.sides, "--", *paths))
     if comparison.untracked:
-        changes += map(_untracked, git_fields(*_UNTRACKED, "--", *paths))
+        names = git_fields(*_UNTRACKED, "--", *paths)
+        changes += (Change(name, "added") if is_skipped(name) else _untracked(name) for name in names)
     for path in paths:
         whole = Path(os.path.abspath(path))
         changed = any(Path(change.path).absolute().is_relative_to(whole) for change in changes)

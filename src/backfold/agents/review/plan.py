@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from backfold.agents.review import briefing
-from backfold.agents.review.changes import Change, changed_anywhere, find_changes
+from backfold.agents.review.changes import changed_anywhere, find_changes
 from backfold.agents.review.comparison import Comparison, compare
 from backfold.agents.review.git import git_line, repository_prefix
 from backfold.agents.review.selection import marked_generated, select
@@ -37,9 +37,8 @@ class Plan:
         # Attributes are read from the working tree, so a change to them could hide any file.
         if not any(name.rpartition("/")[2] == ".gitattributes" for name in anywhere):
             skipping.generated = marked_generated([name for name, _ in self.files.sources(".")])
-        self.changes: list[Change] = [
-            select(change, skipping, old, self.files) for change in find_changes(comparison)
-        ]
+        found = find_changes(comparison, lambda name: skipping.reason(name, bytes))
+        self.changes = [select(change, skipping, old, self.files) for change in found]
         self.outside = 0 if comparison.paths else sum(not name.startswith(self.prefix) for name in anywhere)
         self.undone, self.commits = comparison.commits()
         # Rules come from before the commits under review, which so cannot change what they are judged by.
