@@ -347,3 +347,9 @@ def test_any_counter_works(counter):
     agent, session = Agent("openai", plain=True), Session(window=6_000, counter=counter)
     views = play(session, agent, 60) + play(session, agent, 2, output_chars=90_000)
     assert {kind for view in views for kind in kinds(view)} == {"started", "compressed", "shortened"}
+
+
+@pytest.mark.parametrize("limit", [500, 500.0, "500"])
+def test_an_output_limit_counts_in_any_spelling(limit):
+    events = Session(window=9_000).compress(grown("openai", 300).request() | {"max_tokens": limit}).events
+    assert events[-1].budget == 8_500

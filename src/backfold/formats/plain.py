@@ -127,6 +127,9 @@ def items(value: Any) -> list[Any]:
 
 def positive(value: Any) -> int:
     """A count, or 0 for anything else, such as an SDK's "not given" marker."""
+    is_digits = type(value) is str and value.isdecimal() and len(value) < 19
+    if is_digits or (type(value) is float and value.is_integer()):  # some servers take "500" or 500.0
+        value = int(value)
     return value if type(value) is int and 0 < value < _LARGEST else 0
 
 
