@@ -1,13 +1,16 @@
 """Markdown in the chat, as a terminal emulator shows it."""
 
+import asyncio
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 from support import agents
 from support.screens import ANSWER, shown, written
 
+from backfold.agents.chat.pacing import Paced
 from backfold.cli import main
 
 folder, model = agents.folder, agents.model
@@ -39,3 +42,19 @@ def test_a_terminal_gets_it_rendered_and_a_pipe_as_it_is(folder, model):
     with agents.terminal("chat", *model.options()) as screen:
         screen.prompt()
         assert "It is done.\n" in screen.enter("Hi")
+
+
+def test_pieces_that_come_during_a_rest_are_drawn_together_with_no_further_piece():
+    async def stream():
+        drawn, caught_up = [], asyncio.Event()
+        writer = SimpleNamespace(write=lambda text: (drawn.append(text), caught_up.set()), finish=list)
+        paced = Paced(writer)
+        for piece in "abc":
+            paced.write(piece)
+        caught_up.clear()
+        await caught_up.wait()
+        paced.write("d")
+        paced.finish()
+        return drawn
+
+    assert asyncio.run(stream()) == ["a", "bc", "d"]

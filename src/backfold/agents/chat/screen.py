@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
 from backfold import BackfoldError, CompressionError, Event, View
+from backfold.agents.chat.pacing import Paced
 from backfold.agents.display import inert, inert_line
 from backfold.agents.errors import explain
 from backfold.formats.message import Role
 from backfold.formats.turns.base import Reply, ToolCall
 from backfold.phrases import phrase
 
-if TYPE_CHECKING:
-    from backfold.agents.chat.markdown import MarkdownWriter
-
 _RECAP_LENGTH = 500  # characters
 
 
-def _markdown_writer() -> MarkdownWriter | None:
+def _markdown_writer() -> Paced | None:
     """None for a pipe, a file, or a terminal that cannot move its cursor."""
     if not sys.stdout.isatty():
         return None
@@ -30,7 +27,7 @@ def _markdown_writer() -> MarkdownWriter | None:
     from backfold.agents.chat.markdown import MarkdownWriter
 
     console = Console()
-    return None if console.is_dumb_terminal or console.legacy_windows else MarkdownWriter(console)
+    return None if console.is_dumb_terminal or console.legacy_windows else Paced(MarkdownWriter(console))
 
 
 class Screen:
