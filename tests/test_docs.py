@@ -1,10 +1,18 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import shlex
+import shutil
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
+import anthropic
+import click
 import openai
 import pytest
+from google import genai
+from support.commands import run
 from support.fronts import is_summary
 from support.provider import Provider, Raw, Reply
 from support.views import grown, memory_of
@@ -12,10 +20,12 @@ from support.web import rows
 
 import backfold
 from backfold import Policy
+from backfold.cli import main
 from backfold.relay.settings import read_toml, settings_from
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PLAIN_PAGES = ("cost", "counting", "isolation", "library", "memory", "proxy", "stores")
 
 
 def blocks(page, language):
@@ -26,7 +36,8 @@ def block(page, language):
     return blocks(page, language)[0]
 
 
-def test_the_readmes_loop(monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "README.zh.md"])
+def test_the_readmes_loop(page, monkeypatch):
     messages = [{"role": "user", "content": "Start."}]
 
     def reply(call):
@@ -44,7 +55,7 @@ def test_the_readmes_loop(monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "test")
         names = {"client": openai.OpenAI(), "model": "gpt-5", "tools": openai.omit, "messages": messages}
         with pytest.raises(openai.APIStatusError, match="402"):
-            exec(block("README.md", "python").replace("...", "run_tools()"), names | {"run_tools": run_tools})
+            exec(block(page, "python").replace("...", "run_tools()"), names | {"run_tools": run_tools})
     assert b"It read on." in provider.calls[-1].raw
 
 
@@ -67,6 +78,76 @@ def test_the_web_and_privacy_pages(provider, monkeypatch, tmp_path):
     assert "Mail [email]" in memory_of(names["sessions"].get("t").compress(grown("openai", 9_000).request()))
 
 
+@pytest.mark.parametrize("page", PLAIN_PAGES)
+def test_the_code_of_the_other_pages_runs(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    calls = [("recall", {"query": "Hello"}), ("fold_context", {"focus": "the tests"})]
+    with Provider(reply=Reply(calls=calls)) as provider:
+        for name in ("OPENAI", "ANTHROPIC", "GEMINI"):
+            monkeypatch.setenv(f"{name}_API_KEY", "test")
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+        for code in blocks(f"docs/{page}.md", "python"):
+            messages = [{"role": "user", "content": "Hello."}]
+            request = {"model": "gpt-5-mini", "messages": list(messages)}
+            names = {
+                **{"backfold": backfold, "anthropic": anthropic, "genai": genai, "OpenAI": openai.OpenAI},
+                **{
+                    "AsyncAnthropic": anthropic.AsyncAnthropic,
+                    "tokenizer": SimpleNamespace(encode=str.split),
+                },
+                **{"messages": messages, "tools": [], "session": backfold.Session(window=9_000)},
+                "client": anthropic.Anthropic() if "client.messages" in code else openai.OpenAI(),
+                "request": request | {"model": "claude-sonnet-4-5", "max_tokens": 100},
+                "reply": openai.OpenAI().chat.completions.create(**request),
+            }
+            exec(code, names)
+            if "tool_calls" in code:
+                assert (len(names["tools"]), messages[-1]["role"]) == (1, "tool")
+            elif code.startswith("session = "):
+                assert names["session"].prepare(request).request == request
+            names["session"].close()
+    assert provider.calls and provider.rejected == []
+
+
+def test_no_page_has_code_that_no_test_runs():
+    with_own_tests = {"README", "README.zh", "web", "privacy", "clouds", "bedrock", "ollama", "frameworks"}
+    assert {page.stem for page in PAGES if blocks(page, "python")} == {*PLAIN_PAGES, *with_own_tests}
+
+
+def commands(page):
+    text = page.read_text(encoding="utf-8")
+    lines = [*"".join(blocks(page, "sh")).splitlines(), *re.findall(r"(?m)^    (backfold .*)", text)]
+    found = (re.search(r"(?:^|\.venv/bin/)backfold (.*?)(?: > .*)?$", line) for line in lines)
+    return [shlex.split(one[1], comments=True) for one in found if one]
+
+
+@pytest.mark.parametrize("arguments", [one for page in PAGES for one in commands(page)], ids=" ".join)
+def test_each_command_parses_and_those_on_the_example_run(arguments, monkeypatch, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    command, rest = main, arguments
+    while isinstance(command, click.Group):
+        command, rest = command.get_command(click.Context(command), rest[0]), rest[1:]
+    assert command.make_context("backfold", list(rest)).params  # it raises for an unknown flag or a bad value
+    if "examples/conversation.json" in arguments:
+        assert run(*arguments).exit_code == 0
+
+
+@pytest.mark.parametrize("name", main.list_commands(click.Context(main)))
+def test_every_flag_is_documented(name):
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    command = main.get_command(click.Context(main), name)
+    options = (one for each in (command, *getattr(command, "commands", {}).values()) for one in each.params)
+    flags = [option.opts for option in options if isinstance(option, click.Option)]
+    assert [names for names in flags if not any(re.search(rf"{one}\b(?!-)", text) for one in names)] == []
+
+
+def test_the_settings_for_codex_start_the_mcp_server():
+    server = tomllib.loads(block("docs/mcp.md", "toml"))["mcp_servers"]["backfold"]
+    assert '"recall"' in run(*server["args"], input='{"id": 1, "method": "tools/list"}').stdout
+
+
 def test_the_settings_file():
     settings = settings_from(read_toml(block("docs/proxy.md", "toml")), {})
     pattern = re.compile("^RESULT>>").search
@@ -80,7 +161,14 @@ def test_every_policy_field_is_documented():
     assert [name for name in vars(Policy()) if f"`{name}`" not in text] == []
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    targets = [(page.parent / file if file else page, anchor) for file, anchor in links]
+    assert [file for file, _ in targets if not file.exists()] == []
+    assert [(file.name, anchor) for file, anchor in targets if anchor and anchor not in anchors(file)] == []
