@@ -13,7 +13,7 @@ if typing.TYPE_CHECKING:
     from backfold.summarizers.model import ModelSummarizer
     from backfold.summarizers.request import SummaryRequest
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackfoldError",

@@ -180,6 +180,11 @@ def test_a_huge_diff_is_split_by_hunks_or_skipped(review, model, folder):
     }
     assert result.exit_code == 3
     assert "too large" in result.stdout and "One line is too long" in result.stdout
+    assert {file["skipped"] for file in json.loads(result.stdout)["files"]} == {
+        None,
+        "too_large",
+        "long_line",
+    }
     parts = {
         name: [task(c) for c in turns(model.provider) if file_of(c) == name] for name in ("hunks", "long")
     }

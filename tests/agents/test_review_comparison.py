@@ -114,6 +114,7 @@ def test_a_second_argument_that_is_both_a_branch_and_a_path_is_the_path(review, 
     [
         ("mian..HEAD", "Check its spelling"),
         ("..", "outside the working folder"),
+        ("1" * 40 + "..HEAD", "git fetch gets new ones"),
         ("--commit nope", "git log lists them"),
         ("--commit HEAD~1..HEAD", "not one commit"),
         ("--commit=--output=x", "not one commit"),

@@ -45,7 +45,7 @@ def find_changes(comparison: Comparison, is_skipped: Callable[[str], object]) ->
 
 def changed_anywhere(comparison: Comparison) -> list[str]:
     """Every changed file of the repository, by its path from the top."""
-    names = git_fields("diff", "-z", "--name-only", "--no-relative", "--no-renames", *comparison.sides, "--")
+    names = git_fields("diff", "-z", "--name-only", "--no-renames", *comparison.sides, "--")
     top = os.fsdecode(git("rev-parse", "--show-cdup")).strip() or "."
     return names + (git_fields(*_UNTRACKED, "--full-name", "--", top) if comparison.untracked else [])
 

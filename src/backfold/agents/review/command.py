@@ -6,9 +6,10 @@ import asyncio
 import signal
 
 from backfold.agents.review import report
+from backfold.agents.review.findings import SEVERITIES
 from backfold.agents.review.plan import Plan, Scope
 from backfold.agents.review.progress import Progress
-from backfold.agents.review.reviewer import SEVERITIES, FileReview, review_all
+from backfold.agents.review.reviewer import FileReview, review_all
 from backfold.agents.review.spending import Spending
 from backfold.agents.setup import Options, cancel_on_signals, connect
 from backfold.phrases import phrase

@@ -108,7 +108,10 @@ def _parsed(argument: str) -> list[str]:
 def _named(argument: str, ids: list[str]) -> Comparison:
     if argument.endswith("^!"):
         return _one_commit(argument.removesuffix("^!"))
-    ends = [commit_id(id.lstrip("^")) or id for id in ids]
+    ends = [commit_id(id.lstrip("^")) or id.lstrip("^") for id in ids]
+    for end in ends:  # git takes any whole id for a name, even of an object that it lacks
+        if not _parsed(f"{end}^{{tree}}"):
+            raise AgentError("review.no_commit", name=end)
     excluded = [end for end, id in zip(ends, ids, strict=True) if id.startswith("^")]
     if len(ids) == 1 and not excluded:
         return Comparison(Revision(ends[0], argument), Revision(WORKING_TREE))

@@ -11,7 +11,8 @@ from backfold.agents.errors import AgentError
 from backfold.core.text import one_line
 
 # The user's settings must not change what a patch looks like.
-_GIT = ("git", "--no-optional-locks", "--literal-pathspecs", "-c", "diff.suppressBlankEmpty=false")
+_SETTINGS = ("-c", "diff.suppressBlankEmpty=false", "-c", "diff.relative=false")
+_GIT = ("git", "--no-optional-locks", "--literal-pathspecs", *_SETTINGS)
 
 
 def git(

@@ -11,8 +11,9 @@ from urllib.parse import quote
 from backfold import __version__
 from backfold.agents.display import inert, inert_line
 from backfold.agents.review.comparison import INDEX, WORKING_TREE, Revision
+from backfold.agents.review.findings import Finding
 from backfold.agents.review.plan import Plan
-from backfold.agents.review.reviewer import FileReview, Finding
+from backfold.agents.review.reviewer import FileReview
 from backfold.agents.review.skipping import KINDS
 from backfold.agents.review.spending import Spending
 from backfold.formats.plain import Json
@@ -34,7 +35,7 @@ class Result:
 
     @property
     def findings(self) -> list[Finding]:
-        return sorted({finding for review in self.reviews for finding in review.findings})
+        return sorted({finding for review in self.reviews for finding in review.findings.found})
 
 
 def as_text(result: Result) -> str:
@@ -72,7 +73,7 @@ def as_json(result: Result) -> str:
             "change": review.change.kind,
             "old_file": review.change.old_path,
             "status": review.status,
-            "skipped": review.change.obstacle,
+            "skipped": review.skipped,
             "reasons": review.reasons,
             "warnings": review.warnings,
             "conclusions": review.conclusions,

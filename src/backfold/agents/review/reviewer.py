@@ -4,36 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import json
-import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Protocol
 
 from backfold import Event, Policy, View
 from backfold.agents.errors import AgentError, explain
 from backfold.agents.loop import Agent
 from backfold.agents.review.changes import Change
-from backfold.agents.review.parts import last_line, split
+from backfold.agents.review.findings import Findings
+from backfold.agents.review.parts import split
 from backfold.agents.review.plan import Plan
 from backfold.agents.review.skipping import KINDS
 from backfold.agents.review.spending import Spending
 from backfold.agents.setup import Setup
-from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.core.counting import estimate
 from backfold.formats.turns.base import Reply, ToolCall
 from backfold.formats.usage import Usage, usage_of
 from backfold.phrases import phrase
 
-# Each severity, with the other words that models use for it in spite of the schema.
-_SEVERITIES = MappingProxyType(
-    {
-        "error": ("error", "critical", "high", "major"),
-        "warning": ("warning", "medium"),
-        "note": ("note", "info", "low", "minor"),
-    }
-)
-SEVERITIES = tuple(_SEVERITIES)  # the gravest first
 _HARMLESS = ("binary", "no_text", *KINDS)  # there is nothing that a model could or should read
 _HOPELESS = ("model.unreachable", "model.unauthorized", "model.not_found")
 
@@ -44,24 +32,17 @@ class Watcher(Protocol):
     def warn(self, review: FileReview, text: str) -> None: ...
 
 
-@dataclass(frozen=True, order=True)
-class Finding:
-    file: str
-    line: int
-    severity: str
-    message: str
-
-
 class FileReview:
-    """One file's progress and result. Findings live here, outside the conversation, so no fold loses one."""
+    """One file's progress and result."""
 
     def __init__(
         self, change: Change, plan: Plan, setup: Setup, spending: Spending, watcher: Watcher
     ) -> None:
         self.change = change
         self.status = "queued"  # then "running", and at last "reviewed", "skipped" or "incomplete"
+        self.skipped = change.obstacle
         self.reasons: list[str] = []
-        self.findings: list[Finding] = []
+        self.findings = Findings(change, plan.files, setup.options.lang)
         self.conclusions: list[str] = []
         self.part = self.parts = self.rounds = self.folds = self.waits = self.failed_summaries = 0
         self.tokens, self.budget = 0, setup.budget
@@ -72,7 +53,7 @@ class FileReview:
 
     @property
     def warnings(self) -> list[str]:
-        return list(self._warnings.values())
+        return [*self._warnings.values(), *self.findings.refused.values()]
 
     @property
     def missed(self) -> bool:
@@ -85,6 +66,7 @@ class FileReview:
                 raise AgentError(f"reason.{self.change.obstacle}")
             parts = await asyncio.to_thread(split, self.change, self._setup.budget)
         except AgentError as error:
+            self.skipped = error.key.removeprefix("reason.")
             self.end("skipped", explain(error, self._lang))
             return
         self.status, self.parts = "running", len(parts)
@@ -121,7 +103,7 @@ class FileReview:
             lambda source: self._warn(source, phrase("warning.rules", self._lang, source=source)),
         )
         policy = Policy(profile="review", timeout=self._setup.options.summary_timeout)
-        agent = Agent(self._setup, briefing.system(rules, self._lang), policy, self, [self._finding_tool()])
+        agent = Agent(self._setup, briefing.system(rules, self._lang), policy, self, [self.findings.tool()])
         agent.say("\n".join([self._task(), *briefing.background(self.change, rules, budget), "", diff]))
         self.compression = "none"
         try:
@@ -150,46 +132,6 @@ class FileReview:
             f"Review {json.dumps(change.path, ensure_ascii=False)}, which was {change.kind}{origin}.{part} "
             f"Lines start with their number in the {'old' if change.kind == 'deleted' else 'new'} file."
         )
-
-    def _finding_tool(self) -> Tool:
-        parameters = {
-            "line": Parameter("Where the problem is.", int),
-            "severity": Parameter("How much it matters.", choices=tuple(_SEVERITIES)),
-            "message": Parameter("What is wrong, and why."),
-            "file": Parameter("Default: the file under review.", required=False),
-        }
-        return Tool("record_finding", "Report one problem.", parameters, self._record)
-
-    async def _record(self, line: int, severity: str, message: str, file: str = "") -> str:
-        if not (message := message.strip()):
-            raise ToolError("a finding needs a message")
-        try:
-            finding = await asyncio.to_thread(self._checked, line, severity, message, file)
-        except ToolError as error:  # the model may not try again, and the problem may still be real
-            facts = {"file": file or self.change.path, "line": line, "message": message, "problem": error}
-            self._warnings[message] = phrase("warning.finding", self._lang, **facts)
-            raise
-        self._warnings.pop(message, None)
-        if finding in self.findings:
-            return "Already recorded."
-        self.findings.append(finding)
-        return "Recorded."
-
-    def _checked(self, line: int, severity: str, message: str, file: str) -> Finding:
-        level = next((level for level, words in _SEVERITIES.items() if severity.lower() in words), None)
-        if level is None:
-            raise ToolError(f"severity must be one of {', '.join(_SEVERITIES)}")
-        files, own = self._plan.files, self.change.path
-        name = own if posixpath.normpath(file or own) == own else files.name_of(file)
-        if name != own:
-            files.open(name).close()  # refuses a folder, and a file that is left out
-        data = files.read(name)
-        lines = max(
-            data.count(b"\n") + (not data.endswith(b"\n")), last_line(self.change) if name == own else 0
-        )
-        if not 1 <= line <= lines:
-            raise ToolError(f"line must be from 1 to {lines}, where that file ends")
-        return Finding(name, line, level, message)
 
     def event(self, event: Event) -> None:
         self.tokens, self.budget = event.tokens_after, event.budget or self.budget
