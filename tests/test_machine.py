@@ -12,6 +12,7 @@ FOUND_FAULTS = (
     (1386, "anthropic", False),
     (1394, "anthropic", False),
     (201, "ollama", True),
+    (2171, "gemini", False),
 )
 
 

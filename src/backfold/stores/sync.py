@@ -102,7 +102,8 @@ class StoreSync:
             self._loaded = self._loaded and found is not None
             if found and found.news and found.fold:
                 state.file_fold(found.fold, seals)
-                state.news = found.fold
+                if newest != (learned or state.learned).known_fold:  # or the last turn chose to do without it
+                    state.news = found.fold
             # The read failed, or another turn saved meanwhile.
             if found is None or saving is not self._saving:
                 return None
@@ -173,6 +174,7 @@ class StoreSync:
         if self.stored.scope.id:
             reach = max(end, layout.frozen.end if layout.frozen.inherited else 0)
             state.learned.line = transcript.keys[reach], noted_in(transcript.entries[reach:])
+            state.learned.known_fold = self.stored.newest
         if transcript.redact and not (self._inner and self._inner[0] is step.rewrite):
             self._inner = step.rewrite, records.inner_of(step.rewrite, transcript)
         saving = Saving(
