@@ -101,13 +101,15 @@ def at_rest(process, tasks):
 
 
 def exit_seconds(process, port):
-    request, outcome = request_of(5_000), ""
-    while not outcome.startswith("started"):
+    request = request_of(6_000)  # between the thresholds, so that a summary starts and nobody waits
+    for _ in range(20):  # the upstream fails some requests
         request["messages"][0]["content"] = f"STALL {random.random()}"
         with suppress(httpx2.TransportError):
-            outcome = httpx2.post(f"http://127.0.0.1:{port}{PATH}", json=request, timeout=1).headers[
-                "x-backfold"
-            ]
+            response = httpx2.post(f"http://127.0.0.1:{port}{PATH}", json=request, timeout=1)
+            if response.headers["x-backfold"].startswith("started"):
+                break
+    else:
+        raise SystemExit("no summary started")
     began = time.perf_counter()
     process.terminate()
     process.wait()
