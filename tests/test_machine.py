@@ -13,6 +13,7 @@ FOUND_FAULTS = (
     (1394, "anthropic", False),
     (201, "ollama", True),
     (2171, "gemini", False),
+    (3511, "anthropic", False),
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -228,6 +228,14 @@ class Layout(Struct, frozen=True):
         for index in self.stripped(rewrite):
             size -= sum(p.tokens for p in transcript.entries[index].message.parts if p.kind == "reasoning")
         return size
+
+    def saves(self, fold: Fold) -> bool:
+        """Whether it hides more than it adds. It counts no more of the folded messages than it must."""
+        hidden = (
+            self.transcript.tokens_at(at) for at in range(fold.start, fold.cut) if at not in fold.carried
+        )
+        sums = accumulate(hidden, initial=self.inherited_tokens())
+        return any(tokens > fold.tokens[self.has_recall] for tokens in sums)
 
     def tokens_from(self, start: int, rewrite: Rewrite) -> int:
         """Of the messages from `start` on, which are all in view."""

@@ -250,6 +250,8 @@ class State(Struct):
             # rewind into that turn needs it.
             if not stands or {*layout.lead(other.cut)} - {*other.carried}:
                 continue
+            if not layout.saves(other):  # its gain came from clearing the rounds that it carries
+                continue
             # A side request with a small budget may have needed a fold that this request does not.
             if limits.like(other.budget) or layout.size(Rewrite(fold)) >= limits.soft:
                 return other if fold is None or other.cut > fold.cut else fold
