@@ -101,9 +101,10 @@ def at_rest(process, tasks):
 
 
 def exit_seconds(process, port):
-    request = request_of(6_000)  # between the thresholds, so that a summary starts and nobody waits
-    for _ in range(20):  # the upstream fails some requests
-        request["messages"][0]["content"] = f"STALL {random.random()}"
+    request = request_of(2_000)
+    request["messages"][0]["content"] = "STALL"
+    for _ in range(100):  # it grows until a summary starts
+        add_round(request, lines=5)
         with suppress(httpx2.TransportError):
             response = httpx2.post(f"http://127.0.0.1:{port}{PATH}", json=request, timeout=1)
             if response.headers["x-backfold"].startswith("started"):
