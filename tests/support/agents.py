@@ -102,8 +102,8 @@ class Terminal:
             env=environment,
             encoding="utf-8",
             dimensions=(40, 160),
-            # A run that was started in the background inherits an ignored Ctrl-C.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            # A run in the background inherits that Ctrl-C is ignored, and under nohup a hang-up too.
+            preexec_fn=lambda: [signal.signal(one, signal.SIG_DFL) for one in (signal.SIGINT, signal.SIGHUP)],
         )
         self.child.delaybeforesend, self.child.timeout = None, PATIENCE
         self.raw = ""
