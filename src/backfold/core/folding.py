@@ -317,7 +317,7 @@ def memory_of(layout: Layout, rewrite: Rewrite) -> Memory:
 
 
 def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int, int]]:
-    bare, with_recall = memory.render(recall=False), memory.render(recall=True)
+    bare, with_recall = memory.texts()
     return (bare, with_recall), (count(bare), count(with_recall))
 
 

@@ -39,6 +39,8 @@ def delegates(call: Call) -> bool:
     task = call.get(
         "prompt task message instruction instructions description query input brief goal objective"
     )
+    if not task:
+        return False
     by_shape = (
         call.get("subagenttype agenttype agentname agent subagent")
         or (call.get("prompt") and call.get("description"))
@@ -47,7 +49,7 @@ def delegates(call: Call) -> bool:
     by_name = call.named(
         "agent subagent subagents delegate helper worker specialist researcher"
     ) or call.words in ({"task"}, {"new", "task"})
-    return bool(task and (by_shape or by_name)) and not call.named(
+    return bool(by_shape or by_name) and not call.named(
         "send wait close list transfer human image"
     )
 
@@ -58,12 +60,11 @@ def started(call: Call, output: str) -> str | None:
     meant = any(call.fields.get(flag) in (True, "true") for flag in _FLAGS) or call.named("async background")
     if (meant or call.command or delegates(call)) and (said := re.search(_WENT_ON, ends)):
         return said[1]
-    named = re.search(_NAMED_ID, ends)
     if meant and not call.named("list read check get cancel"):
-        return named[1] if named else _first_number(ends)
+        return _named_id(ends) or _first_number(ends)
     # Some tools of this name wait for the report, and so give more than a handle.
     if call.named("spawn start launch submit") and len(output) < 300:
-        return named[1] if named else _field(output, "taskname") or None
+        return _named_id(ends) or _field(output, "taskname") or None
     if call.command:
         # With no id, nothing could ever collect it.
         label = r"(?:\[\d+\] |[^\n]{0,40}\bpid\W{1,3})" + "?" * ("$!" in call.command)
@@ -73,6 +74,11 @@ def started(call: Call, output: str) -> str | None:
         job = re.search(_UNDER_WAY, output) and not re.search(_ENDED, output) and re.search(_JOB, output)
         return job[1] if job else None
     return None
+
+
+def _named_id(text: str) -> str:
+    found = re.search(_NAMED_ID, text)
+    return found[1] if found else ""
 
 
 def _first_number(text: str) -> str:

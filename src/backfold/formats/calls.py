@@ -85,8 +85,10 @@ def by_plain_key(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def first(fields: Mapping[str, Any], keys: str) -> str:
     """The first of these fields that holds a text or a number."""
-    values = (fields.get(key) for key in keys.split())
-    return next((str(value) for value in values if type(value) in (str, int) and value != ""), "")
+    for key in keys.split():
+        if key in fields and type(value := fields[key]) in (str, int) and value != "":
+            return str(value)
+    return ""
 
 
 def spelled(call: Call) -> str:

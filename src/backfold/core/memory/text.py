@@ -53,9 +53,16 @@ class Memory(Struct, frozen=True):
     kept: int = 0  # messages that the fold carries, if a round is among them
 
     def render(self, *, recall: bool) -> str:
+        return self.texts()[recall]
+
+    def texts(self) -> tuple[str, str]:
+        """For an agent without the recall tool, and with it."""
+        body = self._body()
+        return f"{OPEN}\n{_INTRO}\n{body}", f"{OPEN}\n{_INTRO} {_RECALL}\n{body}"
+
+    def _body(self) -> str:
         """The parts that change least come first, so that a prompt cache keeps as much as it can."""
-        lines = [OPEN, f"{_INTRO} {_RECALL}" if recall else _INTRO]
-        lines += map(summary_lines, self.summaries)
+        lines = list(map(summary_lines, self.summaries))
         lines += map(pins.written, self.pins)
         lines += [_REFERENCE + quote(self.reference)] if self.reference else []
         if self.names:

@@ -61,6 +61,9 @@ def counts_in(text: str, *, command: bool = False) -> Counter[str]:
     for run, times in Counter(_RUN.findall(rest)).items():
         if len(run) < SHORTEST or not _SHAPED.search(run):
             continue
+        if run.isidentifier():  # most are, and the rules for paths, prose and members pass them by
+            counts[run] += times * (len(run) <= _LONGEST and not is_junk(run))
+            continue
         for name in _trimmed(run):
             if not _is_name(name):
                 continue
@@ -98,7 +101,9 @@ def _without_whole_names(text: str, counts: Counter[str]) -> str:
         return run[0]
 
     rest = _URL.sub(lambda url: take(url[0]), text) if "://" in text else text
-    rest = _QUOTED_PATH.sub(spaced, without_noise(rest))
+    rest = without_noise(rest)
+    if " " in rest and ("/" in rest or "\\" in rest):
+        rest = _QUOTED_PATH.sub(spaced, rest)
     if "\\" in rest:
         rest = _WINDOWS.sub(
             lambda path: path[0] if _is_escape(path[0]) else take(path[0].replace(path[1], "\\")), rest
@@ -111,6 +116,8 @@ def _without_whole_names(text: str, counts: Counter[str]) -> str:
 
 def _is_prose(name: str) -> bool:
     """Prose joins words too, as in "built-in", "and/or" and "macOS/Linux"."""
+    if "-" not in name and "/" not in name:
+        return False
     return bool(_ALTERNATIVES.fullmatch(name) or (name.count("/") < 2 and _WORDS.fullmatch(name)))
 
 

@@ -20,7 +20,9 @@ _ENDINGS = frozenset(
     )
 )
 _NO_FILES = ("console.log", "process.env", "import.meta.env", "Node.js", "Next.js", "Vue.js")
-_ID = re.compile(r"^[#\d]|\d{3}|-\d|.@|^[\da-f]{7,}$|^[A-Z]+\d+[A-Z][A-Z\d]*$|\d[A-Za-z]+\d+[A-Za-z]+\d")
+# Kept apart, since a pattern that starts with a class is searched for several times as fast.
+_ID_START = re.compile(r"[#\d]|[\da-f]{7,}$|[A-Z]+\d+[A-Z][A-Z\d]*$")
+_ID_DIGITS = re.compile(r"\d(?:\d\d|(?<=-\d)|[A-Za-z]+\d+[A-Za-z]+\d)")
 _NAME = re.compile(r'"([^"\n]+)"|(\S+)')
 
 
@@ -30,7 +32,7 @@ def kind_of(name: str) -> int:
     ending = name.rpartition(".")[2]
     if "." in name and not ending.istitle() and ending.lower() in _ENDINGS and name not in _NO_FILES:
         return FILES
-    return IDS if _ID.search(name) else SYMBOLS
+    return IDS if _ID_START.match(name) or _ID_DIGITS.search(name) or "@" in name[1:] else SYMBOLS
 
 
 def line_of(name: str) -> tuple[int, str]:
