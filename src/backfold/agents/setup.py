@@ -55,7 +55,7 @@ async def connect(options: Options, output_share: float, files: Files) -> AsyncI
         )
         budget = window - model.turns.output_limit(window)
         workspace = Workspace(files, int(budget * output_share))
-        yield Setup(options, model, window, budget, _summarizer(options, window), workspace)
+        yield Setup(options, model, window, budget, _summarizer(options.choice, window), workspace)
 
 
 def cancel_on_signals(on_signal: Callable[[int], object] = lambda number: None) -> None:
@@ -75,15 +75,13 @@ def cancel_on_signals(on_signal: Callable[[int], object] = lambda number: None) 
 
 def check(choice: Choice) -> None:
     """Raises for a bad name, a bad URL or a missing key. It calls no server."""
-    model = choice.model or ""
-    endpoint_of(model, choice.base_url)
-    if choice.summarizer != "digest":
-        endpoint_of(choice.summarizer or model, choice.summarizer_url or choice.base_url)
+    endpoint_of(choice.model or "", choice.base_url)
+    _summarizer(choice, choice.window)
 
 
-def _summarizer(options: Options, window: int) -> ModelSummarizer | None:
-    if options.summarizer == "digest":
+def _summarizer(choice: Choice, window: int | None) -> ModelSummarizer | None:
+    if choice.summarizer == "digest":
         return None
-    name = options.summarizer or options.model
-    endpoint = endpoint_of(name, options.summarizer_url or options.base_url)
-    return ModelSummarizer(name, base_url=endpoint.url, window=window if name == options.model else None)
+    name = choice.summarizer or choice.model or ""
+    endpoint = endpoint_of(name, choice.summarizer_url or choice.base_url)
+    return ModelSummarizer(name, base_url=endpoint.url, window=window if name == choice.model else None)

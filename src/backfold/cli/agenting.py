@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -31,7 +30,7 @@ def choice_flags(command: Command) -> Command:
 
 
 def flags(command: Command) -> Command:
-    """For a command that calls `settled` itself."""
+    """The command passes what they give to `settled`."""
     for option in (
         shared.lang_option,
         click.option(
@@ -53,18 +52,6 @@ def flags(command: Command) -> Command:
     ):
         command = option(command)
     return command
-
-
-def options(command: Command) -> Command:
-    """Gives the command the fields of the agents' `Options`, with the default model if none is named."""
-
-    @functools.wraps(command)
-    def with_model(**given: Any) -> Any:
-        with explaining(given["lang"]):
-            given = settled(given)
-        return command(**given)
-
-    return flags(with_model)
 
 
 def settled(given: dict[str, Any], complete: Callable[[Choice], Choice] | None = None) -> dict[str, Any]:

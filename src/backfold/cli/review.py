@@ -23,7 +23,7 @@ from backfold.cli import agenting
     type=click.Choice(["error", "warning", "note"], case_sensitive=False),
     help="Exit with 4 if a finding is this severe, or more.",
 )
-@agenting.options
+@agenting.flags
 @click.option("--format", type=click.Choice(["text", "json", "sarif"]), default="text", help="Default: text.")
 @click.option("--jobs", metavar="N", type=click.IntRange(1), default=5, help="Files at once. Default: 5.")
 @click.option(
@@ -49,6 +49,7 @@ def review(format: str, jobs: int, max_rounds: int, fail_on: str | None, **optio
     if scope.staged and scope.commit is not None:
         raise click.UsageError("give --commit or --staged, but not both")
     with agenting.explaining(options["lang"]):
-        report, code = command.review(Options(**options), scope, format, jobs, max_rounds, fail_on)
+        settled = Options(**agenting.settled(options))
+        report, code = command.review(settled, scope, format, jobs, max_rounds, fail_on)
     click.echo(report)
     raise SystemExit(code)

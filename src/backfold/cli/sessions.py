@@ -42,7 +42,7 @@ def list_(limit: int | None, store: str | None, as_json: bool) -> None:
 
     with _opened(store) as opened:
         found = list(map(_facts, reading.conversations(opened, limit or 10**9))) if opened else []
-    chats = [] if store else _saved_chats()
+    chats = [] if store else _saved_chats(limit)
     if as_json:
         _print_json(found)
     elif found:
@@ -51,13 +51,13 @@ def list_(limit: int | None, store: str | None, as_json: bool) -> None:
         click.echo("No conversation of the proxy is stored." if chats else "No conversation is stored.")
     if chats:  # apart from the rows that a script may read
         title = "Saved by backfold chat, to go on with by backfold chat --resume ID:"
-        click.echo("\n".join([title, *chats[: -(limit or 10**9) - 1 : -1]]), err=as_json or bool(found))
+        click.echo("\n".join([title, *reversed(chats)]), err=as_json or bool(found))
 
 
-def _saved_chats() -> list[str]:
+def _saved_chats(limit: int | None) -> list[str]:
     from backfold.agents.chat.saved import SavedChats
 
-    return list(SavedChats().listing("en"))
+    return list(SavedChats().listing("en", most=limit))
 
 
 def _print_table(found: list[dict[str, Any]]) -> None:

@@ -49,9 +49,7 @@ def delegates(call: Call) -> bool:
     by_name = call.named(
         "agent subagent subagents delegate helper worker specialist researcher"
     ) or call.words in ({"task"}, {"new", "task"})
-    return bool(by_shape or by_name) and not call.named(
-        "send wait close list transfer human image"
-    )
+    return bool(by_shape or by_name) and not call.named("send wait close list transfer human image")
 
 
 def started(call: Call, output: str) -> str | None:

@@ -98,7 +98,7 @@ class Driver:
         cache = self.latest if self.latest.given is form else replace(self.latest, given=form)
         read = yield from aside(partial(cache.read, request), heavy=heavy)
         if sync := self._sync:
-            from backfold.stores.sync import with_whole_keys
+            from backfold.stores.collapsed import with_whole_keys
 
             read = yield from with_whole_keys(read, sync.client, sync.lane, sync.stored.scope)
         self.latest = read.as_cache()

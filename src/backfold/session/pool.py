@@ -29,10 +29,10 @@ from backfold.session.inputs import Arrival, Services, is_heavy
 from backfold.session.named import Named
 from backfold.session.unnamed import Held, Unnamed
 from backfold.stores import lookup, records, retention
+from backfold.stores.collapsed import with_whole_keys
 from backfold.stores.retention import Retention
 from backfold.stores.scope import Scope
 from backfold.stores.store import Head
-from backfold.stores.sync import with_whole_keys
 from backfold.waiting import Waits, around_forks, aside
 
 MOST_BYTES = 256 << 20  # of all conversations' last requests

@@ -7,10 +7,9 @@ take the conversation's lock themselves, and never hold it while they wait. The 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from hashlib import sha256
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -31,7 +30,8 @@ from backfold.core.turn import Step
 from backfold.errors import RedactionError
 from backfold.formats.plain import plain
 from backfold.stores import records
-from backfold.stores.client import Lane, StoreCall, StoreClient
+from backfold.stores.client import StoreCall, StoreClient
+from backfold.stores.collapsed import shapes_of
 from backfold.stores.conversation import Found, Line, Original, Saving, StoredConversation
 from backfold.stores.journal import About, Journal, Origin, Outcome
 from backfold.stores.lease import Lease
@@ -191,7 +191,7 @@ class StoreSync:
             inner=self._inner[1] if self._inner else None,
             collapsible=[
                 (shape, transcript.entries[at].key)
-                for shape, at in _shapes(transcript, range(known, len(transcript))).items()
+                for shape, at in shapes_of(transcript, range(known, len(transcript))).items()
             ],
             turn=turn,
             about=self.journal.about,
@@ -354,30 +354,6 @@ class StoreSync:
         if job and job.ticket != found.ticket and (landed or (ours is not None and length >= ours)):
             state.job = None  # another process has dealt with it
         return found
-
-
-def with_whole_keys(request: Request, client: StoreClient, lane: Lane, scope: Scope) -> Waits[Request]:
-    """Gives results that the client has collapsed the keys they had when whole, which the store knows."""
-    transcript = request.transcript
-    changed = transcript.changed if transcript.form.collapses_results else ()
-    collapsed = (at for at in changed if any(part.collapsed for part in transcript.entries[at].message.parts))
-    if shapes := _shapes(transcript, collapsed):
-        marks = yield from client.read(lane, partial(scope.marks, shapes))
-        if keys := {at: mark.value for at, mark in marks or () if mark.value != transcript.entries[at].key}:
-            return replace(request, transcript=transcript.rekeyed(keys))
-    return request
-
-
-def _shapes(transcript: Transcript, indexes: Iterable[int]) -> dict[bytes, int]:
-    """What still identifies each message's results once the client has collapsed them."""
-    shapes = {}
-    for index in indexes if transcript.form.collapses_results else ():
-        parts = transcript.entries[index].message.parts
-        if index and any(map(transcript.identifies, parts)):
-            shape = ascii((index, [part.id if transcript.identifies(part) else part.text for part in parts]))
-            before = transcript.keys[1] + transcript.entries[index - 1].key
-            shapes[sha256(before + shape.encode()).digest()] = index
-    return shapes
 
 
 def _originals(request: Request, start: int, end: int) -> Iterator[Original]:

@@ -98,9 +98,9 @@ class SavedChats:
         stamps = ((file.stem, self._stamp(file.stem)) for file in files)
         return sorted(((id, stamp[0] / 1e9) for id, stamp in stamps if stamp), key=lambda pair: pair[1])
 
-    def listing(self, lang: str, current: str = "") -> Iterator[str]:
-        """A line for each conversation, the newest last."""
-        for id, saved_at in self.ids():
+    def listing(self, lang: str, current: str = "", most: int | None = None) -> Iterator[str]:
+        """A line for each of the `most` newest conversations, the newest last."""
+        for id, saved_at in self.ids()[-most if most else 0 :]:
             try:
                 saved = self.read(id)
                 title = " ".join(printable(saved.title).split())[:50]

@@ -159,11 +159,10 @@ class FileReview:
         """Only the final answer is kept."""
 
     def answered(self, view: View, reply: Reply) -> None:
-        stated = usage_of(reply.response)
-        guessed = Usage(view.tokens, output=estimate(json.dumps(reply.messages)))
-        self._spending.add_turn(
-            self._setup.options.model, stated if stated.prompt else guessed, not stated.prompt
-        )
+        usage = usage_of(reply.response)
+        if estimated := not usage.prompt:
+            usage = Usage(view.tokens, output=estimate(json.dumps(reply.messages)))
+        self._spending.add_turn(self._setup.options.model, usage, estimated)
 
     def calling(self, call: ToolCall) -> None:
         """Progress is shown by round."""
