@@ -12,6 +12,10 @@ SUMMARY = (
 )
 # In plain words, which the memory text's index of names does not pick up. By note.
 DETAILS = (("the lighthouse keeper", "feeds seven otters"), ("the ferry pilot", "collects blue kettles"))
+# Long enough for the proxy to know it again. Gemini's calls have no id that could do that.
+PLAN = "I will read the notes one at a time, starting with the first, and tell you when none is left."
+NOTE = re.compile(r"NOTE-(\d+)-TEXT")
+MEMORY = re.compile(r"<previous_review_summary>.*?</previous_review_summary>", re.S)
 
 
 class Task:
@@ -23,8 +27,8 @@ class Task:
         self.prompt_every = self.prompted = 0
         self.turns, self.summaries = [], []
         self.compactions = []  # for each summary of the client's own, the size of the turn before it
-        self.summarized = set()  # the notes that a summary has read
-        self.repeats = []  # for each call that read one again, the turn that it came after
+        self.summarized_from = 0  # the latest note that a summary has begun with
+        self.repeats = []  # for each call that went back to it or before, the turn that it came after
         self.wanted = None  # a detail to recall once the notes are read
         self.recalls = []  # the turns that called the tool
 
@@ -56,12 +60,15 @@ class Task:
         text = self.prose.output(f"NOTE-{self.asked}-TEXT", self.output_chars)
         write(path, "\n".join([text, *details]))
         remark = self.prose.output("Noted.", self.remark_chars) if self.remark_chars else self.prose.remark()
+        remark = PLAN if self.asked == 1 else remark
         return Reply(remark, [self.client.read(call, path)], thinking=self.prose.remark())
 
     def _summary(self, call, sent):
         self.summaries.append(call)
-        notes = set(re.findall(r"<turn_call[^<]*note(\d+)\.txt", sent))
-        if notes & self.summarized:
+        # One that continues the agent's request also sees the newest rounds, so only its start tells.
+        notes = map(int, NOTE.findall(MEMORY.sub("", sent)))
+        first = next((note for note in notes if note > len(DETAILS)), 0)  # recall quotes the others
+        if 0 < first <= self.summarized_from:
             self.repeats.append(len(self.turns))
-        self.summarized |= notes
-        return SUMMARY.format(f"notes {', '.join(sorted(notes, key=int))}" if notes else "the earlier notes")
+        self.summarized_from = max(first, self.summarized_from)
+        return SUMMARY.format(f"the notes from number {first} on" if first else "the earlier notes")
