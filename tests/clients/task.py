@@ -13,7 +13,10 @@ SUMMARY = (
 # In plain words, which the memory text's index of names does not pick up. By note.
 DETAILS = (("the lighthouse keeper", "feeds seven otters"), ("the ferry pilot", "collects blue kettles"))
 # Long enough for the proxy to know it again. Gemini's calls have no id that could do that.
-PLAN = "I will read the notes one at a time, starting with the first, and tell you when none is left."
+PLAN = (
+    "I will read the notes one at a time, starting with the first, and tell you when none is left. "
+    "I will change nothing in the folder while I do so."
+)
 NOTE = re.compile(r"NOTE-(\d+)-TEXT")
 MEMORY = re.compile(r"<previous_review_summary>.*?</previous_review_summary>", re.S)
 
