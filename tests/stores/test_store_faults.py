@@ -26,6 +26,7 @@ from backfold.errors import StoreDownError
 from backfold.stores import client, originals, reading
 from backfold.stores import sqlite as sqlite_store
 from backfold.stores.database import database_at
+from backfold.stores.lease import Lease
 from backfold.stores.store import Store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -172,6 +173,33 @@ def test_a_pin_outlives_a_program_that_never_closes_its_session(sqlite):
     code = f"import backfold; backfold.Session(store={sqlite!r}, id='one').pin('Keep the old API.')"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert "Keep the old API." in memory_of(folded_into(sqlite, grown("openai", 5_000)))
+
+
+@pytest.mark.parametrize("held", ["before it claims its lease", "after it has written"])
+def test_a_job_that_outlives_close_does_not_open_the_store_again(tmp_path, monkeypatch, held):
+    reached, closed, ended, run = threading.Event(), threading.Event(), threading.Event(), Lease.run
+
+    def hold(outcome=None):
+        reached.set()
+        assert closed.wait(30)
+        return outcome
+
+    def slowly(lease, write, spawn):
+        if held.startswith("before"):
+            hold()
+        outcome = run(lease, lambda: hold(write()), spawn)
+        ended.set()
+        return outcome
+
+    monkeypatch.setattr(Lease, "run", slowly)
+    folder = tmp_path / "scratch"
+    with session_on(f"sqlite:///{folder}/store.db", Recorder()) as session:
+        assert kinds(session.prepare(grown("openai", 3_800).request())) == ["started"]
+        assert reached.wait(30)
+    shutil.rmtree(folder)
+    closed.set()
+    assert ended.wait(30)
+    assert not folder.exists()
 
 
 def make_newer(path):

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -13,10 +14,12 @@ from backfold.core.folding import Failure, Written
 from backfold.core.state import Job
 from backfold.core.text import Count
 from backfold.stores import records
-from backfold.stores.client import Lane, StoreClient
+from backfold.stores.client import Lane, StoreCall, StoreClient
 from backfold.stores.records import DAMAGE
 from backfold.stores.store import Claim, Store
 from backfold.waiting import drive
+
+T = TypeVar("T")
 
 LEASE_SECONDS = 10.0  # how long a dead holder delays a summary that no request waits for
 BEAT_SECONDS = 0.2  # a holder renews its leases this often
@@ -45,6 +48,7 @@ class Lease:
         self._now = now
         self._holder = os.urandom(12)
         self._following = job.resumed
+        self._lock = threading.RLock()
         self._over = threading.Event()
         self._nudged = threading.Event()
         self._hurried = False
@@ -58,7 +62,7 @@ class Lease:
         self, write: Callable[[], Written | Failure], spawn: Callable[[Callable[[], None]], None]
     ) -> Written | Failure:
         """Writes the summary, or waits for the holder's. With the store down, it simply writes."""
-        while claim := drive(self._client.read(self._lane, self._claim)):
+        while claim := self._call(self._claim, writes=False):
             if claim.outcome:
                 stored = records.load_outcome(claim.outcome)
                 plan, count = self._job.plan, self._count
@@ -76,21 +80,30 @@ class Lease:
         if isinstance(written, Failure) and not written.counts:
             self.give_up()
         else:
-            release = partial(self._release, records.dump_outcome(written))
-            self._end()
-            drive(self._client.outcome(self._lane.submit(release, writes=True)))
+            self._call(partial(self._release, records.dump_outcome(written)), writes=True, last=True)
         return written
 
     def give_up(self) -> None:
         """Releases the lease, so that another session may take over at once."""
-        if not self._over.is_set():
-            self._end()
-            self._lane.submit(partial(self._release, None), writes=True)
+        self._submit(partial(self._release, None), writes=True, last=True)
 
     def withdraw(self) -> None:
         """Deletes the lease, so that nobody uses its summary, even a finished one."""
         self._end()
         self._lane.submit(lambda store: store.withdraw(self._key(store)), writes=True)
+
+    def _submit(self, work: Callable[[Store], T], *, writes: bool, last: bool = False) -> StoreCall[T] | None:
+        """Nothing is queued once the lease is over, since that would open a store that has been closed."""
+        with self._lock:
+            if self._over.is_set():
+                return None
+            if last:
+                self._end()
+            return self._lane.submit(work, writes=writes)
+
+    def _call(self, work: Callable[[Store], T], *, writes: bool, last: bool = False) -> T | None:
+        call = self._submit(work, writes=writes, last=last)
+        return drive(self._client.outcome(call)) if call else None
 
     def _claim(self, store: Store) -> Claim | None:
         key, now = self._key(store), self._now() + store.connection.skew
@@ -117,7 +130,8 @@ class Lease:
         return not self._following and bool(again or records.load_outcome(outcome).failure)
 
     def _end(self) -> None:
-        self._over.set()
+        with self._lock:
+            self._over.set()
         self._nudged.set()
 
     def _keep(self) -> None:
@@ -127,7 +141,7 @@ class Lease:
         while not self._over.wait(BEAT_SECONDS / 2):
             if client.now() >= client.renewed_at + BEAT_SECONDS:
                 client.renewed_at = client.now()
-                self._lane.submit(self._extend, writes=True)
+                self._submit(self._extend, writes=True)
         client.leases.pop(self._holder, None)
 
     def _extend(self, store: Store) -> None:
