@@ -28,6 +28,7 @@ from backfold.stores import sqlite as sqlite_store
 from backfold.stores.database import database_at
 from backfold.stores.lease import Lease
 from backfold.stores.store import Store
+from backfold.waiting import drive
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -200,6 +201,19 @@ def test_a_job_that_outlives_close_does_not_open_the_store_again(tmp_path, monke
     closed.set()
     assert ended.wait(30)
     assert not folder.exists()
+
+
+def test_close_waits_for_a_ping_that_would_open_the_store_again(sqlite, monkeypatch):
+    store_client, answered = client.StoreClient(sqlite), threading.Event()
+    monkeypatch.setattr(Store, "ping", lambda store: answered.wait(30))
+    store_client.fail(StoreDownError("it is down"), reading=True)
+    drive(store_client.probe())
+    closing_down = store_client.close()
+    awaited, _ = next(closing_down, (None, None))
+    answered.set()
+    assert awaited and awaited.wait(30) and store_client.problem is None
+    drive(closing_down)
+    assert [path.name for path in path_of(sqlite).parent.iterdir()] == [path_of(sqlite).name]
 
 
 def make_newer(path):

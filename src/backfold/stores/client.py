@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 PATIENCE = 5.0  # seconds
 PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
+_LAST_PING_SECONDS = 1.0
 _RELAPSE_SECONDS = 60.0  # a store that fails again this soon was never really back
 _IDLE_SECONDS = 60.0  # an idle lane ends its thread and its connection after this long
 
@@ -105,6 +106,8 @@ class StoreClient:
 
     def close(self) -> Waits[None]:
         """Closes every lane, and waits for what is queued to be written."""
+        if self._ping:  # or it could open the store after the caller has removed it
+            yield self._ping, _LAST_PING_SECONDS
         for call in [lane.close() for lane in {self.spare, *self._lanes}]:
             if call and self.readable:
                 yield call, PATIENCE
