@@ -21,7 +21,6 @@ from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Feedback, Sent
 from backfold.core.folding import Failure, Written
 from backfold.core.identity import Tip, witnesses
-from backfold.core.memory.text import Memory
 from backfold.core.policy import Policy
 from backfold.core.request import Request
 from backfold.core.state import Job, State
@@ -32,6 +31,7 @@ from backfold.formats.message import Part
 from backfold.formats.price_list import prices_of
 from backfold.formats.rejections import Rejection
 from backfold.formats.usage import Usage
+from backfold.session import readback
 from backfold.session.inputs import Arrival, Options, Services, is_heavy
 from backfold.session.job_slot import JobSlot
 from backfold.session.job_thread import JobThread
@@ -235,35 +235,16 @@ class Driver:
     def memory(self) -> Waits[str]:
         stored = (yield from self._sync.load_fold(self.state)) if self._sync else None
         with self._lock:
-            layout, fold = self.state.history.layout, self.state.rewrite.fold
-            if stored is not None:
-                layout, fold = None, stored.fold
-            if not (fold or (layout and layout.frozen.inherited)):
-                return ""
-            memory = fold.memory if fold else layout.inherited() if layout else Memory()
-            wanted, has_recall = (
-                pins.standing(memory.pins, self.state.pins),
-                bool(layout and layout.has_recall),
-            )
-        if fold and wanted == memory.pins:
-            return fold.texts[has_recall]
-        return replace(memory, pins=wanted).render(recall=has_recall)
+            return readback.memory_text(self.state, stored)
 
     def recall(self, query: str, sent: Sent | None = None) -> Waits[str]:
         """`sent` is the view whose history counts. By default that is the latest, also of another process."""
         line = (yield from self._sync.load_originals(self.state)) if self._sync else None
-        with self._lock:
-            state = self.state
-            layout = sent.layout if sent and state.history.layout else state.history.layout
-            if layout:  # an inherited fold's originals are not archived yet
-                try:
-                    state.archive_hidden(sent.rewrite if sent else state.rewrite, layout.transcript)
-                except RedactionError as error:
-                    return recall.UNAVAILABLE.format(error)
-            originals, held = state.archive.originals(), line.refs if line else None
-            if layout and (sent or not (line and line.is_newer)):
-                held = state.history.held(layout, held or set())
-        kept = originals if held is None else [original for original in originals if original.ref in held]
+        try:
+            with self._lock:
+                kept = readback.recallable(self.state, sent, line)
+        except RedactionError as error:
+            return recall.UNAVAILABLE.format(error)
         return recall.recall(kept, query, recall.result_tokens(self.room or 0), self._count)
 
     def size(self) -> int:
