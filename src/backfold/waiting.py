@@ -6,10 +6,10 @@ import contextvars
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
-from weakref import WeakMethod
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -109,19 +109,26 @@ def joined(threads: Sequence[threading.Thread], seconds: float) -> Waits[None]:
             yield Pending(), _POLL
 
 
-def around_forks(before: Callable[[], None] | None, in_child: Callable[[], None]) -> None:
-    """Calls these methods at each fork, for as long as their object lives."""
+class _ForkHooks:
+    """Python cannot remove a fork hook, so one hook calls the methods of all objects that are still alive."""
 
-    def weakly(method: Callable[[], None]) -> Callable[[], None]:
-        held = WeakMethod(method)
-        return lambda: (held() or _nothing)()
+    def __init__(self, moment: str) -> None:
+        self._methods: dict[int, tuple[weakref.ref[object], str]] = {}
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(**{moment: self._call})
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=weakly(before) if before else _nothing, after_in_child=weakly(in_child))
+    def add(self, method: Any) -> None:
+        owner = weakref.ref(method.__self__, lambda gone: self._methods.pop(id(gone)))
+        self._methods[id(owner)] = owner, method.__name__
+
+    def _call(self) -> None:
+        for held, name in self._methods.copy().values():
+            if (owner := held()) is not None:
+                getattr(owner, name)()
 
 
-def _nothing() -> None:
-    pass
+# Each takes a method, and calls it at every fork for as long as its object lives.
+before_forks, after_forks = _ForkHooks("before").add, _ForkHooks("after_in_child").add
 
 
 def aside(work: Callable[[], T], *, heavy: bool) -> Waits[T]:

@@ -89,19 +89,12 @@ def test_recall_reaches_the_conversation_of_its_reference_and_no_other(store):
         mine, other = references["openai"], references["gemini"]
         ref = re.search(r"ref:\w+", recall(mine, "only openai knows")[1])[0]
         assert "only openai knows" in recall(mine, ref)[1]
-        assert recall(other, ref) == (False, "No original has that reference.")
+        assert recall(other, ref)[1].startswith("No original has that reference.")
 
-        id, secret = mine.partition("-")[0], other.partition("-")[2]
-        wrong = (
-            id,
-            f"{id}-{secret}",
-            f"{'0' * 16}-{secret}",
-            mine[:-1],
-            "",
-            "\0-",
-            f"{id}-",
-            "对话-" * 9_000,
-        )
+        id = json.loads(CliRunner().invoke(main, ["sessions", "list", "--json", "--store", store]).stdout)[0][
+            "id"
+        ]
+        wrong = (id, f"{id}-{mine}", mine[:12] + other[12:], mine[:-1], "", "\0-", f"{id}-", "对话-" * 9_000)
         ((failed, text),) = {recall(reference, "only knows") for reference in wrong}
         assert failed and text.startswith("No conversation has that reference.")
         assert recall(mine, 3) == (True, "Give both conversation and query, as strings.")

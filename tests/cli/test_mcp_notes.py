@@ -77,7 +77,7 @@ def test_cleared_outputs_are_opened_and_searched(provider, start, recall, format
         assert marker in recall(ref, conversation="unknown")
         assert marker in recall(marker, conversation=refs[-1])
         assert marker in recall(ref[:14], conversation=refs[-1].removeprefix("ref:"))
-    assert re.match("No match.* give the last one", recall(lost[-1], conversation=refs[0]))
+    assert re.match("No match.* give the last such note's ref", recall(lost[-1], conversation=refs[0]))
 
 
 def test_a_shortened_output_is_paged_back_whole(provider, start, recall):

@@ -157,10 +157,13 @@ def test_clearing_keeps_a_marker_and_the_other_fields():
         ("anthropic", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}),
     ],
 )
-def test_a_history_that_the_server_holds_passes_through(format, held):
+def test_a_history_that_the_server_holds_passes_through_and_says_so(format, held, caplog):
     request = grown(format, 9_000).request() | held | {"model": "unknown"}
     session = Session()
-    assert [session.prepare(request).request, session.compress(request).request] == [request, request]
+    for view in (session.prepare(request), session.compress(request)):
+        assert view.request == request
+        assert [(event.kind, event.reason) for event in view.events] == [("skipped", "server_held")]
+    assert ["the server holds its history" in record.getMessage() for record in caplog.records] == [True]
     assert not session.observe_error("prompt is too long")
 
 

@@ -1,4 +1,4 @@
-"""Folds outlive a token that rotates, and pass to nobody who cannot show that the conversation is theirs."""
+"""Folds outlive a token that rotates, and pass to nobody who lacks the text that they were made from."""
 
 import copy
 import json
@@ -59,9 +59,9 @@ def copy_of(user):
     return User("B", copy.deepcopy(user.messages), user.provider)
 
 
-@pytest.mark.parametrize("fields", [{}, {"user": "ann"}])
-def test_a_fold_outlives_its_token(provider, client, sqlite, fields):
-    user = folded(provider, client, entra(0), **fields)
+@pytest.mark.parametrize("options", [{}, {"user": "ann"}, {"echoes": False}])
+def test_a_fold_outlives_its_token(provider, client, sqlite, options):
+    user = folded(provider, client, entra(0), **options)
     paid = len(summaries(provider))
     for number in (1, 2):
         before = user.views[-1]["messages"]
@@ -80,30 +80,35 @@ def test_a_token_for_each_request_costs_no_more_summaries(provider, client):
     assert 0 < len(summaries(provider)) - steady <= steady
 
 
-@pytest.mark.parametrize(
-    "lack",
-    ["a relayed reply", "the system text", "the tools", "the user field", "the other key", "the holder"],
-)
-def test_without_proof_a_request_pays_for_its_own_summary(provider, client, lack):
-    user = folded(provider, client, entra(0), echoes=lack != "a relayed reply")
+@pytest.mark.parametrize("owner", [{}, {"x-backfold-owner": "ann"}], ids=["no owner", "claimed owner"])
+@pytest.mark.parametrize("lack", ["the system text", "the tools", "the other key", "the holder"])
+def test_a_request_that_lacks_something_pays_for_its_own_summary(provider, client, lack, owner):
+    client.headers.update(owner)
+    user = folded(provider, client, entra(0))
     paid, others = len(summaries(provider)), {"api-key": "b"} if lack == "the other key" else {}
     if lack == "the system text":
         user.messages[0] = said("system", "Be brief.")
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-    user.fields = {"the user field": {"user": "b"}, "the tools": {"tools": tools}}.get(lack, {})
+    if lack == "the tools":
+        user.fields["tools"] = [
+            {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+        ]
     user.ask(holding(client, entra(1, oid="bob" if lack == "the holder" else "ann"), **others))
     assert len(summaries(provider)) > paid
     assert (lack == "the system text") != ("SECRET_A_account" in text_of(user.views[-1]))
 
 
-def test_a_fold_does_not_carry_text_that_the_history_has_since_lost(provider, client, sqlite):
+def test_an_owners_fold_does_not_carry_text_that_the_history_has_lost_to_another_token(provider, client):
+    client.headers["x-backfold-owner"] = "ann"
     user = User("A", OPENING, provider).talk(holding(client, entra(0)), 3)
     user.messages.insert(-1, note := said("system", "SECRET_A_note"))
     while "previous_review_summary" not in text_of(user.talk(holding(client, entra(0)), 1).views[-1]):
         pass
     note["content"] = "The note is withdrawn."
+    paid = len(summaries(provider))
+    while len(summaries(provider)) == paid:  # so that a later fold builds on the one with the note
+        user.talk(holding(client, entra(0)), 1)
     assert "SECRET_A_note" in text_of(user.talk(holding(client, entra(0)), 1).views[-1])
-    assert copy_of(user).ask(holding(client, entra(1))).foreign(sqlite) == set()
+    assert "SECRET_A_note" not in text_of(copy_of(user).ask(holding(client, entra(1))).views)
 
 
 def test_a_copy_of_the_history_neither_reads_nor_writes_what_comes_later(provider, client, sqlite):

@@ -34,6 +34,10 @@ def new_opening(messages, turn):
 EDITS = {"drops_rounds": last_rounds, "edits_history": masked, "edits_opening": new_opening}
 
 
+def outputs_in(request):
+    return {one["content"] for one in request["messages"] if one["role"] == "tool"}
+
+
 def requests(edit, count=80):
     agent = Agent("openai", plain=True)
     for turn in range(count):
@@ -64,22 +68,27 @@ def test_a_session_stops_buying_summaries_that_go_unused(cause, restarts, sqlite
 
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("cause", EDITS)
-def test_the_proxy_does_too_and_its_store_stays_small(cause, replicas, sqlite, caplog):
+def test_the_proxy_does_too_and_its_store_stays_small_with_all_that_was_folded(
+    cause, replicas, sqlite, caplog
+):
     with (
         Provider() as provider,
         proxy(provider.url, store=sqlite, window=WINDOW) as first,
         proxy(provider.url, store=sqlite, window=WINDOW) as second,
     ):
-        ids = []
+        ids, hidden = [], set()
         for turn, (agent, request) in enumerate(requests(EDITS[cause], 60)):
             ids.append(id_of(post(client := [first, second][turn % replicas], agent, request=request)))
             settle(client.relay)
+            hidden |= outputs_in(request) - outputs_in(turns(provider)[-1].body)
     assert 0 < len(summaries(provider)) <= 8 and len(set(ids)) <= 8
     assert [record.event.reason for record in caplog.records if record.levelno == logging.WARNING] == [cause]
     with Store(database_at(sqlite)) as opened:
-        kept = [found.message for found in originals.exported(opened, ids[-1])]
-        assert kept == request["messages"][: len(kept)] != []
-        assert opened.run("SELECT COUNT(*) FROM backfold_items")[0][0] < 3 * len(request["messages"])
+        kept = {id: [found.message for found in originals.exported(opened, id)] for id in ids}
+        assert hidden and hidden <= outputs_in({"messages": [one for id in kept for one in kept[id]]})
+        calls = [one["tool_calls"][0]["id"] for one in kept[ids[-1]] if one.get("tool_calls")]
+        assert calls == sorted(set(calls)) != []
+        assert opened.run("SELECT COUNT(*) FROM backfold_items")[0][0] < 4 * len(agent.messages)
 
 
 @pytest.mark.parametrize("habit", ["four rounds a request", "side requests", "a note with a reply"])

@@ -1,7 +1,7 @@
 """Users who share one key: nobody sees another's text, and nobody pays for that with extra summaries."""
 
 from contextlib import ExitStack
-from itertools import cycle
+from itertools import count, cycle
 
 import pytest
 from support.fronts import is_summary, post, proxy, summaries
@@ -12,7 +12,7 @@ from support.watching import id_of
 
 from backfold import Session
 from backfold.formats.turns import TURNS
-from backfold.stores import originals, reading, retention
+from backfold.stores import originals, retention
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
 
@@ -117,14 +117,21 @@ def test_a_time_in_the_system_prompt_costs_no_summary(provider, start, opening, 
     assert (calls[1], ids) == (calls[0], [1, 1]) and calls[0] > 1
 
 
-def test_a_relayed_reply_lets_a_rewind_keep_a_fold_made_from_reasoning_that_is_gone(provider, start):
-    client, user = start(), User("A", [HI], provider)
+@pytest.mark.parametrize("owned", [False, True])
+def test_only_an_owner_keeps_a_fold_made_from_reasoning_that_is_gone(provider, start, owned):
+    clients, user = [start(), start()], User("A", [HI], provider)
+    for client in clients if owned else ():
+        client.headers["x-backfold-owner"] = "ann"
     for _ in range(20):
-        user.ask(client).go_on()
-        user.messages[-2]["reasoning_content"] = "Thinking it over."
+        user.ask(clients[0]).go_on()
+        user.messages[-2]["reasoning_content"] = "SECRET_A_thought"
     calls = len(summaries(provider))
-    user.ask(start(), [said(message["role"], message["content"]) for message in user.messages[:-4]])
-    assert len(summaries(provider)) == calls and "previous_review_summary" in text_of(user.views[-1])
+    user.ask(clients[1], [said(message["role"], message["content"]) for message in user.messages[:-4]])
+    assert "previous_review_summary" in text_of(user.views[-1])
+    assert (len(summaries(provider)) == calls, "SECRET_A_thought" in text_of(user.views[-1])) == (
+        owned,
+        owned,
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,13 +142,13 @@ def test_a_relayed_reply_lets_a_rewind_keep_a_fold_made_from_reasoning_that_is_g
         lambda name: {"metadata": {"user_id": name}},
     ],
 )
-def test_user_fields_part_identical_requests(provider, start, field):
+def test_user_fields_part_the_labels_of_identical_requests_which_share_their_fold(provider, start, field):
     client = start()
     first = User("A", [*examples(), HI], provider, **field("ann")).ask(client)
     calls = len(summaries(provider))
     second = User("B", [*examples(), HI], provider, **field("bo")).ask(client)
-    assert first.ids != second.ids and first.references != second.references
-    assert len(summaries(provider)) == 2 * calls
+    assert first.ids != second.ids and first.ids[0] not in text_of(second.views)
+    assert len(summaries(provider)) == calls > 0
 
 
 @pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
@@ -157,7 +164,7 @@ def test_a_new_id_in_the_user_field_costs_a_resumed_conversation_no_fold(provide
     assert len(set(user.ids)) == (1 if "device" in run else 2)
 
 
-def test_a_search_covers_cleared_outputs_until_another_is_sent_the_reference(provider, start, sqlite):
+def test_a_reference_opens_nothing_that_came_later_and_a_note_opens_what_was_cleared(provider, start, sqlite):
     client, user = start(), User("A", [*examples(), HI], provider)
     user.ask(client)
     provider.reply = lambda call: "" if b"<summary></summary>" in call.raw else "ok"
@@ -165,13 +172,13 @@ def test_a_search_covers_cleared_outputs_until_another_is_sent_the_reference(pro
         call = {"id": f"c{n}", "type": "function", "function": {"name": "read", "arguments": "{}"}}
         output = said("tool", f"SECRET_A_{n} {prose(400, n)}", tool_call_id=f"c{n}")
         user.go_on([said("assistant", None, tool_calls=[call]), output]).ask(client)
-    (reference,), ref = user.references, text_of(user.views[-1]).partition("to save context] ")[2][:14]
+    (reference,), ref = user.references, text_of(user.views[-1]).partition("to save context] ")[2][:34]
     with Store(database_at(sqlite)) as opened:
-        assert "SECRET_A_0" in originals.recall(opened, reference, "SECRET_A_0")
-        other = User("B", [*examples(), HI], provider).ask(client)
-        assert (other.references, other.foreign(sqlite)) == ({reference}, set())
+        assert "Example 3:" in originals.recall(opened, reference, "Example 3:")
+        for query in ("SECRET_A_0", ref[:14]):
+            assert "SECRET_A_0" not in originals.recall(opened, reference, query)
         assert "SECRET_A_0" in originals.recall(opened, reference, ref)
-        assert reading.count(opened) == 2
+        assert "SECRET_A_0" in originals.recall(opened, ref, "SECRET_A_0")
 
 
 def test_two_trimming_clients_with_one_common_reply_stay_apart(provider, start, sqlite):
@@ -243,34 +250,31 @@ def test_a_client_that_trims_now_and_then_loses_no_original(provider, start, sql
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("relayed", [True, False], ids=["relayed", "another reply"])
-def test_a_reply_in_any_format_proves_who_is_speaking(provider, start, sqlite, format, stream, relayed):
-    agent, reply = grown(format, 5_500, system=False), prose(60, 1)
-    provider.reply = lambda call: "<summary>It read on.</summary>" if is_summary(call) else reply
-    with proxy(provider.url, store=sqlite, window=6_000) as client:  # closing it saves the reply's hash
-        first = id_of(post(client, agent, stream=stream))
-    agent.messages += [TURNS[format]("").model_message(reply if relayed else prose(60, 2))]
+def test_a_reply_in_any_format_passes_a_label_on(provider, start, sqlite, format, stream, relayed):
+    agent = grown(format, 5_500, system=False)
+    provider.reply = lambda call: "<summary>It read on.</summary>" if is_summary(call) else next(replies)
+    replies, ids = (prose(60, seed) for seed in count()), []
+    for _ in range(2):
+        with proxy(provider.url, store=sqlite, window=6_000) as client:  # closing it saves the reply's hash
+            ids.append(id_of(post(client, agent, stream=stream)))
+    agent.messages += [TURNS[format]("").model_message(prose(60, 0 if relayed else 99))]
     agent.messages += [TURNS[format].form.user_message("Go on.")]
-    later = {
-        "openai": {"response_format": {"type": "json_schema", "json_schema": {"name": "at_noon"}}},
-        "responses": {"instructions": "It is noon."},
-        "anthropic": {"system": "It is noon."},
-        "gemini": {"systemInstruction": {"parts": [{"text": "It is noon."}]}},
-    }
-    assert (id_of(post(start(), agent, request=agent.request() | later[format])) == first) == relayed
+    ids.append(id_of(post(start(), agent)))
+    assert [ids.index(id) for id in ids] == [0, 1, 0 if relayed else 2]
 
 
 @pytest.mark.parametrize(
-    ("id", "proves"), [("call_Vq3kT9xPz81LmWd4", True), ("call_0", False), ("functions.read_file:0", False)]
+    ("id", "tells"), [("call_Vq3kT9xPz81LmWd4", True), ("call_0", False), ("functions.read_file:0", False)]
 )
-def test_a_call_id_proves_it_only_if_it_cannot_be_guessed(provider, start, id, proves):
+def test_a_call_id_tells_answers_apart_only_if_it_cannot_be_guessed(provider, start, id, tells):
     call = {"id": id, "type": "function", "function": {"name": "read_file", "arguments": "{}"}}
     reply = said("assistant", None, tool_calls=[call])
     answer = Raw(200, {"choices": [{"message": reply, "finish_reason": "tool_calls"}]})
     provider.reply = lambda request: faithful(request) if is_summary(request) else answer
-    client, user = start(), User("A", [said("system", "It is 12:00."), *examples(), HI], provider)
-    user.ask(client).go_on([reply, said("tool", "Nothing.", tool_call_id=id)])
-    user.messages[0] = said("system", "It is 12:01.")
-    assert (len(set(user.ask(client).ids)) == 1) == proves
+    client, user = start(), User("A", [*examples(), HI], provider)
+    user.ask(client).ask(client).go_on([reply, said("tool", "Nothing.", tool_call_id=id)]).ask(client)
+    # Each answer had a label of its own if it could be told apart. These two are alike, so neither goes on.
+    assert [user.ids.index(id) for id in user.ids] == ([0, 1, 2] if tells else [0, 0, 2])
 
 
 def test_the_same_rounds_under_another_task_do_not_pass_on_a_breaker(provider, start):

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import multiprocessing
 import pickle
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import threading
 
 import pytest
-from support.summarizers import Recorder
+from support.summarizers import PATIENCE, ClockedSession, Recorder
 from support.views import grow, grown, kinds, memory_of
 
 import backfold
@@ -249,6 +250,40 @@ def test_a_policy_is_checked_when_built(settings):
 def test_a_session_is_checked_when_built(settings):
     with pytest.raises(BackfoldError, match=next(iter(settings))):
         Session(**settings)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_forked_process_does_not_wait_for_its_parents_job(sqlite, stored):
+    summarizer, agent = Recorder(gated=True), grown("openai", 3_800)
+    options = {"store": sqlite if stored else None, "summarizer": lambda request: summarizer(request)}
+
+    def in_child():
+        nonlocal summarizer
+        summarizer = Recorder()
+        assert session.wait(0)
+        assert "A pin." in memory_of(session.compress(agent.request(), "the tests"))
+
+    with Session(window=6_000, **options) as session:
+        session.pin("A pin.")
+        assert kinds(session.prepare(agent.request())) == ["started"] and summarizer.entered.wait(PATIENCE)
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        child.join(PATIENCE)
+        summarizer.gate.set()
+        assert child.exitcode == 0 and session.wait(PATIENCE)
+
+
+def test_a_clock_that_is_set_back_does_not_keep_the_breaker_open():
+    summarizer, agent = Recorder("error"), grown("openai", 3_800)
+    session = ClockedSession(window=6_000, summarizer=summarizer, policy=Policy(max_failures=1))
+    calls = []
+    for now in (90_000, 90_010, 90_020, 3_000, 3_010, 3_020):
+        session.now = now
+        session.prepare(agent.request())
+        assert session.wait(PATIENCE)
+        calls.append(len(summarizer.requests))
+    assert calls == [1, 1, 1, 2, 2, 2]
 
 
 def test_a_closed_session_says_so(full):

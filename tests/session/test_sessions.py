@@ -14,8 +14,10 @@ from support.views import grow, grown, kinds, memory_of, play, text_of, with_mes
 from support.web import WINDOW, rows, serve, stored_text, talk
 
 from backfold import BackfoldError, ModelSummarizer, Policy, Session, Sessions
+from backfold.errors import StoreDownError
 from backfold.session import pool
 from backfold.stores import lease
+from backfold.stores.store import Store
 from backfold.waiting import Clock
 
 SOFT, HARD = int(0.62 * WINDOW), int(0.82 * WINDOW)
@@ -232,10 +234,10 @@ def test_a_fold_is_found_even_if_a_request_was_saved_over_it(worker, monkeypatch
 
 @pytest.mark.parametrize("alive", [True, False])
 def test_a_request_waits_for_a_live_holder_and_not_for_a_frozen_one(worker, monkeypatch, alive):
-    now, polls, claim = [1_000_000.0], threading.Semaphore(0), lease.Lease._claim  # noqa: SLF001
+    now, polls, claim = [1_000_000.0], threading.Semaphore(0), lease.Lease._standing  # noqa: SLF001
     monkeypatch.setattr(Clock, "now", lambda self: now[0])
     monkeypatch.setattr(lease.Lease, "_keep", lambda self: None)
-    monkeypatch.setattr(lease.Lease, "_claim", lambda *given: (claim(*given), polls.release())[0])
+    monkeypatch.setattr(lease.Lease, "_standing", lambda *given: (claim(*given), polls.release())[0])
     held, own, agent = Recorder(gated=True), Recorder(), grown("openai", SOFT)
     serve(worker(summarizer=held), agent)
     assert held.entered.wait(PATIENCE)
@@ -248,6 +250,31 @@ def test_a_request_waits_for_a_live_holder_and_not_for_a_frozen_one(worker, monk
         assert kinds(waiting.result(PATIENCE))[-1] == "compressed"
     held.gate.set()
     assert len(own.requests) == (not alive)
+
+
+@pytest.mark.parametrize("store_is", ["absent", "down"])
+def test_pins_outlast_their_conversations_place_in_memory(monkeypatch, sqlite, store_is):
+    def locked(*_):
+        raise StoreDownError("it is locked")
+
+    def crowd_out():
+        for other in range(5):
+            serve(sessions, grown("openai", 500), owner=other)
+        gc.collect()
+
+    monkeypatch.setattr(pool, "MOST_BYTES", 1)
+    monkeypatch.setattr(Store, "save", locked)
+    monkeypatch.setattr(Store, "ping", locked)
+    with Sessions(window=WINDOW, store=sqlite if store_is == "down" else None) as sessions:
+        for owner in ("ann", "bob"):
+            sessions.get("ticket", owner=owner).pin(f"A note of {owner}.")
+        for _ in range(2):
+            crowd_out()
+            assert "A note of ann." in memory_of(serve(sessions, grown("openai", HARD), owner="ann"))
+        crowd_out()
+        if store_is == "absent":
+            assert (sessions.delete(owner="ann"), sessions.prune(keep_days=0)) == (1, 2)
+            assert "A note" not in memory_of(serve(sessions, grown("openai", HARD), owner="bob"))
 
 
 def test_never_wait_needs_the_background():

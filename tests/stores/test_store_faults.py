@@ -185,10 +185,10 @@ def test_a_job_that_outlives_close_does_not_open_the_store_again(tmp_path, monke
         assert closed.wait(30)
         return outcome
 
-    def slowly(lease, write, spawn):
+    def slowly(lease, write, *others):
         if held.startswith("before"):
             hold()
-        outcome = run(lease, lambda: hold(write()), spawn)
+        outcome = run(lease, lambda: hold(write()), *others)
         ended.set()
         return outcome
 

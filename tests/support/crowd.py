@@ -4,20 +4,37 @@ import random
 from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx2
 
 import backfold
+from backfold.errors import StoreDownError
+from backfold.stores.store import Store
 from support.provider import parse
-from support.users import User, examples, faithful, prose, said
+from support.users import SECRET, User, examples, faithful, prose, said
+from support.views import text_of
 
 WINDOW = 2_500
-WEIGHTS = {"talk": 50, "join": 4, "retry": 4, "rewind": 3, "side": 3, "note": 3, "tick": 4, "restart": 2}
-SCRIPT = [[said("assistant", f"Scripted question {n}?"), said("user", f"Choice {n}.")] for n in range(4)]
+WEIGHTS = {
+    **{"talk": 50, "join": 4, "retry": 4, "rewind": 3, "side": 3, "note": 3, "tick": 4, "restart": 2},
+    **{"share": 3, "skip_script": 2, "rewind_into_script": 2, "lock": 3},
+}
+SCRIPT = [
+    [
+        said("assistant", f"Scripted question {n}? {prose(100, n)}"),
+        said("user", f"Choice {n}. {prose(100, -n)}"),
+    ]
+    for n in range(9)
+]
 
 
 class Crowd:
-    """Each user gets the application's opening with some text of their own in it, and follows its script."""
+    """Each user gets the application's opening with some text of their own in it, and follows its script.
+
+    No view or reference may ever reach another's text. A label's export may not either, unless the label
+    may have passed between users whom nothing told apart. Those are the users in `alike`.
+    """
 
     def __init__(self, seed, store):
         self.rng = rng = random.Random(seed)
@@ -26,10 +43,20 @@ class Crowd:
         self.shared = examples(rng.choice([0, 2, 3, 5]))
         self.places = rng.sample(["system", "note", "reasoning", "field"], rng.randrange(3))
         self.scripted, self.echoes = rng.randrange(len(SCRIPT) + 1), rng.random() < 0.5
-        self.users, self.seen = [], Counter()
+        self.users, self.seen, self.locked, self.alike = [], Counter(), False, set()
+        self.named_apart = not {"system", "field"}.isdisjoint(self.places)
 
     def run(self, steps):
-        with ExitStack() as self.stack:
+        def unless_locked(write):
+            def call(*arguments):
+                if self.locked:
+                    raise StoreDownError("the database is locked")
+                return write(*arguments)
+
+            return call
+
+        writes = {name: unless_locked(getattr(Store, name)) for name in ("save", "amend", "claim", "ping")}
+        with patch.multiple(Store, **writes), ExitStack() as self.stack:
             self.replicas = [self._replica() for _ in range(self.rng.choice([1, 2]) if self.store else 1)]
             self.join(None)
             for name in self.rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=steps):
@@ -37,9 +64,8 @@ class Crowd:
                 # The newest users are the ones that are still at the shared opening.
                 getattr(self, name)(self.rng.choice(self.users[-3:]))
             for user in self.users:
-                # An id that holds only scripted text can pass to a user who rewinds into the script.
-                user.ids = user.ids[-1:]
-                assert not (found := user.foreign(self.store)), ("isolated", found)
+                assert not (found := user.foreign(self.store, by_id=False)), ("isolated", found)
+                self._check(user)
         self.seen["summaries"] = sum(bool(call.summary) for call in self.provider.calls)
         return self.seen
 
@@ -49,7 +75,9 @@ class Crowd:
             call.number = len(self.provider.calls)
             self.provider.calls.append(call)
             choice = {"message": said("assistant", faithful(call)), "finish_reason": "stop"}
-            return httpx2.Response(200, json={"choices": [choice]})
+            tokens = len(request.content) // 5  # all of them cached, so that summaries are follow-ups
+            usage = {"prompt_tokens": tokens, "prompt_tokens_details": {"cached_tokens": tokens}}
+            return httpx2.Response(200, json={"choices": [choice], "usage": usage})
 
         options = {"transport": httpx2.MockTransport(answer), "base_url": "http://127.0.0.1:9"}
         client = self.stack.enter_context(backfold.http_client(window=WINDOW, store=self.store, **options))
@@ -58,12 +86,21 @@ class Crowd:
 
     def _ask(self, user, messages=None):
         user.ask(self.rng.choice(self.replicas), messages)
-        assert not (found := user.foreign(self.store, last=1)), ("isolated", found)
+        self._check(user)
+
+    def _check(self, user):
+        assert not (found := user.foreign(self.store, last=1, by_id=user not in self.alike)), (
+            "isolated",
+            found,
+        )
 
     # The steps
 
-    def join(self, _):
-        name = f"{chr(ord('A') + len(self.users) % 26)}{len(self.users) // 26 or ''}"
+    def _name(self):
+        return f"{chr(ord('A') + len(self.users) % 26)}{len(self.users) // 26 or ''}"
+
+    def join(self, _, step=0):
+        name = self._name()
         own = {place: f"SECRET_{name}_{place}" for place in self.places}
         opening = [
             said("system", own.get("system", "Be brief.")),
@@ -76,8 +113,37 @@ class Crowd:
             opening[2]["reasoning_content"] = own["reasoning"]
         fields = {"user": name} if "field" in own else {}
         self.users.append(user := User(name, opening, self.provider, echoes=self.echoes, **fields))
-        user.start, user.step = len(opening), 0
+        user.start, user.step = len(opening), step
+        user.messages += [message for turn in SCRIPT[:step] for message in turn]
+        if step and not self.named_apart:
+            self.alike.update(self.users)
         self._ask(user)
+
+    def skip_script(self, _):
+        """A user sends some of the script whole, which looks like another user going on."""
+        self.join(None, self.rng.randrange(self.scripted + 1))
+
+    def share(self, user):
+        """Another user goes on from a copy of the chat, with some private text of their own in its place."""
+        other = user.copy_for(name := self._name())
+        replaced = self.rng.sample(["system", "note", "reasoning", "field"], self.rng.randrange(4))
+        for at, message in enumerate(other.messages):
+            place = "note" if at else "system"
+            if message["role"] == "system" and place in replaced:
+                message["content"] = f"SECRET_{name}_{place}"
+            if "reasoning" in replaced:
+                message.pop("reasoning_content", None)
+        if "field" in replaced:
+            other.fields["user"] = name
+        if user in self.alike or {"system", "field"}.isdisjoint(replaced):
+            self.alike |= {user, other}
+        other.private = sorted(user.secrets - set(SECRET.findall(text_of(other.messages))))[:3]
+        other.start, other.step, other.reply = user.start, user.step, user.reply
+        self.users.append(other)
+        self.talk(other)
+
+    def lock(self, _):
+        self.locked = bool(self.store) and not self.locked
 
     def talk(self, user):
         user.go_on(SCRIPT[user.step] if user.step < self.scripted else None)
@@ -87,8 +153,11 @@ class Crowd:
     def retry(self, user):
         self._ask(user)
 
-    def rewind(self, user):
-        user.step = self.rng.randrange(user.step + 1)
+    def rewind_into_script(self, user):
+        self.rewind(user, min(user.step, self.scripted))
+
+    def rewind(self, user, furthest=None):
+        user.step = self.rng.randrange((user.step if furthest is None else furthest) + 1)
         del user.messages[user.start + 2 * user.step :]
         self._ask(user)
 

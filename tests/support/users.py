@@ -1,5 +1,6 @@
 """Users of one application, who all reach the provider through one proxy with one key."""
 
+import copy
 import json
 import random
 import re
@@ -46,7 +47,7 @@ class User:
         self.name, self.messages, self.fields = name, list(opening), fields
         self.provider, self.echoes = provider, echoes
         self.ids, self.views, self.references, self.secrets = [], [], set(), set()
-        self.reply = None
+        self.reply, self.private = None, []  # others' secrets that it has a special chance to reach
 
     def ask(self, client, messages=None):
         body = {"model": "gpt-4o", "messages": messages or self.messages, **self.fields}
@@ -68,28 +69,35 @@ class User:
         self.messages += script or own
         return self
 
+    def copy_for(self, name, messages=None):
+        """Another user, who goes on from a copy of these messages."""
+        other = User(name, copy.deepcopy(messages or self.messages), self.provider, echoes=self.echoes)
+        other.fields = dict(self.fields)
+        return other
+
     def talk(self, client, turns):
         for _ in range(turns):
             self.ask(client).go_on()
         return self
 
-    def reachable(self, store, last=0):
+    def reachable(self, store, last=0, *, by_id=True):
         """Every secret in its views, and behind the ids and references in them: all, or the `last` few."""
         texts = [text_of(self.views[-last:])]
         references = set(re.findall(r"asks for it: ([\w-]+)", texts[0]))
+        references.update(re.findall(r"\] ref:(\w{30})", texts[0])[-1:])
         with Store(database_at(store)) if store else nullcontext() as opened:
-            for id in set(self.ids[-last:]) if store else ():
+            for id in set(self.ids[-last:]) if store and by_id else ():
                 texts.append(text_of([found.message for found in originals.exported(opened, id)]))
                 texts += [fold.memory for fold in reading.folds(opened, id)]
             # The others' names are searched for, so that the hits are not the user's own.
-            queries = [f"SECRET_{name}_" for name in ascii_uppercase[:6] if name != self.name]
+            queries = [f"SECRET_{name}_" for name in ascii_uppercase[:6] if name != self.name] + self.private
             texts += [originals.recall(opened, one, query) or "" for one in references for query in queries]
         return set(SECRET.findall("\n".join(texts)))
 
-    def foreign(self, store, last=0):
+    def foreign(self, store, last=0, *, by_id=True):
         # Recall may cut a word short.
         return {
             found
-            for found in self.reachable(store, last)
+            for found in self.reachable(store, last, by_id=by_id)
             if not any(own.startswith(found) for own in self.secrets)
         }

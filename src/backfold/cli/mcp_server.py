@@ -15,8 +15,9 @@ from backfold.stores.database import Database
 from backfold.stores.store import Store
 
 _REFERENCE_DESCRIPTION = (
-    f"This conversation's reference, from its latest {MEMORY_TAG} block. Without that block, give the ref "
-    "from the last note that says an output was cleared or shortened. Not needed to open such a note's ref."
+    f"This conversation's reference, from its latest {MEMORY_TAG} block. If a note after that block says "
+    "that an output was cleared or shortened, give the last such note's ref instead, which searches those "
+    "too. Not needed to open such a note's ref."
 )
 _UNKNOWN = (
     f"No conversation has that reference. Copy it exactly from the {MEMORY_TAG} block, or else give the "

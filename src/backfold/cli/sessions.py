@@ -215,8 +215,8 @@ def _facts(listed: Listed) -> dict[str, Any]:
         "requests": listed.requests,
         "tokens_saved": listed.original - listed.sent,
         "bytes": listed.size,
-        "failures": listed.failures,
-        "breaker_open": time.time() < listed.open_until,
+        "failures": listed.breaker.failures,
+        "breaker_open": listed.breaker.is_open(time.time()),
     }
 
 

@@ -54,7 +54,7 @@ class StatusLine:
         parts = [self._fill, phrase("line.folds", lang, count=totals["compressed"])]
         if state and (job := state.job) and not isinstance(job.outcome, Failure):
             parts.append(phrase("state.started" if job.outcome is None else "line.summary_ready", lang))
-        if state and now < state.learned.breaker.open_until:
+        if state and state.learned.breaker.is_open(now):
             parts.append(phrase("state.degraded", lang))
         if (saved := totals["original_tokens"] - totals["sent_tokens"]) > 0:
             parts.append(phrase("line.saved", lang, tokens=_short(saved)))

@@ -6,7 +6,6 @@ from hashlib import sha256
 
 from msgspec import Struct
 
-from backfold.core.identity import unkeyed
 from backfold.core.request import Request
 from backfold.core.succession import Succession, opened
 from backfold.core.transcript import within
@@ -19,7 +18,7 @@ _MISSES = 2  # follow-ups in a row, after which no more are tried
 class CacheUse(Struct, array_like=True):
     sent_at: float = 0
     setup: bytes = b""  # a hash of the last request's model, system text and tools
-    unsteady: bool = False  # those have changed between two turns
+    unsteady: bool = False  # those, or other text that keys leave out, have changed between two turns
     hits: float = 1.0  # of what should have been read from the cache lately, the share that was
     misses: int = 0  # follow-ups in a row that missed the cache, or gave no summary
     rent: float = 0  # dollars that old tokens have cost since the last fold
@@ -48,8 +47,8 @@ def arrive(use: CacheUse, request: Request, succession: Succession | None, now: 
     in_use = bool(marked or body.get("cache_control")) or not needs_markers(body, model)
     marker = transcript.entries[marked[-1]].message.marker if marked else None
     lifetime = lifetime_of(body, model, marker and marker[1])
-    leading = unkeyed(transcript, opened(transcript))
-    setup = sha256(ascii(model).encode() + request.preamble.whole + leading).digest()[:8]
+    leading = transcript.unkeyed_hash(0, opened(transcript))
+    setup = sha256(ascii(model).encode() + request.preamble.hash + leading).digest()[:8]
     use.unsteady = use.unsteady or bool(succession and succession.turns and use.setup not in (b"", setup))
     follows = succession and not succession.edited and succession.turns <= 1 and setup == use.setup
     warm = in_use and follows and now - use.sent_at < lifetime.least

@@ -72,7 +72,7 @@ class Feedback:
         self._usage = 0
         self._rejections = 0
         self._early: Rejection | None = None  # an overflow that came before any view
-        self._passed_through = False
+        self.passed_through = False
 
     def sent(self, view: Sent | None) -> None:
         """Note the view that went out. None is a request that passed through, so its usage is ignored."""
@@ -80,7 +80,7 @@ class Feedback:
             view and self.last and self.last.layout.transcript.keys[-1] == view.layout.transcript.keys[-1]
         ):
             self._rejections = 0
-        self._before, self.last, self._passed_through = self.last, view, view is None
+        self._before, self.last, self.passed_through = self.last, view, view is None
 
     def apply_early(self, calibration: Calibration) -> None:
         """An error that came before any view is about the first model that the conversation uses."""
@@ -99,7 +99,7 @@ class Feedback:
         """Whether another view may help."""
         view = view or self.last
         if view is None:
-            self._early = rejection if rejection.kind == "overflow" and not self._passed_through else None
+            self._early = rejection if rejection.kind == "overflow" and not self.passed_through else None
             return self._early is not None
         self._rejections += not view.answered
         view.answered = True

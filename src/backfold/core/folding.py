@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core import carrying, names
+from backfold.core.access import Seal
 from backfold.core.memory import words, working
 from backfold.core.memory.section import Given
 from backfold.core.memory.shares import Shares, divide
@@ -18,7 +19,7 @@ from backfold.core.memory.working import Sections, Tracked
 from backfold.core.names import Tally
 from backfold.core.pins import standing
 from backfold.core.recall import Archive
-from backfold.core.rewrite import Fold, Layout, Rewrite, Shown, stands
+from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.core.text import Count
 from backfold.core.transcript import Entry
 from backfold.core.voices import Piece
@@ -36,7 +37,7 @@ class FollowUp(Struct, frozen=True):
     request: Json  # a private copy of the last view
     tokens: int  # of that
     room: int  # the tokens that the window leaves for the instruction and the answer
-    shown: Shown
+    length: int  # the transcript's messages that it stands for
     turns: int  # the model's turns at its end that stay in view
     landmark: Piece | None  # of the first of those
 
@@ -63,17 +64,16 @@ class Plan(Struct, frozen=True):
     window: int  # units
     budget: int  # tokens
     focus: str | None
-    shown: Shown | None  # what this fold's summaries, the earlier ones too, may tell of
+    seal: Seal
     follow_up: FollowUp | None = None
     awaited: bool = False  # a request is waiting for it
 
     @property
     def name(self) -> bytes:
-        facts = self.start, len(self.zone), self.focus, *([self.shown] if self.shown else [])
-        return sha256(self.key + ascii(facts).encode()).digest()
+        return sha256(ascii((self.seal, len(self.zone), self.focus)).encode()).digest()
 
     def stands(self, layout: Layout) -> bool:
-        return stands(layout.transcript, layout.frozen, self.start, self.cut, self.key, self.shown)
+        return stands(layout.transcript, layout.frozen, self.start, self.cut, self.seal)
 
 
 class Spent(Struct, frozen=True, array_like=True):
@@ -220,7 +220,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         window=limits.budget,
         budget=limits.budget_tokens,
         focus=focus,
-        shown=fold.shown if fold and fold.shown and (fold.shown.private or fold.shown.length > cut) else None,
+        seal=Seal.of(transcript, frozen.preamble, frozen.end, cut, fold.seal if fold else None),
     )
 
 
@@ -247,7 +247,7 @@ def make_fold(
         pins=standing(memory.pins, pins),
         opening_past=bool(plan.opening) and (memory.opening_past or quoted or asked_since),
         current="below" if asked_since else "quoted" if quoted else "opening" if plan.opening else None,
-        reference=reference_of(plan.key) if reference_of else "",
+        reference=reference_of(plan.key + plan.seal.zone) if reference_of else "",
         kept=len(layout.shown(plan.cut, carried)) if rounds else 0,
     )
     edited = {index for index, _ in rewrite.edits}
@@ -265,8 +265,8 @@ def make_fold(
         *_rendered(memory, count),
         written.tally,
         plan.budget,
+        plan.seal,
         Tracked(written.sections),
-        plan.shown,
     )
 
 
@@ -304,7 +304,8 @@ def inherited(layout: Layout) -> Fold | None:
         return None
     memory, cut = layout.inherited(), cuts[0]
     texts = _rendered(memory, transcript.count)
-    return Fold(start, cut, transcript.keys[cut], tuple(range(start, cut)), memory, *texts, Tally(), 0)
+    seal = Seal.of(transcript, layout.frozen.preamble, start, cut, None)
+    return Fold(start, cut, seal.key, tuple(range(start, cut)), memory, *texts, Tally(), 0, seal)
 
 
 def with_memory(fold: Fold, memory: Memory, count: Count) -> Fold:

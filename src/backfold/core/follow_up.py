@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from backfold.core.clearing import is_edited
 from backfold.core.folding import FollowUp
-from backfold.core.rewrite import Layout, Rewrite, Shown
+from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.transcript import within
 from backfold.core.turn import Step
 from backfold.formats.plain import items, plain
@@ -15,7 +15,7 @@ INSTRUCTION = 600  # tokens, with room for a policy's own instructions
 
 def is_possible(step: Step) -> bool:
     """Whether the last view should be cached, and may be sent again with one more message."""
-    request, length, seals = step.order.request, step.progress.warmth.length, step.order.seals
+    request, length = step.order.request, step.progress.warmth.length
     return (
         step.order.own_model
         and not request.transcript.redact
@@ -24,8 +24,8 @@ def is_possible(step: Step) -> bool:
         and step.state.learned.cache.serves_summaries
         # A client that edits its history would void this fold sooner than another.
         and not step.state.learned.waste.count
-        # Without a proof of who is speaking, so would a change of the system text.
-        and not (seals and step.state.learned.cache.unsteady and not seals.proves(length))
+        # With no owner, so would one that changes its system text, since a follow-up is shown that too.
+        and not (request.transcript.whose == "anyone" and step.state.learned.cache.unsteady)
         and request.body is not None
         and not _loses_reasoning(step.layout, length)
         and request.transcript.form.takes_follow_up(request.body)
@@ -55,18 +55,7 @@ def planned(step: Step, cut: int, max_tokens: int) -> FollowUp | None:
         piece for piece in layout.voices.read(cut, length) if piece.voice in ("model", "call") and piece.text
     )
     turns = len(within(transcript.starts, cut, length))
-    return FollowUp(form, view, tokens, room, _shown(step, length), turns, next(later, None))
-
-
-def _shown(step: Step, length: int) -> Shown:
-    """Where users share a key, the text that keys leave out may be all that tells two of them apart."""
-    transcript, seals = step.layout.transcript, step.order.seals
-    private = (
-        Shown.private_of(transcript, step.layout.frozen, length)
-        if seals and not seals.proves(length)
-        else b""
-    )
-    return Shown(length, transcript.keys[length], private)
+    return FollowUp(form, view, tokens, room, length, turns, next(later, None))
 
 
 def _hides_originals(layout: Layout, rewrite: Rewrite, cut: int) -> bool:

@@ -18,6 +18,7 @@ from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite, stands
 from backfold.core.state import Breaker, Job, State, Ticket
 from backfold.core.succession import Fingerprint, Recent
+from backfold.core.transcript import Transcript
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
 
@@ -35,7 +36,7 @@ def arrive(step: Step) -> None:
     succession = last.followed_by(Recent(transcript)) if last else None
     state.history.follow(step.layout, state.rewrite, state.archive)
     state.rewrite, state.news = state.rewrite_for(step.layout, succession), None
-    state.file(this.length, this.key, state.rewrite, step.order.seals)
+    state.file(this.length, this.key, state.rewrite)
     known = last.length if last and succession and succession.whole else 0
     if step.progress.arrived is None:  # a turn arrives again after each wait
         step.progress.arrived = state.rewrite
@@ -53,15 +54,16 @@ def arrive(step: Step) -> None:
     if last and succession and succession.turns:
         # A caller that stores its views also changes its history, but it uses our summary: that is no waste.
         edited = succession.edited and not step.layout.frozen.inherited
+        if step.order.notes_changed and transcript.whose == "anyone":
+            edited = learned.cache.unsteady = True
         waste = learned.waste.after(
-            transcript, edited=edited, chunked=learned.last_units > step.limits.budget
+            step.layout, edited=edited, chunked=learned.last_units > step.limits.budget
         )
         learned.waste = replace(waste, told=True) if waste.stops_summaries else waste
         if waste.stops_summaries and not waste.told:
             step.tell("unused", last.edit_in(this))
-        if edited and waste.stops_summaries:  # drop the folds that the edit broke, or they would pile up
-            kept = state.inherited(transcript, None, successor=True)
-            state.sent, state.folds = kept.sent, kept.folds
+        if edited and waste.stops_summaries:
+            state.drop_all_but(transcript)
 
 
 def climb(step: Step) -> Job | None:
@@ -105,16 +107,16 @@ def resume(step: Step, ticket: Ticket) -> Job | None:
     state, layout = step.state, step.layout
     if ticket.cut <= layout.active(step.rewrite):
         return None
-    if not stands(layout.transcript, layout.frozen, layout.frozen.end, ticket.cut, ticket.key, ticket.shown):
+    if not stands(layout.transcript, layout.frozen, layout.frozen.end, ticket.cut, ticket.seal):
         return None
     if state.job is None or state.job.ticket != ticket:
         try:
             plan = folding.plan_at(layout, step.rewrite, state.archive, ticket.cut, ticket.focus)
         except RedactionError:
             return None
-        if (plan := replace(plan, shown=ticket.shown)).name != ticket.name:
+        if not ticket.seal.covers(plan.seal):  # we may come to write it, for all who wait for that ticket
             return None
-        state.job = Job(replace(plan, budget=ticket.budget), ticket, resumed=True)
+        state.job = Job(replace(plan, budget=ticket.budget, seal=ticket.seal), ticket, resumed=True)
     return state.job
 
 
@@ -205,7 +207,7 @@ def _start(
 ) -> Job | Failure | None:
     state, order, learned = step.state, step.order, step.state.learned
     free = not order.manual and learned.waste.stops_summaries
-    paused = not (order.manual or free) and step.now < learned.breaker.open_until
+    paused = not (order.manual or free) and learned.breaker.is_open(step.now)
     if (paused or free) and reason in ("soft", "economy"):
         return None
     target = step.policy.target if reason in ("manual", "agent") else None
@@ -227,20 +229,25 @@ def _start(
     if paused:
         return Failure(f"circuit_breaker:{step.policy.max_failures}")
     cached = None if free else follow_up.planned(step, plan.cut, plan.max_tokens)
-    plan = replace(
-        plan, follow_up=cached, shown=cached.shown if cached else plan.shown, awaited=reason == "hard"
-    )
-    seal, failures = order.seals.of(plan.cut) if order.seals else b"", learned.breaker.failures
-    ticket = Ticket(
-        plan.name, plan.key, plan.cut, plan.budget, plan.focus, reason, failures, step.now, seal, plan.shown
-    )
+    seal, transcript, preamble = plan.seal, step.layout.transcript, step.layout.frozen.preamble
+    if cached:
+        seal = seal.widened(transcript, preamble, cached.length, view=True)
+    if focus and reason == "agent":  # the focus comes from a call in the active zone
+        seal = seal.widened(transcript, preamble, _end_of_model_turns(transcript), view=False)
+    plan = replace(plan, follow_up=cached, seal=seal, awaited=reason == "hard")
+    failures = learned.breaker.failures
+    ticket = Ticket(plan.name, plan.key, plan.cut, plan.budget, plan.focus, reason, failures, step.now, seal)
     state.job, summarizer = Job(plan, ticket, free=free), None if free else order.summarizer
     if summarizer:
-        latest = (cached.shown.length, cached.shown.key) if cached else (plan.cut, plan.key)
-        learned.waste = replace(learned.waste, latest=latest)
+        learned.waste = replace(learned.waste, latest=seal)
     step.progress.jobs += 1
     step.tell("started", reason, summarizer=summarizer or DIGEST, cached=bool(cached))
     return state.job
+
+
+def _end_of_model_turns(transcript: Transcript) -> int:
+    ends = range(len(transcript), 0, -1)
+    return next(end for end in ends if transcript.entries[end - 1].message.role == "model")
 
 
 def _land(step: Step) -> None:

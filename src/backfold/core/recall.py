@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -92,6 +91,13 @@ class Archive:
     def __init__(self) -> None:
         self._originals: dict[str, Original] = {}
 
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> Archive:
+        archive = cls()
+        for entry in entries:
+            archive.add(entry)
+        return archive
+
     def add(self, entry: Entry, positions: Iterable[int] | None = None) -> None:
         parts, role = entry.message.parts, entry.message.role
         for position in range(len(parts)) if positions is None else positions:
@@ -136,17 +142,11 @@ def result_tokens(room: int) -> int:
     return max(150, min(2500, room // 10))
 
 
-def recall(
-    originals: list[Original], query: str, tokens: int, count: Count, unlisted: Iterable[Original] = ()
-) -> str:
-    """A header line, then the hits or one page of an original, within about `tokens`.
-
-    The `unlisted` originals open by their exact ref, and no search finds them.
-    """
+def recall(originals: list[Original], query: str, tokens: int, count: Count) -> str:
+    """A header line, then the hits or one page of an original, within about `tokens`."""
     query = query.strip()
     if reference := _REFERENCE.fullmatch(query):
-        known = chain(originals, unlisted)
-        found = next((original for original in known if original.ref == reference[2].lower()), None)
+        found = next((original for original in originals if original.ref == reference[2].lower()), None)
         if found:
             return _page(found, reference[3] or "", int(reference[4] or 1), tokens, count)
         if reference[1]:

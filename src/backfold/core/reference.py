@@ -9,17 +9,9 @@ from hashlib import sha256
 REF = r"\[?(ref:? ?)?([0-9a-f]{10})([0-9a-f]{20})?\]?(?:\W+(?:page\W*)?(\d{1,9}))?"
 
 
-def reference_of(conversation: str, secret: bytes, fold: bytes) -> str:
-    """Unlike the id, which logs and headers show, a reference cannot be guessed.
-
-    Each fold has its own. Users with one opening may share a fold, but never the references of later ones.
-    """
-    return f"{conversation}-{sha256(secret + fold).hexdigest()[:24]}"
-
-
-def conversation_of(reference: str) -> str:
-    """The conversation that made the fold."""
-    return reference.rpartition("-")[0]
+def reference_of(secret: bytes, sources: bytes) -> str:
+    """Only a request that holds a fold's sources is shown its reference, and nobody can guess it."""
+    return sha256(secret + sources).hexdigest()[:24]
 
 
 def suffix_of(secret: bytes, prefix: bytes) -> str:

@@ -14,11 +14,12 @@ from backfold.core.counting import envelope_tokens, estimate
 from backfold.core.recall import TOOL_NAME
 from backfold.core.redaction import Redact
 from backfold.core.text import Count
-from backfold.core.transcript import Transcript
+from backfold.core.transcript import Transcript, Whose
 from backfold.errors import NestingError
 from backfold.formats.base import Format, offers, unmarked
 from backfold.formats.message import Envelope
 from backfold.formats.plain import Json, dumps, items, plain, snapshot
+from backfold.formats.unknown import unknown_fields
 
 
 class Preamble(Struct, frozen=True):
@@ -27,8 +28,7 @@ class Preamble(Struct, frozen=True):
     source: object = None  # a private copy, to notice a change
     tokens: tuple[int, int] = (0, 0)
     has_recall: bool = False
-    system: bytes = b""  # a hash of the system text
-    whole: bytes = b""  # and of the tools too
+    hash: bytes = b""
 
 
 class Request(Struct, frozen=True):
@@ -47,13 +47,17 @@ class Request(Struct, frozen=True):
         form: Format | None = None,
         counter: Count | None = None,
         *,
-        strict: bool = False,
         redact: Redact | None = None,
     ) -> Request:
         """An empty request, on which `read` is called for a conversation's first one."""
         count: Count = (lambda text: math.ceil(counter(text))) if counter else estimate
-        transcript = Transcript(form or formats.likely(None, []), count, strict=strict, redact=redact)
+        transcript = Transcript(form or formats.likely(None, []), count, redact=redact)
         return cls(None, [], Envelope(), transcript, Preamble(), counter is None, form, None)
+
+    def blank_for(self, whose: Whose) -> Request:
+        """This empty request, for conversations that have no id of their own."""
+        old = self.transcript
+        return replace(self, transcript=Transcript(old.form, old.count, whose=whose, redact=old.redact))
 
     def read(self, request: Any, changed: list[int] | None = None) -> Request:
         """Reads the next request, a body or a list. `changed` lists the messages that differ, if known."""
@@ -62,12 +66,10 @@ class Request(Struct, frozen=True):
         changed = transcript.differences(messages) if changed is None else changed
         form, evident = self._detect(body, messages, changed)
         if form is not transcript.form:
-            transcript = Transcript(
-                form, transcript.count, strict=transcript.strict, redact=transcript.redact
-            )
+            transcript = Transcript(form, transcript.count, whose=transcript.whose, redact=transcript.redact)
             changed = list(range(len(messages)))
         envelope = form.envelope(body or {})
-        preamble = self._preamble(envelope, form)
+        preamble = self._preamble(body or {}, envelope, form)
         transcript = transcript.updated(messages, changed, envelope.model)
         return Request(body, messages, envelope, transcript, preamble, self.estimated, self.given, evident)
 
@@ -90,8 +92,10 @@ class Request(Struct, frozen=True):
         fits = evident and (body is None or evident.list_field in body)
         return evident if evident and fits else formats.likely(body, messages), evident
 
-    def _preamble(self, envelope: Envelope, form: Format) -> Preamble:
-        source = [form.name, envelope.model, envelope.system, envelope.tools]
+    def _preamble(self, body: Json, envelope: Envelope, form: Format) -> Preamble:
+        # A field that we do not read may also put private text before the model, as a prompt's variables do.
+        unknown = unknown_fields(body) if self.transcript.whose == "anyone" else None
+        source = [form.name, envelope.model, envelope.system, envelope.tools, unknown]
         try:
             if self.preamble.source == source:
                 return self.preamble
@@ -100,7 +104,8 @@ class Request(Struct, frozen=True):
             ).digest()
             tokens = envelope_tokens(envelope, form, self.transcript.count)
             tools = dumps([unmarked(tool) for tool in items(plain(envelope.tools))])
-            whole = sha256(system + tools.encode("utf-8", "replace")).digest()[:12]
-            return Preamble(snapshot(source), tokens, offers(envelope.tools, TOOL_NAME), system, whole)
+            rest = tools + dumps(plain(unknown)) if unknown else tools
+            hash = sha256(system + rest.encode("utf-8", "replace")).digest()[:12]
+            return Preamble(snapshot(source), tokens, offers(envelope.tools, TOOL_NAME), hash)
         except RecursionError:
             raise NestingError("tools") from None

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from backfold import formats
 from backfold.core import open_calls, zones
+from backfold.core.access import Seal
 from backfold.core.calibration import Calibration, Scale
-from backfold.core.identity import unkeyed
 from backfold.core.memory.section import Given
 from backfold.core.memory.text import Memory, parse
 from backfold.core.memory.working import Tracked
@@ -42,26 +42,6 @@ class Edit(Struct, frozen=True):
     tokens: int
 
 
-class Shown(Struct, frozen=True, array_like=True):
-    """The view that a summarizer saw, where that is more than it summarized.
-
-    Its summary may tell of any of that, so it is used only for requests that hold it all.
-    """
-
-    length: int
-    key: bytes
-    private: bytes  # a hash of the text that keys leave out, or empty if the prefix shows who is speaking
-
-    @staticmethod
-    def private_of(transcript: Transcript, frozen: Frozen, length: int) -> bytes:
-        return frozen.preamble + unkeyed(transcript, length)
-
-    def stands(self, transcript: Transcript, frozen: Frozen) -> bool:
-        return transcript.has(self.length, self.key) and (
-            not self.private or self.private == self.private_of(transcript, frozen, self.length)
-        )
-
-
 class Fold(Struct, frozen=True, eq=False):
     """Messages from `start` up to `cut` are replaced by the memory text and the `carried` messages."""
 
@@ -74,19 +54,16 @@ class Fold(Struct, frozen=True, eq=False):
     tokens: tuple[int, int]
     tally: Tally
     budget: int  # of the request that needed it
+    seal: Seal
     tracked: Tracked = field(default_factory=Tracked)
-    shown: Shown | None = None
 
     def stands(self, transcript: Transcript, frozen: Frozen) -> bool:
-        return stands(transcript, frozen, self.start, self.cut, self.key, self.shown)
+        return stands(transcript, frozen, self.start, self.cut, self.seal)
 
 
-def stands(
-    transcript: Transcript, frozen: Frozen, start: int, cut: int, key: bytes, shown: Shown | None
-) -> bool:
-    """Whether a prefix is still what it was, and still ends where a round starts."""
-    same = start == frozen.end and transcript.is_cut(cut) and transcript.keys[cut] == key
-    return same and (shown is None or shown.stands(transcript, frozen))
+def stands(transcript: Transcript, frozen: Frozen, start: int, cut: int, seal: Seal) -> bool:
+    """Whether this request may use a summary, and a round still starts where that ends."""
+    return start == frozen.end and transcript.is_cut(cut) and seal.admits(transcript, frozen.preamble)
 
 
 def in_view(place: Place, fold: Fold | None) -> bool:
@@ -184,6 +161,13 @@ class Layout(Struct, frozen=True):
     def part(self, place: Place) -> Part:
         self.transcript.tokens_at(place[0])  # this sets the part's `tokens`, if they are not counted yet
         return self.transcript.entries[place[0]].message.parts[place[1]]
+
+    def holds_source(self, place: Place, edit: Edit) -> bool:
+        """Whether the request has the text that an edit was made from. Its key shows that for keyed text."""
+        entry = self.transcript.entries[place[0]]
+        if place[1] >= len(entry.message.parts):
+            return False
+        return not is_unkeyed(entry.message.parts[place[1]]) or entry.ref(place[1]) in edit.text
 
     def ref(self, place: Place, noted_at: Place | None = None) -> str:
         """The ref for a note. A long one finds its original in a store with no fold's reference.

@@ -3,12 +3,14 @@
 Invariants:
 - A fold or a rewrite is filed under the key of a prefix, and is used only for a request with that prefix.
   So a rewind or a fork goes on from where its own prefix stood.
+- A state may hold folds that a request must not see, so each use of one asks its seal.
 - Folds and rewrites never change, so copies of a state share them.
 - `Learned` is stored as it stands, on every turn. The rest is stored when it changes.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from typing import Literal
@@ -16,14 +18,14 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
+from backfold.core.access import Seal
 from backfold.core.caching import CacheUse
 from backfold.core.calibration import Calibration
 from backfold.core.folding import Failure, Plan, Written
 from backfold.core.history import History
-from backfold.core.identity import Seals
 from backfold.core.policy import Policy
 from backfold.core.recall import Archive
-from backfold.core.rewrite import Fold, Layout, Rewrite, Shown, in_view
+from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.core.succession import Fingerprint, Succession
 from backfold.core.transcript import Transcript, within
 from backfold.errors import RedactionError
@@ -33,7 +35,7 @@ _UNUSED = 3  # after edits have wasted this many summaries, no more are bought
 _CALM = 10  # calm turns after which wasted summaries are forgotten
 
 
-class Ticket(Struct, frozen=True, omit_defaults=True):
+class Ticket(Struct, frozen=True):
     """What another process needs to take a job over."""
 
     name: bytes  # it is the same for all jobs that would write the same summary
@@ -44,8 +46,7 @@ class Ticket(Struct, frozen=True, omit_defaults=True):
     reason: str
     failures: int  # the breaker's count when the job began
     started_at: float
-    seal: bytes = b""
-    shown: Shown | None = None
+    seal: Seal = field(name="shown")
 
 
 class Job(Struct, eq=False):
@@ -63,6 +64,10 @@ class Breaker(Struct, frozen=True):
     failed_at: float = 0.0
     open_until: float = 0
 
+    def is_open(self, now: float) -> bool:
+        """A clock that was set back to before the failure cannot time the cool-down, so a probe is due."""
+        return self.failed_at <= now < self.open_until
+
     def failed(self, now: float, before: int, policy: Policy) -> Breaker:
         """`before` is the count when the job began, so a failure that several sessions see counts once."""
         if self.failures > before:
@@ -73,7 +78,7 @@ class Breaker(Struct, frozen=True):
 class Waste(Struct, frozen=True, array_like=True):
     """Summaries that were paid for, and then made void by the client's edits to its history."""
 
-    latest: tuple[int, bytes] | None = None  # the prefix that the latest paid summary covers
+    latest: Seal | None = None  # of the latest paid summary
     count: int = 0
     calm: int = 0  # turns since the last waste, or since the last edit once summaries have stopped
     told: bool = False
@@ -82,8 +87,8 @@ class Waste(Struct, frozen=True, array_like=True):
     def stops_summaries(self) -> bool:
         return self.count >= _UNUSED
 
-    def after(self, transcript: Transcript, *, edited: bool, chunked: bool) -> Waste:
-        if edited and self.latest and not transcript.has(*self.latest):
+    def after(self, layout: Layout, *, edited: bool, chunked: bool) -> Waste:
+        if edited and self.latest and not self.latest.admits(layout.transcript, layout.frozen.preamble):
             return Waste(None, self.count + 1 + chunked, 0, self.told)
         calm = 0 if edited and self.stops_summaries else self.calm + 1
         return replace(self, calm=calm, count=self.count * (calm < _CALM)) if self.count else self
@@ -121,7 +126,6 @@ class Learned(Struct):
 
 class Filed(Struct, frozen=True):
     length: int  # of the prefix
-    seal: bytes
     rewrite: Rewrite
 
 
@@ -129,7 +133,7 @@ class State(Struct):
     learned: Learned = field(default_factory=Learned)
     rewrite: Rewrite = field(default_factory=Rewrite)  # the one that holds for the latest request
     sent: dict[bytes, Filed] = {}  # how each request was sent
-    folds: dict[bytes, Filed] = {}  # the newest last
+    folds: dict[bytes, Fold] = {}  # the newest last
     pins: list[str] = []
     archive: Archive = field(default_factory=Archive)
     history: History = field(default_factory=History)
@@ -138,30 +142,28 @@ class State(Struct):
     growth: float = 0  # units that the conversation gains while one summary is written
     grown_at: float = 0
 
-    def inherited(self, transcript: Transcript, seals: Seals | None, *, successor: bool) -> State:
-        """What another conversation, with this transcript, may take over."""
-
-        def may_use(length: int, key: bytes, seal: bytes) -> bool:
-            return transcript.has(length, key) and (not seals or seal in seals.held(length))
-
-        def sent_all(made: Fold | Ticket | None) -> bool:
-            return not (made and made.shown) or transcript.has(made.shown.length, made.shown.key)
-
-        def usable(filed: dict[bytes, Filed]) -> dict[bytes, Filed]:
-            return {
-                key: one
-                for key, one in list(filed.items())
-                if may_use(one.length, key, one.seal) and sent_all(one.rewrite.fold)
-            }
-
+    def inherited(self, transcript: Transcript, wanted: Callable[[Seal], bool]) -> State:
+        """What a new conversation starts with: all that was made of this transcript's prefixes."""
+        sent = {
+            key: one
+            for key, one in list(self.sent.items())
+            if transcript.has(one.length, key) and (not one.rewrite.fold or wanted(one.rewrite.fold.seal))
+        }
+        folds = {key: fold for key, fold in list(self.folds.items()) if wanted(fold.seal)}
         job = self.job
-        wanted = job and not isinstance(job.outcome, Failure) and sent_all(job.ticket)
-        return State(
-            self.learned.inherited(successor=successor),
-            sent=usable(self.sent),
-            folds=usable(self.folds),
-            job=job if job and wanted and may_use(job.ticket.cut, job.ticket.key, job.ticket.seal) else None,
-        )
+        if job and (isinstance(job.outcome, Failure) or not wanted(job.ticket.seal)):
+            job = None
+        return State(self.learned.inherited(successor=False), sent=sent, folds=folds, job=job)
+
+    def drop_all_but(self, transcript: Transcript) -> None:
+        """Drops the folds and rewrites that a client's edit has broken, or they would pile up."""
+        kept = self.inherited(transcript, lambda seal: transcript.has(seal.length, seal.key))
+        self.sent, self.folds = kept.sent, kept.folds
+
+    def seals(self) -> list[Seal]:
+        """Of its job and its folds, the newest first."""
+        job, folds = self.job, [fold.seal for fold in self._folds()]
+        return [job.ticket.seal, *folds] if job else folds
 
     def furthest(self, transcript: Transcript) -> int:
         """How many leading messages the newest fold, the edits or the job cover."""
@@ -170,14 +172,6 @@ class State(Struct):
         filed = self.sent.get(transcript.keys[-1])
         return max(
             [filed.rewrite.reach if filed else 0, *(cut for cut, key in made if transcript.has(cut, key))]
-        )
-
-    def derived(self, transcript: Transcript) -> int:
-        """The same, with all that a summarizer was shown."""
-        made: list[Fold | Ticket] = [*self._folds()[:1], *([self.job.ticket] if self.job else [])]
-        shown = (one.shown for one in made if one.shown)
-        return max(
-            [self.furthest(transcript), *(it.length for it in shown if transcript.has(it.length, it.key))]
         )
 
     def archive_hidden(self, rewrite: Rewrite, transcript: Transcript) -> None:
@@ -190,24 +184,24 @@ class State(Struct):
         for name, value in asdict(State()).items():
             setattr(self, name, value)
 
-    def commit(self, rewrite: Rewrite, transcript: Transcript, seals: Seals | None) -> None:
+    def commit(self, rewrite: Rewrite, transcript: Transcript) -> None:
         """Make this the current rewrite, and file it under the request's key."""
         fold = rewrite.fold
         if fold and fold is not self.rewrite.fold:
-            self.file_fold(fold, seals)
+            self.file_fold(fold)
         for place, edit in rewrite.edits.items():
             if self.rewrite.edits.get(place) is not edit:
                 with suppress(RedactionError):  # it is tried again when something is recalled
                     self.archive.add(transcript.redacted[place[0]], [place[1]])
         self.rewrite = rewrite
-        self.file(len(transcript), transcript.keys[-1], rewrite, seals)
+        self.file(len(transcript), transcript.keys[-1], rewrite)
 
-    def file(self, length: int, key: bytes, rewrite: Rewrite, seals: Seals | None) -> None:
-        self.sent[key] = Filed(length, seals.of(length) if seals else b"", rewrite)
+    def file(self, length: int, key: bytes, rewrite: Rewrite) -> None:
+        self.sent[key] = Filed(length, rewrite)
 
-    def file_fold(self, fold: Fold, seals: Seals | None) -> None:
+    def file_fold(self, fold: Fold) -> None:
         self.folds.pop(fold.key, None)
-        self.folds[fold.key] = Filed(fold.cut, seals.of(fold.cut) if seals else b"", Rewrite(fold))
+        self.folds[fold.key] = fold
         for older in self._folds()[TALLIES : TALLIES + 1]:
             older.tally.release()
             older.tracked.sections = None
@@ -230,7 +224,11 @@ class State(Struct):
             fold = self._furthest(layout, fold, self._folds())
         elif self.news:
             fold = self._furthest(layout, fold, [self.news])
-        edits = {at: edit for at, edit in old.edits.items() if at[0] >= frozen.end and in_view(at, fold)}
+        edits = {
+            at: edit
+            for at, edit in old.edits.items()
+            if at[0] >= frozen.end and in_view(at, fold) and layout.holds_source(at, edit)
+        }
         first_change = len(transcript)
         if fold is not old.fold or len(edits) != len(old.edits):
             first_change = 0
@@ -259,4 +257,4 @@ class State(Struct):
 
     def _folds(self) -> list[Fold]:
         """The newest first."""
-        return [filed.rewrite.fold for filed in reversed(self.folds.values()) if filed.rewrite.fold]
+        return list(self.folds.values())[::-1]

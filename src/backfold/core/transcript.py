@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from hashlib import sha256
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,6 +24,9 @@ from backfold.formats.plain import plain_and_snapshot
 
 _BATCH = 128  # messages compared at once, in C
 _LONGEST = 100_000_000  # characters in one message
+
+# Whose requests these are: one named conversation's, those of one named owner, or anyone's who has the key.
+Whose = Literal["conversation", "owner", "anyone"]
 
 # A call's message index, its tool's name, and the earlier call that had the same id.
 _Call = tuple[int, str, "_Call | None"]
@@ -46,18 +49,14 @@ class Entry(Struct, gc=False):
 
 
 class Transcript:
-    """It never changes once it is made, so any thread may read it.
-
-    `strict` is for transcripts of many users. A collapsed result then stands for a whole one only if it
-    has an id of its own, since two users' calls may be alike in all else.
-    """
+    """It never changes once it is made, so any thread may read it."""
 
     def __init__(
-        self, form: Format, count: Count, *, strict: bool = False, redact: Redact | None = None
+        self, form: Format, count: Count, *, whose: Whose = "conversation", redact: Redact | None = None
     ) -> None:
         self.form = form
         self.count = count
-        self.strict = strict
+        self.whose = whose
         self.redact = redact
         self.model = ""
         self.entries: list[Entry] = []
@@ -162,6 +161,10 @@ class Transcript:
         """Whether it starts with the prefix of this length and key."""
         return length < len(self.keys) and self.keys[length] == key
 
+    def unkeyed_hash(self, start: int, end: int) -> bytes:
+        """A hash of the text that the keys of these messages leave out."""
+        return hash_of_unkeyed([self.entries[index].unkeyed for index in within(self.unkeyed, start, end)])
+
     def is_cut(self, index: int) -> bool:
         """Whether a round starts here: a model turn, with no call before it answered after it.
 
@@ -177,8 +180,14 @@ class Transcript:
         return next((index for index in reversed(self.starts) if self.is_cut(index)), len(self))
 
     def identifies(self, part: Part) -> bool:
-        """Whether a result can be recognised without its text."""
-        return part.kind == "result" and not (self.strict and part.id == part.name)
+        """Whether a result that the client has collapsed may stand for the whole one.
+
+        It lacks the whole one's text, so that takes an owner. Two of an owner's conversations may have calls
+        that are alike in all else, so there it also takes an id of its own.
+        """
+        if part.kind != "result" or self.whose == "anyone":
+            return False
+        return self.whose == "conversation" or part.id != part.name
 
     def _is_same(self, index: int, new: Entry) -> bool:
         before, after = self.entries[index].message.parts, new.message.parts
@@ -331,7 +340,7 @@ def read_entry(form: Format, message: Any, index: int) -> tuple[Entry, Any]:
         raise NestingError(place) from None
     if (length := sum([len(part.text) for part in read.parts])) > _LONGEST:
         raise InvalidRequestError(f"{place}: {length:,} characters of text; the limit is {_LONGEST:,}")
-    return Entry(read, *_keys(read)), private
+    return Entry(read, *keys_of(read)), private
 
 
 def within(indexes: list[int], start: int, end: int) -> list[int]:
@@ -343,7 +352,7 @@ def _ties(parts: list[Part]) -> list[tuple[str, bool, str]]:
     return [(part.id, part.stays_open, part.program) for part in parts if part.stays_open or part.program]
 
 
-def _keys(message: Message) -> tuple[bytes, bytes]:
+def keys_of(message: Message) -> tuple[bytes, bytes]:
     """The message's key, and a hash of the text that the key leaves out.
 
     A key leaves out what clients change between turns: system text, reasoning, markers, trailing space.
@@ -357,6 +366,10 @@ def _keys(message: Message) -> tuple[bytes, bytes]:
         elif part.text or part.media:
             unkeyed += _spelled(part.keyed or part)
     return sha256(keyed).digest(), sha256(unkeyed).digest() if unkeyed else b""
+
+
+def hash_of_unkeyed(hashes: list[bytes]) -> bytes:
+    return sha256(b"".join(hashes)).digest()[:12]
 
 
 def is_unkeyed(part: Part) -> bool:

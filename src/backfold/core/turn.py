@@ -11,7 +11,6 @@ from msgspec.structs import asdict, replace
 from backfold.core.caching import Warmth
 from backfold.core.events import Event
 from backfold.core.folding import Spent
-from backfold.core.identity import Seals
 from backfold.core.policy import Policy
 from backfold.core.request import Request
 from backfold.core.rewrite import Layout, Rewrite
@@ -33,7 +32,7 @@ class Order(Struct, frozen=True):
     prices_of: Callable[[str], Prices] = lambda model: Prices()
     background: bool = True  # a job may outlive its turn
     conversation: str | None = None  # for events
-    seals: Seals | None = None  # None where one user owns the conversation
+    notes_changed: bool = False  # since the last request, in the messages' unkeyed text
     # Gives a fold's reference from its key. It is None unless a store can serve recall.
     reference_of: Callable[[bytes], str] | None = None
     suffix_of: Callable[[bytes], str] | None = None  # likewise, a long ref's suffix from a prefix key
@@ -77,7 +76,7 @@ class Step:
         return self._measured[1]
 
     def commit(self, new: Rewrite) -> None:
-        self.state.commit(new, self.layout.transcript, self.order.seals)
+        self.state.commit(new, self.layout.transcript)
 
     def change(self, new: Rewrite, kind: str, reason: str | None, *, before: int = 0, **facts: Any) -> None:
         before = before or self.size

@@ -53,7 +53,7 @@ def frozen_zone(transcript: Transcript, policy: Policy, preamble: Preamble) -> F
     if transcript.form.item_per_message:  # this format's compaction keeps user and system messages
         kept = (index for index in range(live) if entries[index].message.spoken or _system(transcript, index))
         tokens += sum(map(transcript.tokens_at, kept))
-    return Frozen(end, live, tokens, host, inherited, slot, preamble.whole)
+    return Frozen(end, live, tokens, host, inherited, slot, preamble.hash)
 
 
 def _usual_end(transcript: Transcript, after: int) -> int:

@@ -89,6 +89,7 @@ class ModelCall:
         """`overflow` is the framework's overflow error, which counts even if its wording is unknown to us."""
         refused = rejection(error) or (Rejection("overflow") if isinstance(error, overflow) else None)
         if self._found:
+            self._found[0].note_answer(self._found[1], given=False)
             self._found[0].ended(self._sent, error=status_of(error))
         if not (refused and self._found):
             return False
@@ -101,12 +102,13 @@ class ModelCall:
         adapter = self.adapter
         if self._found and self._found[1].request.body is self.request:
             driver, arrival = self._found
+            driver.note_answer(arrival, given=True)
         else:
             first = not self._found
             driver, arrival = yield from adapter.pool.find(self.caller, self.request)
             self._found, self.resumed = (driver, arrival), self.resumed or (first and not driver.state.sent)
         window = adapter.window_of(arrival.request.envelope.model, self.window)
-        options = Options(self.caller.policy, window, self.summarizer, self.fold_now, loop=loop)
+        options = Options(adapter.policy, window, self.summarizer, self.fold_now, loop=loop)
         with _asking_for_the_window():
             view, self._sent = yield from driver.turn(arrival, options, Progress())
         yield from driver.rest()
@@ -150,7 +152,7 @@ class Adapter:
         self.recall_tool = recall.tool(formats.ANTHROPIC)
         self._window = window
         self._windows = frozenset([window])  # every window that a call has used
-        self._policy = policy or Policy()
+        self.policy = policy or Policy()
         self._counter = counter
         self._translated: OrderedDict[int, list[Translated]] = OrderedDict()
 
@@ -173,20 +175,23 @@ class Adapter:
 
     def recall(self, translator: Translator, who: Who, sources: Sequence[Any], query: str) -> str:
         entries = self._translate(translator, sources)
-        callers = (self._caller(translator, who, entries, window) for window in self._windows)
+        callers = [self._caller(translator, who, entries, window) for window in self._windows]
         found = [drive(self.pool.latest(caller, _body(translator, entries))) for caller in callers]
-        drivers = [driver for driver, _ in found if driver]
-        if len(set(drivers)) == 1:
+        drivers, transcript = [driver for driver, _ in found if driver], found[0][1].transcript
+        if drivers and callers[0].scope.name:
             return drive(drivers[0].recall(query))
-        # A restart or a fork came between the model's call and the tool, but the history has the originals.
-        archive, transcript = recall.Archive(), found[0][1].transcript
+        # The history has all its originals, so they are taken from there. A conversation in memory tells only
+        # how many are out of view. There is none if a restart came between the model's call and the tool.
+        end = max((driver.state.rewrite.reach for driver in drivers), default=transcript.newest_round())
+        room = min((driver.room or 0 for driver in drivers), default=self._window or _USUAL_WINDOW)
+        start = min(
+            (driver.state.rewrite.fold.start for driver in drivers if driver.state.rewrite.fold), default=0
+        )
         try:
-            for entry in transcript.redacted[: transcript.newest_round()]:
-                archive.add(entry)
+            originals = recall.Archive.of(transcript.redacted[start:end]).originals()
         except RedactionError as error:
             return recall.UNAVAILABLE.format(error)
-        tokens = recall.result_tokens(self._window or _USUAL_WINDOW)
-        return recall.recall(archive.originals(), query, tokens, transcript.count)
+        return recall.recall(originals, query, recall.result_tokens(room), transcript.count)
 
     def _caller(
         self, translator: Translator, who: Who, entries: Sequence[Translated], window: int | None
@@ -198,9 +203,9 @@ class Adapter:
         fit = id and (id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id)))
         if fit and (owner or who.tenant or self._lent):
             scope = Scope.named(fit, owner, who.tenant, who.agent and _hash(ascii(who.agent)))
-            return Caller(scope, blank, self._policy, size, branches=not who.agent)
+            return Caller(scope, blank, size, branches=not who.agent)
         if who.tenant:  # as in the relay: its conversations are told apart, and stored, by their content
-            return Caller(Scope(who.tenant, owner=owner), blank, self._policy, size, on_loop=True)
+            return Caller(Scope(who.tenant, owner=owner), blank, size, on_loop=True)
         first = next((entry for entry in entries if entry.kind == "model"), None)
         name = None
         if fit and first:
@@ -208,7 +213,7 @@ class Adapter:
         # Before that turn there is nothing to fold, so nothing is stored. A run that moves between models
         # has a conversation for each window, so that a large model is not sent a small one's fold.
         scope = Scope(id=ascii((id, bool(name), window)), owner=owner)
-        return Caller(scope, blank, self._policy, size, name)
+        return Caller(scope, blank, size, name)
 
     def _translate(self, translator: Translator, sources: Sequence[Any]) -> list[Translated]:
         """The last translation is found by the history's first object, which stays the same between turns."""

@@ -50,8 +50,8 @@ class Story:
 
 def row(listed: Listed, reader: Reader) -> Json:
     names = ("format", "model", "messages", "tokens", "budget", "soft", "hard", "shadow")
-    about, breaker, states = listed.about, listed.breaker(reader.now), states_of(listed, reader)
-    until = breaker == "open" and listed.open_until - reader.now < 1e9
+    about, breaker, states = listed.about, listed.breaker_state(reader.now), states_of(listed, reader)
+    until = breaker == "open" and listed.breaker.open_until - reader.now < 1e9
     return {
         "id": listed.id,
         "title": reader.text(about.title),
@@ -66,10 +66,10 @@ def row(listed: Listed, reader: Reader) -> Json:
         "tokens_saved": listed.original - listed.sent,
         "state": states[0]["state"] if states else "ok",
         "states": states,
-        "failures": listed.failures,
+        "failures": listed.breaker.failures,
         "breaker": breaker,
         "breaker_open": breaker == "open",
-        "open_until": iso(listed.open_until) if until else None,
+        "open_until": iso(listed.breaker.open_until) if until else None,
     }
 
 

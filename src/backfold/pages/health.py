@@ -38,10 +38,10 @@ def _states(listed: Listed, reader: Reader) -> Iterator[tuple[str, str, str]]:
         yield "error", "bad", say("is_error", what=answer_text(about.status, reader), count=about.count)
     if about.waiting_since is not None and summarizing:
         yield "waiting", "warn", say("is_waiting", seconds=f"{max(reader.now - about.waiting_since, 0):,.0f}")
-    if listed.breaker(reader.now) == "open":
-        yield "paused", "bad", say("is_paused", count=listed.failures)
-    elif listed.failures:
-        yield "failing", "bad", say("is_failing", count=listed.failures)
+    if listed.breaker_state(reader.now) == "open":
+        yield "paused", "bad", say("is_paused", count=listed.breaker.failures)
+    elif listed.breaker.failures:
+        yield "failing", "bad", say("is_failing", count=listed.breaker.failures)
     if outcome and outcome.kind in ("degraded", "failed", "shortened", "unused") and not over:
         yield "reduced", "warn", told
     if summarizing and about.waiting_since is None:

@@ -27,7 +27,7 @@ REASONS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "stripped": ("signature", "bytes"),
         "pinned": (),
         "restored": ("open_call",),
-        "skipped": ("nothing_to_compress", "bridged", "circuit_breaker"),
+        "skipped": ("nothing_to_compress", "bridged", "circuit_breaker", "server_held"),
         "unused": ("drops_rounds", "edits_opening", "edits_history"),
     }
 )

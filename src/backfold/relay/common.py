@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -18,6 +17,7 @@ from backfold.relay.settings import Settings
 from backfold.relay.windows import Windows
 from backfold.session.driver import Driver
 from backfold.session.inputs import Services
+from backfold.session.job_queue import JobQueue
 from backfold.session.pool import Pool
 from backfold.stores.client import StoreClient
 from backfold.stores.scope import Scope
@@ -25,6 +25,8 @@ from backfold.waiting import Clock, Waits
 
 if TYPE_CHECKING:
     from backfold.relay.metrics import Metrics
+
+_LOCAL = b"local"  # the tenant of a `local_owner`
 
 
 class Common:
@@ -39,6 +41,8 @@ class Common:
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any
         self.on_sent: Callable[[httpx2.Headers, Json, Sent | None, Driver | None], None] | None = None
+        # Set where all requests are one person's, as a coding agent's are. It outlasts their credentials.
+        self.local_owner = ""
         self.notices = Notices()
         self.origins = Origins()
 
@@ -51,6 +55,8 @@ class Common:
 
     def scope(self, tenant: bytes, id: str, owner: str) -> Scope:
         shadow = self.settings.shadow
+        if self.local_owner and not (id or owner):
+            return Scope(_LOCAL, shadow=shadow, owner=self.local_owner)
         if id and not shadow:
             return Scope.named(id, owner, None if self.is_lent else tenant)
         return Scope(tenant, shadow=shadow, owner=owner)
@@ -58,8 +64,8 @@ class Common:
     def _new_pool(self) -> Pool:
         settings = self.settings
         client = StoreClient(settings.store, shared=True) if settings.store else None
-        slots = threading.Semaphore(settings.max_summaries)
-        services = Services(client, Clock(), settings.on_event, self._summarized, slots, saves_behind=True)
+        queue = JobQueue(settings.max_summaries)
+        services = Services(client, Clock(), settings.on_event, self._summarized, queue, saves_behind=True)
         return Pool(services, settings.forget_after)
 
     def _summarized(self, seconds: float, written: bool) -> None:

@@ -96,7 +96,11 @@ class Exchange:
                     response = await self._send(second, hold=False)
         except CompressionError as error:
             self.outcome = "refused"
+            self._note_answer(given=False)
             response = refusal(self.request, self.route, self.body, error.event, self.model)
+        except BaseException:
+            self._note_answer(given=False)
+            raise
         finally:  # also when the client hangs up, or the upstream does not answer
             if self.relay.metrics:
                 self.relay.metrics.request(self.outcome, self.events, self.tokens, self.waited)
@@ -196,10 +200,9 @@ class Exchange:
     def _turn(self, request: object, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
         if self.found is None:  # a resend stays in its conversation
             settings = self.relay.settings
-            blank = Request.blank(self.route.form, settings.counter, strict=True, redact=settings.redact)
-            caller = Caller(
-                self.scope, blank, options.policy, self.size, on_loop=bool(options.loop), kin=self.kin
-            )
+            blank = Request.blank(self.route.form, settings.counter, redact=settings.redact)
+            kin = self.kin if self.scope.tenant == self.tenant else None  # or the credential plays no part
+            caller = Caller(self.scope, blank, self.size, on_loop=bool(options.loop), kin=kin)
             self.found = yield from self.relay.pool.find(caller, request)
         driver, arrival = self.found
         return (yield from driver.turn(arrival, options, progress))
@@ -208,15 +211,14 @@ class Exchange:
         request = with_body(self.request, self.raw if body is None else body, encoded=body is None)
         if not self.shadow and "accept-encoding" in request.headers:
             request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
+        self._note_answer(given=True)
         ended = partial(self._ended, self.tag, self._measures_view)
         try:
             response = await self.channel.send(request)
         except httpx2.TransportError:
             ended(Usage(), 0)
             raise
-        tip = self.found and self.found[1].tip
-        # Replies are noted only until one has come back, since that proves who is speaking.
-        replies = self._replied if tip and (tip.irregular or not tip.proof) else None
+        replies = self._replied if self.found and self.found[1].needs_reply else None
         tap = Tap(response, self.route.form, self._usage, self._rejected, replies, self._served, ended)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)
@@ -252,8 +254,14 @@ class Exchange:
             self.found[0].measured(usage, self.sent)
 
     def _ended(self, tag: int, measures_view: bool, usage: Usage, error: int | None) -> None:
+        if error is not None:
+            self._note_answer(given=False)
         if self.found and tag:
             self.found[0].ended(tag, usage if measures_view else None, error)
+
+    def _note_answer(self, *, given: bool) -> None:
+        if self.found:
+            self.found[0].note_answer(self.found[1], given=given)
 
     @property
     def _alias(self) -> Alias:
@@ -267,8 +275,8 @@ class Exchange:
             self.relay.windows.served(self._alias, model)
 
     def _replied(self, reply: list[Part]) -> None:
-        if self.found and (tip := self.found[1].tip):
-            self.found[0].relayed(tip, reply)
+        if self.found:
+            self.found[0].note_reply(self.found[1], reply)
 
     def _rejected(self, rejection: Rejection) -> None:
         limit, sent = rejection.limit, self.sent

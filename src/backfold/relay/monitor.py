@@ -127,7 +127,7 @@ class Monitor:
         drivers, now = relay.pool.drivers(), relay.now()
         return self._metrics.text(
             conversations=len(drivers),
-            open_breakers=sum(now < driver.state.learned.breaker.open_until for driver in drivers),
+            open_breakers=sum(driver.state.learned.breaker.is_open(now) for driver in drivers),
             store_up=not (relay.store_client and relay.store_client.problem),
         )
 

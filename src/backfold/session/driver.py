@@ -10,20 +10,24 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from backfold import formats
 from backfold.core import fallbacks, ladder, pins, recall
+from backfold.core.access import Seal
 from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Feedback, Sent
 from backfold.core.folding import Failure, Written
-from backfold.core.identity import Tip, witnesses
+from backfold.core.labels import Tip
 from backfold.core.policy import Policy
 from backfold.core.request import Request
 from backfold.core.state import Job, State
+from backfold.core.transcript import Transcript
 from backfold.core.turn import Order, Progress, Step
 from backfold.errors import BackfoldError, RedactionError, SettingError
 from backfold.formats.base import Format
@@ -42,7 +46,7 @@ from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.summarizers.writer import Leftovers, Writer
-from backfold.waiting import Waits, aside
+from backfold.waiting import Waits, after_forks, aside
 
 if TYPE_CHECKING:
     from backfold.stores.client import StoreCall
@@ -51,9 +55,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("backfold")
 
+_LEVELS = MappingProxyType({"failed": logging.WARNING, "unused": logging.WARNING, "started": logging.DEBUG})
 _GRACE = 0.25  # seconds
 _MESSAGE_BYTES = 1_500  # of memory, beside its text
-_REPLIES = 8  # witnesses kept for one request, which a client may send again and again
 
 
 class Driver:
@@ -68,25 +72,33 @@ class Driver:
         self.state = State()
         self.latest = blank  # the last request, as a cache for reading the next
         self.room: int | None = None  # the room that the last request's frozen zone left
+        self.tip: Tip | None = None  # a pool sets it, for a conversation that has only a label
+        self.was_answered = False  # by the provider, which has thus taken its credential
         self._services = services
         self._count = blank.transcript.count
-        self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._feedback = Feedback()
         self._leftovers = Leftovers()
-        self._slot = JobSlot(keeps_stopped=not services.background)
-        self._tip: Tip | None = None
         self._closed = False
-        self._turns = 0  # that are being taken
         self._sync: StoreSync | None = None
-        if services.store_client and scope and (scope.id or scope.tenant):
+        self._start_afresh()
+        after_forks(self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """A forked process does so too, since it has its parent's locks and job but not their threads."""
+        services, unsaved = self._services, self._sync.unsaved_pins if self._sync else []
+        self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
+        self._slot, self.state.job = JobSlot(keeps_stopped=not services.background), None
+        self._turns = 0  # that are being taken
+        if (client := services.store_client) and (self.scope.id or self.scope.tenant):
             from backfold.stores.sync import StoreSync  # a session with no store never loads it
 
-            self._sync = StoreSync(services.store_client, id, scope, self._count, self._lock, services.clock)
+            self._sync = StoreSync(client, self.id, self.scope, self._count, self._lock, services.clock)
+            self._sync.unsaved_pins = unsaved
 
-    def inherit(self, other: Driver, arrival: Arrival) -> None:
+    def inherit(self, other: Driver, transcript: Transcript, wanted: Callable[[Seal], bool]) -> None:
         """Start from what another conversation has made of the same prefixes. It takes no lock."""
         job_thread = other._slot.thread
-        self.state = other.state.inherited(arrival.request.transcript, arrival.seals, successor=False)
+        self.state = other.state.inherited(transcript, wanted)
         self.state.job = self._slot.borrow(job_thread, self.state.job)
 
     def read(
@@ -119,11 +131,11 @@ class Driver:
 
     def _turn(self, arrival: Arrival, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
         sync, request, clock = self._sync, arrival.request, self._services.clock
-        if arrival.erases:
-            yield from self._erase(arrival)
+        if arrival.trims:
+            yield from self._trim(request.transcript)
         found = None
         if sync and not self._closed:
-            found = yield from sync.load(self.state, request, arrival.seals, arrival.head)
+            found = yield from sync.load(self.state, request, arrival.head)
         lasting = sync and sync.client.database.lasting  # other processes can recall only from such a store
         order = Order(
             request,
@@ -136,22 +148,23 @@ class Driver:
             prices_of,
             self._services.background,
             self._tracing.id,
-            arrival.seals,
+            arrival.notes_changed,
             sync.stored.reference_of if sync and lasting else None,
             sync.stored.suffix_of if sync and lasting else None,
         )
-        began = None
+        patience = options.patience or options.policy.timeout
+        began = deadline = None
         while True:
             if sync and arrival.heavy and (end := self.state.furthest(request.transcript)):
-                _note_derived(arrival, end)
+                self._note_stored(request.transcript)
                 yield from sync.save_ahead(request, end)
             told = len(progress.events)
             try:
-                step = partial(self._step, arrival, order, options, progress, found)
+                step = partial(self._step, order, options, progress, found)
                 outcome, saving = yield from aside(step, heavy=arrival.heavy)
             finally:
                 for event in progress.events[told:]:
-                    self._report(event)
+                    self._report(event, _LEVELS.get(event.kind, logging.INFO))
             if sync and saving and (progress.events or not self._services.saves_behind):
                 # Save before sending, so that a restart sends the same view.
                 yield from sync.client.outcome(saving)
@@ -160,20 +173,31 @@ class Driver:
             if not isinstance(outcome, JobThread):
                 return outcome
             outcome.hurry()
-            found, began = None, clock.elapsed() if began is None else began
+            found = None
+            if began is None or deadline is None:
+                began = clock.elapsed()
+                deadline = began + patience
             try:
-                left = max(0.0, began + (options.patience or options.policy.timeout) - clock.elapsed())
+                finished = yield outcome, max(0.0, deadline - clock.elapsed())
+                while not finished and (more := outcome.overtime(patience)):
+                    deadline = clock.elapsed() + more
+                    finished = yield outcome, more
                 # A summary call that began with this wait times out just after it. The short grace lets the
                 # breaker count that timeout first.
-                progress.expired = not ((yield outcome, left) or (yield outcome, outcome.grace(_GRACE)))
+                progress.expired = not (finished or (yield outcome, outcome.grace(_GRACE)))
             finally:
                 progress.waited = clock.elapsed() - began
 
-    def passed_through(self) -> None:
-        """A request went out unread, so the answer to it says nothing about our counts."""
+    def passed_through(self, reason: str) -> Event:
+        """A request goes out unread, so the answer to it says nothing about our counts."""
         with self._lock:
             self._check_open()
+            is_news = not self._feedback.passed_through
             self._feedback.sent(None)
+        event = Event(kind="skipped", reason=reason, conversation=self._tracing.id)
+        self._report(event, logging.WARNING if is_news else logging.INFO)
+        self._tracing.turn([event], folded=False)
+        return event
 
     def saved(self) -> Waits[None]:
         if self._sync:
@@ -189,6 +213,7 @@ class Driver:
         """Records how a view's request ended. `error` is the provider's status, or 0 if it gave none."""
         with self._lock:
             turn = turn or self._feedback.last or 0
+            self.was_answered = self.was_answered or error is None
             if self._sync and not self._closed:
                 journal, tag = self._sync.journal, turn if isinstance(turn, int) else turn.tag
                 before, news = journal.about, journal.answered(tag, usage or Usage(), error)
@@ -204,12 +229,20 @@ class Driver:
             self._feedback.usage(self.state.learned, usage, sent)
             self._amend()
 
-    def relayed(self, tip: Tip, reply: list[Part]) -> None:
-        """Notes a reply that was relayed. A later request that holds it is known to be the same user's."""
-        if hashes := witnesses(reply):
-            with self._lock:
-                tip.replies = (*tip.replies[-_REPLIES:], *hashes)
+    def note_answer(self, arrival: Arrival, *, given: bool) -> None:
+        """A request counts as answered from its arrival until it fails, so a retry keeps its label."""
+        with self._lock:
+            if (tip := self._tip_at(arrival)) and given != (arrival.number in tip.answers):
+                tip.note_answer(arrival.number, given=given)
                 self._amend()
+
+    def note_reply(self, arrival: Arrival, reply: list[Part]) -> None:
+        with self._lock:
+            if tip := self._tip_at(arrival):
+                before = tip.replies
+                tip.note_reply(reply)
+                if tip.replies != before:
+                    self._amend()
 
     def rejected(self, rejection: Rejection, sent: Sent | None = None) -> bool:
         """Whether another view may help."""
@@ -231,6 +264,15 @@ class Driver:
             self.state.pins, self.used_at = every, self._services.clock.now()
             if self._sync:
                 self._sync.pin(pin)
+
+    def unstored_pins(self) -> list[str]:
+        """Those that would be lost with this driver. Unlike a fold, a pin cannot be made again."""
+        return self._sync.unsaved_pins if self._sync else self.state.pins
+
+    def take_over_pins(self, unstored: list[str]) -> None:
+        self.state.pins = unstored
+        if self._sync:
+            self._sync.unsaved_pins = unstored
 
     def memory(self) -> Waits[str]:
         stored = (yield from self._sync.load_fold(self.state)) if self._sync else None
@@ -293,7 +335,7 @@ class Driver:
             self._slot.stop_unless(self.state.job)
 
     def _step(
-        self, arrival: Arrival, order: Order, options: Options, progress: Progress, found: Found | None
+        self, order: Order, options: Options, progress: Progress, found: Found | None
     ) -> tuple[tuple[View, Sent] | JobThread | CompressionError, StoreCall[bool] | None]:
         with self._lock:
             self._check_open()
@@ -301,7 +343,7 @@ class Driver:
             self.used_at = self._services.clock.now()
             self._feedback.apply_early(state.learned.calibration(request.envelope.model))
             step = Step(state, order, progress, self.used_at)
-            self.room, self._tip = max(step.limits.room, 1), arrival.tip
+            self.room = max(step.limits.room, 1)
             outcome: tuple[View, Sent] | JobThread | CompressionError | None = None
             try:
                 ladder.arrive(step)
@@ -314,10 +356,10 @@ class Driver:
                 outcome = error
             finally:
                 self._slot.stop_unless(self.state.job)
-            _note_derived(arrival, state.derived(request.transcript))
+            self._note_stored(request.transcript)
             sent = outcome[1] if isinstance(outcome, tuple) else None
             saving = (
-                self._sync.save(step, arrival.tip, sent, options.origin, ended=bool(outcome))
+                self._sync.save(step, self.tip, sent, options.origin, ended=bool(outcome))
                 if self._sync
                 else None
             )
@@ -360,7 +402,7 @@ class Driver:
             finish = partial(self._finish, job, options.policy, name)
             lease = self._sync and self._sync.lease(job)
             self._slot.thread = services.job_thread(
-                job, writer, options.loop, finish, services.slots, lease, self._tracing
+                job, writer, options.loop, finish, services.queue, lease, self._tracing
             )
         if self._slot.thread:
             self._slot.thread.start()
@@ -379,26 +421,35 @@ class Driver:
                 self._sync.add_outcome(Summarized(now, name, outcome.spent, *why))
             self._amend()
 
-    def _erase(self, arrival: Arrival) -> Waits[None]:
+    def _trim(self, transcript: Transcript) -> Waits[None]:
         with self._lock:
-            kept = self.state.inherited(arrival.request.transcript, arrival.seals, successor=True)
-            self.state.sent, self.state.folds, self.state.archive = kept.sent, kept.folds, kept.archive
+            self.state.drop_all_but(transcript)
+            self.state.archive = recall.Archive()
             if self._sync:
                 self._sync.journal = Journal()
         if self._sync:
-            yield from self._sync.erase()
+            yield from self._sync.trim()
+
+    def _tip_at(self, arrival: Arrival) -> Tip | None:
+        """The tip, unless the conversation has gone on since this request."""
+        tip = self.tip
+        return tip if tip and tip.settled.starts(arrival.request.transcript) else None
+
+    def _note_stored(self, transcript: Transcript) -> None:
+        if tip := self.tip:
+            shown = (seal.length for seal in self.state.seals()[:2] if transcript.has(seal.length, seal.key))
+            tip.note_stored(transcript, max([self.state.furthest(transcript), *shown]))
 
     def _amend(self) -> None:
         if self._sync and not self._closed:  # a job that ends after `close` must not open the store again
-            self._sync.amend(self.state, self._tip)
+            self._sync.amend(self.state, self.tip)
 
     def _check_open(self) -> None:
         if self._closed:
             raise BackfoldError("the session is closed")
 
-    def _report(self, event: Event) -> None:
-        levels = {"failed": logging.WARNING, "unused": logging.WARNING, "started": logging.DEBUG}
-        if log.isEnabledFor(level := levels.get(event.kind, logging.INFO)):
+    def _report(self, event: Event, level: int) -> None:
+        if log.isEnabledFor(level):
             extra = {"session": self.id, "event": event}
             log.log(level, "%s [%s: %s]", event.message(), event.kind, event.reason, extra=extra)
         try:
@@ -406,11 +457,6 @@ class Driver:
                 self._services.on_event(event)
         except Exception:
             log.exception("on_event raised; the turn goes on")
-
-
-def _note_derived(arrival: Arrival, length: int) -> None:
-    if arrival.tip and length > arrival.tip.derived[0]:
-        arrival.tip.derived = length, arrival.request.transcript.keys[length]
 
 
 def _name(summarizer: Summarizer) -> str:

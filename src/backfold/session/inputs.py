@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from backfold.core.events import Event
-from backfold.core.identity import Seals, Tip
 from backfold.core.policy import Policy
 from backfold.core.request import Request
 from backfold.formats.models import Window
+from backfold.session.job_queue import JobQueue
 from backfold.session.job_thread import JobThread
 from backfold.stores.journal import Origin
 from backfold.summarizers.request import Summarizer
@@ -33,7 +32,7 @@ class Services(Struct, frozen=True):
     on_event: Callable[[Event], object] | None = None
     # Is given each summary's seconds, and whether it was written.
     on_summary: Callable[[float, bool], None] | None = None
-    slots: threading.Semaphore | None = None  # limits how many jobs run at once
+    queue: JobQueue | None = None
     job_thread: Callable[..., JobThread] = JobThread
     # If set, a turn with no event does not wait for its save. The front waits on `saved` later.
     saves_behind: bool = False
@@ -58,10 +57,11 @@ class Arrival(Struct, frozen=True):
     """A request, with what a pool found out about it."""
 
     request: Request
-    tip: Tip | None = None
-    seals: Seals | None = None
+    number: int = 0  # tells it from a repeat of the same request
     head: Head | None = None
-    erases: bool = False  # the conversation must delete its stored text, since this request lacks some of it
+    trims: bool = False  # it lacks some of the conversation's stored messages
+    notes_changed: bool = False  # since the last request, in the messages' unkeyed text
+    needs_reply: bool = False  # the reply to it will show whether the next request keeps its label
     heavy: bool = False  # so large that work on it is kept off the caller's thread
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import math
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.state import Job
+from backfold.session.job_queue import JobQueue
 from backfold.session.tracing import Tracing
+from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
@@ -52,24 +55,26 @@ class JobThread(Pending):
         writer: Writer,
         loop: AbstractEventLoop | None,
         finish: Finish,
-        slots: threading.Semaphore | None = None,
+        queue: JobQueue | None = None,
         lease: Lease | None = None,
         tracing: Tracing | None = None,
     ) -> None:
         super().__init__()
         self.job = job
         self.lease = lease
+        self.is_awaited = self.is_cancelled = False
         self._tracing = tracing
         self._threads: list[threading.Thread] = []
         self._seconds: float | None = None
         self._writer = writer
         self._finish = finish
-        self._slots = slots or nullcontext()
+        self._queue = queue or JobQueue()
+        self._queued = False
+        self._moved_at = -math.inf  # the queue's `answered_at` when this job left it
         # An async function runs on the caller's loop, to which its clients may be tied.
         self._loop = None if isinstance(writer.summarizer, ModelSummarizer) else loop
         self._changed = threading.Condition()
         self._attempts: list[_Attempt] = []  # the latest of the summary, and of a merge
-        self._cancelled = False
         self._begun = threading.Lock()
         self._over = Pending()  # unlike `done`, it is not set by cancelling
 
@@ -80,6 +85,8 @@ class JobThread(Pending):
 
     def hurry(self) -> None:
         """A request is waiting for it."""
+        self.is_awaited = True
+        self._queue.wake()
         if self.lease:
             self.lease.hurry()
 
@@ -91,9 +98,10 @@ class JobThread(Pending):
 
     def cancel(self) -> None:
         with self._changed:
-            self._cancelled = True
+            self.is_cancelled = True
             for attempt in self._attempts:
                 self._abandon(attempt)
+        self._queue.wake()
         if self.lease:
             self.lease.give_up()
         self.release()
@@ -106,6 +114,14 @@ class JobThread(Pending):
         self._leave_stuck_loop(blocking=False)
         return await super().await_(seconds)
 
+    def overtime(self, patience: float) -> float:
+        """The seconds that are left if `patience` counts from when the queue last moved for this job.
+
+        So time in our own queue costs a request nothing for as long as the summarizer keeps answering.
+        """
+        moved_at = self._queue.answered_at if self._queued else self._moved_at
+        return max(moved_at + patience - time.monotonic(), 0)
+
     def grace(self, most: float) -> float:
         """The extra seconds to wait if the current attempt times out within `most` seconds, or else 0."""
         left = max((attempt.deadline - time.monotonic() for attempt in self._attempts[:]), default=0)
@@ -116,7 +132,11 @@ class JobThread(Pending):
             return
         outcome: Written | Failure = Failure("error")
         try:
-            outcome = self.lease.run(self._write, self._spawn) if self.lease else self._write()
+            if self.lease:
+                outcome = self.lease.run(self._write, self._spawn, self._place)
+            else:
+                with self._place():
+                    outcome = self._write()
         finally:  # whoever waits must find an outcome, whatever went wrong
             self._finish(outcome, self._seconds)
             self.release()
@@ -125,13 +145,19 @@ class JobThread(Pending):
     def _spawn(self, target: Callable[..., None], *arguments: object) -> None:
         self._threads.append(spawn(target, *arguments))
 
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        self._queued = True
+        with self._queue.place(self):
+            self._moved_at, self._queued = self._queue.answered_at, False
+            yield
+
     def _write(self) -> Written | Failure:
-        with self._slots:  # queueing here does not use up a call's time
-            began = time.monotonic()
-            write = partial(self._writer.write, self.job.plan, self._ask, self._beside)
-            outcome = self._tracing.summary(self.job, self._writer.name, write) if self._tracing else write()
-            self._seconds = time.monotonic() - began
-            return replace(outcome, spent=replace(outcome.spent or Spent(), seconds=round(self._seconds, 3)))
+        began = time.monotonic()
+        write = partial(self._writer.write, self.job.plan, self._ask, self._beside)
+        outcome = self._tracing.summary(self.job, self._writer.name, write) if self._tracing else write()
+        self._seconds = time.monotonic() - began
+        return replace(outcome, spent=replace(outcome.spent or Spent(), seconds=round(self._seconds, 3)))
 
     def _beside(self, work: Callable[[], str]) -> Callable[[], str]:
         from concurrent.futures import Future
@@ -150,7 +176,7 @@ class JobThread(Pending):
     def _ask(self, request: SummaryRequest) -> object:
         timeout = self._writer.policy.timeout
         with self._changed:
-            while not self._cancelled:
+            while not self.is_cancelled:
                 attempt = _Attempt(time.monotonic() + timeout)
                 self._attempts = [
                     *(one for one in self._attempts if not (one.done or one.abandoned)),
@@ -172,6 +198,8 @@ class JobThread(Pending):
                     raise attempt.error
                 if attempt.error:
                     raise SummaryError("error", type(attempt.error).__name__)
+                if not isinstance(self._writer.summarizer, Digest):
+                    self._queue.note_answer()
                 return attempt.answer
         raise SummaryError("cancelled")
 

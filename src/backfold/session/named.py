@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from backfold.core.request import Request
@@ -20,6 +21,8 @@ class Named:
         self._held: OrderedDict[Scope, tuple[Driver, int]] = OrderedDict()  # least recently used first
         # One that was forgotten is still found while a request or a job uses it.
         self._in_use: WeakValueDictionary[Scope, Driver] = WeakValueDictionary()
+        # What is left of those that were forgotten with pins that no store has, and when they were last used.
+        self._pins: dict[Scope, tuple[list[str], float]] = {}
         self._size = 0
 
     def driver(self, scope: Scope, blank: Request) -> Driver:
@@ -27,20 +30,33 @@ class Named:
             driver = self._in_use.get(scope)
             if driver is None:
                 driver = self._in_use[scope] = Driver(scope.id, blank, self._services, scope)
+                if scope in self._pins:
+                    driver.take_over_pins(self._pins[scope][0])
             return driver
 
     def keep(self, driver: Driver, size: int = 0) -> None:
         """Notes that it was used, and forgets the others for which there is no room."""
         with self._lock:
             before = self._drop(driver)
+            self._pins.pop(driver.scope, None)
             self._held[driver.scope] = driver, (size := max(size or before, self._least_bytes))
             self._size += size
             while self._size > self._most_bytes and len(self._held) > 1:
-                self._drop(next(iter(self._held.values()))[0])
+                self._drop(oldest := next(iter(self._held.values()))[0])
+                if pins := oldest.unstored_pins():
+                    self._pins[oldest.scope] = pins, oldest.used_at
 
     def forget(self, driver: Driver) -> None:
         with self._lock:
             self._drop(driver)
+
+    def forget_pins(self, unwanted: Callable[[Scope, float], bool]) -> set[Scope]:
+        """Returns whose they were. `unwanted` is given a conversation's scope, and when it was last used."""
+        with self._lock:
+            scopes = {scope for scope, (_, used_at) in self._pins.items() if unwanted(scope, used_at)}
+            for scope in scopes:
+                del self._pins[scope]
+            return scopes
 
     def drivers(self) -> list[Driver]:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Holds many conversations, and finds the one that a request belongs to, by `core/identity.py`'s rules."""
+"""Holds many conversations, and finds a request's: by its name, or else by the rules in `core/labels.py`."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold import formats
-from backfold.core import identity, zones
-from backfold.core.identity import Follower, Seals, Speaker, Tip
-from backfold.core.policy import Policy
+from backfold.core import labels
+from backfold.core.access import Seal
+from backfold.core.labels import Match, Sender, Tip
 from backfold.core.request import Request
 from backfold.core.state import Learned
 from backfold.core.succession import Recent, opened, turn_ends
 from backfold.core.transcript import Transcript, read_entry
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Services, is_heavy
+from backfold.session.labelled import Held, Labelled
 from backfold.session.named import Named
-from backfold.session.unnamed import Held, Unnamed
 from backfold.stores import lookup, records, retention
 from backfold.stores.collapsed import with_whole_keys
+from backfold.stores.lookup import Candidates
 from backfold.stores.retention import Retention
 from backfold.stores.scope import Scope
-from backfold.stores.store import Head
-from backfold.waiting import Waits, around_forks, aside
+from backfold.waiting import Waits, after_forks, aside
 
 MOST_BYTES = 256 << 20  # of all conversations' last requests
 _LEAST_BYTES = 16 << 10  # what a conversation costs, however small its request
@@ -47,13 +47,21 @@ class Caller(Struct, frozen=True):
 
     scope: Scope  # requests are matched only within it
     blank: Request  # an empty request with the caller's format and counter
-    policy: Policy
     size: int  # bytes, roughly
     # The id under which a new conversation is stored. It is given only where the scope is one user's.
     name: str | None = None
     on_loop: bool = False  # others share the caller's event loop, so heavy work is kept off it
     branches: bool = False  # subagents share the scope's name, and each needs a conversation of its own
     kin: bytes | None = None  # the same for all tenants that may be this one under an earlier token
+
+    @property
+    def is_owned(self) -> bool:
+        return bool(self.scope.owner or self.name)
+
+    @property
+    def wider_scope(self) -> Scope:
+        """The scope with all its earlier tokens. Anyone can claim to be in it, so it grants nothing."""
+        return replace(self.scope, tenant=self.kin) if self.kin else self.scope
 
 
 class Pool:
@@ -62,14 +70,14 @@ class Pool:
         self._forget_after = forget_after
         self._least_bytes = MOST_BYTES // _MOST_STORED if services.store_client else _LEAST_BYTES
         self._start_empty()
-        around_forks(None, self._start_empty)
+        after_forks(self._start_empty)
 
     def _start_empty(self) -> None:
         """A forked process does so too, since it has its parent's locks and jobs but not their threads."""
         self.named = Named(self.services, MOST_BYTES, self._least_bytes)
         self._made: WeakSet[Driver] = WeakSet()  # also those that are forgotten, while their jobs run
         self._lock = threading.Lock()
-        self._unnamed = Unnamed(MOST_BYTES)
+        self._labelled = Labelled(MOST_BYTES)
 
     def find(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Arrival]]:
         """The request's conversation, which may be a new one. The request becomes that one's latest."""
@@ -77,53 +85,40 @@ class Pool:
         if scope.name:
             return (yield from self._find_named(caller, request))
         read, heavy = yield from self._read(caller, request)
-        heads: dict[str, Head] = {}
-        unused_id = os.urandom(8).hex()
         if store_client and (scope.tenant or caller.name):
             yield from store_client.probe()
             own = Scope(id=caller.name) if caller.name else scope
             read = yield from with_whole_keys(read, store_client, store_client.lane(), own)
-        recent, speaker = Recent(read.transcript), identity.speaker_of(read, scope.tenant)
+        recent, sender = Recent(read.transcript), Sender.of(read, caller.wider_scope.tenant)
+        stored = Candidates()
         if store_client and scope.tenant:
-            with self._lock:  # another process may have taken these further
-                likely = nlargest(
-                    _CHECKED, self._followers(caller, recent, speaker, {}), lambda one: one.rank
-                )
-            known = [one.tip.conversation for one in likely]
-            search = partial(lookup.candidates, scope, recent, speaker, known)
-            heads, unused_id = (yield from store_client.read(store_client.lane(), search)) or (
-                heads,
-                unused_id,
-            )
-        settle = partial(self._settle, caller, read, recent, speaker, heads, unused_id, heavy)
-        return (yield from aside(settle, heavy=heavy))
+            with self._lock:
+                matches = self._matches(caller, recent, sender, stored)
+            known = [one.tip for one in nlargest(_CHECKED, matches, lambda one: one.closeness)]
+            search = partial(lookup.candidates, scope, recent, known)
+            stored = (yield from store_client.read(store_client.lane(), search)) or stored
+        return (
+            yield from aside(partial(self._label, caller, read, recent, sender, stored, heavy), heavy=heavy)
+        )
 
     def latest(self, caller: Caller, request: Any) -> Waits[tuple[Driver | None, Request]]:
-        """The one conversation in memory whose latest request these messages start with. Nothing changes."""
+        """A conversation in memory whose latest request these messages start with. Nothing changes."""
         if caller.scope.name:
             driver = yield from self._named(caller, request)
-            read, last = (
-                replace(driver.latest, given=caller.blank.given).read(request),
-                driver.state.learned.last,
-            )
-            return driver if last and read.transcript.has(last.length, last.key) else None, read
-        read, _ = yield from self._read(caller, request)
-        transcript = read.transcript
-        with self._lock:
-            near = self._unnamed.near(
-                caller.scope, [transcript.keys[end] for end in turn_ends(transcript, 2)]
-            )
-        extended = [
-            held.driver
-            for held in near
-            if transcript.has(held.tip.last.length, held.tip.last.key)
-            and identity.unkeyed(transcript, held.tip.last.settled) == held.tip.unkeyed
-        ]
-        return extended[0] if len(extended) == 1 else None, read
+            read, drivers = replace(driver.latest, given=caller.blank.given).read(request), [driver]
+        else:
+            read, _ = yield from self._read(caller, request)
+            keys = [read.transcript.keys[end] for end in turn_ends(read.transcript, 2)]
+            with self._lock:
+                drivers = [held.driver for held in self._labelled.near(caller.scope, keys)]
+        for driver in drivers:
+            if (last := driver.state.learned.last) and read.transcript.has(last.length, last.key):
+                return driver, read
+        return None, read
 
     def drivers(self) -> list[Driver]:
         with self._lock:
-            return [held.driver for held in self._unnamed.by_id.values()] + self.named.drivers()
+            return [held.driver for held in self._labelled.by_label.values()] + self.named.drivers()
 
     def drain(self, seconds: float | None) -> Waits[bool]:
         """False if a summary is still running."""
@@ -138,7 +133,7 @@ class Pool:
 
     def delete(self, name: str, owner: str) -> Waits[int]:
         """An empty name stands for all of that owner's conversations."""
-        held = self._erase(lambda driver: driver.scope.is_of(name, owner))
+        held = self._erase(lambda scope, _: scope.is_of(name, owner))
         if not (client := self.services.store_client):
             return held
         yield from client.flush()
@@ -147,9 +142,10 @@ class Pool:
     def prune(self, limits: Retention) -> Waits[int]:
         now = self.services.clock.now()
         if not (client := self.services.store_client):
-            return self._erase(lambda driver: driver.used_at < retention.oldest(limits.given, now))
+            return self._erase(lambda _, used_at: used_at < retention.oldest(limits.given, now))
         ids = set((yield from client.must(lambda store: retention.prune(store, limits, now))))
-        self._erase(lambda driver: driver.id in ids)
+        self._forget_all({driver for driver in self._alive() if driver.id in ids})
+        self.named.forget_pins(lambda scope, _: scope.id in ids)
         return len(ids)
 
     def forget_idle(self) -> None:
@@ -167,16 +163,20 @@ class Pool:
         with self._lock:
             return [*self._made, *self.named.drivers()]
 
-    def _erase(self, unwanted: Callable[[Driver], bool]) -> int:
-        drivers = set(filter(unwanted, self._alive()))
-        used = sum(bool(driver.state.learned.last or driver.state.pins) for driver in drivers)
+    def _erase(self, unwanted: Callable[[Scope, float], bool]) -> int:
+        """Returns how many conversations there were."""
+        drivers = {driver for driver in self._alive() if unwanted(driver.scope, driver.used_at)}
+        used = [driver.scope for driver in drivers if driver.state.learned.last or driver.state.pins]
+        self._forget_all(drivers)
+        return len(used) + len(self.named.forget_pins(unwanted).difference(used))
+
+    def _forget_all(self, drivers: set[Driver]) -> None:
         with self._lock:
-            for held in [held for held in self._unnamed.by_id.values() if held.driver in drivers]:
-                self._unnamed.drop(held)
+            for held in [held for held in self._labelled.by_label.values() if held.driver in drivers]:
+                self._labelled.drop(held)
         for driver in drivers:
             driver.forget()
             self.named.forget(driver)
-        return used
 
     def _find_named(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Arrival]]:
         driver = yield from self._named(caller, request)
@@ -214,156 +214,154 @@ class Pool:
             opening = islice(keys(range(len(messages)), lambda role: role != "system"), 1)
             for key in (key for some in (turns, opening) for key in some):
                 with self._lock:
-                    near = [held.driver.latest for held in self._unnamed.near(caller.scope, [key])]
+                    near = [held.driver.latest for held in self._labelled.near(caller.scope, [key])]
                 if near := [one for one in near if one.given is form]:
                     best = max(near, key=lambda one: one.transcript.likeness(messages))
                     return best, best.transcript.differences(messages)
-            return caller.blank, list(range(len(messages)))
+            blank = caller.blank.blank_for("owner" if caller.is_owned else "anyone")
+            return blank, list(range(len(messages)))
 
         cache, changed = yield from aside(likeliest, heavy=heavy)
         heavy = caller.on_loop and is_heavy(caller.size, len(messages), len(changed))
         return (yield from aside(partial(cache.read, request, changed), heavy=heavy)), heavy
 
-    def _settle(
+    def _label(
         self,
         caller: Caller,
         request: Request,
         recent: Recent,
-        speaker: Speaker,
-        heads: dict[str, Head],
-        id: str,
+        sender: Sender,
+        stored: Candidates,
         heavy: bool,
     ) -> tuple[Driver, Arrival]:
         """Picks or makes the conversation under one lock, so that two requests never continue one tip."""
-        transcript, trusted = request.transcript, caller.name is not None
-        start = zones.frozen_zone(transcript, caller.policy, request.preamble).end
+
+        def asked_under_another(tip: Tip) -> bool:
+            return self._labelled.asked_under_another(caller.scope, tip) or stored.asked_under_another(tip)
+
+        number = int.from_bytes(os.urandom(4))
         with self._lock:
             self._forget()
-            found, same = identity.predecessor(self._followers(caller, recent, speaker, heads))
-            same = same or bool(trusted and found and found.turns)
-            stranger = not (same or (found and found.proof))
-            earlier = self._before_rotation(caller, request, recent) if stranger else None
-            found = earlier or found
-            ever_sent = self._ever_sent(request, None if stranger else found) if caller.kin else None
-            id = (
-                found.tip.conversation
-                if found and same
-                else os.urandom(8).hex()
-                if id in self._unnamed.by_id
-                else id
-            )
-            tip = identity.next_tip(id, os.urandom(8), transcript, speaker, found)
-            if earlier:  # so only a token that the provider has answered can pass folds on again
-                tip.proof = None
-            seals = None if trusted else Seals(transcript, start, identity.users(speaker, found), tip.proof)
-            erases = bool(found and same and not found.holds_derived and not trusted)
-            arrival = Arrival(request, tip, seals, heads.get(id), erases, heavy)
-            if held := self._unnamed.by_id.get(id):
-                self._unnamed.drop(held)
-            if held and held.tip.birth == tip.birth:
+            found, is_alone = labels.closest(self._matches(caller, recent, sender, stored))
+            held = self._labelled.by_label.get(found.tip.label) if found else None
+            if found is None or not self._may_continue(caller, held):
+                same = False
+            elif caller.name and found.turns:  # the application has said that this is one conversation
+                same = True
+            else:
+                same = is_alone and found.keeps_label(asked_under_another, owned=caller.is_owned)
+            label = found.tip.label if found and same else os.urandom(8).hex()
+            tip = labels.next_tip(label, request.transcript, sender, found)
+            tip.note_answer(number, given=True)
+            if not tip.relayed:
+                tip.asked_before = tip.asked_before or asked_under_another(tip)
+                self._labelled.note_asked(caller.scope, tip)
+            if held and same:
                 driver = held.driver
+                self._labelled.drop(held)
             else:
                 scope = replace(caller.scope, id=caller.name or "")
-                driver = Driver(caller.name or id, caller.blank, self.services, scope)
+                driver = Driver(caller.name or label, caller.blank, self.services, scope)
                 self._made.add(driver)
-                if earlier:
-                    other = self._unnamed.by_id[earlier.tip.conversation].driver
-                    driver.inherit(other, replace(arrival, seals=None))
-                    driver.state.learned = other.state.learned.inherited(successor=True)
-                elif not same:  # or else the conversation is in the store, and loads itself
-                    self._inherit(driver, caller.scope, arrival, recent, found, heads)
-            driver.latest = request.as_cache()
-            self._keep(driver, tip, caller, ever_sent)
-        return driver, arrival
+                if not same:  # or else the conversation is in the store, and loads itself
+                    self._inherit(driver, caller, request, recent, found, stored)
+            driver.latest, driver.tip = request.as_cache(), tip
+            self._keep(driver, tip, caller)
+        return driver, Arrival(
+            request,
+            number,
+            stored.heads.get(label),
+            trims=bool(
+                found and same and not caller.name and not found.tip.stored.starts(request.transcript)
+            ),
+            notes_changed=bool(found and "notes" in found.changes),
+            needs_reply=not tip.relayed or bool(found and found.edited),
+            heavy=heavy,
+        )
 
-    def _followers(
-        self, caller: Caller, recent: Recent, speaker: Speaker, heads: dict[str, Head]
-    ) -> list[Follower]:
-        stored = {}
-        for id, head in heads.items():
-            with suppress(*records.DAMAGE):
-                tip, held = records.load(head.tip or b"", Tip), self._unnamed.by_id.get(id)
-                # Ours is the newer unless another process has taken a turn since.
-                newer = held and held.tip.birth == tip.birth and held.tip.requests >= tip.requests
-                stored[id] = held.tip if held and newer else tip
+    def _may_continue(self, caller: Caller, held: Held | None) -> bool:
+        """With nothing `held`, the conversation is only in the store."""
+        if held:
+            return held.driver.scope.tenant == caller.scope.tenant
+        # The process that has it could not be told that its request was answered again.
+        return not (self.services.store_client and self.services.store_client.problem)
 
-        def among(keys: Iterable[bytes]) -> list[Follower]:
-            tips = {
-                held.tip.conversation: held.tip for held in self._unnamed.near(caller.scope, keys)
-            } | stored
-            found = (
-                identity.follower(tip, recent, speaker, trusted=bool(caller.name)) for tip in tips.values()
+    def _near(self, caller: Caller, keys: Iterable[bytes]) -> list[Held]:
+        """Another token counts once the provider has taken it, or a forged one could spoil a user's views."""
+        near = self._labelled.near(caller.wider_scope, keys)
+        return [
+            one for one in near if one.driver.was_answered or one.driver.scope.tenant == caller.scope.tenant
+        ]
+
+    def _matches(self, caller: Caller, recent: Recent, sender: Sender, stored: Candidates) -> list[Match]:
+        latest = {}
+        for label, tip in stored.tips.items():
+            found, held = labels.match(tip, recent, sender), self._labelled.by_label.get(label)
+            # Ours is the newer one, unless another process has taken a turn since or has gone another way.
+            ours = found and held and held.tip.requests >= tip.requests
+            latest[label] = labels.match(held.tip, recent, sender) if held and ours else found
+
+        def among(keys: Iterable[bytes]) -> list[Match]:
+            tips = (held.tip for held in self._near(caller, keys) if held.tip.label not in latest)
+            return list(
+                filter(None, [*(labels.match(tip, recent, sender) for tip in tips), *latest.values()])
             )
-            return list(filter(None, found))
 
         close = among(recent.transcript.keys[end] for end in turn_ends(recent.transcript, 2))
         usual = any(one.succession and not one.edited and one.turns <= 1 for one in close)
         return close if usual else among(_all_keys(recent))
 
-    def _before_rotation(self, caller: Caller, request: Request, recent: Recent) -> Follower | None:
-        """A conversation under an earlier token. The request may copy its folds, but never continues it."""
-        passing = []
-        for held in self._unnamed.near(_kin_of(caller), _all_keys(recent)) if caller.kin else ():
-            if (tenant := held.driver.scope.tenant) != caller.scope.tenant:
-                found = identity.follower(held.tip, recent, identity.speaker_of(request, tenant))
-                if found and identity.outlives_token(request, found, held.ever_sent):
-                    passing.append(found)
-        return max(passing, key=lambda one: one.rank, default=None)
-
-    def _ever_sent(self, request: Request, found: Follower | None) -> bytes | None:
-        """`found` is a conversation whose folds the request may use without having sent their text."""
-        held = found and self._unnamed.by_id.get(found.tip.conversation)
-        if found and not (
-            held and held.tip is found.tip and identity.holds_all(request, held.tip, held.ever_sent)
-        ):
-            return None
-        return identity.all_text(request, len(request.transcript))
-
     def _inherit(
         self,
         driver: Driver,
-        scope: Scope,
-        arrival: Arrival,
+        caller: Caller,
+        request: Request,
         recent: Recent,
-        found: Follower | None,
-        heads: dict[str, Head],
+        found: Match | None,
+        stored: Candidates,
     ) -> None:
-        before = found.tip.conversation if found and found.is_successor else ""
-        # The parent shares the longest prefix with the request. In a tie, the one that it follows wins.
-        near = self._unnamed.near(scope, _all_keys(recent))
-        transcript = recent.transcript
-        parent = max(
-            near, key=lambda held: (_common(held, transcript), held.tip.conversation == before), default=None
-        )
-        if parent and _common(parent, transcript) >= opened(transcript):
-            driver.inherit(parent.driver, arrival)
-        with suppress(*records.DAMAGE):
-            if held := self._unnamed.by_id.get(before):
-                learned = held.driver.state.learned.inherited(successor=True)
-            elif head := heads.get(before):
-                learned = records.load(head.state or b"", Learned)
-            else:
-                return
-            # Two rounds in common may be chance. They are enough to notice a client's edits, and no more.
-            guess = found and found.edited and not found.proof
-            driver.state.learned = (
-                replace(driver.state.learned, last=learned.last, waste=learned.waste) if guess else learned
-            )
+        """Gives a new conversation the folds that it can use, and what is known of its client."""
+        transcript, preamble = request.transcript, request.preamble.hash
 
-    def _keep(self, driver: Driver, tip: Tip, caller: Caller, ever_sent: bytes | None) -> None:
+        def usable_from(held: Held) -> Callable[[Seal], bool]:
+            if held.driver.scope.tenant == caller.scope.tenant:
+                return lambda seal: seal.admits(transcript, preamble)
+            return lambda seal: seal.is_held_by(transcript, preamble)
+
+        def worth(held: Held) -> tuple[int, int, bool]:
+            furthest = next(filter(usable_from(held), held.driver.state.seals()), None)
+            is_found = bool(found and held.tip is found.tip)
+            return furthest.length if furthest else 0, _common(held, transcript), is_found
+
+        parent = max(self._near(caller, _all_keys(recent)), key=worth, default=None)
+        if parent and _common(parent, transcript) >= opened(transcript):
+            driver.inherit(parent.driver, transcript, usable_from(parent))
+        if found and (before := self._learned_by(found.tip.label, stored)):
+            ours = driver.state.learned
+            if found.is_same_client:
+                driver.state.learned = before.inherited(successor=True)
+            elif found.turns or found.changes <= {"tail", "history"}:
+                # This is enough to notice a client whose changes void its summaries.
+                ours.last, ours.waste, ours.cache = before.last, before.waste, replace(before.cache)
+
+    def _learned_by(self, label: str, stored: Candidates) -> Learned | None:
+        held, tip = self._labelled.by_label.get(label), stored.tips.get(label)
+        if held and not (tip and tip.requests > held.tip.requests):
+            return held.driver.state.learned
+        with suppress(*records.DAMAGE):
+            return records.load(stored.heads[label].state or b"", Learned)
+        return None
+
+    def _keep(self, driver: Driver, tip: Tip, caller: Caller) -> None:
         last, entries = tip.last, driver.latest.transcript.entries
         turn = entries[last.settled - 1].key if entries else b""  # by which `_read` finds its cache
-        keys = {(caller.scope, key) for key in (last.opening, turn, last.round, last.settled_key)}
-        keys |= {(_kin_of(caller), last.settled_key)} if ever_sent else set()
+        keys = {(caller.wider_scope, key) for key in (last.opening, last.round, last.settled_key)}
+        keys |= {(caller.scope, key) for key in (last.opening, turn, last.settled_key)}
         size, now = max(caller.size, self._least_bytes), self.services.clock.now()
-        self._unnamed.keep(Held(driver, tip, size, now, keys, ever_sent))
+        self._labelled.keep(Held(driver, tip, size, now, keys))
 
     def _forget(self) -> None:
-        self._unnamed.forget(self.services.clock.now() - self._forget_after)
-
-
-def _kin_of(caller: Caller) -> Scope:
-    return replace(caller.scope, tenant=caller.kin)
+        self._labelled.forget(self.services.clock.now() - self._forget_after)
 
 
 def _all_keys(recent: Recent) -> list[bytes]:

@@ -182,8 +182,8 @@ class Session:
     ) -> Waits[tuple[View[Any], Sent | None]]:
         setup = self._setup
         if formats.held_by_server(request, setup.form):
-            self._driver.passed_through()
-            return View(request=formats.copied(*formats.unpack(request)), tokens=0, events=[]), None
+            event = self._driver.passed_through("server_held")
+            return View(request=formats.copied(*formats.unpack(request)), tokens=0, events=[event]), None
         arrival = yield from self._driver.read(request, setup.form, on_loop=loop is not None)
         envelope, form = arrival.request.envelope, arrival.request.transcript.form
         own = is_own_model(setup.summarizer, form, envelope.model)

@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar, cast
 from backfold.errors import SettingError, StoreDownError
 from backfold.stores.database import database_at
 from backfold.stores.store import Store
-from backfold.waiting import Pending, Waits, around_forks, joined
+from backfold.waiting import Pending, Waits, after_forks, before_forks, joined
 
 log = logging.getLogger("backfold")
 
@@ -65,8 +65,8 @@ class StoreClient:
             Store(self.database).close()
         except StoreDownError as error:
             self.fail(error, reading=True)
-        if shared:
-            around_forks(self._hang_up, self._start_afresh)
+        before_forks(self._hang_up)
+        after_forks(self._start_afresh)
 
     def now(self) -> float:
         return time.monotonic()

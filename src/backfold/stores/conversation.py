@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core.history import refs_of
-from backfold.core.identity import Tip
+from backfold.core.labels import Tip
 from backfold.core.pins import key_of
 from backfold.core.recall import Archive
+from backfold.core.reference import reference_of
+from backfold.core.request import Request
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Learned, Ticket
 from backfold.core.text import Count
-from backfold.core.transcript import Transcript, read_entry
+from backfold.core.transcript import Transcript
 from backfold.stores import originals, records, retention
 from backfold.stores.contents import DamagedRecordError
 from backfold.stores.journal import About, Outcome
@@ -52,8 +55,7 @@ class Saving(Struct, frozen=True):
 
     batch: Batch  # with the originals and the pins
     length: int
-    key: bytes  # with its seal, like `fold_key`
-    fold_key: bytes
+    key: bytes
     rewrite: Rewrite
     tally: bytes | None  # its hash, if the fold is new to the store
     edited: set[bytes]  # the prefix keys after the messages that the rewrite edits
@@ -99,7 +101,8 @@ class StoredConversation:
             self._forget()
         self._created = head and head.created
         if self.scope.tenant:
-            self._tenant, self.reference_of = store.salted(self.scope.tenant).hex(), store.references(self.id)
+            self._tenant = store.salted(self.scope.tenant).hex()
+            self.reference_of = partial(reference_of, self.scope.keys(store)(b"reference"))
             self.suffix_of = store.suffixes(self._tenant)
         if head and self.scope.id:
             with suppress(*DAMAGE):
@@ -108,14 +111,14 @@ class StoredConversation:
 
     def load(
         self,
-        transcript: Transcript,
+        request: Request,
         sent: Mark | None,
         folded: tuple[int, Mark] | None,
         newest: bytes | None,
         store: Store,
     ) -> Found:
         """`sent` is the mark of the longest earlier request, and `folded` that of the longest fold."""
-        found = Found()
+        found, transcript = Found(), request.transcript
         try:
             if sent:
                 hash, found.ticket = records.load_mark(sent.value)
@@ -131,21 +134,31 @@ class StoredConversation:
                 found.fold, found.news, self._fold = self._load_fold(newest, store), True, used
             self.newest = newest or self.newest
             source = sent or (folded[1] if folded else None)
-            if source and source.conversation != self.id:
+            found.foreign = bool(source and source.conversation != self.id)
+            if source and not self.scope.id:
+                self._replace_denied(found, source.conversation, request, store)
+            if source and found.foreign:
                 self._forget()  # store our own copy, so that deleting the other cannot harm this one
-                found.foreign, head = True, store.head(source.conversation)
-                if (
-                    head
-                    and not head.tip
-                    and not self.scope.id
-                    and not _sent_it_all(transcript, found, head, store)
-                ):
-                    return Found()
+                head = store.head(source.conversation)
                 found.source = records.load(head.state, Learned) if head and head.state else None
         except DAMAGE:  # a record is damaged or was just deleted, so the conversation folds anew
             self._forget()
             return Found()
         return found
+
+    def _replace_denied(self, found: Found, source: str, request: Request, store: Store) -> None:
+        """Where the request may not use what was found, an earlier fold may still save it a summary."""
+
+        def admits(fold: Fold) -> bool:
+            return fold.seal.admits(request.transcript, request.preamble.hash)
+
+        sent_with = found.rewrite.fold if found.rewrite else None
+        if sent_with and found.foreign and not admits(sent_with):
+            found.rewrite = None
+        if (furthest := found.fold or sent_with) and not admits(furthest):
+            keys = set(request.transcript.keys)
+            items = (item for item in reversed(store.items(source, "fold")) if item.parent in keys)
+            found.fold = next(filter(admits, (self._load_fold(item.hash, store) for item in items)), None)
 
     def originals(self, head: Head, store: Store) -> tuple[Archive, Line | None]:
         """The originals that were stored since the last call. A conversation of version 1 has no line."""
@@ -169,7 +182,7 @@ class StoredConversation:
         return Rewrite(records.load_fold(store.contents([fold])[0], self._count)[0] if fold else None)
 
     def lease_key(self, ticket: Ticket, store: Store) -> bytes:
-        return self.scope.keys(store)(ticket.name + ticket.seal)
+        return self.scope.keys(store)(ticket.name)
 
     def batch(self, now: float, originals: Iterable[Original] = (), pins: Sequence[str] = ()) -> Batch:
         """Builds a batch without the store, so that work on large originals can be kept off the lane."""
@@ -213,8 +226,8 @@ class StoredConversation:
         rewrite, fold, new = self._rewrite, self._fold, saving.rewrite
         if new.fold and saving.tally and not (fold and fold[0] is new.fold):
             fold = new.fold, batch.add("fold", records.dump_fold(new.fold, saving.tally), parent=new.fold.key)
-            batch.reference = new.fold.memory.reference
-            batch.marks.append(Mark(key(saving.fold_key), "fold", self.id, fold[1]))
+            batch.references += filter(None, [new.fold.memory.reference])
+            batch.marks.append(Mark(key(new.fold.key), "fold", self.id, fold[1]))
         if not (new or new.stale):
             rewrite = None
         elif not (rewrite and rewrite[0] is new):
@@ -236,7 +249,7 @@ class StoredConversation:
                 batch.latest, self.viewed = batch.turn, rewrite[1] if rewrite else None
         batch.about, batch.side = self._dump(saving.about), saving.about.side
         if self.suffix_of:
-            batch.suffixes = list(map(self.suffix_of, saving.edited - self._edited))
+            batch.references += map(self.suffix_of, saving.edited - self._edited)
         if not self.write(batch, store):
             return False
         self._edited, self.newest = saving.edited, next(iter(batch.folds), self.newest)
@@ -250,9 +263,9 @@ class StoredConversation:
         if self._created is not None:
             store.add_outcome(self.id, self._created, records.dump(outcome), tokens)
 
-    def erase(self, store: Store) -> None:
+    def trim(self, store: Store) -> None:
         with store.connection.transaction(alone=True):
-            retention.delete_text(store, self.id)
+            retention.keep_only_originals(store, self.id)
         self._forget()
 
     def _dump(self, about: About) -> bytes:
@@ -277,20 +290,3 @@ class StoredConversation:
                 fold = replace(fold, tally=records.load_tally(store.contents([tally])[0]))
             self._fold = fold, hash
         return self._fold[0]
-
-
-def _sent_it_all(transcript: Transcript, found: Found, head: Head, store: Store) -> bool:
-    """Version 1 did not seal its folds, so the originals that one was made from are compared instead."""
-    fold = found.fold or (found.rewrite and found.rewrite.fold)
-    if not fold:
-        return not found.ticket
-    places = {
-        transcript.keys[index + 1]: index for index in range(fold.start, min(fold.cut, len(transcript)))
-    }
-    items = [item for item in store.items(head.id, "message") if item.key in places]
-    originals = map(records.load_message, store.contents([item.hash for item in items]))
-    return all(
-        read_entry(transcript.form, original.message, 0)[0].unkeyed
-        in (b"", transcript.entries[places[item.key]].unkeyed)
-        for item, original in zip(items, originals, strict=True)
-    )

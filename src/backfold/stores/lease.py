@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TypeVar
 
@@ -59,22 +60,35 @@ class Lease:
         self._nudged.set()
 
     def run(
-        self, write: Callable[[], Written | Failure], spawn: Callable[[Callable[[], None]], None]
+        self,
+        write: Callable[[], Written | Failure],
+        spawn: Callable[[Callable[[], None]], None],
+        place: Callable[[], AbstractContextManager[None]],
     ) -> Written | Failure:
-        """Writes the summary, or waits for the holder's. With the store down, it simply writes."""
-        while claim := self._call(self._claim, writes=False):
+        """Writes the summary, or waits for the holder's. With the store down, it simply writes.
+
+        The lease is taken only with a `place` in this process's queue, so that nobody else waits for that.
+        """
+        while True:
+            if not (claim := self._call(self._standing, writes=False)):
+                with place():
+                    claim = self._call(self._claim, writes=False)
+                    if not claim or claim.holder == self._holder:
+                        return self._write(write, spawn)
             if claim.outcome:
                 stored = records.load_outcome(claim.outcome)
                 plan, count = self._job.plan, self._count
                 return stored.failure or replace(
                     Written.of(plan, stored.summaries, stored.summarizer, count), spent=stored.spent
                 )
-            if claim.holder == self._holder:
-                break
             self._nudged.wait(_HURRIED_SECONDS if self._hurried else _POLL_SECONDS)
             self._nudged.clear()
             if self._over.is_set():
                 return Failure("cancelled")
+
+    def _write(
+        self, write: Callable[[], Written | Failure], spawn: Callable[[Callable[[], None]], None]
+    ) -> Written | Failure:
         spawn(self._keep)
         written = write()
         if isinstance(written, Failure) and not written.counts:
@@ -105,23 +119,39 @@ class Lease:
         call = self._submit(work, writes=writes, last=last)
         return drive(self._client.outcome(call)) if call else None
 
+    def _standing(self, store: Store) -> Claim | None:
+        """Another's claim that this job must wait for, or whose outcome it can use."""
+        claim = self._read(store)
+        if claim is None or self._is_free(claim, store):
+            return None
+        self._following = True
+        return claim
+
     def _claim(self, store: Store) -> Claim | None:
-        key, now = self._key(store), self._now() + store.connection.skew
-        claim = store.lease(key)
-        if claim and _is_damaged(claim, now):
-            claim = None
-            store.withdraw(key)
+        claim = self._read(store)
         if self._over.is_set():
             return claim
-        ends = now + (LEASE_SECONDS - SILENT_SECONDS) * self._hurried
-        if claim is None or (self._is_outdated(claim.outcome) if claim.outcome else claim.expires <= ends):
+        if claim is None or self._is_free(claim, store):
             if self._client.problem:
                 return None
-            claim = store.claim(
-                key, self._conversation, claim, Claim(self._holder, now + LEASE_SECONDS, None)
-            )
-        self._following, self._stored_key = True, key
+            ours = Claim(self._holder, self._now() + store.connection.skew + LEASE_SECONDS, None)
+            claim = store.claim(self._stored_key, self._conversation, claim, ours)
+        self._following = True
         return claim
+
+    def _read(self, store: Store) -> Claim | None:
+        self._stored_key = self._key(store)
+        claim = store.lease(self._stored_key)
+        if claim and _is_damaged(claim, self._now() + store.connection.skew):
+            store.withdraw(self._stored_key)
+            return None
+        return claim
+
+    def _is_free(self, claim: Claim, store: Store) -> bool:
+        if claim.outcome:
+            return self._is_outdated(claim.outcome)
+        early = LEASE_SECONDS - SILENT_SECONDS if self._hurried else 0
+        return claim.expires <= self._now() + store.connection.skew + early
 
     def _is_outdated(self, outcome: bytes) -> bool:
         """Whether to ignore an earlier job's outcome: it is a failure, or this job is a retry or manual."""

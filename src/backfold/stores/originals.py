@@ -11,21 +11,26 @@ from msgspec.structs import replace
 from backfold.core import recall as core_recall
 from backfold.core.clearing import is_edited
 from backfold.core.counting import estimate
-from backfold.core.reference import conversation_of, suffix_in
+from backfold.core.reference import suffix_in
+from backfold.core.rewrite import Fold
 from backfold.core.state import Learned
-from backfold.core.transcript import is_unkeyed
+from backfold.core.text import printable
+from backfold.core.transcript import hash_of_unkeyed, is_unkeyed, keys_of
 from backfold.stores import reading, records
 from backfold.stores.records import StoredMessage, StoredTurn
 from backfold.stores.store import Item, Store
 
-_FURTHER = "A long ref reaches only as far as its own note, so give the last one as the conversation."
+_FURTHER = (
+    "A reference reaches only as far as its own place in the conversation. If a later note says that an "
+    "output was cleared or shortened, give the last such note's ref as the conversation."
+)
 
 
 def exported(store: Store, id: str) -> list[StoredMessage]:
     """The messages to export: the oldest line whole, then what each fork, edit or stored view adds."""
     found: list[StoredMessage] = []
     seen: set[bytes] = set()
-    for line in _lines(store.items(id, "message")):
+    for line in [store.items(id, "trimmed"), *_lines(store.items(id, "message"))]:
         messages = _loaded(store, (item for item in line if item.hash not in seen))
         edited = (any(map(is_edited, entry.message.parts)) for entry in records.entries_of(messages))
         found += [one for one, ours in zip(messages, edited, strict=True) if not ours] if seen else messages
@@ -55,63 +60,48 @@ def is_stored_view(store: Store, id: str, key: bytes) -> bool:
 def recall(store: Store, reference: str, query: str) -> str | None:
     """Answers a recall tool outside the session. None if the store does not know whose text is meant.
 
-    `reference` is a fold's, or a long ref. It may be empty if the query is a long ref.
+    `reference` is a fold's, or a long ref. It may be empty if the query is a long ref. Either opens only text
+    that everyone who was shown it has sent, and so nothing that came later.
     """
     for suffix in filter(None, map(suffix_in, (query, reference))):
-        if (found := _by_suffix(store, suffix, query)) is not None:
-            return found
-    return _by_fold(store, reference, query)
-
-
-def _by_suffix(store: Store, suffix: str, query: str) -> str | None:
-    """Covers the prefix that the suffix was made from, which everyone who was shown the suffix has sent.
-
-    What comes after it may be another user's, and so may the text that its key leaves out.
-    """
-    for holder in store.holders(suffix)[0]:
-        items = store.items(holder, "message")
-        if cut := _key_of(suffix, store.suffixes(store.tenant(holder)), items):
-            keyed = [
-                replace(one, author="")
-                for one in _originals(store, _unerased(store, holder, _leading_to(cut, items)))
-                if one.role != "system" and not is_unkeyed(one.part)
-            ]
-            tokens = _result_tokens(reading.turns(store, holder))
-            found = core_recall.recall(keyed, query, tokens, estimate)
-            return f"{found} {_FURTHER}" if found.startswith("No ") else found
+        for holder in store.holders(suffix):
+            items = store.items(holder, "message")
+            if end := _key_of(suffix, store.suffixes(store.tenant(holder)), items):
+                originals = _originals(store, _unerased(store, holder, _leading_to(end, items)))
+                return _answer(store, holder, _keyed(originals), query)
+    # Version 1 did not note who held a reference, and began it with its conversation's id.
+    for holder in store.holders(reference) or [printable(reference.rpartition("-")[0])]:
+        if fold := _fold_with(reference, holder, store):
+            return _answer(store, holder, _replaced_by(fold, holder, store), query)
     return None
 
 
-def _by_fold(store: Store, reference: str, query: str) -> str | None:
-    """A search covers what led up to the reference's fold.
+def _fold_with(reference: str, holder: str, store: Store) -> Fold | None:
+    given = reference.encode("utf-8", "replace")
+    for item in reversed(store.items(holder, "fold")):
+        fold = records.load_fold(store.contents([item.hash])[0], len)[0]
+        if given and hmac.compare_digest(fold.memory.reference.encode(), given):
+            return fold
+    return None
 
-    It goes on past the fold only if no other conversation was sent that fold, since later text may be
-    another user's. Such text opens by its exact ref alone, which only the user who sent it has been shown.
-    """
-    maker = conversation_of(reference)
-    holders, shared = store.holders(reference)
-    # A store of version 1 did not note who held a reference.
-    holders = holders or ([maker] if reading.conversation(store, maker) else [])
-    if not holders:
-        return None
-    items, folds = store.items(holders[0], "message"), store.items(holders[0], "fold")
-    cut = _key_of(reference, store.references(maker), items)
-    if cut is None or not folds:
-        return None
-    line, children = _leading_to(cut, items), _children(items)
-    while not shared and len(children[line[-1].key]) == 1:  # version 1 stored several users as branches
-        line += children[line[-1].key]
-    # The frozen zone is in view anyway, and its system text may be another user's.
-    start = records.load_fold(store.contents([folds[-1].hash])[0], len)[0].start
-    frozen = 0 if line[0].parent else start  # a stored view's frozen zone was never saved
-    unlisted = (
-        found
-        for id in holders
-        for found in _originals(store, _unerased(store, id, store.items(id, "message")))
-    )
-    tokens = _result_tokens(reading.turns(store, holders[0]))
-    listed = _unerased(store, holders[0], line[frozen:])
-    return core_recall.recall(_originals(store, listed), query, tokens, estimate, unlisted)
+
+def _replaced_by(fold: Fold, holder: str, store: Store) -> list[core_recall.Original]:
+    line = _leading_to(fold.key, store.items(holder, "message"))[fold.start - fold.cut :]
+    entries = records.entries_of(_loaded(store, _unerased(store, holder, line)))
+    originals = core_recall.Archive.of(entries).originals()
+    # A label may have passed from one user to another, so the seal must vouch for the stored unkeyed text.
+    unkeyed = hash_of_unkeyed([hash for entry in entries if (hash := keys_of(entry.message)[1])])
+    return originals if unkeyed == fold.seal.zone or store.is_owned(holder) else _keyed(originals)
+
+
+def _keyed(originals: list[core_recall.Original]) -> list[core_recall.Original]:
+    """Without the text that prefix keys leave out, which may be another user's."""
+    return [replace(one, author="") for one in originals if one.role != "system" and not is_unkeyed(one.part)]
+
+
+def _answer(store: Store, holder: str, originals: list[core_recall.Original], query: str) -> str:
+    found = core_recall.recall(originals, query, _result_tokens(reading.turns(store, holder)), estimate)
+    return f"{found} {_FURTHER}" if found.startswith("No ") else found
 
 
 def _unerased(store: Store, id: str, items: list[Item]) -> list[Item]:
@@ -143,7 +133,7 @@ def _leading_to(key: bytes, items: list[Item]) -> list[Item]:
 
 
 def _originals(store: Store, items: list[Item]) -> list[core_recall.Original]:
-    return records.archive_of(_loaded(store, items)).originals()
+    return core_recall.Archive.of(records.entries_of(_loaded(store, items))).originals()
 
 
 def _lines(items: list[Item]) -> list[list[Item]]:

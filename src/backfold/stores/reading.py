@@ -35,13 +35,14 @@ class Listed:
     original: int
     size: int  # bytes, roughly
     latest: StoredTurn | None
-    failures: int  # summaries that failed in a row
-    open_until: float  # when the breaker next lets a call through
+    breaker: Breaker
     about: About
 
-    def breaker(self, now: float) -> Literal["closed", "open", "half_open"]:
+    def breaker_state(self, now: float) -> Literal["closed", "open", "half_open"]:
         """After its cool-down it is half open, until a summary succeeds."""
-        return "open" if now < self.open_until else "half_open" if self.open_until else "closed"
+        if self.breaker.is_open(now):
+            return "open"
+        return "half_open" if self.breaker.open_until else "closed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,5 +146,5 @@ def _listed(row: Any) -> Listed:
     *facts, latest, state, about = row
     breaker = records.load(state, Learned).breaker if state else Breaker()
     turn, about = latest and records.load_turn(latest), records.load(about, About) if about else About()
-    values: Any = (*facts, turn, breaker.failures, breaker.open_until, about)
+    values: Any = (*facts, turn, breaker, about)
     return Listed(*values)

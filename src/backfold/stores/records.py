@@ -22,13 +22,13 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from backfold import formats
+from backfold.core.access import Seal
 from backfold.core.events import Event
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.memory.text import Memory
 from backfold.core.names import Tally, Use, names_in
 from backfold.core.names.uses import salience_among
-from backfold.core.recall import Archive
-from backfold.core.rewrite import Edit, EditKind, Fold, Place, Rewrite, Shown
+from backfold.core.rewrite import Edit, EditKind, Fold, Place, Rewrite
 from backfold.core.state import Ticket
 from backfold.core.text import Count
 from backfold.core.transcript import Entry, Transcript
@@ -124,7 +124,7 @@ class _Fold(Struct):
     key: str
     tally: str  # its hash
     memory: Memory
-    shown: Shown | None = None
+    shown: Seal | None = None  # before version 3, only a follow-up's fold has one
 
 
 class _Tally(Struct):
@@ -174,7 +174,10 @@ def dump_mark(rewrite: bytes | None, ticket: Ticket | None) -> bytes:
 def load_mark(data: bytes) -> tuple[bytes, Ticket | None]:
     """The hash of its rewrite, if it has one, and its job."""
     mark = load(data, _Mark)
-    ticket = convert(_unhex(mark.job, ("name", "key")), Ticket) if mark.job else None
+    ticket = None
+    if mark.job:
+        job = _unhex(mark.job, ("name", "key"))
+        ticket = convert({"shown": (job["cut"], job["key"])} | job, Ticket)  # as for a fold with no seal
     return bytes.fromhex(mark.rewrite or ""), ticket
 
 
@@ -239,7 +242,7 @@ def dump_fold(fold: Fold, tally: bytes) -> bytes:
             fold.key.hex(),
             tally.hex(),
             fold.memory,
-            fold.shown,
+            fold.seal,
         )
     )
 
@@ -248,9 +251,8 @@ def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
     """Returns the fold with an empty tally, and the hash under which its tally is stored."""
     it = load(data, _Fold)
     key, tokens = bytes.fromhex(it.key), (count(it.texts[0]), count(it.texts[1]))
-    fold = Fold(
-        it.start, it.cut, key, it.carried, it.memory, it.texts, tokens, Tally(), it.budget, shown=it.shown
-    )
+    seal = it.shown or Seal(it.cut, key)
+    fold = Fold(it.start, it.cut, key, it.carried, it.memory, it.texts, tokens, Tally(), it.budget, seal)
     return fold, bytes.fromhex(it.tally)
 
 
@@ -337,10 +339,3 @@ def entries_of(messages: Iterable[StoredMessage]) -> list[Entry]:
                 part.name = tools.get(part.id, part.name)
         entries.append(Entry(message, stored.key, refs=stored.refs))
     return entries
-
-
-def archive_of(messages: Iterable[StoredMessage]) -> Archive:
-    archive = Archive()
-    for entry in entries_of(messages):
-        archive.add(entry)
-    return archive

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 from backfold.core.text import printable
 from backfold.errors import SettingError
 from backfold.stores.scope import Scope
-
-if TYPE_CHECKING:
-    from backfold.stores.store import Store
+from backfold.stores.store import ROW_BYTES, Store
 
 _A_DAY = 86_400
 _DEFAULTS = MappingProxyType({"keep_days": 30.0, "keep_mb": 1024.0})
@@ -106,7 +103,7 @@ def delete_of(name: str, owner: str, store: Store) -> list[str]:
 def delete(store: Store, ids: Sequence[str]) -> None:
     for id in ids:
         with store.connection.transaction(alone=True):  # one transaction each, so that turns get in between
-            delete_text(store, id)
+            _delete_text(store, id)
             for table in ("turns", "outcomes"):
                 store.run(f"DELETE FROM backfold_{table} WHERE conversation = ?", id)
             store.run("DELETE FROM backfold_conversations WHERE id = ?", id)
@@ -114,15 +111,36 @@ def delete(store: Store, ids: Sequence[str]) -> None:
         store.connection.reclaim()
 
 
-def delete_text(store: Store, id: str) -> None:
-    """Deletes a conversation's originals and what was made from them. It needs an `alone` transaction."""
+def keep_only_originals(store: Store, id: str) -> None:
+    """For a client that has trimmed its history: what was folded stays for the export, and all else goes.
+
+    Each message is set aside once, however often it moves. It needs an `alone` transaction.
+    """
+    store.run(
+        "INSERT INTO backfold_items (conversation, kind, key, parent, hash)"
+        " SELECT conversation, 'trimmed', key, parent, hash FROM backfold_items AS line"
+        " WHERE conversation = ? AND kind = 'message' AND NOT EXISTS (SELECT 1 FROM backfold_items AS aside"
+        " WHERE aside.hash = line.hash AND aside.conversation = line.conversation AND aside.kind = 'trimmed')"
+        " ORDER BY number ON CONFLICT DO NOTHING",
+        id,
+    )
+    _delete_text(store, id, spared="trimmed")
+    store.run(
+        "UPDATE backfold_conversations SET about = NULL, size = (SELECT COALESCE(SUM(length(data) + ?), 0)"
+        " FROM backfold_items JOIN backfold_contents USING (hash) WHERE conversation = ?) WHERE id = ?",
+        *(ROW_BYTES, id, id),
+    )
+
+
+def _delete_text(store: Store, id: str, spared: str = "") -> None:
+    """Deletes a conversation's items and what was made from them, except the items of the `spared` kind."""
     store.run(
         "DELETE FROM backfold_contents"
-        " WHERE hash IN (SELECT hash FROM backfold_items WHERE conversation = ?) AND NOT EXISTS"
+        " WHERE hash IN (SELECT hash FROM backfold_items WHERE conversation = ? AND kind <> ?) AND NOT EXISTS"
         " (SELECT 1 FROM backfold_items AS other"
-        " WHERE other.hash = backfold_contents.hash AND other.conversation <> ?)",
-        *(id, id),
+        " WHERE other.hash = backfold_contents.hash AND (other.conversation <> ? OR other.kind = ?))",
+        *(id, spared, id, spared),
     )
-    for table in ("items", "marks", "leases", "references"):
+    store.run("DELETE FROM backfold_items WHERE conversation = ? AND kind <> ?", id, spared)
+    for table in ("marks", "leases", "references"):
         store.run(f"DELETE FROM backfold_{table} WHERE conversation = ?", id)
-    store.run("UPDATE backfold_conversations SET size = 0, about = NULL WHERE id = ?", id)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 from backfold.errors import NoStoreError, SettingError
 from backfold.stores.database import Connection, Database
@@ -71,20 +72,40 @@ CREATE TABLE backfold_references (
 CREATE INDEX backfold_references_by_conversation ON backfold_references (conversation)
 """
 
+# The labels of earlier versions were guessed, and may hold several users. With no tip, none is continued.
+# Version 1 did not copy the mark of a conversation's latest request into its row.
+_VERSION_3 = """
+UPDATE backfold_conversations SET tip = NULL, settled = NULL, round = NULL WHERE tip IS NOT NULL;
+UPDATE backfold_conversations SET mark = (
+    SELECT value FROM backfold_marks
+    WHERE key = substr(stamp, 1, 20) AND kind = 'request' AND conversation = id)
+WHERE mark IS NULL;
+
+CREATE TABLE backfold_holders (
+    hash {binary} NOT NULL, conversation TEXT NOT NULL, PRIMARY KEY (hash, conversation));
+INSERT INTO backfold_holders SELECT hash, conversation FROM backfold_references;
+DROP TABLE backfold_references;
+ALTER TABLE backfold_holders RENAME TO backfold_references;
+CREATE INDEX backfold_references_by_conversation ON backfold_references (conversation)
+"""
+
+
+def _run(statements: str, database: Database, connection: Connection) -> None:
+    for statement in statements.format(serial=database.serial, binary=database.binary).split(";"):
+        connection.run(statement)
+
 
 def _create(database: Database, connection: Connection) -> None:
-    for statement in _TABLES.format(serial=database.serial, binary=database.binary).split(";"):
-        connection.run(statement)
+    _run(_TABLES, database, connection)
     connection.run("INSERT INTO backfold_meta VALUES ('salt', ?)", os.urandom(32).hex())
 
 
-def _keep_users_apart(database: Database, connection: Connection) -> None:
-    for statement in _VERSION_2.format(serial=database.serial, binary=database.binary).split(";"):
-        connection.run(statement)
-
-
 # Step N makes version N + 1.
-STEPS: tuple[Callable[[Database, Connection], None], ...] = (_create, _keep_users_apart)
+STEPS: tuple[Callable[[Database, Connection], None], ...] = (
+    _create,
+    partial(_run, _VERSION_2),
+    partial(_run, _VERSION_3),
+)
 
 
 def migrate(database: Database, connection: Connection, *, create: bool) -> None:

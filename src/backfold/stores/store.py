@@ -15,20 +15,21 @@ from hashlib import sha256
 from itertools import chain
 from typing import Literal, NamedTuple, Self
 
-from backfold.core.reference import conversation_of, reference_of, suffix_of
+from backfold.core.reference import suffix_of
 from backfold.core.state import TALLIES
 from backfold.errors import SettingError
 from backfold.stores import contents, schema
 from backfold.stores.database import Database
 
 MarkKind = Literal["request", "fold", "collapsed"]
-ItemKind = Literal["message", "pin", "fold", "tally", "rewrite"]
+# A "trimmed" item is a message that the client no longer sends.
+ItemKind = Literal["message", "trimmed", "pin", "fold", "tally", "rewrite"]
 
 _AT_ONCE = 500  # values in one statement
 _HEADS = 128  # the most conversations that one request is compared with
 _HOLDERS = 16  # the most holders read for one reference; a common opening can have thousands
 _OUTCOME_FOLDS = 2  # a summary's outcome outlasts this many folds, for replicas that still wait for it
-_ROW_BYTES = 150  # a row's keys and index entries
+ROW_BYTES = 150  # a row's keys and index entries
 _IF_GIVEN = ", ".join(
     f"{column} = COALESCE(excluded.{column}, old.{column})"
     for column in (
@@ -109,8 +110,8 @@ class Batch:
     about: bytes | None = None
     side: bool = False  # it counts only with `about`
     tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
-    reference: str = ""  # the reference of a fold that the conversation starts to use
-    suffixes: Sequence[str] = ()  # of the long refs that it starts to use
+    # What it starts to use: a fold's reference, and the suffixes of long refs.
+    references: list[str] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     contents: dict[bytes, bytes] = field(default_factory=dict)  # compressed
@@ -161,10 +162,6 @@ class Store:
     def salted(self, secret: bytes) -> bytes:
         return hmac.digest(self.salt, secret, "sha256")[:16]
 
-    def references(self, conversation: str) -> Callable[[bytes], str]:
-        """The function that gives a fold's reference from its key."""
-        return partial(reference_of, conversation, self.salted(b"reference" + conversation.encode()))
-
     def suffixes(self, tenant: str) -> Callable[[bytes], str]:
         """The function that gives a long ref's suffix from a prefix key."""
         return partial(suffix_of, self.salted(b"suffix" + tenant.encode()))
@@ -173,14 +170,20 @@ class Store:
         rows = self.run("SELECT tenant FROM backfold_conversations WHERE id = ?", conversation)
         return str(rows[0][0]) if rows else ""
 
-    def holders(self, reference: str) -> tuple[list[str], bool]:
-        """The latest conversations that were sent this reference or suffix, and whether several share it."""
+    def is_owned(self, conversation: str) -> bool:
+        query = (
+            "SELECT 1 FROM backfold_conversations WHERE id = ? AND (owner IS NOT NULL OR name IS NOT NULL)"
+        )
+        return bool(self.run(query, conversation))
+
+    def holders(self, reference: str) -> list[str]:
+        """The latest conversations that were sent this reference or suffix."""
         rows = self.run(
-            "SELECT id, shared FROM backfold_references JOIN backfold_conversations ON id = conversation"
+            "SELECT id FROM backfold_references JOIN backfold_conversations ON id = conversation"
             " WHERE hash = ? ORDER BY updated DESC LIMIT ?",
             *(self._hash(reference), _HOLDERS),
         )
-        return [id for id, _ in rows], any(shared for _, shared in rows)
+        return [id for (id,) in rows]
 
     def ping(self) -> None:
         """Tests the store with a write, since a locked or full store can still be read."""
@@ -258,11 +261,9 @@ class Store:
                 )
             if batch.turn:
                 self.run("INSERT INTO backfold_turns (conversation, value) VALUES (?, ?)", id, batch.turn)
-            if batch.reference:
-                self._hold(batch.reference, id)
-            if batch.suffixes:
-                held = sorted((self._hash(suffix), id) for suffix in batch.suffixes)
-                insert = "INSERT INTO backfold_references VALUES (?, ?, 0) ON CONFLICT DO NOTHING"
+            if batch.references:
+                held = sorted((self._hash(reference), id) for reference in batch.references)
+                insert = "INSERT INTO backfold_references VALUES (?, ?) ON CONFLICT DO NOTHING"
                 self.connection.run_many(insert, held)
 
     def _add_items(self, id: str, items: Sequence[Item], rows: dict[bytes, bytes]) -> None:
@@ -306,13 +307,6 @@ class Store:
                 *(hash, hash),
             )
         return size
-
-    def _hold(self, reference: str, conversation: str) -> None:
-        maker = conversation_of(reference)
-        insert = "INSERT INTO backfold_references VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-        self.run(insert, self._hash(reference), conversation, int(maker != conversation))
-        if maker != conversation:  # whoever shares this fold may have been sent the earlier ones too
-            self.run("UPDATE backfold_references SET shared = 1 WHERE conversation = ? AND shared = 0", maker)
 
     def _hash(self, reference: str) -> bytes:
         return self.salted(reference.encode("utf-8", "replace"))
@@ -388,7 +382,7 @@ class Store:
 
 
 def _size(values: Sequence[bytes]) -> int:
-    return sum(map(len, values)) + _ROW_BYTES * len(values)
+    return sum(map(len, values)) + ROW_BYTES * len(values)
 
 
 def chunks(values: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:

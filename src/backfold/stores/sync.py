@@ -18,7 +18,7 @@ from backfold.core import pins
 from backfold.core.clearing import is_edited
 from backfold.core.feedback import Sent
 from backfold.core.history import noted_in
-from backfold.core.identity import Seals, Tip
+from backfold.core.labels import Tip
 from backfold.core.redaction import cleaned_original
 from backfold.core.request import Request
 from backfold.core.rewrite import Rewrite
@@ -73,9 +73,7 @@ class StoreSync:
         self.unsaved_pins: list[str] = []
         self.journal = Journal()
 
-    def load(
-        self, state: State, request: Request, seals: Seals | None, head: Head | None
-    ) -> Waits[Found | None]:
+    def load(self, state: State, request: Request, head: Head | None) -> Waits[Found | None]:
         """Take over what other processes did. `head` is the conversation's row, if it has just been read."""
         transcript, saving = request.transcript, self._saving
         if not self._is_ours(head, state, transcript):
@@ -90,10 +88,10 @@ class StoreSync:
                 records.load(head.state or b"", Learned) if head and head.stamp != self.stored.stamp else None
             )
             about = records.load(head.about, About) if head and learned and head.about else None
-        marks = yield from self._marks(transcript, seals, head, learned or state.learned)
+        marks = yield from self._marks(transcript, head, learned or state.learned)
         length, key, sent, folded = marks
         newest = head.fold if head and self.stored.scope.id else None
-        found = yield from self._read(partial(self.stored.load, transcript, sent, folded, newest))
+        found = yield from self._read(partial(self.stored.load, request, sent, folded, newest))
         if head and any(is_edited(part) for entry in transcript.entries for part in entry.message.parts):
             yield from self._load_originals(
                 state, head
@@ -101,7 +99,7 @@ class StoreSync:
         with self._lock:
             self._loaded = self._loaded and found is not None
             if found and found.news and found.fold:
-                state.file_fold(found.fold, seals)
+                state.file_fold(found.fold)
                 if newest != (learned or state.learned).known_fold:  # or the last turn chose to do without it
                     state.news = found.fold
             # The read failed, or another turn saved meanwhile.
@@ -109,7 +107,7 @@ class StoreSync:
                 return None
             if about:
                 self.journal.about, self.stored.viewed = about, about.rewrite
-            return self._adopt(found, length, key, learned, state, transcript, seals)
+            return self._adopt(found, length, key, learned, state, transcript)
 
     def load_originals(self, state: State) -> Waits[Line | None]:
         """Loads the originals of a conversation with its own id. A tenant's come with each request."""
@@ -159,17 +157,13 @@ class StoreSync:
         return None
 
     def _save(self, step: Step, tip: Tip | None, turn: StoredTurn | None) -> StoreCall[bool]:
-        state, layout, seals, fold = step.state, step.layout, step.order.seals, step.rewrite.fold
+        state, layout, fold = step.state, step.layout, step.rewrite.fold
         transcript, job, end = layout.transcript, state.job, step.rewrite.reach
         # The opening of a stored view holds our memory text, and is no original.
         start = self._stored_up_to(
             transcript, min(layout.frozen.end, end) if layout.frozen.inherited else 0, end
         )
         known = self._saved[0] if not self._missed and transcript.has(*self._saved) else 0
-
-        def sealed(length: int) -> bytes:
-            return transcript.keys[length] + (seals.of(length) if seals else b"")
-
         batch = self.stored.batch(step.now, _originals(step.order.request, start, end), self.unsaved_pins)
         if self.stored.scope.id:
             reach = max(end, layout.frozen.end if layout.frozen.inherited else 0)
@@ -180,8 +174,7 @@ class StoreSync:
         saving = Saving(
             batch=batch,
             length=len(transcript),
-            key=sealed(len(transcript)),
-            fold_key=sealed(fold.cut) if fold else b"",
+            key=transcript.keys[-1],
             rewrite=step.rewrite,
             tally=self.stored.add_tally(batch, fold),
             edited={transcript.keys[index + 1] for index, _ in step.rewrite.edits},
@@ -205,8 +198,8 @@ class StoreSync:
         if self._saving:
             yield from self.client.outcome(self._saving)
 
-    def erase(self) -> Waits[None]:
-        yield from self.client.outcome(self.lane.submit(self.stored.erase, writes=True))
+    def trim(self) -> Waits[None]:
+        yield from self.client.outcome(self.lane.submit(self.stored.trim, writes=True))
 
     def amend(self, state: State, tip: Tip | None) -> None:
         """Save what a reply, an error or a summary's failure taught. Nobody waits for it."""
@@ -293,7 +286,7 @@ class StoreSync:
         return next((at for at in range(end, least, -1) if transcript.keys[at] in self.stored.reached), least)
 
     def _marks(
-        self, transcript: Transcript, seals: Seals | None, head: Head | None, learned: Learned
+        self, transcript: Transcript, head: Head | None, learned: Learned
     ) -> Waits[tuple[int, bytes, Mark | None, tuple[int, Mark] | None]]:
         """The longest earlier request's length, key and mark; and the longest fold's length and mark."""
         last, keys, first, latest = learned.last, transcript.keys, 0, None
@@ -308,7 +301,7 @@ class StoreSync:
         found: list[tuple[int, Mark]] = []
         for start in range(first, len(keys), _KEYS_AT_ONCE):
             lengths = range(start, min(start + _KEYS_AT_ONCE, len(keys)))
-            places = {keys[n] + seal: n for n in lengths for seal in (seals.held(n) if seals else [b""])}
+            places = {keys[n]: n for n in lengths}
             marks = yield from self._read(partial(self.stored.scope.marks, places))
             self._loaded = self._loaded and marks is not None
             # Only a new conversation takes over from others.
@@ -327,7 +320,6 @@ class StoreSync:
         learned: Learned | None,
         state: State,
         transcript: Transcript,
-        seals: Seals | None,
     ) -> Found | None:
         """Files what was found in the state. Returns `found` if the turn should follow its job."""
         last, job, ticket = state.learned.last, state.job, found.ticket
@@ -339,13 +331,13 @@ class StoreSync:
         if job and ticket and (job.ticket.name, job.ticket.failures) == (ticket.name, ticket.failures):
             found.ticket = job.ticket  # two processes started it at once
         if found.fold and not found.news:
-            state.file_fold(found.fold, seals)
+            state.file_fold(found.fold)
         if found.rewrite is None:
             return found if job and job.ticket == found.ticket else None
         fold, reach = found.rewrite.fold, found.rewrite.reach
         if fold:
-            state.file_fold(fold, seals)
-        state.file(length, key, found.rewrite, seals)
+            state.file_fold(fold)
+        state.file(length, key, found.rewrite)
         if not found.foreign:
             settled = state.learned.last.settled if state.learned.last else 0
             shared = length if transcript.has(length, key) else settled
