@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import logging
-import sys
 from typing import Any
 
 import click
@@ -14,6 +12,7 @@ from backfold.cli.chat import chat
 from backfold.cli.compress import compress
 from backfold.cli.inspect import inspect
 from backfold.cli.mcp import mcp
+from backfold.cli.output import check_standard_output
 from backfold.cli.replay import replay
 from backfold.cli.review import review
 from backfold.cli.run import run
@@ -24,8 +23,7 @@ from backfold.cli.sessions import sessions
 class _Commands(click.Group):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         """Before any parsing, since help and usage errors are printed too."""
-        if isinstance(sys.stdout, io.TextIOWrapper):  # standard error already escapes what it cannot encode
-            sys.stdout.reconfigure(errors="replace")
+        check_standard_output()
         return super().main(*args, **kwargs)
 
 

@@ -16,6 +16,7 @@ import click
 
 from backfold.core.text import one_line
 from backfold.errors import BackfoldError, UnknownWindowError
+from backfold.files import write_private
 from backfold.formats import FORMATS, named
 from backfold.phrases import LANGUAGES
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # What json.dumps leaves unescaped: more control codes, marks that break or reorder a line, lone surrogates.
 _UNSAFE_IN_JSON = r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+_STREAMS = MappingProxyType({"-": "standard input", "/dev/stdout": "standard output"})
 _CURES = MappingProxyType(
     {
         FileNotFoundError: ". Check the path",
@@ -89,7 +91,8 @@ def blaming(file: str | None) -> Iterator[None]:
 
 
 def shown(file: str) -> str:
-    return "standard input" if file == "-" else "".join(c if c.isprintable() else "?" for c in file)
+    name = _STREAMS.get(file, file)
+    return "".join(c if c.isprintable() else "?" for c in name)
 
 
 def read(file: str, format: str | None = None) -> Any:
@@ -144,7 +147,9 @@ def refuse_overwriting(output: str | None, *inputs: str) -> None:
 
 
 def write(output: str, data: bytes) -> None:
-    """A file is replaced whole or not at all."""
-    special = output == "-" or (os.path.exists(output) and not os.path.isfile(output))
-    with blaming(output), click.open_file(output, "wb", atomic=not special) as file:
-        file.write(data)
+    """A file is private, and is replaced whole or not at all."""
+    if output == "-":
+        click.echo(data, nl=False)
+        return
+    with blaming(output):
+        write_private(output, data)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from backfold.errors import NoStoreError, SettingError, StoreDownError
+from backfold.files import create_private
 
 _OURS = int.from_bytes(b"bkfd")  # the file's application id
 BUSY_SECONDS = 2.0
@@ -72,9 +73,7 @@ class SQLite(_Dialect):
                 if not create:
                     raise NoStoreError(self.name)
                 path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                # Not with open(): closing any descriptor of a file drops this process's locks on it.
-                with suppress(FileExistsError):
-                    os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+                create_private(path)
             if not (size := path.stat().st_size):
                 path.chmod(0o600)  # SQLite gives its journal the same mode
             return size
