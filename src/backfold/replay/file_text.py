@@ -5,11 +5,13 @@ from __future__ import annotations
 import codecs
 import json
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from backfold.errors import InvalidRequestError
 
+LISTS = ("messages", "input", "contents")  # the fields that may hold a conversation
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined may each have a byte order mark
 _TOKEN = 40  # characters of a number, a keyword or an escape
 _BANNER = re.compile(r"(?:Exporting session: \w*)?")  # some versions of opencode print it with the export
@@ -53,6 +55,49 @@ def whole_messages(text: str) -> list[Any]:
                 messages.append(message)
                 at = _skip(text, at) + 1
     return found
+
+
+def places(text: str, values: list[Any], wanted: Iterable[object]) -> list[str]:
+    """Where records start, such as "line 3", in the file's order. `values` is what was parsed from `text`."""
+    ids, found = set(map(id, wanted)), []
+    line, counted, line_start = 1, 0, 0
+    with suppress(ValueError, RecursionError, LookupError):  # a file that is cut off ends the search
+        for value, at in _starts(text, values):
+            if id(value) not in ids:
+                continue
+            line += text.count("\n", counted, at)
+            line_start, counted = text.rfind("\n", counted, at) + 1 or line_start, at
+            first_on_line = _skip(text, line_start) == at
+            found.append(f"line {line}" if first_on_line else f"line {line}, column {at - line_start + 1}")
+    return found
+
+
+def _starts(text: str, values: list[Any]) -> Iterator[tuple[object, int]]:
+    """Each value of the file with its offset, and after any that is a document, each of its messages."""
+    for value, at in _row(text, start(text), values):
+        yield value, at
+        if isinstance(value, list):
+            yield from _row(text, _skip(text, at + 1), value)
+        elif isinstance(value, dict) and any(isinstance(value.get(name), list) for name in LISTS):
+            field = _skip(text, at + 1)
+            while text[field] == '"':
+                name, end = json.JSONDecoder().raw_decode(text, field)
+                inside = _skip(text, _skip(text, end) + 1)
+                if name in LISTS and isinstance(value.get(name), list):
+                    yield from _row(text, _skip(text, inside + 1), value[name])
+                field = _after(text, inside)
+
+
+def _row(text: str, at: int, values: list[Any]) -> Iterator[tuple[object, int]]:
+    for value in values:
+        yield value, at
+        at = _after(text, at)
+
+
+def _after(text: str, at: int) -> int:
+    """Where the next value starts."""
+    end = _skip(text, json.JSONDecoder().raw_decode(text, at)[1])
+    return _skip(text, end + 1) if text.startswith(",", end) else end
 
 
 def is_cut_off(text: str, error: json.JSONDecodeError) -> bool:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold import formats
 from backfold.errors import InvalidRequestError
@@ -27,14 +30,18 @@ from backfold.formats.logs import (
     timeline,
 )
 from backfold.formats.logs.unread import Unread, strings, unread
-from backfold.formats.plain import Json
+from backfold.formats.plain import Json, items
 from backfold.replay import file_text, plain_files
 from backfold.replay.plain_files import NotARequestError
 
 MAX_FILE = 256 << 20
 # Where two would claim a file, the first is right: Qwen Code's records look like Claude Code's.
 _LOGS = (qwen_code, gemini_cli, codex, pi, claude_code, opencode, mini_swe_agent, cline)
-_MOST_UNREAD, _NOTABLE = 0.5, 0.01  # shares of the text, for an error and for a warning
+_MOST_UNREAD = 0.5  # of the text; a file with more is refused
+_PLACES_IN_WARNING, _PLACES_IN_ERROR = 100, 5
+_UNKNOWN_SHAPE = (InvalidRequestError, AttributeError, TypeError, LookupError, ValueError, RecursionError)
+
+_Places = Callable[[Iterable[object]], list[str]]  # where in the file these records are
 
 
 class Loaded(Struct, frozen=True):
@@ -45,6 +52,8 @@ class Loaded(Struct, frozen=True):
     folder: str | None = None  # where the client worked
     time: datetime | None = None  # of the last record, with a time zone
     replies: tuple[timeline.Reply, ...] = ()  # their times and usage, where the log has them
+    incomplete: bool = False  # the log is cut off, or has text that the request lacks
+    unseen: frozenset[str] = frozenset()  # texts that a plain request has in fields that no format reads
 
 
 def load(data: bytes | bytearray, warn: Callable[[str], None]) -> Any:
@@ -76,10 +85,14 @@ def read(data: bytes | bytearray, warn: Callable[[str], None], form: Format | No
         warn(f"{place}: the log is cut off; using what comes before")
     if not values:
         raise InvalidRequestError("the file is empty")
+    places = partial(file_text.places, text, values)
     if log:
-        return _of_log(log, records, warn, form)
+        strays = [one for one in value if not isinstance(one, dict)] if isinstance(value, list) else []
+        loaded = _of_log(log, records, strays, places, warn, form)
+        return replace(loaded, incomplete=True) if error else loaded
     try:
-        _judge(plain_files.check(value, form), warn)
+        left = plain_files.check(value, form)
+        _judge(left, places, warn)
     except (InvalidRequestError, RecursionError) as problem:
         cause = "nested too deeply" if isinstance(problem, RecursionError) else str(problem)
         if kind := others.of_records(records):
@@ -89,27 +102,34 @@ def read(data: bytes | bytearray, warn: Callable[[str], None], form: Format | No
         raise _refusal("a request that cannot be read", cause.partition("; backfold reads")[0]) from None
     if lone_message and (kind := others.of_records(records)):  # a reply has a message's fields too
         raise _refusal(kind)
-    return Loaded(value)
+    return Loaded(value, unseen=left.texts)
 
 
 def _of_log(
-    log: ModuleType, records: list[Json], warn: Callable[[str], None], given: Format | None
+    log: ModuleType,
+    records: list[Json],
+    strays: list[object],
+    places: _Places,
+    warn: Callable[[str], None],
+    given: Format | None,
 ) -> Loaded:
+    """`strays` are the values among the records that are no JSON objects, which no client's reader takes."""
     try:
-        request = log.request(records)
-        _judge(unread(log.spoken(records), (text for _, text in strings(request))), warn)
-        body, messages = formats.unpack(request)
-        evident = formats.evident(body, messages)
-        form = evident or formats.likely(body, messages)
-        roles = [form.read(message, "").role for message in messages]
-        replies = timeline.replies(log.CLIENT, records)
-    except NotARequestError as problem:
-        raise _refusal(f"a log like {log.CLIENT}'s", str(problem)) from None
-    except (InvalidRequestError, AttributeError, TypeError, LookupError, ValueError, RecursionError) as error:
+        request, form, roles, replies = _converted(log, records)
+        spoken = [*log.spoken(records), *((stray, stray) for stray in strays)]
+    except _UNKNOWN_SHAPE as error:
         # The rest of the error's words may name a field that is not in the file.
         found = re.search(r", found '.*", str(error))
-        cause = f"one of its records has an unknown shape{found[0] if found else ''}"
+        place = "".join(f"{place}: " for place in places([_first_unreadable(log, records)])[:1])
+        cause = f"{place}a record has an unknown shape{found[0] if found else ''}"
         raise _refusal(f"a log like {log.CLIENT}'s", cause) from None
+    left = unread(spoken, (text for _, text in strings(request)))
+    try:
+        _judge(left, places, warn)
+    except NotARequestError as problem:
+        raise _refusal(f"a log like {log.CLIENT}'s", str(problem)) from None
+    body, messages = formats.unpack(request)
+    evident = formats.evident(body, messages)
     if given and given is not form and (evident or given.list_field != form.list_field):
         raise InvalidRequestError(f"this log of {log.CLIENT} is read as {form.name!r}, not {given.name!r}")
     while roles and roles[-1] == "model":  # the last reply was not part of any request
@@ -117,15 +137,52 @@ def _of_log(
     if "user" not in roles:
         raise InvalidRequestError(f"this log of {log.CLIENT} holds no request to a model")
     request = body | {form.list_field: messages[: len(roles)]} if body else messages[: len(roles)]
-    return Loaded(request, log.CLIENT, origin.folder(records), origin.time(records), replies)
+    folder, time = origin.folder(records), origin.time(records)
+    return Loaded(request, log.CLIENT, folder, time, replies, incomplete=bool(left.records))
 
 
-def _judge(left: Unread, warn: Callable[[str], None]) -> None:
-    where = f", mostly in {left.field[:80]!r}" if left.field else ""
+def _converted(
+    log: ModuleType, records: list[Json]
+) -> tuple[Any, Format, list[str], tuple[timeline.Reply, ...]]:
+    """The request, its format, the role of each of its messages, and what the log says of the replies."""
+    request = log.request(records)
+    body, messages = formats.unpack(request)
+    form = formats.evident(body, messages) or formats.likely(body, messages)
+    roles: list[str] = [form.read(message, "").role for message in messages]
+    return request, form, roles, timeline.replies(log.CLIENT, records)
+
+
+def _first_unreadable(log: ModuleType, records: list[Json]) -> object:
+    """The record at which a log stops being readable, found by reading ever shorter starts of it."""
+    messages = items(records[0].get("messages")) if len(records) == 1 else []
+
+    def fails(last: int) -> bool:
+        start = [records[0] | {"messages": messages[: last + 1]}] if messages else records[: last + 1]
+        try:
+            _converted(log, start)
+            list(log.spoken(start))
+        except _UNKNOWN_SHAPE:
+            return True
+        return False
+
+    candidates = messages or records
+    return candidates[bisect_left(range(len(candidates) - 1), True, key=fails)]
+
+
+def _judge(left: Unread, places: _Places, warn: Callable[[str], None]) -> None:
+    if not left.records:
+        return
+    found = places(left.records)
+
+    def where(most: int) -> str:
+        field = f", mostly in {left.field[:80]!r}" if left.field else ""
+        more = f"; and {len(found) - most:,} more" if len(found) > most else ""
+        return f"{field} ({'; '.join(found[:most])}{more})" if found else field
+
     if left.share > _MOST_UNREAD:
-        raise NotARequestError(f"{left.share:.0%} of its text would not be read{where}")
-    if left.share > _NOTABLE:
-        warn(f"{left.share:.0%} of its text is not read{where}")
+        raise NotARequestError(f"{left.share:.0%} of its text would not be read{where(_PLACES_IN_ERROR)}")
+    share = f"{left.share:.0%}" if left.share >= 0.01 else "under 1%"
+    warn(f"{share} of its text is not read{where(_PLACES_IN_WARNING)}")
 
 
 def _described(value: Any, records: list[Json]) -> str:

@@ -8,15 +8,16 @@ from typing import Any
 from backfold import formats
 from backfold.errors import InvalidRequestError
 from backfold.formats.base import Format
-from backfold.formats.logs.unread import Unread, unread
+from backfold.formats.logs.unread import Unread, unread, without
 from backfold.formats.message import Part
 from backfold.formats.plain import Json, get
+from backfold.replay.file_text import LISTS
 
-_LISTS = ("messages", "input", "contents")
 # Fields of a request that may hold much text, and none of it conversation.
 _SETTINGS = (
     "(?i)system(_?instruction)?|instructions|tools|functions|tool_?(config|choice)|prediction|metadata"
     "|(generation_?|output_)?config|(response_|output_)?format|text|stop(_sequences)?|context_management"
+    "|user|safety_identifier|prompt_cache_key|model"
 )
 # Blocks and items that providers define, and that a format counts as their JSON.
 _OPAQUE = (
@@ -34,10 +35,10 @@ class NotARequestError(InvalidRequestError):
 
 def check(value: Any, given: Format | None) -> Unread:
     """Reads the request as its format will, and says what that leaves out."""
-    field = next((name for name in _LISTS if get(value, name) is not None), "")
+    field = next((name for name in LISTS if get(value, name) is not None), "")
     if not field and not isinstance(value, list):
         if isinstance(get(value, "previous_response_id") or get(value, "conversation"), str):
-            return unread(_beside_settings(value), ())
+            return unread([(value, _beside_settings(value))], ())
         raise NotARequestError
     if given and field and get(value, given.list_field) is None:
         raise InvalidRequestError(f"a request with {field!r} is not in the format {given.name!r}")
@@ -48,14 +49,16 @@ def check(value: Any, given: Format | None) -> Unread:
         place = f"{field}[{at}]"
         parts = _parts(form, message, place, at)
         known = [part.text for part in parts if part.kind != "other" or _is_opaque(part)]
-        if not known and unread(message, ()).share:
+        if not known and unread([(message, message)], ()).records:
             raise NotARequestError(f"message {at + 1} has text that would not be read")
         read += known
     blank = all(message == "" or get(message, "content") in ("", []) for message in messages)
     if not read and not blank and not formats.held_by_server(value, given):
         raise NotARequestError("none of its messages can be read")
-    rest = _beside_settings(body or {})
-    return unread(rest | {field: messages} if field else messages, read)
+    rest = without(_beside_settings(body or {}), field)
+    return unread(
+        [(value, rest), *((message, {field: message} if field else message) for message in messages)], read
+    )
 
 
 def _beside_settings(body: Json) -> Json:

@@ -3,6 +3,7 @@
 - `CLIENT` is its name.
 - `claims(records)` says whether it wrote them.
 - `request(records)` is the whole conversation, last reply included, without the client's own compactions.
-- `spoken(records)` is the part of the records that should be found again in that request. It includes
-  whatever the module does not know, so that a new kind of record is noticed.
+- `spoken(records)` pairs each record with the part of it that should be found again in that request. It
+  may leave out only what the module knows that no request held. A record that the module does not know is
+  given whole, so that its text is missed and the user is told.
 """

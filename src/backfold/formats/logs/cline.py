@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from backfold.formats.logs.conversation import Conversation, call, media, text, thinking
+from backfold.formats.logs.unread import Spoken, without
 from backfold.formats.plain import Json, get, items
 
 CLIENT = "Cline"
@@ -34,7 +36,7 @@ def request(records: list[Json]) -> Json:
     calls: list[Json] = []  # of the last reply, still without a result
     for message in _messages(records):
         talk.model = get(message, "modelInfo", "modelId") or get(message, "modelInfo", "id") or talk.model
-        content = message["content"]
+        content = _content(message.get("content"))
         if message.get("role") == "assistant":
             calls = [block for block in content if block.get("type") == "tool_use"]
             talk.reply(_blocks(content))
@@ -43,15 +45,18 @@ def request(records: list[Json]) -> Json:
     return talk.request(anthropic=True)
 
 
-def spoken(records: list[Json]) -> Any:
-    return [message | {"content": list(map(_headless, message["content"]))} for message in _messages(records)]
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    for message in _messages(records):
+        content = list(map(_headless, _content(message.get("content")))) or message.get("content")
+        yield message, without(message, "metadata") | {"content": content}
+    if records[0].get("messages"):
+        yield from ((record, record) for record in records[1:])
 
 
 def _messages(records: list[Json]) -> list[Json]:
-    messages = items(records[0].get("messages")) or records
     return [
-        message | {"metadata": None, "content": _content(message.get("content"))}
-        for message in messages
+        message
+        for message in items(records[0].get("messages")) or records
         # The last two are the compactions of Roo Code, which is a fork.
         if not (
             get(message, "metadata", "displayOnly")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
+from backfold.formats.logs.unread import Spoken, speech_in, without
 from backfold.formats.plain import Json, get, items
 
 CLIENT = "Gemini CLI"
+_SENT = ("user", "gemini", "qwen")
+_FOR_DISPLAY = ("info", "warning", "error")
+_EDITS = ("$set", "$patch", "$rewindTo")  # to the header, or to messages whose originals are used
 
 
 def claims(records: list[Json]) -> bool:
@@ -14,7 +18,7 @@ def claims(records: list[Json]) -> bool:
 
 
 def request(records: list[Json]) -> Json:
-    messages = [message for message in _live(records) if message["type"] in ("user", "gemini", "qwen")]
+    messages = [message for message in _live(records) if get(message, "type") in _SENT]
     contents: list[Json] = []
     for message in messages:
         for role, parts in _turns(message):
@@ -26,27 +30,41 @@ def request(records: list[Json]) -> Json:
     return {"model": models[-1], "contents": contents} if models else {"contents": contents}
 
 
-def spoken(records: list[Json]) -> Any:
-    return [
-        {
-            "content": _said(message),
-            "result": [get(call, "result") for call in items(message.get("toolCalls"))],
-        }
-        if "content" in message
-        else message
-        for message in _live(records)
-    ]
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    answered = set()
+    for message in _live(records):
+        if get(message, "type") not in _SENT:
+            yield message, message
+            continue
+        calls = items(message.get("toolCalls"))
+        answered |= {get(call, "id") for call in calls if get(call, "id") and get(call, "result")}
+        content = message.get("content")
+        if isinstance(content, list):  # a result is logged again here, perhaps masked
+            content = [
+                part
+                for part in content
+                if not (get(part, "functionCall") or get(part, "functionResponse", "id") in answered)
+            ]
+        thoughts = [one for one in items(message.get("thoughts")) if get(one, "description") is None]
+        results = [get(call, "result") for call in calls]
+        rest = without(speech_in(message, "content"), "toolCalls", "displayContent")
+        yield message, rest | {"content": content, "thoughts": thoughts, "result": results}
 
 
 def _live(records: list[Json]) -> list[Json]:
+    """The messages as they last stood, with any record that is not known to be something else."""
     messages: dict[str, Json] = {}
-    for record in records:
+    for number, record in enumerate(records):
         if (target := record.get("$rewindTo")) in messages:
-            for key in list(messages)[list(messages).index(target) :]:
-                del messages[key]
-        for message in items(record.get("messages")) or [record]:
-            if get(message, "type") not in (None, "info", "warning", "error"):
-                messages[str(message.get("id", len(messages)))] = message  # a later line updates an earlier
+            while messages.popitem()[0] != target:
+                pass
+        # A list that is set later only repeats the messages, or replaces them with the client's summary.
+        listed = record.get("messages") or (not messages and get(record, "$set", "messages"))
+        is_message = "projectHash" not in record and not any(name in record for name in _EDITS)
+        for at, message in enumerate(items(listed) or ([record] if is_message else [])):
+            if get(message, "type") not in _FOR_DISPLAY:
+                # A later line with the same id updates an earlier one.
+                messages[str(get(message, "id") or (number, at))] = message
     return list(messages.values())
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from backfold.formats.logs.codex import paired
 from backfold.formats.logs.conversation import NO_RESULT
+from backfold.formats.logs.unread import Spoken
 from backfold.formats.plain import Json, get, items
 
 CLIENT = "mini-swe-agent"
@@ -23,7 +25,7 @@ def claims(records: list[Json]) -> bool:
 
 
 def request(records: list[Json]) -> Any:
-    messages = spoken(records)
+    messages = [item for _, item in _items(records)]
     model = get(records, 0, "info", "config", "model", "model_name")
     body = {"model": model} if model else {}
     if any(message.get("type") for message in messages):
@@ -32,15 +34,20 @@ def request(records: list[Json]) -> Any:
     return body | {"messages": chat} if "messages" in records[0] else chat
 
 
-def spoken(records: list[Json]) -> list[Json]:
-    """The last message of a run has the role "exit", and goes to no model."""
-    found = []
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    """A call with no output is dropped with the reasoning before it, since no request can hold them."""
+    for message, item in _items(records):
+        if item.get("type") not in ("function_call", "reasoning"):
+            yield message, item
+
+
+def _items(records: list[Json]) -> Iterator[tuple[Json, Json]]:
+    """What was sent, each with its logged message. The last has the role "exit", and goes to no model."""
     for message in items(records[0].get("messages")) if "messages" in records[0] else records:
         whole_response = message.get("object") == "response"
         for item in items(message.get("output")) if whole_response else [message]:
             if item.get("role") != "exit":
-                found.append({k: v for k, v in item.items() if k != "extra" and v not in (None, [])})
-    return found
+                yield message, {k: v for k, v in item.items() if k != "extra" and v not in (None, [])}
 
 
 def _answered(messages: list[Json]) -> list[Json]:

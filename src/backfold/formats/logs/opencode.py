@@ -5,9 +5,10 @@ A message is either `{info, parts}` or, in the newer shape, one object with a `t
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
 from backfold.formats.logs.conversation import Conversation, call, media, tagged, text, thinking
+from backfold.formats.logs.unread import Spoken, speech_in, without
 from backfold.formats.plain import Json, get, items
 
 CLIENT = "opencode"
@@ -27,7 +28,9 @@ def claims(records: list[Json]) -> bool:
 
 def request(records: list[Json]) -> Json:
     talk = Conversation()
-    for info, parts in _messages(records):
+    for _, info, parts in _messages(records):
+        if not parts:
+            continue
         talk.model = (
             info.get("modelID") or get(info, "model", "modelID") or get(info, "model", "id") or talk.model
         )
@@ -48,17 +51,35 @@ def request(records: list[Json]) -> Json:
     return talk.request()
 
 
-def spoken(records: list[Json]) -> Any:
-    def bare(value: Json) -> Json:
-        return {k: bare(v) if k == "state" and v else v for k, v in value.items() if k not in _FOR_DISPLAY}
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    for message, info, parts in _messages(records):
+        yield message, {"parts": [_speech(part) for part in parts if part.get("type") != "subtask"]}
+        if "info" in message:
+            yield message, _beside_parts(message, "parts")
+        elif info["role"] in ("user", "assistant"):
+            yield message, _beside_parts(message, "text" if info["role"] == "user" else "content")
+    if "messages" in records[0]:
+        yield from ((record, record) for record in records[1:])
 
-    parts = [bare(part) for _, parts in _messages(records) for part in parts if part.get("type") != "subtask"]
-    return [*parts, *(records[1:] if "messages" in records[0] else ())]
+
+def _beside_parts(message: Json, place: str) -> Json:
+    """What a message holds apart from its list of parts, which is in `place` if all is well."""
+    rest = without(speech_in(message, place), "info", "files", "error")
+    return without(rest, place) if isinstance(message.get(place), list) and place != "text" else rest
 
 
-def _messages(records: list[Json]) -> list[tuple[Json, list[Json]]]:
+def _speech(part: Json) -> Json:
+    if part.get("type") not in ("text", "reasoning", "tool", "file"):
+        return part
+    state = part.get("state")
+    bare = without(part, *_FOR_DISPLAY)
+    return bare | {"state": without(state, *_FOR_DISPLAY)} if isinstance(state, dict) else bare
+
+
+def _messages(records: list[Json]) -> list[tuple[Json, Json, list[Json]]]:
+    """Each message as it was logged, what the log says about it, and the parts of it that were sent."""
     undone = get(records, 0, "info", "revert") or {}  # these stay in the log until the next prompt
-    found: list[tuple[Json, list[Json]]] = []
+    found: list[tuple[Json, Json, list[Json]]] = []
     compacted = False
     for message in items(records[0].get("messages")) or records:
         info, parts = (message["info"], items(message.get("parts"))) if "info" in message else _newer(message)
@@ -69,11 +90,13 @@ def _messages(records: list[Json]) -> list[tuple[Json, list[Json]]]:
         parts = [part for part in parts if part.get("type") not in _NOT_SENT and not part.get("ignored")]
         goes_on = compacted and info["role"] == "user" and all(part.get("synthetic") for part in parts)
         compacted = info.get("summary") is True
-        if compacted and not found:  # it stays only if the log lacks what it stands for
+        if compacted and not any(
+            sent for _, _, sent in found
+        ):  # it stays only if the log lacks what it stands for
             summary = "\n".join(part["text"] for part in parts if part.get("type") == "text")
-            found.append(({"role": "user"}, text(tagged("session-summary", summary))))
-        elif parts and not (compacted or goes_on or _failed(info, parts)):
-            found.append((info, parts))
+            found.append((message, {"role": "user"}, text(tagged("session-summary", summary))))
+        elif not (compacted or goes_on or _failed(info, parts) or (last and not parts)):
+            found.append((message, info, parts))
         if last:
             break
     return found

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
 from backfold.formats.logs.conversation import Conversation, all_tagged, call, media, tagged, text, thinking
-from backfold.formats.logs.tree import branch
+from backfold.formats.logs.tree import branch, other_branches
+from backfold.formats.logs.unread import Spoken, speech_in, without
 from backfold.formats.plain import Json, get, items
 
 CLIENT = "pi"
 # A context edit is left out as a compaction is: both are the client's way to save room.
 _NOT_SENT = ("session", "session_info", "label", "custom", "usage", "context_edit")
+_OTHER_ENTRIES = ("compaction", "branch_summary", "custom_message")
 
 
 def claims(records: list[Json]) -> bool:
@@ -57,30 +59,47 @@ def request(records: list[Json]) -> Json:
     return talk.request()
 
 
-def spoken(records: list[Json]) -> Any:
+def spoken(records: list[Json]) -> Iterator[Spoken]:
     """What stands before another header is another session, and is not read."""
     start = max(at for at, record in enumerate(records) if record.get("type") == "session")
-    return [record.get("message") for record in records[:start]] + [
-        {"content": message["content"]} if "content" in message else message | {"details": None}
-        for message in _messages(records)
-        if message.get("role") != "system"
-    ]
+    yield from ((record, record) for record in records[:start])
+    entries = records[start + 1 :]
+    rewound = {
+        id(entry)
+        for entry in other_branches(entries, branch(records[1:], "id", "parentId"), "id", "parentId")
+        if get(entry, "message", "role") or entry.get("type") in _OTHER_ENTRIES
+    }
+    for entry in entries:
+        message = _message(entry)
+        if id(entry) in rewound or not _is_sent(entry) or entry.get("type") == "compaction":
+            continue
+        if message.get("role") != "system":  # later ones may replace its text
+            yield entry, without(speech_in(message, "content"), "details")
+        if message is not entry:
+            yield entry, without(speech_in(entry, "message"), "message")
 
 
 def _messages(records: list[Json]) -> list[Json]:
     found: list[Json] = []
     begun = False
-    for entry in branch(records[1:], "id", "parentId"):
-        message = entry["message"] if entry.get("type") == "message" else entry
-        failed = message.get("stopReason") in ("error", "aborted")  # pi never sends such a reply again
-        if entry.get("type") in _NOT_SENT or failed or message.get("excludeFromContext"):
-            continue
+    for entry in filter(_is_sent, branch(records[1:], "id", "parentId")):
         if entry.get("type") == "compaction":  # it stays only if the log lacks what it stands for
             found += [] if begun else [{"type": "compaction", "summary": entry.get("summary")}]
             continue
-        begun = begun or message.get("role") in ("user", "assistant")
-        found.append(message)
+        found.append(_message(entry))
+        begun = begun or found[-1].get("role") in ("user", "assistant")
     return found
+
+
+def _message(entry: Json) -> Json:
+    message = entry.get("message")
+    return message if entry.get("type") == "message" and isinstance(message, dict) else entry
+
+
+def _is_sent(entry: Json) -> bool:
+    message = _message(entry)
+    failed = message.get("stopReason") in ("error", "aborted")  # pi never sends such a reply again
+    return not (entry.get("type") in _NOT_SENT or failed or message.get("excludeFromContext"))
 
 
 def _blocks(content: object, *, signed: bool) -> list[Json]:

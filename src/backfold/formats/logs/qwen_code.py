@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from backfold.formats.logs import gemini_cli
 from backfold.formats.logs.conversation import Conversation, call, media, text, thinking
-from backfold.formats.logs.tree import branch
+from backfold.formats.logs.tree import branch, other_branches
+from backfold.formats.logs.unread import Spoken, speech_in, without
 from backfold.formats.plain import Json, dumps, get, items
 
 CLIENT = "Qwen Code"
@@ -39,14 +41,27 @@ def request(records: list[Json]) -> Json:
     return talk.request()
 
 
-def spoken(records: list[Json]) -> Any:
+def spoken(records: list[Json]) -> Iterator[Spoken]:
     if gemini_cli.claims(records):
-        return gemini_cli.spoken(records)
-    return [{"message": record["message"]} if record.get("message") else record for record in _sent(records)]
+        yield from gemini_cli.spoken(records)
+        return
+    records, sent = _main(records), _sent(records)
+    rewound = {
+        id(record)
+        for record in other_branches(records, sent, "uuid", "parentUuid")
+        if record.get("type") in ("user", "assistant", "tool_result") and get(record, "message", "parts")
+    }
+    for record in records:
+        if id(record) not in rewound and record.get("subtype") not in _NOT_SENT:
+            yield record, without(speech_in(record, "message"), "systemPayload", "toolCallResult")
+
+
+def _main(records: list[Json]) -> list[Json]:
+    return [record for record in records if not record.get("isSidechain")] or records
 
 
 def _sent(records: list[Json]) -> list[Json]:
-    records = [record for record in records if not record.get("isSidechain")] or records
+    records = _main(records)
     # Titles and the like are appended with any parent, so they do not tell which branch is live.
     end = max((at for at, r in enumerate(records) if r.get("type") != "system" or _rewinds(r)), default=0)
     # Only a rewind starts the conversation anew. Any other record without a parent has lost its link.
