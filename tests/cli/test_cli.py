@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+from support.agent_logs import lines
 from support.commands import run
 from support.conversations import Agent
+from support.logs import CLAUDE
 from support.provider import Provider, Raw
 from support.validator import validate
-from support.views import CLEARED, grown
+from support.views import grown
 
 from backfold.replay.file_text import decode
 
@@ -78,15 +80,65 @@ def test_a_model_summary_and_its_failure(tmp_path):
     assert "No such key" in result.stderr and "Nothing was written" in result.stderr
 
 
-def test_a_failed_summary_says_that_a_cleared_request_was_written_unless_strict(tmp_path):
-    file = tmp_path / "request.json"
-    file.write_text(json.dumps(grown("openai", 3_500).request()))
+@pytest.mark.parametrize("options", [[], ["--strict"], ["-o", "earlier.json"]])
+def test_a_failed_summary_is_an_error_although_outputs_could_be_cleared(options, saved, monkeypatch):
+    file, earlier = saved(grown("openai", 3_500).request()), saved(b"good", "earlier.json")
+    monkeypatch.chdir(file.parent)
     with Provider(reply=Raw(401, {"error": {"message": "No such key"}})) as provider:
-        options = ["--window", "4000", "--summarizer", "openai:m", "--summarizer-url", f"{provider.url}/v1"]
-        lenient, strict = run("compress", file, *options), run("compress", file, *options, "--strict")
-    assert (lenient.exit_code, CLEARED in lenient.stdout) == (0, True)
-    assert "No such key" in lenient.stderr and "written with no summary" in lenient.stderr
-    assert (strict.exit_code, strict.stdout, "Nothing was written" in strict.stderr) == (1, "", True)
+        model = ["--summarizer", "openai:m", "--summarizer-url", f"{provider.url}/v1"]
+        result = run("compress", file, "--window", 4000, *model, *options)
+    assert (result.exit_code, result.stdout, earlier.read_bytes()) == (1, "", b"good")
+    assert "No such key" in result.stderr and "Nothing was written" in result.stderr
+    assert "Continuing" not in result.stderr
+
+
+def with_a_huge_last_output():
+    request = Agent("openai", plain=True).run(5).step(calls=[("read", {})]).request()
+    request["messages"][-1]["content"] = "a long line of output\n" * 5_000
+    return request
+
+
+def with_a_field_that_no_summary_reads():
+    request = grown("openai", 6_000).request()
+    request["messages"][3]["remark"] = "Never touch prod."
+    return request
+
+
+UNREAD_LOG = lines([*CLAUDE, {"type": "novel", "text": "Stop."}])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [with_a_huge_last_output(), with_a_field_that_no_summary_reads(), UNREAD_LOG, lines(CLAUDE)[:-20]],
+    ids=["shortened", "folded unseen", "unread", "cut off"],
+)
+def test_a_request_that_lacks_text_has_its_own_exit_code_and_replaces_no_file(data, saved):
+    command = "compress", saved(data), "--window", 8000
+    printed, earlier, empty = run(*command), saved(b"good", "earlier.json"), saved(b"", "empty.json")
+    assert (printed.exit_code, "messages" in json.loads(printed.stdout)) == (3, True)
+    assert (run(*command, "-o", earlier).exit_code, earlier.read_bytes()) == (1, b"good")
+    assert (run(*command, "-o", empty).exit_code, empty.read_text()) == (3, printed.stdout)
+
+
+def test_an_unknown_field_that_is_passed_on_is_no_loss(saved):
+    result = run("compress", saved(grown("openai", 6_000).request() | {"remark": "a b"}), "--window", 8000)
+    assert (result.exit_code, json.loads(result.stdout)["remark"]) == (0, "a b")
+
+
+@pytest.mark.parametrize("command", ["inspect", "replay"])
+def test_figures_for_part_of_a_log_have_their_own_exit_code(command, saved):
+    result = run(command, saved(UNREAD_LOG), "--json")
+    assert (result.exit_code, "line 14" in result.stderr, bool(json.loads(result.stdout))) == (3, True, True)
+
+
+@pytest.mark.parametrize("command", ["compress", "inspect", "replay"])
+def test_a_history_that_the_server_holds_is_an_error(command, saved):
+    result = run(command, saved({"model": "gpt-5", "previous_response_id": "r", "input": "Go on."}))
+    assert (result.exit_code, result.stdout, "the server holds" in result.stderr) == (1, "", True)
+
+
+def test_a_focus_that_the_digest_cannot_follow_is_pointed_out():
+    assert "ignores --focus" in run("compress", EXAMPLE, "--focus", "rounding").stderr
 
 
 @pytest.mark.parametrize("command", ["compress", "inspect", "replay"])

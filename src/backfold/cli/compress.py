@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
+
 import click
 
 from backfold.cli import shared
@@ -19,7 +22,7 @@ _A_DAY = 86_400
 @click.option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's server.")
 @click.option("--focus", metavar="TEXT", help="What the summary should give most room to.")
 @click.option("-o", "--output", metavar="FILE", default="-", help="Write here. Default: standard output.")
-@click.option("--strict", is_flag=True, help="If the summary fails, write nothing and exit with 1.")
+@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # what it asks for is the default
 @shared.format_option
 @shared.lang_option
 def compress(
@@ -29,14 +32,13 @@ def compress(
     summarizer_url: str | None,
     focus: str | None,
     output: str,
-    strict: bool,
     format: str | None,
     lang: str,
 ) -> None:
     """Print a smaller request for FILE, or for standard input with -.
 
-    FILE is a request body, a list of messages, or a coding agent's log. If the summary fails, old tool
-    outputs are cleared instead. If that does not help either, nothing is written and the exit code is 1.
+    FILE is a request body, a list of messages, or a coding agent's log. If the summary fails, nothing is
+    written and the exit code is 1. It is 3 if text was left out that no summary covers.
 
     \b
         backfold compress request.json --window 48000 -o smaller.json
@@ -44,6 +46,8 @@ def compress(
     from backfold import CompressionError, Event, ModelSummarizer, Policy, formats
     from backfold.core.request import Request
     from backfold.core.turn import Progress
+    from backfold.errors import InvalidRequestError
+    from backfold.formats.logs.unread import strings
     from backfold.session.driver import Driver
     from backfold.session.inputs import Options, Services
     from backfold.summarizers.model import beside
@@ -52,16 +56,21 @@ def compress(
     shared.refuse_overwriting(output, file)
     if summarizer_url and summarizer == "digest":
         raise click.UsageError("--summarizer-url needs --summarizer FORMAT:MODEL")
+    if focus and summarizer == "digest":
+        click.echo("Warning: the digest ignores --focus. Name a model with --summarizer.", err=True)
     with shared.blaming(None):
         model = None if summarizer == "digest" else ModelSummarizer(summarizer, base_url=summarizer_url)
 
     def tell(event: Event) -> None:
+        if event.kind == "degraded":  # a session would go on with cleared outputs, but this command stops
+            event = replace(event, kind="failed", tokens_after=event.tokens_before, budget=0)
         click.echo(event.message(lang), err=True)
 
     with shared.blaming(file):
-        request, form = shared.read(file, format), formats.named(format) if format else None
+        loaded = shared.loaded(file, format)
+        request, form = loaded.request, formats.named(format) if format else None
         if formats.held_by_server(request, form):
-            return shared.write(output, shared.encoded(request))
+            raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
         driver = Driver("compress", Request.blank(form), Services(on_event=tell))
         arrival = drive(driver.read(request, driver.latest.given))
         listed = shared.window(arrival.request.envelope, window, lang)
@@ -72,10 +81,16 @@ def compress(
             view, _ = drive(driver.turn(arrival, options, Progress()))
         except CompressionError:
             view = None
-    outcome = view.events[-1].kind if view and view.events else ""
-    if view is None or outcome == "failed" or (strict and outcome == "degraded"):
+    kinds = {event.kind for event in view.events} if view else set()
+    if view is None or kinds & {"failed", "degraded"}:
         click.echo(phrase("compress.unwritten", lang), err=True)
         raise SystemExit(1)
+    unseen_and_folded = loaded.unseen.difference(text for _, text in strings(view.request))
+    incomplete = loaded.incomplete or unseen_and_folded or "shortened" in kinds
+    if incomplete and output != "-" and os.path.isfile(output) and os.path.getsize(output):
+        click.echo(phrase("compress.kept", lang, file=shared.shown(output)), err=True)
+        raise SystemExit(1)
     shared.write(output, shared.encoded(view.request))
-    if outcome == "degraded":
-        click.echo(phrase("compress.cleared", lang), err=True)
+    if incomplete:
+        click.echo(phrase("compress.incomplete", lang), err=True)
+        raise SystemExit(shared.INCOMPLETE)

@@ -36,6 +36,8 @@ def inspect(file: str, window: int | None, format: str | None, as_json: bool) ->
         shared.write("-", shared.encoded(facts))
     else:
         _draw(shared.shown(file), facts)
+    if loaded.incomplete:
+        raise SystemExit(shared.INCOMPLETE)
 
 
 def _facts(request: Any, window: int | None, format: str | None) -> dict[str, Any]:

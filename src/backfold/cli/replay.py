@@ -95,14 +95,17 @@ def replay(
     problems = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if results:
         report = Report(results, setup, lang)
-        if html:
+        if html is not None:
             shared.write(html, export.as_html(report))
         if as_json:
             shared.write("-", shared.encoded(export.as_json(report, problems)))
         elif html != "-":
             replay_screen.draw(report, brief=not (files or full))
     _tell(problems, lang, named=bool(files), most=None if full or not results else _FEW)
-    raise SystemExit(1 if (problems and files) or not results else 0)
+    if (problems and files) or not results:
+        raise SystemExit(1)
+    if files and any(result.incomplete for result in results):
+        raise SystemExit(shared.INCOMPLETE)
 
 
 def _found(most: int, lang: str) -> list[str]:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from backfold.formats.models import Window
     from backfold.replay.files import Loaded
 
+INCOMPLETE = 3  # the exit code when there is a result, but it lacks some of the input's text
 # What json.dumps leaves unescaped: more control codes, marks that break or reorder a line, lone surrogates.
 _UNSAFE_IN_JSON = r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 _STREAMS = MappingProxyType({"-": "standard input", "/dev/stdout": "standard output"})
@@ -93,10 +94,6 @@ def blaming(file: str | None) -> Iterator[None]:
 def shown(file: str) -> str:
     name = _STREAMS.get(file, file)
     return "".join(c if c.isprintable() else "?" for c in name)
-
-
-def read(file: str, format: str | None = None) -> Any:
-    return loaded(file, format).request
 
 
 def loaded(file: str, format: str | None = None) -> Loaded:

@@ -71,6 +71,7 @@ class Result:
     by_hand: int  # compactions that the user asked for
     times: Sequence[float | None]  # of the requests, where the log has them
     lines: Sequence[Line]  # as far as any fold reaches
+    incomplete: bool  # some of the file was not read
 
     def folds(self, strategy: str) -> list[Replaced]:
         return [
@@ -106,6 +107,7 @@ def compare(
         sum(moment.logged.by_hand for moment in moments) if window else 0,
         [moment.logged.at if setup.as_logged else None for moment in moments],
         _lines(recording, max(turn.replaced.stop for one in OURS for turn in runs[one].turns)),
+        loaded.incomplete,
     )
 
 
