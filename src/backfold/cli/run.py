@@ -16,6 +16,7 @@ import click
 
 from backfold.cli import proxying, shared
 from backfold.cli.notices import Notices, echo, overlay
+from backfold.files import create_private
 from backfold.phrases import phrase
 
 if TYPE_CHECKING:
@@ -52,6 +53,8 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
     values, settings = proxying.configure(flags)
     file = values.get("log_file")
     with shared.blaming(file):
+        if file:
+            create_private(file)
         proxying.log_to(
             logging.FileHandler(file, encoding="utf-8") if file else logging.NullHandler(), values
         )

@@ -360,4 +360,5 @@ def without_injected(part: Part, role: str) -> str:
     if part.kind != "text" or role != "user":
         return part.text
     words, blocks = clients.split(part.text[: len(part.text) - len(block_in(part.text))])
-    return "\n".join([words, clients.slash_command(blocks)[1], *map(replies.mid_turn, blocks)])
+    files = filter(clients.quotes_file, blocks)  # these stay, as they would in a tool's output
+    return "\n".join([words, clients.slash_command(blocks)[1], *map(replies.mid_turn, blocks), *files])

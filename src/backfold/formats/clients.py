@@ -69,6 +69,10 @@ _FOLDER = (
     r"|Workspace Directories:\*\*\s+-|^# Current Work\w+ Directory \()"
     r" ?((?:/|~|[A-Za-z]:[\\/])[^\n<)]{1,500})"
 )
+_QUOTED_FILE = (
+    r"<system-reminder>\s*(?:(?:Called|Result of calling) the \w+ tool|Contents of "
+    r"|Note: .{1,500} was modified|The user selected the lines)"
+)
 _BLOCKS = 200  # in one text
 _TAIL = 20_000  # characters at the end of an output in which a client's additions are looked for
 
@@ -155,6 +159,11 @@ def skill_in(block: str) -> str:
         r"\s*(?:<skill>\s*<name>([^<\n]{1,200})|Base directory for this skill: (.{1,500}))", block
     )
     return (found[1] or re.split(r"[/\\]", found[2].rstrip("/\\\r "))[-1]) if found else ""
+
+
+def quotes_file(block: str) -> bool:
+    """Whether an injected block shows a file, as Claude Code does when the user mentions or edits one."""
+    return bool(re.match(_QUOTED_FILE, block))
 
 
 def announces_skill(output: str) -> bool:
