@@ -320,3 +320,40 @@ def test_a_models_mistakes_are_told_to_it(tool, folder):
         ("recall", {}, "query must be a string"),
     ]:
         assert words in tool(name, **arguments)
+
+
+def test_a_secret_file_is_withheld_under_any_name_that_leads_to_it(tool, folder):
+    (folder / ".env").write_text("A=needle")
+    (folder / "deploy").write_text("-----BEGIN " + "PRIVATE KEY-----\nneedle")
+    (folder / "link").symlink_to(".env")
+    assert tool("search_file_content", pattern="needle") == "[No match]"
+    (folder / "values").write_text("A=needle")
+    (folder / "prod.env").symlink_to("values")
+    for path in (".env", "./.env", "deploy", "link", "prod.env"):
+        assert "likely holds secrets" in tool("read_file", path=path)
+        assert tool("search_file_content", pattern="needle", path=path) == "[No match]"
+
+
+def test_neither_a_search_nor_a_page_tells_anything_of_a_masked_value(tool, folder):
+    def answers(value):
+        (folder / "app.ini").write_text(f"password = {value}\n")
+        # The last pattern would never end if it met the first value.
+        patterns = ("Jd83", "= J", "= .{12}$", "password", "(?=.*Jd83)(.*)*(.*)*(.*)*!")
+        pages = [tool("read_file", path="app.ini", start_column=column) for column in (1, 13, 25, 40)]
+        return [*pages, *(tool("search_file_content", pattern=pattern) for pattern in patterns)]
+
+    assert answers("Jd83nQx5Wb7r") == answers("another-1-of-another-length")
+    assert answers("Jd83nQx5Wb7r")[0] == "1\tpassword = [secret withheld]"
+
+
+def test_a_private_key_is_masked_wherever_a_page_or_a_block_starts(tool, folder, monkeypatch):
+    monkeypatch.setattr("backfold.agents.workspace._BLOCK", 1000)
+    key = ["-----BEGIN " + "PRIVATE KEY-----", *["HIDDEN" * 11] * 20, "-----END PRIVATE KEY-----"]
+    (folder / "notes").write_text("\n".join(["first", *key, "last"]))
+    page = tool("read_file", path="notes", start_line=20)
+    assert page.splitlines() == [
+        *(f"{n}\t[secret withheld]" for n in (20, 21, 22)),
+        f"23\t{key[-1]}",
+        "24\tlast",
+    ]
+    assert tool("search_file_content", pattern="HIDDEN") == "[No match]"

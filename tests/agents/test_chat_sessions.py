@@ -79,8 +79,8 @@ def test_a_new_session_starts_clean(chat, model, files):
 def test_what_is_saved_is_private_and_holds_no_key(model, folder, tmp_path, monkeypatch):
     key = "sk-a-key-that-must-stay-secret"
     monkeypatch.setenv("OPENAI_API_KEY", key)
-    (folder / ".env").write_text(f"OPENAI_API_KEY={key}")
-    model.script += [reads(".env"), Raw(401, {"error": {"message": f"Incorrect key {key}"}})]
+    (folder / "notes").write_text(f"Mine is {key}")
+    model.script += [reads("notes"), Raw(401, {"error": {"message": f"Incorrect key {key}"}})]
     with terminal("chat", *model.options()) as screen:
         screen.prompt()
         shown = screen.enter(f"Is {key} in my settings?")
@@ -139,8 +139,40 @@ def test_a_failed_save_is_told_and_spares_the_old_file(chat, model, files, monke
     (file,) = files()
     text = file.read_text()
     monkeypatch.setattr("os.fsync", full)
-    assert "No space left on device" in chat(f"/session resume {file.stem}", "More.").output
-    assert (file.read_text(), list(file.parent.glob("*.tmp"))) == (text, [])
+    result = chat(f"/session resume {file.stem}", "More.")
+    assert result.exit_code == 1 and "No space left on device" in result.output
+    assert (file.read_text(), list(file.parent.glob(".*"))) == (text, [])
+
+
+def test_a_turn_in_light_mode_is_a_failure(chat, model, folder):
+    (folder / "notes").write_text(prose(400))
+    model.script += [reads("notes")] * 12
+    model.summary = lambda call: DOWN
+    result = chat("Read on.")
+    assert "light mode" in result.output and "All done." in result.output
+    assert result.exit_code == 1
+
+
+def test_a_failed_compress_is_a_failure(chat, model):
+    model.script.append(prose(1500))
+    model.summary = lambda call: DOWN
+    assert chat("One.", "Two.", "/compress").exit_code == 1
+
+
+def test_the_saved_default_is_private(chat, tmp_path):
+    chat(more=["--save-default"])
+    (file,) = tmp_path.glob("home/**/default-model.json")
+    assert file.stat().st_mode & 0o077 == 0
+
+
+def test_no_secret_of_the_folder_is_sent_or_saved(chat, model, folder, tmp_path):
+    (folder / ".env").write_text("ANYTHING=HIDDEN1\n")
+    (folder / "app.yml").write_text("password: HIDDEN2\nport: 80\n")
+    model.script += [reads(".env", "app.yml"), Reply(calls=[("search_file_content", {"pattern": "."})])]
+    assert chat("Look around.").exit_code == 0
+    last = turns(model.provider)[-1].raw
+    assert b"app.yml:2: port: 80" in last and b"HIDDEN" not in last
+    assert not any(b"HIDDEN" in path.read_bytes() for path in tmp_path.glob("home/**/chat/*"))
 
 
 @pytest.mark.parametrize(

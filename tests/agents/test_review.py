@@ -288,11 +288,30 @@ def test_failed_summaries_leave_their_cause_in_the_report(review, model, folder,
     long_review(model, folder)
     model.summary = lambda call: DOWN
     result = review("--format", report)
+    assert result.exit_code == 3 and "A summary failed" in result.stdout
     assert "no summaries today" in result.stdout and "no summaries today" in result.stderr
     if report == "json":
         found = json.loads(result.stdout)
-        assert (found["degraded"], found["files"][0]["folds"]) == (True, 0)
+        assert (found["degraded"], found["complete"], found["files"][0]["folds"]) == (True, False, 0)
         assert 1 <= found["files"][0]["failed_summaries"] <= len(summaries(model.provider))
+
+
+def test_a_failed_summary_that_is_made_good_in_time_leaves_the_review_complete(
+    review, model, folder, monkeypatch
+):
+    long_review(model, folder)
+    answers, asked = [DOWN, DOWN], Agent._ask  # noqa: SLF001
+
+    async def after_any_summary(agent):
+        await asyncio.to_thread(agent.session.wait, PATIENCE)
+        return await asked(agent)
+
+    monkeypatch.setattr(Agent, "_ask", after_any_summary)
+    model.summary = lambda call: answers.pop() if answers else "<summary>It read.</summary>"
+    result = review("--format", "json")
+    report = json.loads(result.stdout)
+    assert report["files"][0]["failed_summaries"] >= 1
+    assert (result.exit_code, report["complete"], report["degraded"]) == (0, True, False)
 
 
 def test_the_totals_are_what_the_provider_counted(review, model, folder, format, monkeypatch):

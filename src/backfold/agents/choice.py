@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import click
 import msgspec
 import platformdirs
 from msgspec.structs import asdict, replace
 
 from backfold.agents.errors import AgentError
+from backfold.files import write_private
 
 # A password, or any query but Azure's version.
 _CREDENTIAL = re.compile(r"://[^/]*@|[?&](?!api-version=)")
@@ -70,7 +70,6 @@ def save_default(choice: Choice) -> None:
     file = default_file()
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with click.open_file(file, "wb", atomic=True) as opened:
-            opened.write(msgspec.json.format(msgspec.json.encode(choice)) + b"\n")
+        write_private(file, msgspec.json.format(msgspec.json.encode(choice)) + b"\n")
     except OSError as error:
         raise AgentError("default.unwritable", path=file, detail=error.strerror) from None

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
+from backfold.agents.secrets.files import is_secret_file
 from backfold.agents.tools import ToolError
 
-Source = tuple[str, str | None]  # a file's name, and its git object unless it is on disk
+_UNSEARCHED = frozenset(
+    {".git", ".hg", ".svn", "node_modules", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache"}
+)
 
 
 class Files(Protocol):
@@ -24,13 +29,11 @@ class Files(Protocol):
     def entries(self, name: str) -> list[str]:
         """What a folder holds, with a slash after each folder."""
 
-    def sources(self, name: str) -> list[Source] | None:
-        """What a search reads. With None it walks the disk."""
+    def contents(self, name: str, most: int) -> Generator[tuple[str, bytes], None, None]:
+        """What a search reads: the name and the first bytes of this file, or of each one in this folder."""
 
-    def is_withheld(self, name: str) -> bool: ...
-
-    def shown(self, text: str) -> str:
-        """Text from these files, as the model may see it."""
+    def why_withheld(self, name: str, head: bytes) -> str | None:
+        """Why the model may see nothing of a file that starts with `head`."""
 
 
 class Folder:
@@ -58,11 +61,29 @@ class Folder:
         with os.scandir(self.root / name) as entries:
             return sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries)
 
-    def sources(self, name: str) -> list[Source] | None:
-        return None
+    def start_of(self, name: str, most: int) -> bytes:
+        """Nothing if the file cannot be read, or if any part of its path is a link."""
+        with suppress(OSError, ToolError):
+            if self.name_of(name) == name:
+                with self.open(name) as file:
+                    return file.read(most)
+        return b""
 
-    def is_withheld(self, name: str) -> bool:
-        return False
+    def contents(self, name: str, most: int) -> Generator[tuple[str, bytes], None, None]:
+        # A link leads either outside, or to a file that the search meets under its own name.
+        return ((each, self.start_of(each, most)) for each in self._walk(name))
 
-    def shown(self, text: str) -> str:
-        return text
+    def why_withheld(self, name: str, head: bytes) -> str | None:
+        return "that file is withheld, since it likely holds secrets" if is_secret_file(name, head) else None
+
+    def _walk(self, name: str) -> Iterator[str]:
+        start = self.root / name
+        if start.is_file():
+            yield name
+        for folder, folders, names in os.walk(start):
+            if "pyvenv.cfg" in names and Path(folder) != start:
+                folders.clear()
+                continue
+            folders[:] = sorted(set(folders) - _UNSEARCHED)
+            for each in sorted(set(names) - _UNSEARCHED):
+                yield Path(folder, each).relative_to(self.root).as_posix()

@@ -20,6 +20,7 @@ from backfold.formats import prompt_tokens
 from backfold.formats.plain import Json
 from backfold.formats.turns.base import Reply, ToolCall
 
+TOO_LARGE = ("frozen_zone", "newest_round")  # reasons for a failure that no summary could have prevented
 _PROMPTLY = 0.25  # seconds; enough for the store, which is awaited too
 _NO_ANSWER = "[This answer was not finished.]"
 _NO_RESULT = "[The user interrupted this call.]"
@@ -66,6 +67,7 @@ class Agent:
         )
         self._tools = [*setup.workspace.tools(), *tools]
         self._waiting = False
+        self._cleared_outputs = self._last_summary_failed = False
         self.messages: list[Json] = []
         self.unanswered = False  # the model has yet to answer the last message
         self.tokens = 0  # about what the next view will take
@@ -74,6 +76,11 @@ class Agent:
     @property
     def summarizing(self) -> bool:
         return not self.session.wait(0)
+
+    @property
+    def degraded(self) -> bool:
+        """Whether a summary failed, and either it cost the model tool outputs or no later one succeeded."""
+        return self._cleared_outputs or self._last_summary_failed
 
     def say(self, text: str) -> None:
         if self.unanswered:  # some providers insist that the two sides alternate
@@ -149,14 +156,19 @@ class Agent:
         try:
             for index, call in enumerate(reply.calls):
                 self._listener.calling(call)
-                output = await run_call(call, self._tools, self.session)
-                outputs[index] = self._model.endpoint.without_key(output)
+                outputs[index] = await run_call(call, self._tools, self.session)
         finally:
             self.messages += [*reply.messages, *self._turns.results(reply.calls, outputs)]
             self.tokens += sum(map(estimate, outputs))
 
     def _event(self, event: Event) -> None:
         self.tokens, self.budget = event.tokens_after, event.budget or self.budget
+        if event.kind == "degraded":
+            self._cleared_outputs = True
+        elif event.kind == "compressed":
+            self._last_summary_failed = False
+        elif event.kind == "failed" and event.reason not in TOO_LARGE:
+            self._last_summary_failed = True
         if event.kind == "started" and event.reason != "soft":
             self._wait()
         else:

@@ -54,7 +54,7 @@ async def connect(options: Options, output_share: float, files: Files) -> AsyncI
             lambda said: click.echo(said.message(options.lang), err=True)
         )
         budget = window - model.turns.output_limit(window)
-        workspace = Workspace(files, int(budget * output_share))
+        workspace = Workspace(files, int(budget * output_share), model.endpoint.without_key)
         yield Setup(options, model, window, budget, _summarizer(options.choice, window), workspace)
 
 

@@ -1,30 +1,38 @@
-"""The tools that read a project's files."""
+"""The tools that read a project's files. They mask a file's text before they page or search it."""
 
 from __future__ import annotations
 
 import asyncio
 import io
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import TextIO
 
 from backfold.agents import search
 from backfold.agents.folder import Files
+from backfold.agents.secrets.files import HEAD_BYTES
+from backfold.agents.secrets.masking import masked
 from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.core.counting import estimate
 from backfold.core.text import head
 
 _SEARCH_SECONDS = 20
-_PIECE = 100_000  # characters that are held in memory; more than any page has
+_SEARCHED_BYTES = 8 << 20  # of each file
+_BLOCK = 1 << 20  # characters that are read and masked at once
+_OVERLAP = 300  # lines that are masked again with the next block, since a secret may span both
+_LONGEST_PAGE = 100_000  # characters; more than fit in any page
 _LONGEST_ANSWER = 1 << 20  # bytes, of the search's hits in one file
 
 
 class Workspace:
-    def __init__(self, files: Files, output_tokens: int) -> None:
+    def __init__(self, files: Files, output_tokens: int, without_key: Callable[[str], str] = str) -> None:
+        """`without_key` blanks out the model's own key, which need not look like a secret."""
         self._files, self.root = files, files.root
         self._tokens = max(200, min(10_000, output_tokens))
+        self._without_key = without_key
 
     def tools(self) -> list[Tool]:
         start = Parameter("Default: 1.", int, required=False)
@@ -42,31 +50,33 @@ class Workspace:
         ]
 
     async def read_file(self, path: str, start_line: int = 1, start_column: int = 1) -> str:
-        page = await asyncio.to_thread(self._read, path, max(start_line, 1), max(start_column, 1))
-        return self._files.shown(page)
+        return await asyncio.to_thread(self._read, path, max(start_line, 1), max(start_column, 1))
 
     async def list_directory(self, path: str = ".") -> str:
         names = await asyncio.to_thread(lambda: self._files.entries(self._files.name_of(path)))
-        return self._page(names, lambda shown: f"[{len(names) - shown} more entries]") or "[Empty folder]"
+        page = self._page(map(self._shown, names), lambda shown: f"[{len(names) - shown} more entries]")
+        return page or "[Empty folder]"
 
     async def search(self, pattern: str, path: str = ".") -> str:
         """Searches in another process, since a pattern that backtracks cannot be interrupted here."""
         name = await asyncio.to_thread(self._files.name_of, path)
-        job = json.dumps([pattern, name, self._files.sources(name), _SEARCH_SECONDS]).encode()
+        if await asyncio.to_thread(self._why_link_is_withheld, path, name):
+            return "[No match]"
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-IS", search.__file__),
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            cwd=self.root,
             limit=_LONGEST_ANSWER,
         )
+        feeding = asyncio.create_task(self._feed(process, pattern, name))
         try:
-            hits = await asyncio.wait_for(self._hits(process, job), _SEARCH_SECONDS)
+            hits = await asyncio.wait_for(self._hits(process, feeding), _SEARCH_SECONDS)
         except TimeoutError:
             raise ToolError("the search took too long: use a simpler pattern or a narrower path") from None
         finally:
+            feeding.cancel()
             with suppress(ProcessLookupError):
                 process.kill()
             await process.communicate()
@@ -74,40 +84,95 @@ class Workspace:
         cut = [more] if len(hits) >= search.MOST_HITS else []
         return self._page(hits[: search.MOST_HITS] + cut, lambda shown: more) or "[No match]"
 
-    async def _hits(self, process: asyncio.subprocess.Process, job: bytes) -> list[str]:
-        assert process.stdin and process.stdout and process.stderr
-        process.stdin.write(job)
-        process.stdin.close()
+    def _shown(self, text: str, name: str = "") -> str:
+        return self._without_key(masked(text, name))
+
+    def _why_link_is_withheld(self, path: str, name: str) -> str | None:
+        """A link that is named like a secret file is one, whatever its target is called."""
+        written = os.path.relpath(self.root / path, self.root).replace(os.sep, "/")
+        return None if written == name else self._files.why_withheld(written, b"")
+
+    async def _feed(self, process: asyncio.subprocess.Process, pattern: str, name: str) -> None:
+        assert process.stdin
+        batches = self._batches(name)
+        try:
+            process.stdin.write(json.dumps([pattern, _SEARCH_SECONDS]).encode() + b"\n")
+            with suppress(ConnectionError):  # The process has ended, and its exit code says why.
+                while (batch := await asyncio.to_thread(next, batches, None)) is not None:
+                    process.stdin.write(batch)
+                    await process.stdin.drain()
+        finally:
+            process.stdin.close()
+
+    def _batches(self, name: str) -> Generator[bytes, None, None]:
+        """The masked files as lines for the search's process, in steps that take little time each."""
+        lines: list[str] = []
+        size = 0
+        for each, data in self._files.contents(name, _SEARCHED_BYTES):
+            size += len(data) + HEAD_BYTES
+            start = data[:HEAD_BYTES]
+            if data and b"\0" not in start and not self._files.why_withheld(each, start):
+                if len(data) == _SEARCHED_BYTES:  # A secret that was cut in two might not be recognised.
+                    data = data.rpartition(b"\n")[0] or data.rpartition(b" ")[0]
+                lines.append(json.dumps([each, self._shown(data.decode(errors="replace"), each)]) + "\n")
+            if size >= _BLOCK:
+                yield "".join(lines).encode()
+                lines, size = [], 0
+        yield "".join(lines).encode()
+
+    async def _hits(self, process: asyncio.subprocess.Process, feeding: asyncio.Task[None]) -> list[str]:
+        assert process.stdout and process.stderr
         hits: list[str] = []
         async for line in process.stdout:
             name, found = json.loads(line)
-            if not await asyncio.to_thread(self._files.is_withheld, name):
-                hits += [self._files.shown(f"{name}:{number}: {text}") for number, text in found]
+            hits += [f"{self._shown(name)}:{number}: {text}" for number, text in found]
             if len(hits) >= search.MOST_HITS:
                 return hits
         problem = await process.stderr.read()
         if await process.wait():
             raise ToolError(problem.decode(errors="replace").strip()[-300:] or "the search was stopped")
+        await feeding  # If the files could not be read, that must not pass for "no match".
         return hits
 
     def _read(self, path: str, number: int, column: int) -> str:
+        name = self._files.name_of(path)
+        with self._files.open(name) as file:
+            start = file.read(HEAD_BYTES)
+            if reason := self._files.why_withheld(name, start) or self._why_link_is_withheld(path, name):
+                raise ToolError(reason)
+            if b"\0" in start:
+                raise ToolError("that is a binary file")
+            file.seek(0)
+            text = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="\n")
+            return self._numbered(self._lines(text, name, number), number, column)
+
+    def _lines(self, text: TextIO, name: str, first: int) -> Iterator[str]:
+        """The masked lines from number `first` on. A long file is not read whole to get them."""
+        earlier: list[str] = []
+        unwanted = first - 1
+        while block := text.readlines(_BLOCK):
+            if unwanted < len(block):
+                lines = self._shown("".join(earlier + block), name).split("\n")
+                yield from lines[len(earlier) + unwanted : len(earlier) + len(block)]
+            earlier, unwanted = block[-_OVERLAP:], max(0, unwanted - len(block))
+
+    def _numbered(self, lines: Iterable[str], number: int, column: int) -> str:
         kept: list[str] = []
         room = self._tokens
-        file = self._files.open(self._files.name_of(path))
-        with io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="\n") as text:
-            if "\0" in text.read(8000):
-                raise ToolError("that is a binary file")
-            _seek(text, number, column)
-            while line := text.readline(_PIECE):
-                line = line.rstrip("\r\n")
-                short = head(line, room, estimate)
-                if kept and (short != line or room <= 0):
-                    return "\n".join([*kept, f"[More follows: use start_line={number}]"])
-                kept.append(f"{number}\t{short}")
-                if short != line:
-                    rest = f"start_line={number}, start_column={column + len(short)}"
-                    return f"{kept[0]}\n[More follows: use {rest}]"
-                number, room = number + 1, room - estimate(kept[-1]) - 1
+        for line in lines:
+            if not kept:
+                if column - 1 > len(line):
+                    raise ToolError("start_column is past the end of that line")
+                line = line[column - 1 :]
+            line = line[:_LONGEST_PAGE].rstrip("\r")
+            short = head(line, room, estimate)
+            if kept and (short != line or room <= 0):
+                return "\n".join([*kept, f"[More follows: use start_line={number}]"])
+            kept.append(f"{number}\t{short}")
+            if short != line:
+                rest = f"start_line={number}, start_column={column + len(short)}"
+                return f"{kept[0]}\n[More follows: use {rest}]"
+            number, room = number + 1, room - estimate(kept[-1]) - 1
         return "\n".join(kept) or f"[The file has no line {number}]"
 
     def _page(self, lines: Iterable[str], more: Callable[[int], str]) -> str:
@@ -120,13 +185,3 @@ class Workspace:
                 return "\n".join([*kept, more(len(kept))])
             kept.append(line if short == line else f"{short} [rest of line left out]")
         return "\n".join(kept)
-
-
-def _seek(text: TextIO, number: int, column: int) -> None:
-    text.seek(0)
-    while number > 1 and (piece := text.readline(_PIECE)):
-        number -= piece.endswith("\n")
-    while column > 1 and (piece := text.readline(min(column - 1, _PIECE))):
-        if piece.endswith("\n"):
-            raise ToolError("start_column is past the end of that line")
-        column -= len(piece)

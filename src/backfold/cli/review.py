@@ -32,8 +32,8 @@ from backfold.cli import agenting
 def review(format: str, jobs: int, max_rounds: int, fail_on: str | None, **options: Any) -> None:
     """Review changed files with a model. Default: the uncommitted changes.
 
-    One REVISION means everything since it. Likely secrets, lock files, and minified or generated files are
-    skipped, and listed. The exit code is 3 if other changed text was not reviewed.
+    One REVISION means everything since it. Secrets are kept from the model, and a new one is a finding.
+    Existing lock, minified and generated files are skipped. The exit code is 3 if the review is incomplete.
 
     \b
         backfold review main...HEAD src --model openai:gpt-5-mini

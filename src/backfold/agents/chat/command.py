@@ -122,9 +122,15 @@ class Chat:
         except BackfoldError as error:
             self._fail(error)
         finally:
-            self._now.save()
+            self._save()
+        if self._now.agent.degraded:
+            self._failed = True
         self._screen.settle()
         self._screen.end_line()
+
+    def _save(self) -> None:
+        if not self._now.save():
+            self._failed = True
 
     def _fail(self, error: BackfoldError) -> None:
         self._failed = True
@@ -153,14 +159,14 @@ class Chat:
                 screen.tell("chat.how_to_unpin")
             case "/unpin", _:
                 removed = await now.unpin(text)
-                now.save()
+                self._save()
                 screen.tell("chat.unpinned", text=inert_line(removed))
             case "/pin", _:
                 try:
                     now.pin(text)
                 except ValueError:
                     raise AgentError("chat.pin_too_long") from None
-                now.save()
+                self._save()
                 screen.tell("chat.pinned")
             case "/recall", _ if text:
                 found = await now.agent.session.arecall(text)  # a header line, then the hits

@@ -8,7 +8,7 @@ from backfold import ContextOverflowError, Policy
 from backfold.agents.chat.saved import Saved, SavedChats, new_id
 from backfold.agents.chat.screen import Screen
 from backfold.agents.errors import AgentError
-from backfold.agents.loop import Agent
+from backfold.agents.loop import TOO_LARGE, Agent
 from backfold.agents.model import ModelError
 from backfold.agents.setup import Setup
 from backfold.formats.message import Role
@@ -67,7 +67,7 @@ class Conversation:
         try:
             reply = await agent.run(_MAX_ROUNDS)
         except (ModelError, ContextOverflowError) as error:
-            suspect = isinstance(error, ModelError) or error.event.reason in ("frozen_zone", "newest_round")
+            suspect = isinstance(error, ModelError) or error.event.reason in TOO_LARGE
             # The message is taken back, since it could make every later turn fail too.
             if text and suspect and len(agent.messages) == said:
                 del agent.messages[length:]
@@ -120,16 +120,18 @@ class Conversation:
                 break
         return said
 
-    def save(self) -> None:
+    def save(self) -> bool:
+        """False if it could not be written, which the user is told."""
         saved = self.saved
         if not (saved.messages or saved.pins or self.is_saved):
-            return
+            return True
         saved.unanswered, saved.tokens = self.agent.unanswered, self.agent.tokens
         try:
             id = self._chats.save(self.id, saved)
         except OSError as error:
             self._screen.tell("saved.failed", "red", path=self._chats.folder, detail=error.strerror)
-            return
+            return False
         if id != self.id:
             self._screen.tell("saved.forked", "yellow", id=id)
         self.id, self.is_saved = id, True
+        return True

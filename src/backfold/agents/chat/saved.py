@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from backfold.agents.choice import Choice
 from backfold.agents.display import inert_line
 from backfold.agents.errors import AgentError, explain
 from backfold.core.text import printable
+from backfold.files import write_private
 from backfold.formats.plain import Json, get
 
 # Every later release must open what this one writes: add fields with defaults, and change none.
@@ -64,15 +64,8 @@ class SavedChats:
         """Gives the id, which is a new one if another chat has written to this one in the meantime."""
         if self._stamp(id) not in (None, self._seen.get(id)):
             id = new_id()
-        handle, draft = tempfile.mkstemp(dir=self.folder, suffix=".tmp")
-        try:
-            with open(handle, "w", encoding="ascii") as file:
-                file.write(json.dumps({"version": VERSION} | vars(saved), default=msgspec.to_builtins))
-                file.flush()
-                os.fsync(handle)
-            os.replace(draft, self.path(id))
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        text = json.dumps({"version": VERSION} | vars(saved), default=msgspec.to_builtins)
+        write_private(self.path(id), text.encode())
         self._seen[id] = self._stamp(id)
         return id
 

@@ -15,7 +15,10 @@ from backfold.agents.review.git import git, git_fields
 
 _LARGEST_NEW_FILE = 16 << 20
 # The user's settings must change neither what a patch looks like nor what program makes it.
-DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--submodule=short", "-U3")
+DIFF = (
+    *("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--submodule=short", "-U3"),
+    "--ignore-submodules=untracked",  # Otherwise a line in .gitmodules could hide a submodule's change.
+)
 _UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
 
 
@@ -26,10 +29,12 @@ class Change:
     hunks: str = ""
     old_path: str | None = None
     obstacle: str | None = None  # why there are no hunks
+    is_exempt: bool = False  # whether the review is complete without this file
+    secret_lines: tuple[int, ...] = ()  # where it adds a secret
 
 
 def find_changes(comparison: Comparison, is_skipped: Callable[[str], object]) -> list[Change]:
-    """An untracked file that is skipped by its name is not read: there can be thousands."""
+    """An untracked file that `is_skipped` by its name is not read: there can be thousands."""
     paths = comparison.paths
     changes = read_patch(git(*DIFF, "-M", "--relative", *comparison.sides, "--", *paths))
     if comparison.untracked:

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from backfold.agents.review.changes import Change
 from backfold.agents.review.parts import last_line
 from backfold.agents.review.snapshot import Snapshot
+from backfold.agents.secrets.files import HEAD_BYTES
 from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.phrases import phrase
 
@@ -37,7 +38,8 @@ class Findings:
 
     def __init__(self, change: Change, files: Snapshot, lang: str) -> None:
         self._change, self._files, self._lang = change, files, lang
-        self.found: list[Finding] = []
+        message = phrase("finding.secret_file" if change.obstacle == "secret" else "finding.secret", lang)
+        self.found = [Finding(change.path, line, "error", message) for line in change.secret_lines]
         self.refused: dict[str, str] = {}  # a warning for each message that was never recorded
 
     def tool(self) -> Tool:
@@ -71,7 +73,9 @@ class Findings:
         files, own = self._files, self._change.path
         name = own if posixpath.normpath(file or own) == own else files.name_of(file)
         if name != own:
-            files.open(name).close()  # refuses a folder, and a file that is left out
+            with files.open(name) as opened:  # This refuses a folder.
+                if reason := files.why_withheld(name, opened.read(HEAD_BYTES)):
+                    raise ToolError(reason)
         data = files.read(name)
         lines = max(
             data.count(b"\n") + (not data.endswith(b"\n")), last_line(self._change) if name == own else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 
 from backfold.agents.errors import AgentError
@@ -16,9 +16,16 @@ _GIT = ("git", "--no-optional-locks", "--literal-pathspecs", *_SETTINGS)
 
 
 def git(
-    *arguments: str, accept: Sequence[int] = (0,), given: bytes = b"", folder: Path | None = None
+    *arguments: str,
+    accept: Sequence[int] = (0,),
+    given: bytes = b"",
+    folder: Path | None = None,
+    index: str | None = None,
 ) -> bytes:
+    """`index` is a file to use in place of the repository's own index."""
     environment = os.environ | {"LC_ALL": "C"}  # its errors are recognised by their words
+    if index:
+        environment["GIT_INDEX_FILE"] = index
     try:
         done = subprocess.run(
             [*_GIT, *arguments], capture_output=True, input=given, cwd=folder, env=environment, check=False
@@ -36,9 +43,11 @@ def git_line(*arguments: str) -> str:
     return os.fsdecode(git(*arguments)).removesuffix("\n")
 
 
-def git_fields(*arguments: str, given: bytes = b"", folder: Path | None = None) -> list[str]:
+def git_fields(
+    *arguments: str, given: bytes = b"", folder: Path | None = None, index: str | None = None
+) -> list[str]:
     """The output of a command that was given `-z`."""
-    return os.fsdecode(git(*arguments, given=given, folder=folder)).split("\0")[:-1]
+    return os.fsdecode(git(*arguments, given=given, folder=folder, index=index)).split("\0")[:-1]
 
 
 def repository_prefix() -> str:
@@ -55,3 +64,22 @@ def object_start(id: str, most: int) -> bytes:
         if len(data) < most and process.wait():
             raise AgentError("review.git", detail=f"cannot read the object {id}")
         return data
+
+
+def object_starts(ids: Iterable[str], most: int) -> Generator[bytes, None, None]:
+    """`object_start` for many objects, from one process. An object that git lacks gives nothing."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*_GIT, "cat-file", "--batch"], stdin=pipe, stdout=pipe) as process:
+        assert process.stdin and process.stdout
+        for id in ids:
+            process.stdin.write(f"{id}\n".encode())
+            process.stdin.flush()
+            size = process.stdout.readline().rpartition(b" ")[2].strip()
+            if not size.isdigit():
+                yield b""
+                continue
+            data = process.stdout.read(min(int(size), most))
+            end = int(size) + 1  # with the newline after it
+            for at in range(len(data), end, most):
+                process.stdout.read(min(end - at, most))
+            yield data

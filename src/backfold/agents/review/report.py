@@ -132,7 +132,7 @@ def _facts(result: Result) -> Json:
         "description": " ".join(_compared(result)),
     }
     return {
-        "degraded": any(review.failed_summaries for review in result.reviews),
+        "degraded": any(review.degraded for review in result.reviews),
         "compared": compared,
         "usage": asdict(result.spending) | {"cost": cost and round(cost, 6)},
     }

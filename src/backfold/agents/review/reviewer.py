@@ -14,15 +14,14 @@ from backfold.agents.review.changes import Change
 from backfold.agents.review.findings import Findings
 from backfold.agents.review.parts import split
 from backfold.agents.review.plan import Plan
-from backfold.agents.review.skipping import KINDS
 from backfold.agents.review.spending import Spending
+from backfold.agents.secrets.masking import masked
 from backfold.agents.setup import Setup
 from backfold.core.counting import estimate
 from backfold.formats.turns.base import Reply, ToolCall
 from backfold.formats.usage import Usage, usage_of
 from backfold.phrases import phrase
 
-_HARMLESS = ("binary", "no_text", *KINDS)  # there is nothing that a model could or should read
 _HOPELESS = ("model.unreachable", "model.unauthorized", "model.not_found")
 
 
@@ -47,6 +46,7 @@ class FileReview:
         self.part = self.parts = self.rounds = self.folds = self.waits = self.failed_summaries = 0
         self.tokens, self.budget = 0, setup.budget
         self.compression = "none"
+        self.degraded = False
         self._plan, self._setup, self._spending, self._watcher = plan, setup, spending, watcher
         self._lang = setup.options.lang
         self._warnings: dict[str, str] = {}  # by what each is about, so that it is given once
@@ -58,7 +58,7 @@ class FileReview:
     @property
     def missed(self) -> bool:
         """Whether there was text to review that was not reviewed."""
-        return self.status != "reviewed" and self.change.obstacle not in _HARMLESS
+        return self.status != "reviewed" and not self.change.is_exempt
 
     async def run(self, max_rounds: int) -> None:
         try:
@@ -95,7 +95,7 @@ class FileReview:
             self._watcher.warn(self, text)
 
     async def _review(self, diff: str, max_rounds: int) -> str | None:
-        """Why the conversation ended early, if it did."""
+        """Why this part was not properly reviewed, if it was not."""
         briefing, budget = self._plan.briefing, self._setup.budget
         rules = briefing.rules(
             self.change,
@@ -117,19 +117,22 @@ class FileReview:
             ):
                 raise  # every other file would fail the same way
             return explain(error, self._lang)
+        finally:
+            self.degraded = self.degraded or agent.degraded
         if reply is None:
             return phrase("stop.max_rounds", self._lang, rounds=max_rounds)
         if reply.stop != "done":
             return phrase(f"stop.{reply.stop}", self._lang)
         self.conclusions.append(reply.text.strip())
-        return None
+        return phrase("reason.degraded", self._lang) if agent.degraded else None
 
     def _task(self) -> str:
         change = self.change
-        origin = f" from {json.dumps(change.old_path, ensure_ascii=False)}" if change.old_path else ""
+        origin = f" from {json.dumps(masked(change.old_path), ensure_ascii=False)}" if change.old_path else ""
+        name = json.dumps(masked(change.path), ensure_ascii=False)
         part = f" This is part {self.part} of {self.parts} of its diff." if self.parts > 1 else ""
         return (
-            f"Review {json.dumps(change.path, ensure_ascii=False)}, which was {change.kind}{origin}.{part} "
+            f"Review {name}, which was {change.kind}{origin}.{part} "
             f"Lines start with their number in the {'old' if change.kind == 'deleted' else 'new'} file."
         )
 

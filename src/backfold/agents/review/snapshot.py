@@ -5,13 +5,13 @@ from __future__ import annotations
 import io
 import os
 import posixpath
-from contextlib import suppress
+from collections.abc import Generator
 from typing import BinaryIO
 
-from backfold.agents.folder import Folder, Source
+from backfold.agents.folder import Folder
 from backfold.agents.review.comparison import INDEX, WORKING_TREE
-from backfold.agents.review.git import git_fields, object_start
-from backfold.agents.review.skipping import HEAD_BYTES, Skipping, masked
+from backfold.agents.review.git import git_fields, object_start, object_starts
+from backfold.agents.review.skipping import Skipping
 from backfold.agents.tools import ToolError
 
 _LINK, _SUBMODULE = "120000", "160000"
@@ -28,7 +28,7 @@ class Snapshot:
         self._on_disk = revision == WORKING_TREE
         self._objects: dict[str, str | None] = {}
         self._links: set[str] = set()
-        self._reasons: dict[str, str | None] = {}
+        self._decided: dict[str, str | None] = {}
         if self._on_disk:
             names = self._listed("ls-files", "-z", "--cached", "--others", "--exclude-standard")
             self._objects = {name: None for name in names if self._is_there(name)}
@@ -44,15 +44,13 @@ class Snapshot:
 
     def name_of(self, path: str) -> str:
         name = self._disk.name_of(path) if self._on_disk else self._followed(path)
-        if name != "." and name not in self._objects and not self.sources(name):
+        if name != "." and name not in self._objects and not self.names(name):
             raise ToolError("the reviewed revision holds no such path in the working folder")
         return name
 
     def open(self, name: str) -> BinaryIO:
         if name not in self._objects:
             raise ToolError("that is not a regular file")
-        if self.is_withheld(name):
-            raise ToolError(f"that file is left out of the review ({self._reasons[name]})")
         if (id := self._objects[name]) is None:
             return self._disk.open(name)
         if len(data := object_start(id, _LARGEST + 1)) > _LARGEST:
@@ -66,32 +64,37 @@ class Snapshot:
         below = (each.removeprefix(start) for each in self._objects if each.startswith(start))
         return sorted({"".join(each.partition("/")[:2]) for each in below})
 
-    def sources(self, name: str) -> list[Source]:
+    def names(self, name: str) -> list[str]:
+        """This file, or the files in this folder, without the links that git holds."""
         start = "" if name == "." else f"{name}/"
-        names = sorted(each for each in self._objects if each == name or each.startswith(start))
-        return [(each, self._objects[each]) for each in names if each not in self._links]
+        found = (each for each in self._objects if each == name or each.startswith(start))
+        return sorted(each for each in found if each not in self._links)
 
-    def is_withheld(self, name: str) -> bool:
-        if name not in self._reasons:
-            self.decide(name, self._skipping.reason(name, lambda: self.read(name, HEAD_BYTES)))
-        return self._reasons[name] is not None
+    def contents(self, name: str, most: int) -> Generator[tuple[str, bytes], None, None]:
+        names = self.names(name)
+        if self._on_disk:
+            yield from ((each, self._disk.start_of(each, most)) for each in names)
+        else:
+            ids = (self._objects[each] or "" for each in names)
+            yield from zip(names, object_starts(ids, most), strict=True)
 
-    def decide(self, name: str, reason: str | None) -> None:
-        """Whether the tools withhold a file, and why."""
-        self._reasons[name] = reason
+    def why_withheld(self, name: str, head: bytes) -> str | None:
+        kind = self._decided[name] if name in self._decided else self._skipping.reason(name, head)
+        return kind and f"that file is left out of the review ({kind})"
 
-    def shown(self, text: str) -> str:
-        return masked(text)
+    def decide(self, name: str, kind: str | None) -> None:
+        """Whether the tools withhold a changed file, which its name and its start alone do not tell."""
+        self._decided[name] = kind
 
     def read(self, name: str, most: int = _LARGEST) -> bytes:
-        """For our own use, so withheld files too. Nothing if it cannot be read, or is a link on disk."""
+        """For our own use, so withheld files too. A link gives its target's path, as it does in git."""
         if id := self._objects.get(name):
             return object_start(id, most)
-        with suppress(OSError, ToolError):
-            if name in self._objects and self._disk.name_of(name) == name:
-                with self._disk.open(name) as file:
-                    return file.read(most)
-        return b""
+        if name not in self._objects:
+            return b""
+        if (self.root / name).is_symlink():
+            return os.fsencode(os.readlink(self.root / name))
+        return self._disk.start_of(name, most)
 
     def _listed(self, *arguments: str) -> list[str]:
         return git_fields(*arguments, folder=self.root)
