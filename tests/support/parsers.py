@@ -14,7 +14,8 @@ import httpx2
 from backfold import BackfoldError, Session
 from backfold.agents.review import changes, parts
 from backfold.agents.review.git import git
-from backfold.agents.review.skipping import Skipping, masked
+from backfold.agents.review.skipping import Skipping
+from backfold.agents.secrets.masking import masked
 from backfold.cli import mcp_protocol, mcp_server
 from backfold.formats import FORMATS
 from backfold.relay import bodies, frames, settings, tokens
@@ -143,9 +144,9 @@ def patch(value):
         assert masked(change.hunks).count("\n") == change.hunks.count("\n")
         shown = "\n".join(parts.split(change, 10**6))
         assert all(lines[int(number) - 1] == line for number, line in re.findall(r"(?m)^(\d+)\t.(.*)", shown))
-    Skipping().reason(compared[-1], lambda: new)
+    Skipping().reason(compared[-1], new)
     with suppress(BackfoldError):
-        Skipping([compared[-1][4:]]).reason("a/b", bytes)
+        Skipping([compared[-1][4:]]).reason("a/b")
 
 
 def markdown(pieces):
