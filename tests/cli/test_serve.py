@@ -207,6 +207,12 @@ def test_run_points_the_child_at_a_private_proxy(by_flag):
     assert re.fullmatch(r"backfold: requests: 1, compressed: 1, .*\n", done.stderr)
 
 
+def test_runs_log_file_is_private(tmp_path):
+    command = [*BACKFOLD, "run", "--log-file", tmp_path / "log", "--", sys.executable, "-c", ""]
+    subprocess.run(command, umask=0, capture_output=True, timeout=60, check=True)
+    assert (tmp_path / "log").stat().st_mode & 0o777 == 0o600
+
+
 def test_run_leaves_ctrl_c_to_the_child_and_passes_on_a_termination():
     child = "import sys; print('ready', flush=True); print(input(), flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

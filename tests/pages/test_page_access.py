@@ -3,8 +3,8 @@
 import pytest
 from support.fronts import is_summary, post
 from support.provider import Provider, Raw
-from support.views import grown
-from support.watching import id_of, summarize, talk, watched
+from support.views import grow, grown
+from support.watching import PAGE_TOKEN, api, id_of, summarize, talk, titled, watched
 
 from backfold import BackfoldError
 from backfold.relay.access import Access, Sight
@@ -26,6 +26,7 @@ def statuses(client, start="", **headers):
 
 def test_without_a_token_only_loopback_names_and_its_own_origin_are_served(provider):
     with watched(provider.url) as client:
+        del client.headers["x-backfold-token"]
         for host in ("localhost:1", "LOCALHOST", "127.0.0.1", "[::1]:8787"):
             assert statuses(client, host=host) == statuses(client, host=host, origin=f"http://{host}")
             assert statuses(client, host=host) == [200] * 3
@@ -47,34 +48,60 @@ def test_the_token_goes_in_the_path_or_a_header(provider):
 
 
 @pytest.mark.parametrize(
-    ("headers", "settings"), [(AFAR, {}), ({"x-forwarded-for": "x"}, {}), ({}, {"tenant_header": "x-tenant"})]
+    ("token", "headers"),
+    [(None, {}), (None, {"x-backfold-token": "guess"}), ("shared", {}), ("shared", AFAR)],
 )
-def test_the_token_that_all_tenants_share_opens_no_text(provider, headers, settings):
-    with watched(provider.url, token="shared", **settings) as client:
-        client.headers["x-backfold-token"] = "shared"
+def test_only_the_pages_own_token_opens_text(provider, token, headers):
+    with watched(provider.url, token=token) as client:
+        client.headers["x-backfold-token"] = token or ""
         id, _ = talk(client)
         provider.reply = lambda call: (
             Raw(400, {"error": {"message": "Quoted."}}) if is_summary(call) else "ok"
         )
-        failing = id_of(post(client, grown("openai", 5_500, seed=1)))
+        failing = id_of(post(client, grow(titled("Rotate the zebra key."), 5_500)))
         client.headers.update(headers)
-        key = client.get("/_backfold/api", params={"id": id}).json()["folds"]["rows"][0]["key"]
+        key = api(client, id=id)["folds"]["rows"][0]["key"]
+        figures = [{}, {"q": "zebra"}, {"id": id}, {"id": failing}]
+        texts = [{"fold": key}, {"q": "window.ran"}, {"q": "absent"}, {"edited": 1}, {"message": "memory"}]
         for route in ROUTES[:2]:
-            pages = [client.get(route, params={"id": each}) for each in (id, failing)]
-            assert [page.status_code for page in pages] == [200, 200]
-            assert "raised an error" in pages[1].text
-            assert not any(word in page.text for page in pages for word in ("window.ran", "Quoted."))
-            refused = client.get(route, params={"id": id, "fold": key})
-            assert (refused.status_code, "--operator-token" in refused.text) == (403, True)
+            words = ("zebra key", "window.ran", "Quoted.")
+            hidden = "".join(client.get(route, params=query).raise_for_status().text for query in figures)
+            shown = "".join(client.get(f"/{PAGE_TOKEN}{route}", params=query).text for query in figures)
+            assert "raised an error" in hidden
+            assert [(word in hidden, word in shown) for word in words] == [(False, True)] * len(words)
+            for query in texts:
+                refused = client.get(route, params={"id": id} | query)
+                assert (refused.status_code, "/TOKEN/_backfold/" in refused.text) == (403, True)
+        found, absent = (api(client, 403, id=id, q=text) for text in ("window.ran", "absent"))
+        assert found == absent
+
+
+def test_an_address_with_a_wrong_or_misplaced_token_says_so_and_stays_here(provider):
+    with watched(provider.url) as client:
+        stale = client.get("/yesterdays/_backfold/")
+        assert (stale.status_code, "not the page's token" in stale.text) == (404, True)
+        for path in (f"/{PAGE_TOKEN}", f"/{PAGE_TOKEN}/backfold/"):
+            assert client.get(path).status_code == 404
+    assert provider.calls == []
+
+
+def test_one_token_can_serve_both_the_clients_and_the_operator(provider):
+    with watched(provider.url, token="both", operator_token="both") as client:
+        client.base_url = client.base_url.join("/both/")
+        id, _ = talk(client)
+        assert api(client, id=id, q="window.ran")["hits"]["total"]
 
 
 def test_a_loopback_name_does_not_make_another_address_local():
     def sight(token, address):
         headers = [(b"host", b"localhost"), (b"x-backfold-token", b"shared")]
         scope = {"headers": headers, "server": (address, 8787)}
-        return Access(token, None, behind_gateway=False).sight(scope, "")
+        return Access(token, None, None, behind_gateway=False).sight(scope, "")
 
-    assert (sight("shared", "127.0.0.1"), sight("shared", "192.0.2.1")) == (Sight.TEXT, Sight.FIGURES)
+    assert (sight("shared", "127.0.0.1"), sight("shared", "192.0.2.1")) == (
+        Sight.STORE_PROBLEM,
+        Sight.FIGURES,
+    )
     assert sight(None, "192.0.2.1") == Sight.HEALTH
 
 

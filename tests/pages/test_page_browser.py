@@ -10,7 +10,7 @@ from support.fronts import post, settle
 from support.logs import with_a_long_paste
 from support.provider import Provider
 from support.views import grown
-from support.watching import MARKUP, fill, stored_turn, summarize, talk, watched
+from support.watching import MARKUP, PAGE_TOKEN, fill, stored_turn, summarize, talk, watched
 
 from backfold import Session
 from backfold.errors import StoreDownError
@@ -30,15 +30,14 @@ def browser():
 
 @pytest.fixture
 def client(sqlite):
-    with Provider(reply=summarize) as provider, watched(provider.url, sqlite, token="secret") as client:
-        client.headers["x-backfold-token"] = "secret"
+    with Provider(reply=summarize) as provider, watched(provider.url, sqlite) as client:
         yield client
 
 
 @pytest.fixture
 def visit(browser, client):
     """Opens the page with a clock that `refresh` moves. No script may fail, and no request leave the page."""
-    home, pages, faults = f"{client.base_url}/secret/_backfold/", [], []
+    home, pages, faults = f"{client.base_url}/{PAGE_TOKEN}/_backfold/", [], []
 
     def visit(query="", **options):
         page = browser.new_page(**options)
@@ -92,6 +91,18 @@ def test_it_updates_by_itself_and_keeps_the_readers_place(client, visit):
     assert page.inner_text("#events") == patched
     page.locator("#chart a[href] circle").first.click()
     expect(page.locator("h1 a")).to_have_text(id)
+
+
+def test_without_the_token_it_shows_figures_and_says_how_to_see_the_text(browser, client):
+    id, _ = talk(client)
+    page = browser.new_page()
+    page.goto(f"{client.base_url}/_backfold/")
+    expect(page.locator("#withheld")).to_contain_text("the address that backfold serve printed")
+    page.get_by_role("link", name=id).click()
+    expect(page.locator("#requests")).to_have_text("12")
+    expect(page.locator("#withheld")).to_be_visible()
+    assert "window.ran" not in page.content()
+    page.close()
 
 
 def test_rounds_are_paged_inside_their_fold(visit, sqlite):

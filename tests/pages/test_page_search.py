@@ -97,14 +97,13 @@ def test_what_the_client_took_out_is_told_apart(provider, sqlite):
 
 def test_a_search_is_redacted_and_needs_the_right_to_text(provider):
     provider.reply = summarize
-    with watched(provider.url, token="t", redact=lambda text: text.replace("window.ran", "X")) as client:
-        client.headers["x-backfold-token"] = "t"
+    with watched(provider.url, redact=lambda text: text.replace("window.ran", "X")) as client:
         id, agent = talk(client)
         post(client, agent.step(say=MARKUP))
         settle(client.relay)
         assert api(client, id=id, q="window.ran")["hits"]["total"] == 0
         assert {hit["where"] for hit in hits(client, id, "<script>X")} == {"folded", "active"}
-        client.headers["x-forwarded-for"] = "10.0.0.1"
+        del client.headers["x-backfold-token"]
         for query in ({"q": "X"}, {"edited": 1}, {"message": "memory"}):
             assert api(client, 403, id=id, **query)["error"] == "text_withheld"
         shown = api(client, id=id)

@@ -14,9 +14,11 @@ from backfold.stores.database import database_at
 from backfold.stores.records import StoredTurn
 from backfold.stores.store import Batch, Store
 from support.fronts import is_summary, post, settle
+from support.scenes import Scene
 from support.views import grown
 
 MARKUP = '</pre></title><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> {{ 7 * 7 }} 你好'
+PAGE_TOKEN = "opens-the-text"
 
 
 def summarize(call):
@@ -27,12 +29,15 @@ def summarize(call):
 def watched(
     upstream, store="memory", token=None, operator_token=None, window=6_000, summarizer=None, **settings
 ):
+    """Unless the proxy is given a token, the client sends the page's."""
     relay = Relay(Settings(ModelSettings(window, summarizer), store=store, **settings))
     listener = server.listen("127.0.0.1", 0)
     with (
-        server.in_background(Proxy(relay, {"": upstream}, token, operator_token), listener),
+        server.in_background(Proxy(relay, {"": upstream}, token, operator_token, PAGE_TOKEN), listener),
         httpx2.Client(base_url=server.url_of(listener), timeout=20) as client,
     ):
+        if not (token or operator_token):
+            client.headers["x-backfold-token"] = PAGE_TOKEN
         client.relay = relay
         yield client
 
@@ -58,6 +63,13 @@ def talk(client, format="openai", rounds=12, **options):
         id = id_of(post(client, agent.step(output_chars=2_000)))
         settle(client.relay)
     return id, agent
+
+
+def titled(title):
+    """An agent whose user began by typing this."""
+    agent = Scene()
+    agent.messages[1] = {"role": "user", "content": title}
+    return agent
 
 
 def stored_turn(at, tokens, original=None, *events, fold=None, model="in-house", waited=0):

@@ -16,6 +16,7 @@ import click
 
 from backfold.cli import proxying, shared
 from backfold.cli.notices import Notices, echo, overlay
+from backfold.cli.page_token import new_token
 from backfold.files import create_private
 from backfold.phrases import phrase
 
@@ -40,8 +41,6 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         backfold run -- claude
         backfold run --summarizer digest -- python agent.py
     """
-    import secrets
-
     from backfold.cli.status_line import StatusLine
     from backfold.cli.wiring import recall, wire
     from backfold.relay import server
@@ -54,15 +53,15 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
     file = values.get("log_file")
     with shared.blaming(file):
         if file:
-            create_private(file)
+            create_private(file)  # a summarizer's error may quote the conversation
         proxying.log_to(
             logging.FileHandler(file, encoding="utf-8") if file else logging.NullHandler(), values
         )
     lang = values["lang"]
     told = Notices(lang)
     logging.getLogger("backfold").addHandler(told)
-    # The page has its own token, since some programs show the proxy's on their command line.
-    token, operator_token = secrets.token_hex(12), secrets.token_hex(12)
+    # The page has its own token, since the program, and whatever it starts, can read the proxy's.
+    token, operator_token = new_token(), new_token()
     with shared.blaming(None):
         listener = server.listen("127.0.0.1", 0)
         url, relay = server.url_of(listener), Relay(settings)

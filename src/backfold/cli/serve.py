@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
+import stat
+import sys
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
 
 import click
 
 from backfold.cli import proxying, shared
+from backfold.cli.page_token import kept_token, new_token, token_file
 from backfold.errors import SettingError
+
+log = logging.getLogger("backfold")
 
 _PORT = 8787
 
@@ -19,7 +26,7 @@ _PORT = 8787
 @proxying.option("--host", metavar="HOST", help="Default: 127.0.0.1. Any but loopback needs --token.")
 @proxying.option("--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {_PORT}; 0 is any.")
 @proxying.option("--token", metavar="TEXT", help="Clients send it as x-backfold-token, or first in the path.")
-@proxying.option("--operator-token", metavar="TEXT", help="Opens /_backfold/, which --token then does not.")
+@proxying.option("--operator-token", metavar="TEXT", help="Opens /_backfold/, which nothing else then does.")
 @proxying.option(
     "--tenant-header", metavar="NAME", help="Tell tenants apart by this header, not by their keys."
 )
@@ -50,20 +57,60 @@ def serve(**flags: Any) -> None:
             raise SettingError(
                 f"others can reach {host!r}, so it needs a token: set BACKFOLD_TOKEN or --token"
             )
-        proxy = Proxy(Relay(settings), {"": values["upstream"]}, token, values.get("operator_token"))
+        relay, operator_token = Relay(settings), values.get("operator_token")
+        database = relay.store_client.database if relay.store_client else None
+        page = None if operator_token else _page_token(keep=bool(database and database.lasting))
+        proxy = Proxy(relay, {"": values["upstream"]}, token, operator_token, page.token if page else None)
         listener = server.listen(host, values.get("port", _PORT))
-    url, kept_in = (
-        server.url_of(listener),
-        proxy.relay.store_client and proxy.relay.store_client.database.name,
-    )
-    page = f"{url}{'/TOKEN' * bool(token or values.get('operator_token'))}/_backfold/"
-    logging.getLogger("backfold").info(
+    url = server.url_of(listener)
+    log.info(
         "Listening on %s for %s. Conversations are kept in %s and shown at %s",
         url,
         values["upstream"],
-        kept_in,
-        page,
+        database and database.name,
+        _page_address(url, page, values["log_format"]),
     )
+    if page and page.problem:
+        log.warning("The page's token lasts only until this proxy stops. %s", page.problem)
     server.tune_process()
     with suppress(KeyboardInterrupt):
         server.server(proxy).run([listener])
+
+
+class _PageToken(NamedTuple):
+    token: str
+    file: Path | None = None  # where it is kept
+    problem: str = ""  # why it could not be kept
+
+
+def _page_token(*, keep: bool) -> _PageToken:
+    """A store in memory promises to write nothing, so then the token is not kept either."""
+    if not keep:
+        return _PageToken(new_token())
+    file = token_file()
+    try:
+        return _PageToken(kept_token(file), file)
+    except OSError as error:
+        cure = "Delete that file" if os.path.lexists(file) else "Make that folder writable"
+        problem = f"Cannot keep it in {file}: {error.strerror}. {cure}, or set BACKFOLD_OPERATOR_TOKEN."
+        return _PageToken(new_token(), problem=problem)
+
+
+def _page_address(url: str, page: _PageToken | None, log_format: str) -> str:
+    """The token is left out of a log that others may read. JSON is meant to be shipped, so it is one."""
+    if page is None:
+        return f"{url}/TOKEN/_backfold/ (TOKEN is the operator token)"
+    if log_format == "text" and _is_private(sys.stderr):
+        return f"{url}/{page.token}/_backfold/"
+    if page.file:
+        return f"{url}/TOKEN/_backfold/ (TOKEN is in {page.file})"
+    return f"{url}/_backfold/ (to see their text, set BACKFOLD_OPERATOR_TOKEN)"
+
+
+def _is_private(stream: TextIO) -> bool:
+    """True of a terminal, a pipe and a file of our own. A socket, such as systemd's journal, is not."""
+    try:
+        mode = os.fstat(stream.fileno()).st_mode
+    except (OSError, ValueError):
+        return False
+    return stream.isatty() or stat.S_ISFIFO(mode) or not mode & (stat.S_IRGRP | stat.S_IROTH)

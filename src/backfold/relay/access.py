@@ -19,7 +19,8 @@ class Sight(IntEnum):
     HEALTH = 0
     METRICS = 1
     FIGURES = 2  # the page, without any text of a conversation
-    TEXT = 3
+    STORE_PROBLEM = 3  # why the store is down, which names its address
+    TEXT = 4
 
 
 def is_loopback(host: str) -> bool:
@@ -36,32 +37,43 @@ def is_foreign(headers: Mapping[bytes, bytes]) -> bool:
 
 
 class Access:
-    def __init__(self, token: str | None, operator_token: str | None, *, behind_gateway: bool) -> None:
+    """Only the operator token or the page token opens conversation text.
+
+    Being local does not, since a machine has other accounts. Nor does `token`, which all clients share.
+    The page token opens the text and closes nothing, while an operator token also guards the figures.
+    """
+
+    def __init__(
+        self, token: str | None, operator_token: str | None, page_token: str | None, *, behind_gateway: bool
+    ) -> None:
         self._token = token
         self._operator_token = operator_token
+        self._page_token = page_token
         self._behind_gateway = behind_gateway
 
     @property
-    def has_token(self) -> bool:
+    def guards_figures(self) -> bool:
         return bool(self._token or self._operator_token)
+
+    def opens_text(self, given: bytes) -> bool:
+        return _matches(given, self._operator_token) or _matches(given, self._page_token)
 
     def sight(self, scope: Mapping[str, Any], in_path: str) -> Sight:
         headers = dict(scope["headers"])
         given = in_path.encode("utf-8", "replace") or headers.get(TOKEN_HEADER, b"")
-
-        def is_given(token: str | None) -> bool:
-            return bool(token and hmac.compare_digest(given, token.encode()))
-
-        if is_given(self._operator_token):
+        if self.opens_text(given):
             return Sight.TEXT
         # DNS rebinding lets another site reach loopback, but its name still shows in the Host header.
         host = re.fullmatch(rb"\[?(.*?)\]?(?::\d+)?", headers.get(b"host", b"").lower(), re.DOTALL)
         address = (scope.get("server") or [""])[0]
         local = is_loopback(address) and bool(host and is_loopback(host[1].decode("latin-1")))
-        if not (is_given(self._token) if self._token else local and not in_path):
+        if not (_matches(given, self._token) if self._token else local and not in_path):
             return Sight.HEALTH
         if self._operator_token:
             return Sight.METRICS
-        # All tenants share the clients' token, so it shows conversations' text only to a local viewer.
         relayed = self._behind_gateway or any(name in headers for name in _FORWARDED)
-        return Sight.TEXT if local and not relayed else Sight.FIGURES
+        return Sight.STORE_PROBLEM if local and not relayed else Sight.FIGURES
+
+
+def _matches(given: bytes, token: str | None) -> bool:
+    return bool(token and hmac.compare_digest(given, token.encode()))

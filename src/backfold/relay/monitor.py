@@ -84,10 +84,12 @@ class Monitor:
 
         if is_foreign(headers):
             return refuse(403, "foreign_origin")
-        if needs is None or (before and not self._access.has_token):
+        if needs is None:
             return refuse(404, "no_route")
+        if before and sight < Sight.TEXT and not self._access.guards_figures:
+            return refuse(404, "wrong_token")
         if sight < needs:
-            if not self._access.has_token:
+            if not self._access.guards_figures:
                 return refuse(403, "foreign_host")
             return refuse(401, "needs_operator_token" if sight else "needs_token")
         if scope["method"] not in ("GET", "HEAD"):
@@ -118,7 +120,7 @@ class Monitor:
             await adrive(store_client.probe())
         problem = store_client.problem if store_client else None
         facts = {"status": "ok", "store": "down" if problem else "up"}
-        if problem and sight == Sight.TEXT:
+        if problem and sight >= Sight.STORE_PROBLEM:
             facts["problem"] = problem
         return _Answer(200, _json(facts), _JSON)
 

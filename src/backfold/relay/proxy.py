@@ -52,7 +52,7 @@ def upstream_url(text: str) -> httpx2.URL:
 class Proxy:
     """`upstreams` maps the start of a path to the server behind it; "" takes every path.
 
-    `token` is the clients'. With an `operator_token`, only that opens the page.
+    `token` is the clients'. `Access` says what each token opens of the page.
     """
 
     def __init__(
@@ -61,12 +61,14 @@ class Proxy:
         upstreams: Mapping[str, str],
         token: str | None = None,
         operator_token: str | None = None,
+        page_token: str | None = None,
     ) -> None:
         if not re.fullmatch(r"[\w.~-]*", f"{token or ''}{operator_token or ''}", re.ASCII):
             raise SettingError("a token can hold letters, digits and . _ ~ -")
         self.relay = relay
-        access = Access(token, operator_token, behind_gateway=bool(relay.settings.tenant_header))
-        self._monitor = Monitor(relay, access)
+        behind_gateway = bool(relay.settings.tenant_header)
+        self._access = Access(token, operator_token, page_token, behind_gateway=behind_gateway)
+        self._monitor = Monitor(relay, self._access)
         self._upstreams = {start.encode(): upstream_url(url) for start, url in upstreams.items()}
         self._token = token.encode() if token else None
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
@@ -129,6 +131,8 @@ class Proxy:
             )
         if path is None:
             return refuse(403, "requests from other sites' pages need a token")
+        if self._access.opens_text(path[1:].partition(b"/")[0]):  # a mistyped address must not go upstream
+            return refuse(404, "the page is at /TOKEN/_backfold/")
         if headers.get(b"upgrade", b"").lower() == b"websocket":
             return refuse(426, "WebSocket is not relayed; use HTTP")  # the status that makes Codex fall back
         url = self._target(path, scope["query_string"])

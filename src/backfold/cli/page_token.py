@@ -1,0 +1,46 @@
+"""The token that opens conversation text on the page of `serve`, where the user has not set one."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import secrets
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+
+def new_token() -> str:
+    return secrets.token_hex(12)
+
+
+def token_file() -> Path:
+    from platformdirs import user_data_path
+
+    return user_data_path("backfold", appauthor=False).absolute() / "page-token"
+
+
+def kept_token(file: Path) -> str:
+    """The token in the file, which is made if there is none. Raises `OSError` if it cannot be trusted."""
+    if not file.exists():
+        _create(file)
+    status = file.stat()
+    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
+        raise OSError(errno.EPERM, "other accounts have access to it")
+    token = file.read_bytes().strip() if file.is_file() else b""
+    if not re.fullmatch(rb"[\w.~-]{16,}", token):
+        raise OSError(errno.EINVAL, "it holds no token")
+    return token.decode()
+
+
+def _create(file: Path) -> None:
+    file.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", encoding="ascii", dir=file.parent, prefix=".backfold-") as draft:
+        draft.write(f"{new_token()}\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        # Unlike a rename, a link replaces nothing. So proxies that start at once all read the first token.
+        with suppress(FileExistsError):
+            os.link(draft.name, file)
