@@ -207,6 +207,37 @@ def test_run_points_the_child_at_a_private_proxy(by_flag):
     assert re.fullmatch(r"backfold: requests: 1, compressed: 1, .*\n", done.stderr)
 
 
+CODEX = """#!{python}
+import os, re, sys, httpx2
+if url := re.search(r'openai_base_url="(.*?)"', " ".join(sys.argv)):
+    for project in ("", "proj_guessed", os.environ["OPENAI_PROJECT"]):
+        headers = dict([("OpenAI-Project", project)])
+        body = dict(model="gpt-4o", messages=[dict(role="user", content="Hi.")])
+        print(httpx2.post(url[1] + "/chat/completions", json=body, headers=headers).status_code)
+"""
+
+
+@pytest.mark.parametrize("project", ["", "proj_1"])
+def test_codexs_command_line_admits_nobody_and_the_token_stays_out_of_the_upstream(
+    provider, tmp_path, project
+):
+    (tmp_path / "codex").write_text(CODEX.format(python=sys.executable))
+    (tmp_path / "codex").chmod(0o700)
+    done = subprocess.run(
+        [*BACKFOLD, "run", "--upstream", provider.url, "--", tmp_path / "codex", "exec"],
+        env=os.environ | {"CODEX_HOME": str(tmp_path), "OPENAI_PROJECT": project},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.stdout.split() == ["401", "401", "200"]
+    (call,) = provider.calls
+    assert (call.headers.get("openai-project"), call.headers.get("x-backfold-token")) == (
+        project or None,
+        None,
+    )
+
+
 def test_runs_log_file_is_private(tmp_path):
     command = [*BACKFOLD, "run", "--log-file", tmp_path / "log", "--", sys.executable, "-c", ""]
     subprocess.run(command, umask=0, capture_output=True, timeout=60, check=True)

@@ -11,13 +11,17 @@ from subprocess import CompletedProcess
 import pytest
 
 from backfold.cli.wiring import claude, codex, wire
-from backfold.cli.wiring.base import Wiring
+from backfold.cli.wiring.base import Wiring, merged
 
 ASK = Wiring.ask
-PROXY = "http://127.0.0.1:1/token"
+ORIGIN, TOKEN = "http://127.0.0.1:1", "f00d" * 6
+PROXY = f"{ORIGIN}/{TOKEN}"
 GATEWAY = "https://gateway.example"
 OTHER = "https://other.example"
 SERVER = ['C:\\my "tools" 🐍\\python', "-m", "backfold", "mcp"]
+BEDROCK_RUNTIME = """model_provider = "amazon-bedrock-runtime"
+model_providers.amazon-bedrock-runtime.aws.region = "us-east-1"
+"""
 BROKEN = [
     b"",
     b"{",
@@ -279,6 +283,8 @@ def test_claude_gets_no_status_line_over_its_own_or_where_none_shows(wired, tmp_
         ("claude", "home/.claude/settings.json", {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}, "USE_BEDROCK"),
         ("claude", "managed/managed-settings.json", claude_settings(OTHER), "Managed settings"),
         ("codex", "home/.codex/config.toml", 'model_provider="amazon-bedrock"', "amazon-bedrock"),
+        ("codex", "home/.codex/config.toml", BEDROCK_RUNTIME, "amazon-bedrock-runtime"),
+        ("codex", "home/.codex/.env", "export OPENAI_PROJECT=proj_1", "OPENAI_PROJECT"),
         ("gemini", "work/.env", f"GOOGLE_GEMINI_BASE_URL={OTHER}", "project's .env"),
     ],
 )
@@ -291,8 +297,60 @@ def test_what_is_not_routed_is_said(wired, tmp_path, caplog, command, file, cont
 
 def codex_override(wiring):
     """The key that is overridden, and the upstream behind it."""
-    key, _, value = next(word for word in wiring.command if PROXY in word).partition("=")
-    return key, behind(wiring, tomllib.loads(f"url={value}")["url"])
+    key, _, value = next(word for word in wiring.command if ORIGIN in word).partition("=")
+    return key, wiring.upstreams[tomllib.loads(f"url={value}")["url"].removeprefix(ORIGIN)]
+
+
+def codex_settings(wiring):
+    return merged(*(tomllib.loads(option.value) for option in wiring.options("-c")))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "claude",
+        "codex",
+        "codex -c model_provider=a",
+        "codex -c model_provider=ollama",
+        "gemini",
+        "opencode",
+        "x",
+    ],
+)
+def test_no_command_line_holds_the_token_or_names_a_file_that_others_can_read(wired, home, answers, words):
+    write(home / ".claude/settings.json", claude_settings(GATEWAY))
+    write(home / ".codex/config.toml", f'[model_providers.a]\nbase_url="{GATEWAY}"')
+    answers |= {"debug": '{"a": 1}', "models": listing(("mine", "m", {"url": OTHER}))}
+    wiring = wired(*words.split(), server=SERVER)
+    assert TOKEN in str(wiring.environment) and TOKEN not in str(wiring.command)
+    for file in (Path(word.rpartition("=")[2]) for word in wiring.command if word.endswith(".json")):
+        assert os.name == "nt" or stat.S_IMODE(file.parent.stat().st_mode) == 0o700
+
+
+def test_codex_keeps_its_provider_and_its_commands_keep_the_users_project(wired, home):
+    wiring = wired("codex", OPENAI_PROJECT="proj_1")
+    assert wiring.environment["OPENAI_PROJECT"] == f"{TOKEN} proj_1"
+    assert codex_settings(wiring) == {
+        "openai_base_url": f"{ORIGIN}/0",
+        "shell_environment_policy": {"set": {"OPENAI_PROJECT": "proj_1"}},
+    }
+    write(home / ".codex/config.toml", 'shell_environment_policy.set.OPENAI_PROJECT = "proj_2"')
+    assert list(codex_settings(wired("codex"))) == ["openai_base_url"]
+
+
+def test_a_custom_provider_of_codex_sends_the_token_from_a_variable(wired, home):
+    write(home / ".codex/config.toml", 'model_provider="vertex"\nmodel_providers.vertex.name="Mine"')
+    wiring = wired("codex")
+    headers = codex_settings(wiring)["model_providers"]["vertex"]["env_http_headers"]
+    assert wiring.environment[headers["x-backfold-token"]] == TOKEN
+
+
+@pytest.mark.parametrize("provider", ["openai", "mine", "ollama"])
+def test_codexs_commands_get_no_variable_with_the_token(wired, home, provider):
+    write(home / ".codex/config.toml", f'model_provider="{provider}"\nmodel_providers.mine.name="Mine"')
+    wiring = wired("codex")
+    for_commands = wiring.environment | codex_settings(wiring)["shell_environment_policy"]["set"]
+    assert TOKEN in str(wiring.environment) and TOKEN not in str(for_commands)
 
 
 def test_codex_goes_where_its_login_would(wired, answers):
@@ -317,8 +375,8 @@ def test_codex_layers_its_file_a_profile_and_overrides(wired, home):
 )
 def test_codex_gets_its_override_beside_the_users_last(wired, words, place):
     command = wired("codex", *words.split()).command
-    assert command[place : place + 2] == ["-c", f'openai_base_url="{PROXY}/0"']
-    assert command[:place] + command[place + 2 :] == ["codex", *words.split()]
+    assert command[place : place + 2] == ["-c", f'openai_base_url="{ORIGIN}/0"']
+    assert command[:place] + command[place + 4 :] == ["codex", *words.split()]
 
 
 def test_codex_gets_the_server_with_the_names_of_its_variables(wired):

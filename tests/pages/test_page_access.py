@@ -3,7 +3,7 @@
 import pytest
 from support.fronts import is_summary, post
 from support.provider import Provider, Raw
-from support.views import grow, grown
+from support.views import grow
 from support.watching import PAGE_TOKEN, api, id_of, summarize, talk, titled, watched
 
 from backfold import BackfoldError

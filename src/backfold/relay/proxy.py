@@ -6,7 +6,7 @@ import asyncio
 import hmac
 import logging
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -118,7 +118,8 @@ class Proxy:
     async def _respond(self, scope: Mapping[str, Any], body: _Body) -> httpx2.Response:
         if is_ours(scope["path"]):
             return await self._monitor.respond(scope)
-        method, headers = scope["method"], dict(scope["headers"])
+        received = list(self._with_token_apart(scope["headers"]))
+        method, headers = scope["method"], dict(received)
         route = routes.route(method, scope["path"]) or routes.Route(formats.OPENAI)
 
         def refuse(status: int, problem: str) -> httpx2.Response:
@@ -138,7 +139,7 @@ class Proxy:
         url = self._target(path, scope["query_string"])
         if url is None:
             return refuse(404, "no upstream serves this path")
-        passed = [(b"host", url.netloc), *_passed(scope["headers"], b"host", b"expect", TOKEN_HEADER)]
+        passed = [(b"host", url.netloc), *_passed(received, b"host", b"expect", TOKEN_HEADER)]
         request = httpx2.Request(method, url, headers=passed, stream=body, extensions=self._extensions)
         try:
             return await self.relay.handle(request, AsyncChannel(self._client.send))
@@ -146,6 +147,17 @@ class Proxy:
             problem = f"no answer from {url.netloc.decode()}: {type(error).__name__}"
             log.warning("%s", problem.capitalize())
             return refuse(502, problem)
+
+    def _with_token_apart(self, headers: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+        """Codex's built-in provider takes no new header, so it sends `OpenAI-Project: TOKEN PROJECT`."""
+        for name, value in headers:
+            first, _, project = value.partition(b" ")
+            if name == b"openai-project" and self._token and hmac.compare_digest(first, self._token):
+                yield TOKEN_HEADER, first
+                if project:
+                    yield name, project
+            else:
+                yield name, value
 
     def _admitted(self, path: bytes, headers: Mapping[bytes, bytes]) -> bytes | None:
         """The path without its token, or None for a request that may not come in."""

@@ -6,6 +6,7 @@ import atexit
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ log = logging.getLogger("backfold")
 
 FOLD_FLAG = "--fold-tool"
 SERVER = "backfold"  # our MCP server's name; a user's own server of that name is not replaced
+_ASSIGNMENT = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*)""", re.MULTILINE)
 
 
 class Option(NamedTuple):
@@ -34,7 +36,7 @@ class Option(NamedTuple):
 
 @dataclass
 class Wiring:
-    proxy: str  # its URL
+    proxy: str  # its URL, which ends in its token
     command: list[str]
     environment: dict[str, str] = field(repr=False)
     upstream: str | None  # replaces whichever the program would have used
@@ -45,6 +47,10 @@ class Wiring:
     rule: Rule | None = None  # where it compacts by itself
     full_screen: bool = False  # whether it draws the terminal, where others print lines
     has_status_line: bool = False  # ours, that is
+
+    @property
+    def token(self) -> str:
+        return self.proxy.rpartition("/")[2]
 
     def warn(self, notice: str, **facts: str) -> None:
         log.warning(Notice(f"notice.{notice}", client=self.client, **facts))
@@ -117,6 +123,11 @@ def parsed(source: str, parse: Callable[[str], Any] = json.loads) -> Json:
         return table(parse(source))
     except (ValueError, RecursionError):
         return {}
+
+
+def assignments(dotenv: str) -> dict[str, str]:
+    """The variables that the text of a `.env` file sets."""
+    return dict(_ASSIGNMENT.findall(dotenv))
 
 
 def table(value: Any, *path: str) -> Json:

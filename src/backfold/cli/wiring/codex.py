@@ -1,13 +1,18 @@
-"""Codex: it ignores OPENAI_BASE_URL, so its provider's URL is overridden with `-c`."""
+"""Codex: it ignores OPENAI_BASE_URL, so its provider's URL is overridden with `-c`.
+
+Every account can read a command line. So that URL has no token: Codex reads the token from a variable,
+and sends it in a header.
+"""
 
 from __future__ import annotations
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from types import MappingProxyType
 
-from backfold.cli.wiring.base import SERVER, Wiring, merged, parsed, read, table, text
+from backfold.cli.wiring.base import SERVER, Wiring, assignments, merged, parsed, read, table, text
 from backfold.cli.wiring.codex_limits import read_limit
 from backfold.core.text import one_line
 from backfold.formats import OPENAI
@@ -16,6 +21,8 @@ from backfold.formats.plain import Json
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
 SYSTEM_FILE = Path("/etc/codex/config.toml")
 _LOCAL_PORTS = MappingProxyType({"ollama": "11434", "lmstudio": "1234"})
+_TOKEN_VARIABLE = "BACKFOLD_RUN_TOKEN"
+_PROJECT_VARIABLE = "OPENAI_PROJECT"
 
 
 def wire(wiring: Wiring) -> None:
@@ -28,13 +35,14 @@ def wire(wiring: Wiring) -> None:
         port = variables.get("CODEX_OSS_PORT") or _LOCAL_PORTS[name]
         url = variables.get("CODEX_OSS_BASE_URL") or f"http://localhost:{port}/v1"
         # Codex finds the server's own API by cutting this ending off.
-        variables["CODEX_OSS_BASE_URL"] = wiring.through_proxy(url.rstrip("/").removesuffix("/v1")) + "/v1"
+        ours = wiring.through_proxy(url.rstrip("/").removesuffix("/v1")) + "/v1"
+        _set_secret(wiring, config, "CODEX_OSS_BASE_URL", ours)
+    elif name == "openai" and _dotenv_sets_project(wiring):
+        name = f"{_PROJECT_VARIABLE} from its .env file"
     elif name == "openai":
-        _override(wiring, "openai_base_url", text(config, "openai_base_url") or _by_login(wiring))
-    elif provider := table(config, "model_providers", name):
-        default = _by_login(wiring) if provider.get("requires_openai_auth") else OPENAI.api.url
-        if name != "amazon-bedrock":  # whose signatures cover the host and the body
-            _override(wiring, f"model_providers.{name}.base_url", text(provider, "base_url") or default)
+        _route_built_in(wiring, config)
+    elif (provider := table(config, "model_providers", name)) and not _is_built_in_cloud(name, provider):
+        _route_custom(wiring, config, name, provider)
     if not wiring.upstreams:
         wiring.warn("not_routed", way=one_line(name, 100) or "--oss")
         return
@@ -43,6 +51,41 @@ def wire(wiring: Wiring) -> None:
     read_limit(wiring, config, projects)
     if wiring.server and not any(SERVER in table(layer, "mcp_servers") for layer in (config, *projects)):
         _offer_server(wiring)
+
+
+def _route_built_in(wiring: Wiring, config: Json) -> None:
+    """The token goes in front of the user's project, and the proxy takes it off again.
+
+    Codex lets nobody add a header to this provider. A provider of our own could have one, but Codex
+    resumes only the sessions of the provider in use, so the user's sessions would be split in two.
+    """
+    _override(wiring, "openai_base_url", text(config, "openai_base_url") or _by_login(wiring))
+    project = wiring.environment.get(_PROJECT_VARIABLE, "").strip()
+    _set_secret(wiring, config, _PROJECT_VARIABLE, f"{wiring.token} {project}".strip(), for_commands=project)
+
+
+def _dotenv_sets_project(wiring: Wiring) -> bool:
+    """That file beats the environment, so the token would not reach the proxy."""
+    return _PROJECT_VARIABLE in assignments(read(wiring.folder("CODEX_HOME", ".codex") / ".env"))
+
+
+def _is_built_in_cloud(name: str, provider: Json) -> bool:
+    """Codex refuses to add a header from a variable to these. A provider of the user's own has a `name`."""
+    return "name" not in provider and bool(re.search("bedrock|vertex", name))
+
+
+def _route_custom(wiring: Wiring, config: Json, name: str, provider: Json) -> None:
+    default = _by_login(wiring) if provider.get("requires_openai_auth") else OPENAI.api.url
+    _override(wiring, f"model_providers.{name}.base_url", text(provider, "base_url") or default)
+    _set(wiring, f'model_providers.{name}.env_http_headers.x-backfold-token="{_TOKEN_VARIABLE}"')
+    _set_secret(wiring, config, _TOKEN_VARIABLE, wiring.token)
+
+
+def _set_secret(wiring: Wiring, config: Json, variable: str, value: str, for_commands: str = "") -> None:
+    """Sets a variable for Codex alone. It saves its commands' variables in a file that others can read."""
+    wiring.environment[variable] = value
+    if variable not in table(config, "shell_environment_policy", "set"):
+        _set(wiring, f"shell_environment_policy.set.{variable}={json.dumps(for_commands)}")
 
 
 def _projects(wiring: Wiring) -> list[Json]:
@@ -71,7 +114,8 @@ def _offer_server(wiring: Wiring) -> None:
 
 
 def _override(wiring: Wiring, key: str, url: str) -> None:
-    _set(wiring, f"{key}={json.dumps(wiring.through_proxy(url, '/v1'))}")
+    without_token = wiring.through_proxy(url, "/v1").replace(f"/{wiring.token}", "")
+    _set(wiring, f"{key}={json.dumps(without_token)}")
 
 
 def _set(wiring: Wiring, setting: str) -> None:

@@ -10,11 +10,10 @@ import re
 from functools import partial
 from pathlib import Path
 
-from backfold.cli.wiring.base import FOLD_FLAG, SERVER, Wiring, number, read
+from backfold.cli.wiring.base import FOLD_FLAG, SERVER, Wiring, assignments, number, read
 from backfold.formats import GEMINI, compaction
 
 _OTHER_LOGINS = ("GOOGLE_GENAI_USE_GCA", "GOOGLE_GENAI_USE_VERTEXAI")
-_ASSIGNMENT = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*)""", re.MULTILINE)
 _COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)  # the group spares strings
 
 
@@ -76,7 +75,7 @@ def _dotenv(wiring: Wiring) -> tuple[dict[str, str], bool]:
     for folder in (here, *here.parents, home):
         for name in (".gemini/.env", ".env"):
             if content := read(folder / name):
-                return dict(_ASSIGNMENT.findall(content)), trusting or folder == home
+                return assignments(content), trusting or folder == home
     return {}, True
 
 
