@@ -1,6 +1,8 @@
 """How each real client is set up, started, and made to read a file or to recall."""
 
 import json
+from base64 import urlsafe_b64encode
+from datetime import UTC, datetime
 
 from isolation import BACKFOLD
 from support.provider import Raw, Reply
@@ -29,6 +31,7 @@ class Client:
     long_remark_chars = 0
     prompt_every = 0  # rounds after which the model stops, and a hook gives it the next prompt
     resumes_by_usage = True
+    login = "API key"
 
     def configure(self, home, url):
         """Point it at `url` the way a user would, and return its variables."""
@@ -37,6 +40,10 @@ class Client:
     def configure_default(self, home, url):
         """The same, with no model or limit named."""
         return self.configure(home, url)
+
+    def log_in(self, home, secret):
+        """Give it another made-up credential, and return the variables that change."""
+        return {self.key_variable: secret}
 
     def model_option(self):
         return []
@@ -72,6 +79,7 @@ class Client:
 
 class Claude(Client):
     name = "claude"
+    key_variable = "ANTHROPIC_API_KEY"
     window = 100_000  # half is reserved, as it asks for more output than that
 
     def configure(self, home, url):
@@ -90,8 +98,16 @@ class Claude(Client):
         return "Read", {"file_path": str(path)}
 
 
+class ClaudeSubscription(Claude):
+    login = "subscription"
+
+    def log_in(self, home, secret):
+        return {"ANTHROPIC_API_KEY": "", "CLAUDE_CODE_OAUTH_TOKEN": f"sk-ant-oat01-{secret}"}
+
+
 class Codex(Client):
     name = "codex"
+    key_variable = "CODEX_API_KEY"
     tool = "mcp__{}"  # a namespace, which holds `recall`
     default_window = 922_000
     SETTINGS = """\
@@ -138,8 +154,33 @@ features = { plugins = false, apps = false, daemon_auto_start = false, daemon_up
         return "exec", f"text((await tools.exec_command({json.dumps(arguments)})).output)"
 
 
+class CodexChatGPT(Codex):
+    login = "ChatGPT"
+
+    def log_in(self, home, secret):
+        account = {"chatgpt_account_id": "account", "chatgpt_user_id": "user", "chatgpt_plan_type": "plus"}
+        claims = {"sub": "user", "jti": secret, "exp": 2**32, "https://api.openai.com/auth": account}
+        parts = (json.dumps(part).encode() for part in ({"alg": "none"}, claims, "unsigned"))
+        jwt = ".".join(urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
+        tokens = {"id_token": jwt, "access_token": jwt, "refresh_token": "fake", "account_id": "account"}
+        now = datetime.now(UTC).isoformat()
+        write(home / ".codex/auth.json", {"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": now})
+        return {"CODEX_API_KEY": ""}
+
+
+class CodexCustom(Codex):
+    login = "custom provider"
+    key_variable = "MY_KEY"
+
+    def configure(self, home, url):
+        provider = f'model_providers.mine = {{ name = "Mine", base_url = "{url}/v1", env_key = "MY_KEY" }}'
+        write(home / ".codex/config.toml", f'model_provider = "mine"\n{provider}\n{self.SETTINGS}')
+        return {}
+
+
 class Gemini(Client):
     name = "gemini"
+    key_variable = "GEMINI_API_KEY"
     tool = "mcp_{}_recall"
     wired = False
     output_chars = 8_000  # it collapses old results from 256 KiB of history
@@ -223,6 +264,13 @@ class Opencode(Client):
         off = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
         return {f"OPENCODE_DISABLE_{name}": "1" for name in off}
 
+    def log_in(self, home, secret):
+        file = home / ".config/opencode/opencode.json"
+        settings = json.loads(file.read_text())
+        settings["provider"]["scripted"]["options"]["apiKey"] = secret
+        write(file, settings)
+        return {}
+
     def command(self, prompt, resume):
         return ["opencode", "run", "--pure", *["--continue"] * resume, prompt]
 
@@ -231,3 +279,4 @@ class Opencode(Client):
 
 
 CLIENTS = {client.name: client for client in (Claude(), Codex(), Gemini(), Opencode())}
+LOGINS = (*CLIENTS.values(), ClaudeSubscription(), CodexChatGPT(), CodexCustom())

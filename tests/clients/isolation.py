@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 BACKFOLD = [sys.executable, "-m", "backfold"]
 _INSIDE = "BACKFOLD_TEST_NAMESPACE"
@@ -31,6 +32,14 @@ def environment(home):
     """None of the caller's keys or settings."""
     kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     return kept | {"HOME": str(home), "LANG": "C.UTF-8"}
+
+
+def command_lines():
+    """Those of the processes in this namespace, which any account on the machine could read."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(process / "ns/net") == os.readlink("/proc/self/ns/net"):
+                yield (process / "cmdline").read_text(errors="replace")
 
 
 def free_port():

@@ -1,6 +1,6 @@
 """Real coding agents through backfold, against the strict scripted provider. Linux only.
 
-python tests/clients/run.py [CLIENT ...] [--defaults] [--llama LLAMA_SERVER MODEL.gguf]
+python tests/clients/run.py [CLIENT ...] [--defaults | --logins] [--llama LLAMA_SERVER MODEL.gguf]
 """
 
 import argparse
@@ -10,14 +10,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parents[1]))
 
 import isolation
 import llama
-from agents import CLIENTS, OWN_SERVER
+from agents import CLIENTS, LOGINS, OWN_SERVER
 from support.provider import Provider
 from task import DETAILS, Task
 
@@ -38,6 +38,15 @@ DEFAULT_COLUMNS = (
     ),
     *("its own compactions", "rejected", "recall", "`serve`: folds, its own"),
 )
+LOGIN_COLUMNS = (
+    *("client", "login", "new on the resume", "summaries before", "summaries after", "their prompt tokens"),
+    *("of old rounds", "folds after"),
+)
+# These two zones are 26 hours apart, so their dates always differ.
+TODAY, TOMORROW = "Etc/GMT+12", "Etc/GMT-14"
+TOKEN = re.compile(r"\b[0-9a-f]{24}\b")
+KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
+LOGIN_ROUNDS = 30
 LEAST_FOLDS = 3
 SHORT_ROUNDS = 13
 
@@ -161,6 +170,42 @@ def through_run(trial):
     return "failed" if trial.problems else "ok"
 
 
+def resumed_with(trial, change):
+    """What a new `backfold run` buys for one more round, when the credential or the date has changed."""
+    client, task, provider, exposed = trial.client, trial.task, trial.provider, set()
+    prefix = [*isolation.BACKFOLD, "run", "--window", str(client.window // 2), "--"]
+
+    def reply(call):
+        exposed.update(filter(TOKEN.search, isolation.command_lines()))
+        return task(call)
+
+    provider.reply, provider.chatgpt_login = reply, client.login == "ChatGPT"
+    with provider:
+        trial.set_up(provider.url)
+        trial.variables |= client.log_in(trial.home, "first") | {"TZ": TODAY}
+        trial.work_on("Read the notes in order.", LOGIN_ROUNDS, prefix=prefix)
+        before, repeats, turns = len(task.summaries), len(task.repeats), len(task.turns)
+        if change == "credential":
+            trial.variables |= client.log_in(trial.home, "second")
+        elif change == "date":
+            trial.variables["TZ"] = TOMORROW
+        trial.work_on("Read one more.", 1, resume=True, prefix=prefix)
+    folds = re.findall(r"compressed: (\d+)", (trial.folder / "client.log").read_text())
+    case, after = f"{client.login}, new {change}", task.summaries[before:]
+    trial.expect(len(folds) == 2, f"{case}: a run did not go through the proxy")
+    found = task.turns[turns:] and "Read the notes in order." in str(task.turns[turns].body)
+    trial.expect(found, f"{case}: the resume did not find the session")
+    repeated = len(task.repeats) - repeats
+    keys = {str([call.headers.get(name) for name in KEY_HEADERS]) for call in task.turns}
+    trial.expect(len(keys) == (2 if change == "credential" else 1), f"{case}: it sent {len(keys)} keys")
+    trial.expect(not repeated, f"{case}: the resume summarized old rounds again")
+    trial.expect(not exposed, f"{case}: a token is on a command line")
+    leaked = any(TOKEN.search(str(call.headers)) for call in provider.calls)
+    trial.expect(not leaked, f"{case}: a token went to the provider")
+    tokens = f"{sum(call.tokens for call in after):,}"
+    return client.name, client.login, change, before, len(after), tokens, repeated, "".join(folds[1:])
+
+
 def alone(trial):
     """The last prompt before its own compaction, with no proxy. The task is cut short there."""
     with trial.provider:
@@ -239,6 +284,7 @@ def main():
     parser.add_argument("--more", type=int, default=30, help="Rounds after the resume.")
     parser.add_argument("--short", action="store_true", help="Only the task under `backfold run`.")
     parser.add_argument("--defaults", action="store_true", help="The task with no flags, in place of those.")
+    parser.add_argument("--logins", action="store_true", help="Resumes with a new credential or date.")
     parser.add_argument("--llama", nargs=2, metavar=("LLAMA_SERVER", "MODEL"), help="Check llama.cpp.")
     parser.add_argument("--keep", action="store_true", help="Keep logs and requests, also on success.")
     options = parser.parse_args()
@@ -249,13 +295,19 @@ def main():
     isolation.enter()
     scratch, problems = Path(tempfile.mkdtemp(prefix="backfold-clients-")), []
     if names:
-        columns = DEFAULT_COLUMNS if options.defaults else COLUMNS
+        columns = LOGIN_COLUMNS if options.logins else DEFAULT_COLUMNS if options.defaults else COLUMNS
         row(*columns)
         row(*["---"] * len(columns))
     for name in names:
         trials = [Trial(CLIENTS[name], scratch / name / way) for way in ("alone", "serve", "run")]
         direct, served, wrapped = trials
-        if options.defaults:
+        if options.logins:
+            trials = []
+            for client, change in product(LOGINS, ("nothing", "credential", "date")):
+                if client.name == name:
+                    trials.append(Trial(client, scratch / name / str(len(trials))))
+                    row(*resumed_with(trials[-1], change))
+        elif options.defaults:
             row(*with_no_flags(wrapped, alone(direct)), served_with_no_flags(served))
         elif options.short:
             row(name, *["-"] * (len(COLUMNS) - 2), through_run(wrapped))
