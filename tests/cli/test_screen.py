@@ -30,7 +30,9 @@ if "--settings" in sys.argv:
     subprocess.run(settings["statusLine"]["command"], shell=True)
 url = re.search(r"http://127[^\\"]*", " ".join(sys.argv) + os.environ.get("OPENAI_BASE_URL", ""))
 if url:
-    urllib.request.urlopen(url[0] + "/chat/completions", open("request.json", "rb").read()).read()
+    headers = dict([("OpenAI-Project", os.environ.get("OPENAI_PROJECT", ""))])  # as Codex does
+    body = open("request.json", "rb").read()
+    urllib.request.urlopen(urllib.request.Request(url[0] + "/chat/completions", body, headers)).read()
 print("answered", flush=True)
 input()
 """

@@ -29,7 +29,7 @@ def served(provider, file="", **flags):
     relay = Relay(settings_from(read_toml(file), {"window": WINDOW} | flags))
     listener = server.listen("127.0.0.1", 0)
     with (
-        server.in_background(Proxy(relay, {"": provider.url}, None), listener),
+        server.in_background(Proxy(relay, {"": provider.url}, page_token="page"), listener),
         httpx2.Client(base_url=server.url_of(listener)) as client,
     ):
         yield client
@@ -100,7 +100,7 @@ def test_the_proxys_patterns_keep_text_from_summaries_the_store_and_the_page(pro
     with served(provider, r"redact = ['\w+@example\.org']", store=sqlite, redact=[r"555-\d+"]) as client:
         id = ask(client, scene, ANN).headers["x-backfold"].rpartition("=")[2]
         key = client.get("/_backfold/api", params={"id": id}).json()["folds"]["rows"][0]["key"]
-        page = client.get("/_backfold/api", params={"id": id, "fold": key})
+        page = client.get("/page/_backfold/api", params={"id": id, "fold": key})
     for text in (
         json.dumps(summaries(provider)[0].body),
         stored_text(sqlite),
