@@ -17,7 +17,7 @@ from support.commands import BACKFOLD
 from support.fronts import post
 from support.watching import titled
 
-from backfold.cli.page_token import kept_token, token_file
+from backfold.cli.tokens import kept_token, token_file
 
 TITLE = "Rotate the zebra key."
 
@@ -63,16 +63,16 @@ def test_text_needs_the_printed_address_which_outlasts_a_restart(served):
         assert client.get("/_backfold/metrics").status_code == 200
     with served() as client:
         assert (printed_token(client.log), titles(client, f"/{token}")) == (token, [TITLE])
-    assert stat.S_IMODE(token_file().stat().st_mode) == 0o600
+    assert stat.S_IMODE(token_file("page-token").stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize(("log_format", "log_mode"), [("json", 0o600), ("text", 0o644), ("text", 0o640)])
 def test_a_log_that_others_may_read_names_the_file_in_place_of_the_token(served, log_format, log_mode):
     with served("--log-format", log_format, log_mode=log_mode) as client:
-        token = token_file().read_text().strip()
+        token = token_file("page-token").read_text().strip()
         post(client, titled(TITLE))
         assert titles(client, f"/{token}") == [TITLE]
-    assert token not in client.log and str(token_file()) in client.log
+    assert token not in client.log and str(token_file("page-token")) in client.log
     assert log_format == "text" or json.loads(client.log)["level"] == "info"
 
 
@@ -84,7 +84,7 @@ def test_a_pipe_gets_the_token_and_a_journals_socket_does_not(kind):
         os.close(write)
         line = log.readline()
         process.terminate()
-    assert (token_file().read_text().strip() in line) == (kind == "pipe")
+    assert (token_file("page-token").read_text().strip() in line) == (kind == "pipe")
 
 
 def test_proxies_that_start_at_once_agree(tmp_path):
@@ -106,7 +106,7 @@ def test_proxies_that_start_at_once_agree(tmp_path):
     [("a" * 24, 0o644, "other accounts have access"), ("", 0o600, "no token"), (None, 0, "folder writable")],
 )
 def test_a_file_that_cannot_be_used_gives_a_token_for_this_start_only(served, sqlite, content, mode, cause):
-    file = token_file()
+    file = token_file("page-token")
     if content is None:
         file.parent.write_text("This is in the folder's way, even for root.")
     else:
@@ -126,4 +126,4 @@ def test_no_file_is_written_for_a_store_in_memory_or_a_token_of_ones_own(served,
         post(client, titled(TITLE))
         token = printed_token(client.log) if "memory" in options else options[1]
         assert titles(client, f"/{token}") == [TITLE]
-    assert not token_file().exists() and "chosen-by-hand" not in client.log
+    assert not token_file("page-token").exists() and "chosen-by-hand" not in client.log

@@ -16,7 +16,7 @@ import click
 
 from backfold.cli import proxying, shared
 from backfold.cli.notices import Notices, echo, overlay
-from backfold.cli.page_token import new_token
+from backfold.cli.tokens import kept_token, new_token, token_file
 from backfold.files import create_private
 from backfold.phrases import phrase
 
@@ -78,6 +78,10 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         upstream = values.get("upstream")
         wiring = wire(command, os.environ, f"{url}/{token}", upstream, mcp, status.command if status else "")
         proxy = Proxy(relay, wiring.upstreams, token, operator_token)
+    if wiring.client:  # any other program may serve many people
+        relay.local_owner = _local_owner(
+            wiring, keep=bool(relay.store_client and relay.store_client.database.lasting)
+        )
     if wiring.rule:
         relay.windows.rules = {**relay.windows.rules, wiring.client: wiring.rule}
     if settings.shadow:
@@ -91,6 +95,17 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         code = run_child(wiring.command, wiring.environment)
     echo(_summary(relay.totals, lang, shadow=settings.shadow))
     raise SystemExit(code)
+
+
+def _local_owner(wiring: Wiring, *, keep: bool) -> str:
+    """A random name for this account. Unlike a login name, nobody else who shares the store has it."""
+    if keep:
+        file = token_file("owner")
+        try:
+            return kept_token(file)
+        except OSError as error:
+            wiring.warn("no_owner", file=str(file), cause=error.strerror or "")
+    return new_token()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TextIO
 import click
 
 from backfold.cli import proxying, shared
-from backfold.cli.page_token import kept_token, new_token, token_file
+from backfold.cli.tokens import kept_token, new_token, token_file
 from backfold.errors import SettingError
 
 log = logging.getLogger("backfold")
@@ -87,7 +87,7 @@ def _page_token(*, keep: bool) -> _PageToken:
     """A store in memory promises to write nothing, so then the token is not kept either."""
     if not keep:
         return _PageToken(new_token())
-    file = token_file()
+    file = token_file("page-token")
     try:
         return _PageToken(kept_token(file), file)
     except OSError as error:

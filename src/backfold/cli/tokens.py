@@ -1,4 +1,4 @@
-"""The token that opens conversation text on the page of `serve`, where the user has not set one."""
+"""Random tokens, and keeping one in a private file so that it outlasts the process."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ def new_token() -> str:
     return secrets.token_hex(12)
 
 
-def token_file() -> Path:
+def token_file(name: str) -> Path:
     from platformdirs import user_data_path
 
-    return user_data_path("backfold", appauthor=False).absolute() / "page-token"
+    return user_data_path("backfold", appauthor=False).absolute() / name
 
 
 def kept_token(file: Path) -> str:
