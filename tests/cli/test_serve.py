@@ -238,6 +238,33 @@ def test_codexs_command_line_admits_nobody_and_the_token_stays_out_of_the_upstre
     )
 
 
+AGENT = """#!{python}
+import os, sys, httpx2
+if body := sys.stdin.read():
+    url, headers = os.environ["GOOGLE_GEMINI_BASE_URL"], dict(authorization=os.environ["KEY"])
+    reply = httpx2.post(url + "/v1beta/models/m:generateContent", content=body, headers=headers)
+    print(reply.headers["x-backfold"].partition(";")[0])
+"""
+
+
+@pytest.mark.parametrize(("program", "resumed"), [("gemini", "rewritten"), ("my-server", "compressed")])
+def test_only_a_coding_agent_keeps_its_folds_under_another_credential(provider, tmp_path, program, resumed):
+    (tmp_path / program).write_text(AGENT.format(python=sys.executable))
+    (tmp_path / program).chmod(0o700)
+    options = ["--upstream", provider.url, "--window", "6000", "--summarizer", "digest"]
+    told = [
+        subprocess.check_output(
+            [*BACKFOLD, "run", *options, "--", tmp_path / program],
+            input=json.dumps(grown("gemini", 7_000).request()),
+            env=os.environ | {"KEY": key, "HOME": str(tmp_path)},
+            text=True,
+            timeout=60,
+        ).strip()
+        for key in ("Bearer one", "Bearer another")
+    ]
+    assert told == ["compressed", resumed]
+
+
 def test_runs_log_file_is_private(tmp_path):
     command = [*BACKFOLD, "run", "--log-file", tmp_path / "log", "--", sys.executable, "-c", ""]
     subprocess.run(command, umask=0, capture_output=True, timeout=60, check=True)

@@ -193,6 +193,16 @@ def test_a_client_whose_note_changes_every_turn_stops_buying_summaries(provider,
     assert 0 < len(summaries(provider)) <= 8 and len(set(user.ids)) <= 3
 
 
+def test_a_client_that_drops_old_reasoning_goes_on_getting_summaries(provider, start):
+    client, user = start(), User("A", [HI], provider)
+    for turn in range(50):
+        for message in user.messages if turn % 10 == 0 else ():
+            message.pop("reasoning_content", None)
+        user.talk(client, 1).messages[-2]["reasoning_content"] = "Thinking it over."
+    assert "Seen: " in text_of(user.views[-1]) and len(summaries(provider)) <= 12
+    assert [driver.state.learned.waste.told for driver in client.relay.pool.drivers()] == [False] * 3
+
+
 def test_a_local_owner_keeps_its_folds_under_a_new_token_and_a_new_date(provider, start, sqlite):
     def started(owner):
         client = start()

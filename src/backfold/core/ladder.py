@@ -55,7 +55,9 @@ def arrive(step: Step) -> None:
         # A caller that stores its views also changes its history, but it uses our summary: that is no waste.
         edited = succession.edited and not step.layout.frozen.inherited
         if step.order.notes_changed and transcript.whose == "anyone":
-            edited = learned.cache.unsteady = True
+            learned.cache.unsteady = True
+            # A client that drops old reasoning voids only its newest folds, and those made anew will last.
+            edited = edited or state.rewrite.fold is None
         waste = learned.waste.after(
             step.layout, edited=edited, chunked=learned.last_units > step.limits.budget
         )
