@@ -134,7 +134,7 @@ def test_the_question_goes_to_the_callers_upstream_and_follows_no_redirect(caplo
     moved = httpx2.Response(307, headers={"location": "https://other.example/"})
     own, every = through_a_mock("https://a.example/x/v1/messages?beta=true", body, headers, lambda _: moved)
     assert (own.url, every.url) == (f"https://a.example/x/v1/models/{NEW}", "https://a.example/x/v1/models")
-    assert [own.headers.get(name) for name in headers] == [KEY, "2023-06-01", None]
+    assert [own.headers.get(name) for name in headers] == [KEY, "2023-06-01", "s"]
     assert "as for claude-opus-" in caplog.text and KEY not in caplog.text
 
 

@@ -30,6 +30,11 @@ class Anthropic(Format):
     list_field = "messages"
     roles = {"system": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
     framing = (4, 4, 24)
+    header_arguments = (
+        ("betas", "anthropic-beta"),
+        ("user_profile_id", "anthropic-user-profile-id"),
+        ("workspace_id", "anthropic-workspace-id"),
+    )
 
     def claims(self, message: Json) -> bool:
         return "output_config" in message or any(

@@ -16,6 +16,12 @@ _MARKED = (*MARKERS, "output")
 _WANTS_STREAM = (
     r"(?i)stream\w*\W+(?:must|is required|should be)|(?:only supports?|requires?|must)\W+(?:\w+ )?stream"
 )
+# A summary call inherits these fields, and can do without one that the server refuses in these words.
+_DISPENSABLE = (
+    ("service_tier", r"(?i)service.?tier"),
+    ("serviceTier", r"(?i)service.?tier"),
+    ("metadata", r"'metadata' parameter is only allowed when 'store'"),
+)
 MEDIA_NOTE = "[Media was removed to keep the request small enough to send]"
 
 FormatName = Literal["openai", "responses", "anthropic", "gemini", "converse", "ollama"]
@@ -39,6 +45,7 @@ class Format(ABC):
     borrows_blocks: ClassVar[bool] = False  # servers that are compatible with it take other formats' blocks
     collapses_results: ClassVar[bool] = False  # a client of it cuts old results down
     pairs_loosely: ClassVar[bool] = False  # a result need not have its call's id, so `pair` finds that
+    header_arguments: ClassVar[tuple[tuple[str, str], ...]] = ()  # what its SDK sends as which header
 
     # Reading
 
@@ -198,8 +205,18 @@ class Format(ABC):
         """A path and a body. It offers no tools and sets no sampling or reasoning parameter."""
 
     def settings_for_summaries(self, request: Json, model: str) -> Json:
-        """The fields of an agent's request that a summary call to `model` at the same server needs too."""
+        """The fields of an agent's request that shape the answer, but that a call to `model` needs too."""
         return {}
+
+    def on_the_wire(self, request: Json) -> tuple[Json, Json, Json]:
+        """The body, the headers and the query that an SDK makes of its arguments."""
+        headers = own(request.get("extra_headers"))
+        for argument, header in self.header_arguments:
+            value = request.get(argument)
+            if value and isinstance(value, str | list | tuple):
+                headers[header] = value if isinstance(value, str) else ",".join(map(str, value))
+        moved = dict.fromkeys(argument for argument, _ in self.header_arguments)
+        return as_sent(request | moved, ""), headers, own(request.get("extra_query"))
 
     def base_url(self, given: str) -> str:
         """From the value of the provider's variable."""
@@ -214,7 +231,7 @@ class Format(ABC):
     def respell(self, body: Json, complaint: str) -> Json | None:
         """The summary call again, in the form that a server's complaint asks for."""
         wants_stream = re.search(_WANTS_STREAM, complaint) and not body.get("stream")
-        return body | {"stream": True} if wants_stream else None
+        return body | {"stream": True} if wants_stream else without_refused(body, complaint)
 
     # Follow-ups: summary calls that repeat a view, and so are read from the cache
 
@@ -245,6 +262,14 @@ class Format(ABC):
         """The body that asks `text` after a request. All that the cache depends on stays as it is."""
 
 
+def without_refused(body: Json, complaint: str) -> Json | None:
+    """A field that may govern where the text goes is never dropped: that call has to fail."""
+    for refused, words in _DISPENSABLE:
+        if refused in body and re.search(words, complaint):
+            return {name: value for name, value in body.items() if name != refused}
+    return None
+
+
 def offers(tools: Any, name: str) -> bool:
     """Whether a request's tools, in any format, hold one of this name."""
     if isinstance(tools, list | tuple):
@@ -258,10 +283,12 @@ def as_sent(request: Json, dropped: str) -> Json:
     """A request's body, from what may be the arguments of an SDK, without the fields named in `dropped`."""
     unsent = f"{dropped} extra_body extra_headers extra_query timeout".split()
     whole = request | own(request.get("extra_body"))
-    # Any other type is an SDK's mark for "not given".
-    return {
-        k: v for k, v in whole.items() if k not in unsent and isinstance(v, str | int | float | dict | list)
-    }
+    return {name: value for name, value in whole.items() if name not in unsent and _is_given(value)}
+
+
+def _is_given(value: Any) -> bool:
+    """Any other type is an SDK's mark for "not given"."""
+    return isinstance(value, str | int | float | list | tuple) or fields(value) is not None
 
 
 def own(value: Any) -> Json:

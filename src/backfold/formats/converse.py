@@ -11,7 +11,7 @@ from urllib.parse import quote
 from backfold.errors import InvalidRequestError
 from backfold.formats import media
 from backfold.formats.anthropic import Anthropic, binds_reasoning
-from backfold.formats.base import Format, as_sent, merged, own, unknown
+from backfold.formats.base import Format, as_sent, merged, own, unknown, without_refused
 from backfold.formats.message import Answer, Api, Envelope, Marker, Media, Message, Part
 from backfold.formats.plain import Json, dumps, expect, get, items, positive
 from backfold.formats.stops import stop_of
@@ -188,13 +188,6 @@ class Converse(Format):
             "inferenceConfig": {"maxTokens": limit},
         }
 
-    def settings_for_summaries(self, request: Json, model: str) -> Json:
-        """An account's policy may demand the guardrail on every call. The rest says whose cost it is."""
-        kept = {name: request[name] for name in ("requestMetadata", "projectIdentifier") if request.get(name)}
-        guardrail = own(request.get("guardrailConfig"))
-        guardrail.pop("streamProcessingMode", None)
-        return kept | ({"guardrailConfig": guardrail} if guardrail else {})
-
     def respell(self, body: Json, complaint: str) -> Json | None:
         if "system" in body and "support system messages" in complaint:
             first, *rest = body["messages"]
@@ -202,7 +195,7 @@ class Converse(Format):
             return {k: v for k, v in body.items() if k != "system"} | {"messages": [opening, *rest]}
         if "inferenceConfig" in body and "maximum tokens you requested exceeds" in complaint:
             return {k: v for k, v in body.items() if k != "inferenceConfig"}  # the default is the maximum
-        return None
+        return without_refused(body, complaint)
 
     def takes_follow_up(self, request: Json) -> bool:
         """Few of the other models have a cache, and some refuse text beside tool results."""

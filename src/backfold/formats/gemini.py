@@ -13,8 +13,14 @@ from backfold.formats.plain import Json, dumps, expect, get, items, positive
 from backfold.formats.stops import stop_of
 
 _SNAKE = re.compile(r"[A-Z]")
-_TOP_LEVEL = "(?i)system_?instruction|tools|tool_?config|safety_?settings|cached_?content|labels"
-_CLIENT_SIDE = "http_options httpOptions automatic_function_calling automaticFunctionCalling"
+_TOP_LEVEL = (
+    "(?i)system_?instruction|tools|tool_?config|safety_?settings|cached_?content|labels|store|cache_?control"
+    "|model_?armor_?config|service_?tier"
+)
+_CLIENT_SIDE = (
+    "http_options httpOptions automatic_function_calling automaticFunctionCalling automatic_continuation"
+    " automaticContinuation should_return_http_response shouldReturnHttpResponse"
+)
 # Computer use rejects a result without these.
 _BROWSER_FIELDS = ("url", "current_url", "safety_acknowledgement")
 
@@ -132,6 +138,9 @@ class Gemini(Format):
             "generationConfig": {"maxOutputTokens": limit},
         }
 
+    def on_the_wire(self, request: Json) -> tuple[Json, Json, Json]:
+        return _rest_body(request), own(_field(_http_options(request), "headers")), {}
+
     def takes_follow_up(self, request: Json) -> bool:
         body = _rest_body(request)
         config, mode = (
@@ -183,7 +192,12 @@ def _rest_body(request: Json) -> Json:
         body[name] = (
             {"parts": [{"text": value}]} if name.startswith("system") and isinstance(value, str) else value
         )
-    return body | ({"generationConfig": config} if config else {})
+    extra = own(_field(_http_options(request), "extraBody"))
+    return body | ({"generationConfig": config} if config else {}) | extra
+
+
+def _http_options(request: Json) -> Any:
+    return _field(request.get("config"), "httpOptions")
 
 
 def _identity(call: Any) -> dict[str, Any]:

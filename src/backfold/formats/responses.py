@@ -199,7 +199,7 @@ class Responses(Format):
         )
 
     def follow_up(self, request: Json, text: str, limit: int) -> Json:
-        body = without_calls(as_sent(request, "background"))
+        body = without_calls(as_sent(request, "background background_options"))
         body |= {"max_output_tokens": limit} if "max_output_tokens" in body else {}
         asked = {"type": "message", "role": "user", "content": [self.text_block(text)]}
         return body | {"input": [*request["input"], asked]}

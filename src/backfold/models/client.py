@@ -53,7 +53,7 @@ async def connect(endpoint: Endpoint, max_retries: int = 2) -> AsyncIterator[Cli
 class Client:
     def __init__(self, endpoint: Endpoint, send: Send, max_retries: int) -> None:
         self.endpoint, self.send, self._max_retries = endpoint, send, max_retries
-        self.host = httpx2.URL(endpoint.url).netloc.decode()
+        self.host = endpoint.server
 
     async def call(self, path: str, body: Json, on_text: Callable[[str], None] = lambda text: None) -> Json:
         """The whole response, streamed or not. `on_text` gets the model's text as it arrives."""

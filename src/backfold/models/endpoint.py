@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, urlencode
 
 from backfold.errors import SettingError
 from backfold.formats import CONVERSE, FORMATS
@@ -50,10 +50,31 @@ class Endpoint:
         url = base.rstrip("/").removesuffix(f"/{version}") + path
         return f"{url}{'&' if '?' in path else '?'}{query}" if query else url
 
+    @property
+    def server(self) -> str:
+        return server_of(self.url)
+
+    def adding(self, headers: Mapping[str, str], query: Mapping[str, Any]) -> Endpoint:
+        """With more headers and query parameters. Its own come first, and the two lists of betas add up."""
+        merged: dict[Any, Any] = {**headers, **self.headers}
+        if (betas := headers.get("anthropic-beta")) and merged["anthropic-beta"] != betas:
+            merged["anthropic-beta"] += f",{betas}"
+        own = dict(parse_qsl(self.url.partition("?")[2]))
+        added = urlencode({name: query[name] for name in query if name not in own}, doseq=True)
+        url = f"{self.url}{'&' if '?' in self.url else '?'}{added}" if added else self.url
+        return replace(self, url=url, headers=merged)
+
     def without_key(self, text: str, shortest: int = _REAL_KEY) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "***") if len(secret) >= shortest else text
         return text
+
+
+def server_of(url: str) -> str:
+    """A URL's host and port."""
+    import httpx2
+
+    return httpx2.URL(url).netloc.decode()
 
 
 def split_name(name: str) -> tuple[Format, str]:

@@ -14,8 +14,6 @@ from backfold.formats.routes import WINDOW_FIELDS, WINDOW_PAGES, route, stated_w
 from backfold.formats.turns.base import as_object
 from backfold.models.endpoint import Headers, Send
 
-# Anthropic wants its version, and a beta flag beside a login's token. Azure wants its version.
-_ALSO_SENT = ("anthropic-version", "anthropic-beta", "api-version", "user-agent")
 _HOSTED_ONLY = re.compile(r"claude|gemini|gpt-\d|\bo\d")  # behind a local address, these mean a gateway
 
 
@@ -28,7 +26,7 @@ async def ask_window(send: Send, url: httpx2.URL, headers: Headers, model: str) 
         return 0
     with suppress(httpx2.ReadTimeout):  # A busy server would be as slow with the other pages.
         for path, field in WINDOW_PAGES:
-            request = httpx2.Request("GET", url.copy_with(raw_path=path.encode()), headers=headers)
+            request = httpx2.Request("GET", url.copy_with(path=path), headers=headers)
             request.extensions["timeout"] = httpx2.Timeout(3).as_dict()
             with suppress(httpx2.DecodingError):
                 page = await (await send(request)).aread()
@@ -38,16 +36,14 @@ async def ask_window(send: Send, url: httpx2.URL, headers: Headers, model: str) 
 
 
 async def ask_provider(
-    send: Send, like: httpx2.Request, credentials: Sequence[tuple[str, str]], model: str
+    send: Send, like: httpx2.Request, headers: Headers | Sequence[tuple[str, str]], model: str
 ) -> Window | None:
-    """What the models route states, asked at the upstream of the request `like`, with its credentials."""
+    """What the models route states, asked at the upstream of the request `like`, with its query."""
     found = route(like.method, like.url.path)
-    names = {*(name for name, _ in credentials), *_ALSO_SENT}
-    headers = [(name, value) for name, value in like.headers.raw if name.decode("latin-1").lower() in names]
-    query = [(name, value) for name, value in like.url.params.multi_items() if name in names]
+    query = like.url.params.remove("alt").remove("beta")  # these two pick the shape of a model's answer
     own_path = like.url.raw_path.partition(b"?")[0].decode()
     for path in found.models_paths(own_path, model) if found else ():
-        url = like.url.copy_with(raw_path=path.encode()).copy_merge_params(httpx2.QueryParams(tuple(query)))
+        url = like.url.copy_with(raw_path=path.encode()).copy_merge_params(query)
         request = httpx2.Request("GET", url, headers=headers)
         request.extensions["timeout"] = httpx2.Timeout(3).as_dict()
         with suppress(httpx2.DecodingError):

@@ -9,6 +9,7 @@ from dataclasses import replace
 import httpx2
 
 from backfold.formats import OLLAMA
+from backfold.formats.inheritance import inherited
 from backfold.formats.message import Envelope
 from backfold.formats.models import Window
 from backfold.formats.plain import Json
@@ -18,7 +19,7 @@ from backfold.models.lookup import assumption, within
 from backfold.relay import bodies
 from backfold.relay.channel import Channel
 from backfold.relay.settings import ModelSettings
-from backfold.relay.upstream import credentials
+from backfold.relay.upstream import headers_for_own_calls
 
 log = logging.getLogger("backfold")
 
@@ -78,13 +79,13 @@ async def _loaded(model: str, body: Json, channel: Channel, like: httpx2.Request
     None if the server is down or lacks the model. The list of loaded models alone would not do, since another
     caller may have loaded this one with other options.
     """
-    headers = {name: value for name, value in credentials(like) if name in like.headers}
-    settings = OLLAMA.settings_for_summaries(body, model)
+    headers = headers_for_own_calls(like.headers)
+    settings = inherited(body) | OLLAMA.settings_for_summaries(body, model)
     settings.pop("keep_alive", None)  # with 0, a request with no messages unloads the model
     content = bodies.dumps(settings | {"model": model, "messages": [], "stream": False})
     listing = like.url.copy_with(path=like.url.path.removesuffix("chat") + "ps")
     options = {"timeout": _TIMEOUT.as_dict()}
-    typed = headers | {"content-type": "application/json"}
+    typed = headers | {b"content-type": b"application/json"}
     try:
         load = httpx2.Request("POST", like.url, headers=typed, content=content, extensions=options)
         if not (loading := await channel.fetch(load)).is_success:

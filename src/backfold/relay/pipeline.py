@@ -6,11 +6,14 @@ import httpx2
 
 from backfold.errors import NestingError, SettingError
 from backfold.formats import routes
+from backfold.formats.openai import model_of
+from backfold.formats.plain import Json
 from backfold.relay import bodies, naming, upstream
 from backfold.relay.channel import Channel
 from backfold.relay.common import Common
 from backfold.relay.exchange import Exchange
 from backfold.relay.http import HEADER, answer, read_body, with_body
+from backfold.relay.logins import subscription
 from backfold.waiting import aside
 
 
@@ -51,12 +54,18 @@ class Relay(Common):
                 if "messages" in body:  # or else it is no conversation, but an embedding or a picture
                     self.notices.passed_on("unread_route", self.now(), "InvokeModel")
                 return await channel.send(with_body(request, raw))
+            self._tell_of_subscription(request, route, body)
             return await Exchange(self, channel, request, route, raw, body, size, (id, owner)).run()
         except (bodies.TooLargeError, NestingError) as error:
             if self.settings.shadow and raw:
                 return await channel.send(with_body(request, raw))
             status = 400 if isinstance(error, NestingError) else 413
             return answer(request, status, route.error(status, f"backfold: {error}"))
+
+    def _tell_of_subscription(self, request: httpx2.Request, route: routes.Route, body: Json) -> None:
+        chosen = self.settings.of(route.model or model_of(body)).summarizer
+        if chosen is None and not self.settings.shadow and (name := subscription(request, route)):
+            self.notices.once("notice.subscription", name=name)
 
     async def _passed(self, request: httpx2.Request, channel: Channel) -> httpx2.Response:
         self.totals.update(["requests", "passed"])

@@ -18,12 +18,14 @@ from backfold.formats import compaction
 from backfold.formats.families import nearest
 from backfold.formats.models import Window, window_of
 from backfold.formats.rejections import Rejection
+from backfold.formats.routes import route
 from backfold.models.lookup import assumption
 from backfold.models.windows import ask_provider, ask_window, is_hosted
 from backfold.phrases import Notice
 from backfold.relay.channel import Channel
+from backfold.relay.logins import subscription
 from backfold.relay.settings import ModelSettings
-from backfold.relay.upstream import credentials
+from backfold.relay.upstream import headers_for_own_calls
 from backfold.stores.client import StoreClient
 
 log = logging.getLogger("backfold")
@@ -168,17 +170,21 @@ class Windows:
 
 
 async def _ask(model: str, known: _Known, channel: Channel, request: httpx2.Request, now: float) -> None:
+    if subscription(request, route(request.method, request.url.path)):
+        return
     hosted = is_hosted(request.url.host, model)
     if hosted and known.window is None and not known.provider_asked:
         try:
-            known.window = await ask_provider(channel.fetch, request, credentials(request), model)
+            known.window = await ask_provider(
+                channel.fetch, request, headers_for_own_calls(request.headers), model
+            )
             known.stated = known.window is not None
         finally:
             known.provider_asked = True
     if (known.window is None or not hosted) and now >= known.ask_at:
-        headers = {name: value for name, value in credentials(request) if name in request.headers}
+        url, headers = request.url.copy_remove_param("alt"), headers_for_own_calls(request.headers)
         try:
-            if stated := await ask_window(channel.fetch, request.url, headers, model):
+            if stated := await ask_window(channel.fetch, url, headers, model):
                 known.window, known.ask_at, known.stated = Window(stated, stated), math.inf, True
         finally:
             known.ask_at = max(known.ask_at, now + _ASK_AGAIN)

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from backfold.core.follow_up import INSTRUCTION
 from backfold.core.text import one_line
-from backfold.formats import OLLAMA
+from backfold.errors import NestingError
+from backfold.formats import ANTHROPIC, OLLAMA, OPENAI, RESPONSES
 from backfold.formats.base import Format
+from backfold.formats.inheritance import (
+    Inherited,
+    betas_for_another_model,
+    inherited,
+    is_inherited_header,
+    plain_spelling,
+    without_secrets,
+)
 from backfold.formats.message import Answer
 from backfold.formats.models import window_of
-from backfold.formats.plain import Json, get, items, plain, positive
+from backfold.formats.plain import Json, get, plain, positive
 from backfold.formats.usage import Usage, usage_of
 from backfold.models.endpoint import Endpoint, resolve
 from backfold.models.endpoint import split_name as split_name
@@ -33,6 +41,7 @@ if TYPE_CHECKING:
 Billed = TypeVar("Billed", Summary, SummaryError)
 
 _FIRST_LIMIT = 8192  # tokens; nearly every model allows this much output
+_SERVED_TOGETHER = frozenset({OPENAI, RESPONSES, ANTHROPIC})  # a gateway takes its own fields in any of them
 
 
 class ModelSummarizer:
@@ -69,7 +78,9 @@ class ModelSummarizer:
         self.name = model if model.isprintable() else one_line(model)  # It may come from a request.
         self._window = window
         self._params = dict(params or {})
-        self._inherited: Json = {}  # from the agent's request
+        self._settings: Json = {}  # what its format needs from the agent's request, at any server
+        self._inherited = Inherited()  # what it gets only at the agent's own server
+        self._agents_server: str | None = None  # its host and port, if they are known
         self._max_retries = max_retries
 
     def __repr__(self) -> str:
@@ -93,15 +104,15 @@ class ModelSummarizer:
         """Sessions use this one, because cancelling it closes the connection."""
         from backfold.models.client import connect  # It imports httpx2, which is slow to load.
 
-        endpoint = self._endpoint()
-        if isinstance(request, FollowUpRequest):
-            endpoint = _with_headers_of(request.view.request, endpoint)
-        async with connect(endpoint, self._max_retries) as client:
+        endpoint, inherited = self._endpoint(), self._inherited
+        if self._agents_server not in (None, endpoint.server):
+            inherited = Inherited()
+        async with connect(endpoint.adding(inherited.headers, inherited.query), self._max_retries) as client:
             if isinstance(request, FollowUpRequest):
-                return await _follow_up(client, request)
-            return await self._from_transcript(client, request)
+                return await _follow_up(client, request, inherited.body)
+            return await self._from_transcript(client, request, inherited.body)
 
-    async def _from_transcript(self, client: Client, request: SummaryRequest) -> Summary:
+    async def _from_transcript(self, client: Client, request: SummaryRequest, inherited: Json) -> Summary:
         form, model = client.endpoint.form, client.endpoint.model
         # The task comes last as well: after a long text, models tend to continue it.
         text = f"{request.transcript}\n\nNow write the summary, inside <summary></summary> tags."
@@ -110,10 +121,10 @@ class ModelSummarizer:
         responses = []
         for limit in (first, first + _FIRST_LIMIT):
             path, body = form.summary_call(model, request.instructions, text, limit)
+            for fields in (self._settings, inherited, self._params):
+                body = _merged(body, fields)
             try:
-                responses.append(
-                    await _call(client, path, _merged(_merged(self._inherited, body), self._params))
-                )
+                responses.append(await _call(client, path, body))
             except SummaryError:
                 if limit > first:  # The model may not allow so high a limit.
                     break
@@ -128,21 +139,64 @@ class ModelSummarizer:
 class LateSummarizer(ModelSummarizer):
     """For the relay, which works an endpoint out only when a summary is asked for."""
 
-    def __init__(self, model: str, endpoint: Callable[[], Endpoint]) -> None:
+    def __init__(self, model: str, endpoint: Callable[[], Endpoint], fields: Json | None = None) -> None:
+        """`fields` are what its calls inherit from the agent's request."""
         self._set_up(model, endpoint)
+        self._inherited = Inherited(fields or {})
 
 
-def beside(summarizer: Summarizer | None, form: Format, request: Json | None) -> Summarizer | None:
-    """The summarizer, with the settings of this request that its own calls need."""
-    if not (
-        request and isinstance(summarizer, ModelSummarizer) and summarizer.name.startswith(f"{form.name}:")
-    ):
+def beside(
+    summarizer: Summarizer | None, form: Format, request: Json | None, server: str | None = None
+) -> Summarizer | None:
+    """The summarizer, with what its calls inherit from a request that is given as an SDK's arguments."""
+    if not (request and isinstance(summarizer, ModelSummarizer)):
         return summarizer
-    if not (settings := form.settings_for_summaries(request, summarizer.name.partition(":")[2])):
-        return summarizer
+    body, headers, query = form.on_the_wire(request)
+    model = form.envelope(request).model
+    return inheriting(summarizer, form, model, body, headers, query, server)
+
+
+def inheriting(
+    summarizer: ModelSummarizer,
+    form: Format,
+    model: str,
+    body: Json,
+    headers: Mapping[str, Any],
+    query: Mapping[str, Any],
+    server: str | None,
+) -> ModelSummarizer:
+    """A copy whose calls keep the rules of one request to `model`, but none of its credentials.
+
+    `server` is the host and port that the request goes to. If that is unknown, a summarizer of the same API
+    is taken to be there too: a rule that its server refuses is safer than a rule that is dropped.
+    """
+    own_form, own_name = summarizer._form, summarizer._model  # noqa: SLF001
     suited = copy(summarizer)
-    suited._inherited = plain(settings)  # noqa: SLF001 (a method would be a public promise)
+    if own_form is form:
+        suited._settings = form.settings_for_summaries(body | {"model": model}, own_name)  # noqa: SLF001
+    if own_form.api is form.api or (server and {own_form, form} <= _SERVED_TOGETHER):
+        is_own = own_name.removeprefix("models/") == model.removeprefix("models/")
+        suited._inherited = _inheritance(form, body, headers, query, own_model=is_own)  # noqa: SLF001
+        suited._agents_server = server  # noqa: SLF001 (a method would be a public promise)
     return suited
+
+
+def _inheritance(
+    form: Format, body: Json, headers: Mapping[str, Any], query: Mapping[str, Any], *, own_model: bool
+) -> Inherited:
+    try:
+        kept = plain(without_secrets(inherited(body, own_model=own_model)))
+    except RecursionError:
+        raise NestingError("the request") from None
+    sent = {
+        name.lower(): value
+        for name, value in without_secrets(headers).items()
+        if isinstance(value, str) and is_inherited_header(name)
+    }
+    if not own_model and (betas := betas_for_another_model(sent.pop("anthropic-beta", ""), kept)):
+        sent["anthropic-beta"] = betas
+    moved = {argument: None for argument, header in form.header_arguments if header in sent}
+    return Inherited(kept | moved, sent, without_secrets(query))
 
 
 def is_own_model(summarizer: object, form: Format, model: str) -> bool:
@@ -154,23 +208,18 @@ def is_own_model(summarizer: object, form: Format, model: str) -> bool:
     )
 
 
-async def _follow_up(client: Client, request: FollowUpRequest) -> Summary:
+async def _follow_up(client: Client, request: FollowUpRequest, inherited: Json) -> Summary:
     view, endpoint = request.view, client.endpoint
     # The agent's own limit is known to be allowed. The room for reasoning may not be, beyond that.
     wanted = max(view.form.envelope(view.request).output_limit, min(4 * request.max_tokens, _FIRST_LIMIT))
     limit = min(wanted, view.room - INSTRUCTION)
     path, _ = view.form.summary_call(endpoint.model, "", "", limit)
-    response = await _call(client, path, view.form.follow_up(view.request, request.instructions, limit))
+    body = inherited | view.form.follow_up(view.request, request.instructions, limit)
+    removed = {name for name, value in inherited.items() if value is None}
+    response = await _call(client, path, {name: body[name] for name in body if name not in removed})
     if (answer := view.form.answer(response)).calls:
         raise _billed(SummaryError("refused", "the model called a tool"), [response])
     return _summary(answer, [response])
-
-
-def _with_headers_of(request: Json, endpoint: Endpoint) -> Endpoint:
-    """An SDK takes some headers as arguments, and the set of betas is part of what is cached."""
-    betas = ",".join(map(str, items(request.get("betas")))) or get(request, "extra_headers", "anthropic-beta")
-    headers: dict[Any, Any] = {**endpoint.headers, "anthropic-beta": betas}
-    return replace(endpoint, headers=headers) if isinstance(betas, str) else endpoint
 
 
 async def _call(client: Client, path: str, body: Json) -> Json:
@@ -201,7 +250,11 @@ def _billed(outcome: Billed, responses: Sequence[Json]) -> Billed:
 
 def _merged(body: Json, params: Json) -> Json:
     merged = dict(body)
+    # Gemini takes a field in either spelling, but not in both.
+    objects = {plain_spelling(name): name for name, value in body.items() if isinstance(value, dict)}
     for name, value in params.items():
-        nested = isinstance(value, dict) and isinstance(body.get(name), dict)
-        merged[name] = _merged(body[name], value) if nested else value
+        if isinstance(value, dict) and (known := objects.get(plain_spelling(name))):
+            merged[known] = _merged(body[known], value)
+        else:
+            merged[name] = value
     return {name: value for name, value in merged.items() if value is not None}
