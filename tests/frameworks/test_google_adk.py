@@ -84,6 +84,18 @@ def test_it_folds_and_recalls_and_the_session_stays_whole(format, stream):
         assert any(MEMORY in call.raw and b"TestSig0" in call.raw for call in turns(provider))
 
 
+def test_a_summary_keeps_the_agents_rules_for_its_data():
+    options = {"headers": {"x-gateway-log": "off"}, "extra_body": {"madeUpResidency": "eu"}}
+    config = genai.types.GenerateContentConfig(store=False, temperature=0.5, http_options=options)
+    with Provider(WINDOW, reply=Errand(8)) as provider:
+        own = model(provider)
+        run(attached(reader(own, generate_content_config=config), summarizer=own))
+    assert provider.rejected == [] and summaries(provider)
+    for call in summaries(provider):
+        assert (call.body["store"], call.body["madeUpResidency"]) == (False, "eu")
+        assert call.headers["x-gateway-log"] == "off" and b"temperature" not in call.raw
+
+
 @each_format
 def test_outputs_are_cleared_while_summaries_fail(format):
     with Provider(9000, reply=Errand(14, thinks="always", outage=range(99))) as provider:

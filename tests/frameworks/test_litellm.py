@@ -12,6 +12,7 @@ from support.fronts import is_summary, summaries, turns
 from support.offline import CLEARED, IN_STEP, MEMORY, WINDOW, manual, need
 from support.provider import Provider, Raw, Reply
 from support.summarizers import PATIENCE, Recorder
+from support.views import grown
 from support.web import stored_text
 
 from backfold import Policy, Sessions
@@ -257,6 +258,96 @@ def test_a_call_is_its_owners_conversation(sqlite, way):
         assert "sk-secret" not in stored_text(sqlite)
         with pytest.raises(litellm.BadRequestError, match="an owner must have"):
             run(way, user="", **route(provider, "openai"))
+
+
+@pytest.mark.parametrize("summarizer", [None, "openai:gpt-4o-mini"])
+@pytest.mark.parametrize("way", ["async", "sync"])
+def test_a_summary_keeps_the_calls_rules_for_its_data(way, summarizer, monkeypatch):
+    rules = {"provider": {"only": ["a"], "zdr": True}, "store": False, "made_up_residency": "eu"}
+    given = {"extra_body": {"provider": rules["provider"]}, "store": False, "made_up_residency": "eu"}
+    with Provider(WINDOW, reply=Errand(8)) as provider:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+        installed(summarizer=summarizer)
+        headers = {"x-gateway-log": "off"}
+        run(way, **route(provider, "openai"), **given, extra_headers=headers, temperature=0.5, num_retries=0)
+    assert provider.rejected == [] and summaries(provider)
+    for call in summaries(provider):
+        limits = {"max_tokens", "max_completion_tokens"}
+        assert {name: call.body[name] for name in call.body.keys() - {"model", "messages", *limits}} == rules
+        assert call.headers["x-gateway-log"] == "off"
+
+
+@pytest.mark.parametrize(
+    ("format", "function", "rules"),
+    [
+        ("responses", "aresponses", {"store": False, "prompt_cache_retention": "in_memory"}),
+        ("anthropic", "anthropic_messages", {"inference_geo": "us", "metadata": {"user_id": "ann"}}),
+    ],
+)
+def test_so_does_the_summary_of_a_call_in_another_format(provider, format, function, rules):
+    installed()
+    where = route(provider, format)
+    del where["max_tokens"]
+    where["model"] = where["model"].replace("responses/", "")
+    request = grown(format, WINDOW, model=where["model"].partition("/")[2]).request()
+    asyncio.run(getattr(litellm, function)(**request | where | rules))
+    assert provider.rejected == [] and summaries(provider)
+    assert all(rules.items() <= call.body.items() for call in summaries(provider))
+
+
+@pytest.mark.parametrize(
+    ("format", "function", "served"),
+    [("responses", "aresponses", "anthropic"), ("anthropic", "anthropic_messages", "openai")],
+)
+def test_a_call_that_litellm_translates_gets_its_summary(provider, format, function, served):
+    installed()
+    provider.reply = lambda call: f"<summary>{SUMMARY}</summary>" if is_summary(call) else "ok"
+    where = {name: value for name, value in route(provider, served).items() if name != "max_tokens"}
+    asyncio.run(getattr(litellm, function)(**grown(format, WINDOW).request() | where))
+    assert provider.rejected == [] and SUMMARY.encode() in provider.calls[-1].raw
+
+
+def test_a_summary_is_logged_no_more_than_its_call(provider):
+    class Logger(need("litellm.integrations.custom_logger").CustomLogger):
+        async def async_log_success_event(self, kwargs, response_obj, start_time, end_time):
+            seen.append((repr(kwargs["standard_logging_object"]), kwargs["litellm_params"]["metadata"]))
+
+    seen, agent = [], grown("openai", WINDOW)
+    litellm.callbacks = [installed(), Logger()]
+    options = {"turn_off_message_logging": True, "metadata": {"mask_input": True}}
+    asyncio.run(ask("async", **agent.request() | route(provider, "openai") | options))
+    assert len(seen) == len(provider.calls) > 1
+    assert all(agent.output_markers[0] not in text and metadata["mask_input"] for text, metadata in seen)
+
+
+@pytest.mark.parametrize("place", ["argument", "environment"])
+def test_a_subscriptions_login_makes_no_summary_call(provider, place, monkeypatch, caplog):
+    installed()
+    arguments = grown("openai", WINDOW).request() | route(provider, "anthropic", "sk-ant-oat01-made-up")
+    if place == "environment":
+        monkeypatch.setenv("ANTHROPIC_API_KEY", arguments.pop("api_key"))
+    for _ in range(2):
+        asyncio.run(ask("async", **arguments))
+    assert summaries(provider) == [] and MEMORY in provider.calls[-1].raw
+    assert caplog.text.count("Claude subscription") == 1
+
+
+@pytest.mark.parametrize("place", ["api_key", "extra_headers", "client", "router"])
+@pytest.mark.parametrize("names", [{}, {"backfold_id": "1"}, {"backfold_id": "1", "backfold_owner": "42"}])
+def test_two_keys_are_two_tenants_even_under_one_id(provider, sqlite, place, names):
+    installed(store=sqlite, summarizer=(summarizer := Recorder()))
+    where, request, paid = route(provider, "openai"), grown("openai", WINDOW).request(), []
+    router = litellm.Router([{"model_name": where["model"], "litellm_params": where}])
+    for key in ("sk-of-ann", "sk-of-bob", "sk-of-ann"):
+        credential = {
+            "extra_headers": {"extra_headers": {"Authorization": f"Bearer {key}"}},
+            "client": {"client": openai.AsyncOpenAI(base_url=where["api_base"], api_key=key)},
+        }.get(place, {"api_key": key})
+        send = router.acompletion if place == "router" else litellm.acompletion
+        asyncio.run(send(**request | where | credential, metadata=dict(names)))
+        paid.append(len(summarizer.read))
+    assert 0 < paid[0] < paid[1] == paid[2]
+    assert "sk-of-" not in stored_text(sqlite)
 
 
 def test_a_summary_in_the_background_uses_the_calls_own_client():

@@ -191,6 +191,15 @@ def test_each_key_has_its_own_conversations(gateway, format, headers):
         assert not summary("eve", metadata=claim, litellm_metadata=claim) & anns
 
 
+def test_a_summary_keeps_the_requests_rules_for_its_data(gateway, format):
+    rules = {"anthropic": {"inference_geo": "us"}, "gemini": {"labels": {"team": "a"}}}.get(
+        format, {"store": False}
+    )
+    sent = gateway.sent(agent_for(format, WINDOW), f"rules{format}", **rules)
+    assert rules.items() <= sent.body.items() and summaries(gateway.provider)
+    assert all(rules.items() <= call.body.items() for call in summaries(gateway.provider))
+
+
 def test_one_keys_owners_stay_apart(gateway):
     agent = agent_for("openai", WINDOW)
     for owner, written in (("ann", 1), ("ann", 1), ("bob", 2)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from base64 import b64decode
 from collections import deque
@@ -10,12 +11,13 @@ from contextlib import aclosing
 from typing import Any
 
 import httpx2
+from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.serialize import create_serializer
 
 from backfold.formats import hosting
 from backfold.formats.plain import Json, get
-from backfold.relay import bodies, naming
+from backfold.relay import accounts, bodies, naming
 from backfold.relay.http import HEADER
 from backfold.relay.tap import LINES
 
@@ -24,6 +26,7 @@ Operate = Callable[[str, Json], Awaitable[Json]]
 
 _URL = "https://bedrock-sdk.invalid"  # the client picks the real one later; nothing is sent here
 _NAMES = (naming.ID, naming.OWNER)
+_MACHINES_ROLE = ("iam-role", "container-role")  # botocore's names for where it found credentials
 
 
 def unnamed(params: Json) -> Json:
@@ -50,6 +53,7 @@ class ConverseCall:
         given = params.get("requestMetadata") or {}
         names = [(name.encode(), _text(given[name]).encode()) for name in _NAMES if name in given]
         self.request = httpx2.Request("POST", _URL + wire["url_path"], headers=names, content=wire["body"])
+        accounts.attach(self.request, _account_of(client))
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **_: object) -> httpx2.Response:
         """A channel sets `stream` for the caller's request, and not for the relay's own calls."""
@@ -94,8 +98,7 @@ class ConverseCall:
     async def _summary(self, request: httpx2.Request) -> httpx2.Response:
         if not (path := hosting.CONVERSE.search(request.url.path)):  # a question about the window
             return httpx2.Response(404, request=request)
-        project = {name: value for name, value in self._params.items() if name == "projectIdentifier"}
-        params = project | self._decoded(bodies.loads(request.content)) | {"modelId": path[1]}
+        params = self._decoded(bodies.loads(request.content)) | {"modelId": path[1]}
         try:
             result = await self._operate("Converse", params)
         except ClientError as error:
@@ -163,6 +166,23 @@ class _Events:
         if isinstance(event := self._lines.read.popleft(), ClientError):
             raise event
         return event
+
+
+def _account_of(client: Any) -> accounts.Account | None:
+    """Whose credentials the client will sign with. None for the machine's own role."""
+    place, source = client.meta.endpoint_url, client._get_credentials()  # noqa: SLF001 (it has no public name)
+    if source is None or source.method in _MACHINES_ROLE:
+        account = None
+    elif isinstance(source, RefreshableCredentials):  # reading its keys would fetch new ones
+        account = accounts.Account.of((place, accounts.holder_of(source, client)))
+    else:
+        in_environment = source.method == "env"
+        account = accounts.aws_keys(
+            place, source.access_key, source.secret_key, from_environment=in_environment
+        )
+    # Which of the two botocore uses depends on how the client was made, so both count.
+    api_key = os.environ.get("AWS_BEARER_TOKEN_BEDROCK")
+    return accounts.Account.of((place, api_key, account)) if api_key else account
 
 
 def _with_bytes(value: Any, shape: Any) -> Any:

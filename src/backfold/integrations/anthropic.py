@@ -14,7 +14,7 @@ from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.formats.routes import Route
 from backfold.integrations._extras import missing
-from backfold.relay import bodies, naming
+from backfold.relay import accounts, bodies, naming
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
 from backfold.relay.upstream import secrets_of
@@ -25,6 +25,8 @@ from backfold.waiting import adrive, drive
 try:
     import anthropic
     from anthropic import APIRequest, APIResponse, AsyncAPIResponse
+
+    from backfold.integrations._anthropic_account import account_of, client_behind
 except ImportError as error:
     raise missing("anthropic", error) from error
 
@@ -60,7 +62,7 @@ class BackfoldMiddleware(anthropic.Middleware):
         self._relay = new_relay(window, summarizer, policy, on_event, store, redact, sessions)
 
     def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> APIResponse[Any]:
-        if (attempt := self._attempt(request)) is None:
+        if (attempt := finish(self._attempt(request, call_next))) is None:
             return call_next(_unnamed(request))
 
         async def call(one: APIRequest) -> APIResponse[Any]:
@@ -73,7 +75,7 @@ class BackfoldMiddleware(anthropic.Middleware):
     async def handle_async(
         self, request: APIRequest, call_next: anthropic.AsyncCallNext
     ) -> AsyncAPIResponse[Any]:
-        if (attempt := self._attempt(request)) is None:
+        if (attempt := await self._attempt(request, call_next)) is None:
             return await call_next(_unnamed(request))
         channel = AsyncChannel(partial(attempt.send, call_next))
         response = await self._relay.handle(attempt.request, channel, attempt.route)
@@ -86,16 +88,21 @@ class BackfoldMiddleware(anthropic.Middleware):
     async def aclose(self) -> None:
         await adrive(self._relay.close())
 
-    def _attempt(self, request: APIRequest) -> _Attempt | None:
+    async def _attempt(self, request: APIRequest, call_next: object) -> _Attempt | None:
         if request.method.upper() != "POST" or request.path != _PATH:
             return None
+        if (client := client_behind(call_next)) is None:
+            self._relay.notices.once("notice.unknown_account")
+            return None
         try:
-            return _Attempt(request)
+            attempt = _Attempt(request)
         except (TypeError, ValueError, RecursionError) as error:  # another middleware's objects, perhaps
             self._relay.notices.unread_body(
                 formats.ANTHROPIC.name, f"it is not plain JSON ({type(error).__name__})"
             )
             return None
+        accounts.attach(attempt.request, await account_of(client, attempt.request))
+        return attempt
 
 
 class _Attempt:
@@ -105,7 +112,9 @@ class _Attempt:
         self._original = original
         self._answer: APIResponse[Any] | AsyncAPIResponse[Any] | None = None
         headers = {name: value for name, value in original.headers.items() if isinstance(value, str)}
-        self.request = httpx2.Request("POST", _URL, headers=headers, content=bodies.dumps(original.json))
+        query = {name: value for name, value in original.query_params.items() if isinstance(value, str)}
+        content = bodies.dumps(original.json)
+        self.request = httpx2.Request("POST", _URL, params=query, headers=headers, content=content)
         # Bedrock may report an overflow as a stream's first event. The SDK has made that an SSE by then.
         self.route = Route(formats.ANTHROPIC, late_errors=original.stream)
 

@@ -17,6 +17,7 @@ from backfold.formats.plain import plain
 from backfold.formats.usage import Usage
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, keep_with
 from backfold.integrations._extras import missing
+from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -72,8 +73,9 @@ class BackfoldCallbacks:
         sessions: Sessions | None = None,
         owner: Callable[[CallbackContext], object] | None = None,
     ) -> None:
+        self._model = summarizer if isinstance(summarizer, BaseLlm) else None
         if isinstance(summarizer, BaseLlm):
-            summarizer = _summarizer(summarizer)
+            summarizer = _summarizer(summarizer, {})
         self._adapter = Adapter(
             window, summarizer, policy, store, counter, on_event, redact, sessions, copied=True
         )
@@ -106,6 +108,9 @@ class BackfoldCallbacks:
             search = partial(adapter.recall, translator, who, sources)
             llm_request.append_tools([_Recall(adapter.recall_tool, search)])
         call = adapter.call(translator, who, sources, _envelope(llm_request), None)
+        if self._model is not None and isinstance(agent := _agent(callback_context), LlmAgent):
+            model = await agent.canonical_model_async(callback_context)
+            call.summarizer = _summarizer(self._model, _settings(self._model, model, llm_request.config))
         llm_request.contents = call.messages(await call.aprepare())
         turn = keep_with(llm_request, _Turn(call, llm_request.config.model_copy()))
         self._turns[id(callback_context.actions)] = turn
@@ -193,10 +198,22 @@ async def _answer(model: BaseLlm, request: LlmRequest) -> LlmResponse:
     return [response async for response in model.generate_content_async(request)][-1]
 
 
-def _summarizer(model: BaseLlm) -> Summarizer:
+def _settings(summarizer: BaseLlm, agents_model: BaseLlm, config: types.GenerateContentConfig) -> Json:
+    """What a summary inherits. A model of another class is at another provider."""
+    if type(summarizer) is not type(agents_model):
+        return {}
+    own_model = summarizer is agents_model
+    settings = settings_for_summaries(dict(config), own_model=own_model)
+    settings.pop("automatic_function_calling", None)
+    if config.http_options:
+        settings["http_options"] = settings_for_summaries(dict(config.http_options), own_model=own_model)
+    return settings
+
+
+def _summarizer(model: BaseLlm, settings: Json) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
         contents = [types.Content(role="user", parts=[types.Part(text=request.transcript)])]
-        config = types.GenerateContentConfig(system_instruction=request.instructions)
+        config = types.GenerateContentConfig(system_instruction=request.instructions, **settings)
         reply = await _answer(model, LlmRequest(model=model.model, contents=contents, config=config))
         parts = (reply.content and reply.content.parts) or ()
         text = "".join(part.text or "" for part in parts if not part.thought)

@@ -10,6 +10,7 @@ from backfold.formats.plain import get, positive
 from backfold.formats.usage import Usage
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
+from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -20,7 +21,8 @@ try:
     from langchain_core.exceptions import ContextOverflowError
     from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
-    from langchain_core.runnables import Runnable
+    from langchain_core.runnables import Runnable, RunnableWithFallbacks
+    from langchain_core.runnables.base import RunnableBindingBase
     from langchain_core.runnables.config import var_child_runnable_config
     from langchain_core.tools import BaseTool, StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -63,8 +65,10 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         sessions: Sessions | None = None,
         owner: Callable[[Any], object] | None = None,
     ) -> None:
+        self._model = summarizer if isinstance(summarizer, Runnable) else None
+        self._window = window
         if isinstance(summarizer, Runnable):
-            summarizer = _summarizer(summarizer, window)
+            summarizer = _summarizer(summarizer, window, {})
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event, redact, sessions)
         check_arguments(None, owner=owner)
         self._owner = owner
@@ -77,7 +81,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
             return handler(request)
-        call = self._adapter.call(*self._read(request))
+        call = self._call(request)
         while True:
             prepared = request.override(messages=call.messages(call.prepare()))
             try:
@@ -93,7 +97,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
             return await handler(request)
-        call = self._adapter.call(*self._read(request))
+        call = self._call(request)
         while True:
             prepared = request.override(messages=call.messages(await call.aprepare()))
             try:
@@ -102,7 +106,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
                 if not call.may_retry(error, ContextOverflowError):
                     raise
 
-    def _read(self, request: ModelRequest[Any]) -> tuple[Messages, Who, list[Any], Json, int | None]:
+    def _call(self, request: ModelRequest[Any]) -> ModelCall:
         envelope = {
             "model": _name(request.model),
             "system": request.system_prompt,
@@ -110,13 +114,13 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             "max_tokens": next(filter(None, (_setting(request, name) for name in _OUTPUT_LIMITS)), None),
             "thinking": _setting(request, "thinking"),
         }
-        return (
-            self._translator,
-            self._who(request.runtime),
-            request.messages,
-            envelope,
-            _window(request.model),
-        )
+        who = self._who(request.runtime)
+        call = self._adapter.call(self._translator, who, request.messages, envelope, _window(request.model))
+        ours, agents = _unwrapped(self._model), _unwrapped(request.model)
+        if self._model is not None and request.model_settings and type(ours) is type(agents):
+            settings = settings_for_summaries(request.model_settings, own_model=ours is agents)
+            call.summarizer = _summarizer(self._model, self._window, settings)
+        return call
 
     def _who(self, runtime: Any) -> Who:
         return Who(_thread(runtime), self._owner and self._owner(runtime.context))
@@ -160,7 +164,7 @@ def _definition(tool: Any) -> Json:
     return schema if isinstance(schema, dict) else convert_to_openai_tool(schema)
 
 
-def _summarizer(model: Runnable[Any, Any], window: int | None) -> Summarizer:
+def _summarizer(model: Runnable[Any, Any], window: int | None, settings: Json) -> Summarizer:
     if isinstance(model, BaseChatModel) and model.callbacks:
         model = model.model_copy(update={"callbacks": None})
 
@@ -168,7 +172,9 @@ def _summarizer(model: Runnable[Any, Any], window: int | None) -> Summarizer:
         # This thread inherits the run's context. Clearing it keeps the summary out of the run's streams and
         # callbacks.
         var_child_runnable_config.set(None)
-        reply = model.invoke([SystemMessage(request.instructions), HumanMessage(request.transcript)])
+        reply = model.invoke(
+            [SystemMessage(request.instructions), HumanMessage(request.transcript)], **settings
+        )
         if isinstance(reply, str):
             return reply
         metadata = reply.response_metadata
@@ -178,6 +184,13 @@ def _summarizer(model: Runnable[Any, Any], window: int | None) -> Summarizer:
         return finished(reply.text, refusal, blocked, *map(metadata.get, _STOP_FIELDS))
 
     return described(summarize, _name(model) or type(model).__name__, _window(model), window)
+
+
+def _unwrapped(model: object) -> object:
+    """The chat model inside what `bind`, `with_retry` or `with_fallbacks` returns."""
+    while isinstance(model, RunnableBindingBase | RunnableWithFallbacks):
+        model = model.runnable if isinstance(model, RunnableWithFallbacks) else model.bound
+    return model
 
 
 def _window(model: object) -> int | None:

@@ -28,6 +28,7 @@ from backfold.formats.usage import usage_of
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, keep_with
 from backfold.integrations._extras import missing
 from backfold.integrations._translator import Json
+from backfold.phrases import Notice
 from backfold.session.settings import check_arguments
 
 try:
@@ -91,6 +92,7 @@ class BackfoldCallback(CustomLogger):
         )
         check_arguments(None, owner=owner)
         self._owner = owner
+        self._in_sessions = sessions is not None
         self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
         self._said: set[str] = set()
 
@@ -189,10 +191,14 @@ class BackfoldCallback(CustomLogger):
             raise InvalidRequestError(f"LiteLLM shows a callback only keywords, so write {name}=…")
         if not isinstance(given[name], list):  # one prompt, with no history
             return None
-        who, listed = read.who(given, owner), read.window(given, model)
+        who, listed = read.who(given, owner, in_sessions=self._in_sessions), read.window(given, model)
         call = self._adapter.call(translator, who, given[name], envelope, listed)
-        if not self._adapter.chose_summarizer:
-            call.summarizer = own_model(read.connection(given, kind, model), is_async=is_async)
+        if self._adapter.chose_summarizer:
+            call.summarizer = read.beside_call(call.summarizer, given, model)
+        elif login := read.subscription(given, model):
+            self._say_once(str(Notice("notice.subscription", name=login)))
+        else:
+            call.summarizer = own_model(read.connection(given, model), kind, is_async=is_async)
         return call
 
     @contextmanager

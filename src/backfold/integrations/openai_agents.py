@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import json
 import re
 from collections.abc import AsyncIterator, Callable
@@ -22,6 +23,7 @@ from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who
 from backfold.integrations._agents_items import ClaudeTurns, Items, without_repeats
 from backfold.integrations._extras import missing
+from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -35,6 +37,9 @@ except ImportError as error:
     raise missing("openai-agents", error) from error
 
 __all__ = ["BackfoldFilter"]
+
+_ORIGINAL = "backfold_original"  # the attribute in which a copy of a model has that model
+_OPENAIS = frozenset({agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesModel})
 
 
 @dataclass(frozen=True)
@@ -83,8 +88,9 @@ class BackfoldFilter(agents.RunHooks[Any]):
         sessions: Sessions | None = None,
         owner: Callable[[Any], object] | None = None,
     ) -> None:
+        self._model = summarizer if isinstance(summarizer, agents.Model) else None
         if isinstance(summarizer, agents.Model):
-            summarizer = _summarizer(summarizer)
+            summarizer = _summarizer(summarizer, {})
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event, redact, sessions)
         check_arguments(None, owner=owner)
         self._owner = owner
@@ -118,6 +124,8 @@ class BackfoldFilter(agents.RunHooks[Any]):
             envelope |= {"system": given.instructions, "max_tokens": limit, "thinking": thinking}
         who = Who(self._id, self._owner and self._owner(data.context))
         call = self._adapter.call(translator, who, sources, envelope, None)
+        if self._model is not None:
+            call.summarizer = _summarizer(self._model, _settings(self._model, agent))
         view = await call.aprepare()
         if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
             # The thinking may be signed over a lost fold. The run may have no retry policy, so fold now.
@@ -156,7 +164,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
                         raise agents.ModelBehaviorError(f"The model's stream failed: {error}")
                     yield event
 
-        vars(raising)["stream_response"] = stream_response
+        vars(raising).update({"stream_response": stream_response, _ORIGINAL: model})
         return raising
 
     async def on_llm_end(
@@ -206,13 +214,40 @@ def _output_schema(output_type: type) -> agents.AgentOutputSchemaBase:
     return agents.AgentOutputSchema(output_type, strict_json_schema=False)
 
 
-def _summarizer(model: agents.Model) -> Summarizer:
+def _run_config() -> agents.RunConfig | None:
+    """The SDK does not give a filter the run's settings, but the function that calls the filter has them."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith("agents."):
+            config = frame.f_locals.get("run_config")
+            if isinstance(config, agents.RunConfig):
+                return config
+        frame = frame.f_back
+    return None
+
+
+def _settings(summarizer: agents.Model, agent: agents.Agent[Any]) -> Json:
+    """What a summary inherits. A model that is only named is taken to be at the summarizer's provider."""
+    config = _run_config()
+    model = (config and config.model) or agent.model
+    model = getattr(model, _ORIGINAL, model)
+    kinds = {type(summarizer), type(model)}
+    settings: Json = {}
+    if not isinstance(model, agents.Model) or len(kinds) == 1 or kinds == _OPENAIS:
+        given = agent.model_settings.resolve(config.model_settings if config else None)
+        own_model = getattr(summarizer, _ORIGINAL, summarizer) is model
+        settings = settings_for_summaries(vars(given), own_model=own_model)
+    # The Responses API stores a call unless it is told not to.
+    return {"store": False} | settings if isinstance(summarizer, agents.OpenAIResponsesModel) else settings
+
+
+def _summarizer(model: agents.Model, settings: Json) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
         try:
             reply = await model.get_response(
                 system_instructions=request.instructions,
                 input=request.transcript,
-                model_settings=agents.ModelSettings(),
+                model_settings=agents.ModelSettings(**settings),
                 tools=[],
                 output_schema=None,
                 handoffs=[],

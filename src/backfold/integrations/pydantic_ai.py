@@ -13,6 +13,7 @@ from backfold.formats.usage import Usage
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
+from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -62,8 +63,10 @@ class BackfoldCapability(AbstractCapability[Any]):
         sessions: Sessions | None = None,
         owner: Callable[[Any], object] | None = None,
     ) -> None:
+        self._model = summarizer if isinstance(summarizer, Model) else None
+        self._window = window
         if isinstance(summarizer, Model):
-            summarizer = _summarizer(summarizer, window)
+            summarizer = _summarizer(summarizer, window, {})
         self._adapter = Adapter(window, summarizer, policy, store, counter, on_event, redact, sessions)
         check_arguments(None, owner=owner)
         self._owner = owner
@@ -95,6 +98,9 @@ class BackfoldCapability(AbstractCapability[Any]):
             return request_context
         envelope = _envelope(request_context, settings)
         call = self._adapter.call(self._translator, self._who(ctx), split(messages), envelope, _window(model))
+        if self._model is not None:
+            inherited = _inherited(self._model, model, settings)
+            call.summarizer = _summarizer(self._model, self._window, inherited)
         if self._call and self._retrying:  # a retry stays in the conversation that got the error
             call = replace(self._call, entries=call.entries, request=call.request)
         self._call, self._retrying = call, False
@@ -160,12 +166,33 @@ def _thinking(model: Model, settings: Json) -> object:
     """The portable setting becomes "enabled" on the Claude models that have no adaptive thinking."""
     if settings.get("anthropic_thinking") or not settings.get("thinking"):
         return settings.get("anthropic_thinking")
-    while isinstance(model, WrapperModel):
-        model = model.wrapped
+    model = _unwrapped(model)
     if isinstance(model, FallbackModel):  # which has no profile of its own
         return next(filter(None, (_thinking(one, settings) for one in model.models)), None)
     adapts = model.profile.get("anthropic_supports_adaptive_thinking")
     return {"type": "enabled"} if "claude" in model.model_name and not adapts else None
+
+
+def _unwrapped(model: Model) -> Model:
+    while isinstance(model, WrapperModel):
+        model = model.wrapped
+    return model
+
+
+def _inherited(summarizer: Model, agents_model: Model, settings: Json) -> Json:
+    """Nothing if the two are at different servers. Another model's own settings come first."""
+    ours, agents = _unwrapped(summarizer), _unwrapped(agents_model)
+    if ours is agents:
+        return settings_for_summaries(settings, own_model=True)
+    if _servers(ours).isdisjoint(_servers(agents)):
+        return {}
+    inherited = settings_for_summaries(settings, own_model=False)
+    return {name: value for name, value in inherited.items() if name not in (summarizer.settings or {})}
+
+
+def _servers(model: Model) -> set[tuple[str, str | None]]:
+    members = model.models if isinstance(model, FallbackModel) else [model]
+    return {(member.system, member.base_url) for member in members}
 
 
 def _window(model: Model) -> int | None:
@@ -185,10 +212,10 @@ def _listed(name: str) -> int | None:
         return None
 
 
-def _summarizer(model: Model, window: int | None) -> Summarizer:
+def _summarizer(model: Model, window: int | None, settings: Any) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
         prompt = ModelRequest.user_text_prompt(request.transcript, instructions=request.instructions)
-        reply = await model_request(model, [prompt])
+        reply = await model_request(model, [prompt], model_settings=settings)
         # Pydantic AI has no word for some reasons, such as Gemini's OTHER, so the provider's own counts too.
         own_reason = (reply.provider_details or {}).get("finish_reason")
         return finished(reply.text or "", reply.finish_reason, own_reason)
