@@ -11,6 +11,7 @@ import httpx2
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.core.redaction import Redact
+from backfold.relay import accounts
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.pipeline import Relay
 from backfold.relay.settings import ModelSettings, Settings
@@ -44,12 +45,22 @@ def new_relay(
     return Relay(Settings(model, redact=setup.redact, counter=setup.counter), pool)
 
 
+def _attach_account(
+    client: httpx2.Client | httpx2.AsyncClient, request: httpx2.Request, auth: object
+) -> None:
+    """An `Auth` adds its credentials after the relay has seen the request. SDKs pass a plain one for none."""
+    source = auth if isinstance(auth, httpx2.Auth) else client.auth
+    if source is not None and type(source) is not httpx2.Auth:
+        accounts.attach(request, accounts.Account.of(accounts.holder_of(source, client)))
+
+
 class Client(httpx2.Client):
     def __init__(self, relay: Relay, **options: Any) -> None:
         super().__init__(**options)
         self._relay = relay
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
+        _attach_account(self, request, options.get("auth"))
         response = finish(self._relay.handle(request, SyncChannel(partial(super().send, **options))))
         if not stream:
             try:
@@ -72,6 +83,7 @@ class AsyncClient(httpx2.AsyncClient):
         self._relay = relay
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
+        _attach_account(self, request, options.get("auth"))
         response = await self._relay.handle(request, AsyncChannel(partial(super().send, **options)))
         if not stream:
             try:
