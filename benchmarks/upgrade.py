@@ -3,7 +3,8 @@
     python benchmarks/upgrade.py TRANSCRIPT... --release COMMIT [--store URL] [--window 32000]
 
 The release's own code, taken from git, plays each transcript into one store: through a `Session`, and through
-`http_client`. Then this code sends the last request of each again. The URL is of an empty database.
+`http_client` with and without an id. Then this code sends the last request of each again. The URL is of an
+empty database.
 """
 
 import argparse
@@ -65,12 +66,16 @@ def play(plan):
                 session.observe(reply(format, view))
                 session.wait()
             ended[f"Session {name}"] = {"id": name, "view": view, "summaries": len(asked) - before}
-        with backfold.http_client(transport=httpx2.MockTransport(upstream), **options) as client:
-            before = len(asked)
-            for request in [*requests, requests[-1]]:
-                told = client.post(f"http://127.0.0.1:9{PATHS[format]}", json=request).headers["x-backfold"]
+        for front, headers in plan["headers"].items():
+            transport, before = httpx2.MockTransport(upstream), len(asked)
+            with backfold.http_client(transport=transport, **options) as client:
+                client.headers.update(dict.fromkeys(headers, name))
+                for request in [*requests, requests[-1]]:
+                    told = client.post(f"http://127.0.0.1:9{PATHS[format]}", json=request).headers[
+                        "x-backfold"
+                    ]
             id = told.rpartition("conversation=")[2]
-            ended[f"http_client {name}"] = {"id": id, "view": sent[-1], "summaries": len(asked) - before}
+            ended[f"{front} {name}"] = {"id": id, "view": sent[-1], "summaries": len(asked) - before}
     return ended
 
 
@@ -98,6 +103,7 @@ def main():
     parser.add_argument("--release", required=True, metavar="COMMIT")
     parser.add_argument("--store", metavar="URL")
     parser.add_argument("--window", type=int, default=32_000, metavar="N")
+    parser.add_argument("--no-ids", action="store_true", help="for a release that has no x-backfold-id")
     given = parser.parse_args()
     transcripts = {}
     for file in given.files:
@@ -107,6 +113,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         store = given.store or f"sqlite:///{folder}/store.db"
         plan = {"store": store, "window": given.window, "transcripts": transcripts}
+        plan["headers"] = {"unnamed": []} | ({} if given.no_ids else {"named": ["x-backfold-id"]})
         old = as_the_release(plan, given.release, folder)
         whole = {name: exported(store, one["id"]) == one["originals"] for name, one in old.items()}
         last = {name: (format, requests[-1:]) for name, (format, requests) in transcripts.items()}
@@ -117,11 +124,14 @@ def main():
         "no new summary": lambda name: not new[name]["summaries"],
         "the same view": lambda name: new[name]["view"] == old[name]["view"],
     }
+    fronts = {
+        front: [name for name in old if name.split()[0] == front] for front in ("Session", *plan["headers"])
+    }
     rows = (
-        (check, f"{sum(map(holds, old))} of {len(old)}", ", ".join(name for name in old if not holds(name)))
+        (check, *(f"{sum(map(holds, names))} of {len(names)}" for names in fronts.values()))
         for check, holds in checks.items()
     )
-    print_table(["", "conversations", "the others"], rows)
+    print_table(["", *fronts], rows)
 
 
 if __name__ == "__main__" and sys.argv[1:] == ["--play"]:

@@ -24,7 +24,7 @@ from backfold.cli import main
 from backfold.relay.settings import read_toml, settings_from
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 PLAIN_PAGES = ("cost", "counting", "isolation", "library", "memory", "proxy", "stores")
 
 

@@ -3,6 +3,7 @@
 import json
 from base64 import urlsafe_b64encode
 from datetime import UTC, datetime
+from types import MappingProxyType
 
 from isolation import BACKFOLD
 from support.provider import Raw, Reply
@@ -32,6 +33,7 @@ class Client:
     prompt_every = 0  # rounds after which the model stops, and a hook gives it the next prompt
     resumes_by_usage = True
     login = "API key"
+    for_serve = MappingProxyType({})  # the variables that the manual asks for with `backfold serve`
 
     def configure(self, home, url):
         """Point it at `url` the way a user would, and return its variables."""
@@ -183,6 +185,7 @@ class Gemini(Client):
     key_variable = "GEMINI_API_KEY"
     tool = "mcp_{}_recall"
     wired = False
+    for_serve = MappingProxyType({"GEMINI_CLI_CUSTOM_HEADERS": "x-backfold-owner: me"})
     output_chars = 8_000  # it collapses old results from 256 KiB of history
     resume_summaries = 1  # once it has, a resume loses the first prompt
     default_window = 1_048_576

@@ -12,11 +12,6 @@ SUMMARY = (
 )
 # In plain words, which the memory text's index of names does not pick up. By note.
 DETAILS = (("the lighthouse keeper", "feeds seven otters"), ("the ferry pilot", "collects blue kettles"))
-# Long enough for the proxy to know it again. Gemini's calls have no id that could do that.
-PLAN = (
-    "I will read the notes one at a time, starting with the first, and tell you when none is left. "
-    "I will change nothing in the folder while I do so."
-)
 NOTE = re.compile(r"NOTE-(\d+)-TEXT")
 MEMORY = re.compile(r"<previous_review_summary>.*?</previous_review_summary>", re.S)
 
@@ -63,7 +58,6 @@ class Task:
         text = self.prose.output(f"NOTE-{self.asked}-TEXT", self.output_chars)
         write(path, "\n".join([text, *details]))
         remark = self.prose.output("Noted.", self.remark_chars) if self.remark_chars else self.prose.remark()
-        remark = PLAN if self.asked == 1 else remark
         return Reply(remark, [self.client.read(call, path)], thinking=self.prose.remark())
 
     def _summary(self, call, sent):

@@ -203,6 +203,15 @@ def test_a_client_that_drops_old_reasoning_goes_on_getting_summaries(provider, s
     assert [driver.state.learned.waste.told for driver in client.relay.pool.drivers()] == [False] * 3
 
 
+def test_an_owner_with_new_system_text_lands_the_summary_that_an_earlier_process_wrote(provider, start):
+    first, second, user = start(), start(), User("A", [said("system", "It is Monday."), HI], provider)
+    first.headers["x-backfold-owner"] = second.headers["x-backfold-owner"] = "ann"
+    while len(summaries(provider)) < 2:
+        user.talk(first, 1)
+    user.messages[0] = said("system", "It is Tuesday.")
+    assert text_of(user.ask(second).views[-1]).count("Seen: ") == len(summaries(provider)) == 2
+
+
 def test_a_local_owner_keeps_its_folds_under_a_new_token_and_a_new_date(provider, start, sqlite):
     def started(owner):
         client = start()

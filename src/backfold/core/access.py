@@ -65,11 +65,11 @@ class Seal(Struct, frozen=True, array_like=True):
             and (not self.view or self.view == _view_hash(transcript, preamble, self.length))
         )
 
-    def covers(self, other: Seal) -> bool:
-        """Whether a summary that was made from `other` may go under this seal. One request holds both."""
+    def covers(self, other: Seal, transcript: Transcript) -> bool:
+        """Whether a summary that is made from `other` may go under this seal. Both admit the transcript."""
         if self.length < other.length or (self.cut and self.start != other.start):
             return False
-        return not self.zone or (bool(other.zone) and (bool(self.view) or not other.view))
+        return transcript.whose != "anyone" or bool(self.view) or not other.view
 
 
 def _view_hash(transcript: Transcript, preamble: bytes, length: int) -> bytes:

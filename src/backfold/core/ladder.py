@@ -116,7 +116,8 @@ def resume(step: Step, ticket: Ticket) -> Job | None:
             plan = folding.plan_at(layout, step.rewrite, state.archive, ticket.cut, ticket.focus)
         except RedactionError:
             return None
-        if not ticket.seal.covers(plan.seal):  # we may come to write it, for all who wait for that ticket
+        # We may come to write it, for all who wait for that ticket.
+        if not ticket.seal.covers(plan.seal, layout.transcript):
             return None
         state.job = Job(replace(plan, budget=ticket.budget, seal=ticket.seal), ticket, resumed=True)
     return state.job

@@ -91,7 +91,8 @@ def _replaced_by(fold: Fold, holder: str, store: Store) -> list[core_recall.Orig
     originals = core_recall.Archive.of(entries).originals()
     # A label may have passed from one user to another, so the seal must vouch for the stored unkeyed text.
     unkeyed = hash_of_unkeyed([hash for entry in entries if (hash := keys_of(entry.message)[1])])
-    return originals if unkeyed == fold.seal.zone or store.is_owned(holder) else _keyed(originals)
+    is_vouched_for = unkeyed == fold.seal.zone if fold.seal.zone else store.is_owned(holder)
+    return originals if is_vouched_for else _keyed(originals)
 
 
 def _keyed(originals: list[core_recall.Original]) -> list[core_recall.Original]:
