@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -71,3 +72,12 @@ def corpus():
 def provider():
     with Provider() as provider:
         yield provider
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command that runs in this process sets the level, which later tests would inherit."""
+    logger = logging.getLogger("backfold")
+    before = logger.level
+    yield
+    logger.setLevel(before)

@@ -200,7 +200,8 @@ def resumed_with(trial, change):
     keys = {str([call.headers.get(name) for name in KEY_HEADERS]) for call in task.turns}
     trial.expect(len(keys) == (2 if change == "credential" else 1), f"{case}: it sent {len(keys)} keys")
     trial.expect(not repeated, f"{case}: the resume summarized old rounds again")
-    trial.expect(client.login == "API key" or not task.summaries, f"{case}: a summary was asked for with it")
+    subscribed = client.login in ("subscription", "ChatGPT")
+    trial.expect(not (subscribed and task.summaries), f"{case}: a summary was asked for with it")
     trial.expect(not exposed, f"{case}: a token is on a command line")
     leaked = any(TOKEN.search(str(call.headers)) for call in provider.calls)
     trial.expect(not leaked, f"{case}: a token went to the provider")

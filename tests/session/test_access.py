@@ -47,6 +47,8 @@ def with_own(place, name):
         opening[0] = said("system", secret)
     elif place == "note":
         opening.insert(4, said("system", secret))
+    elif place == "a block's field":
+        opening[3] = said("user", [{"type": "text", "text": opening[3]["content"], "title": secret}])
     elif place == "reasoning":
         opening[2]["reasoning_content"] = secret
     fields = {"tools": {"tools": tool(secret)}, "another field": {"documents": [{"text": secret}]}}
@@ -54,7 +56,9 @@ def with_own(place, name):
 
 
 @pytest.mark.parametrize("replica", ["same", "another"])
-@pytest.mark.parametrize("place", ["system", "note", "reasoning", "tools", "another field"])
+@pytest.mark.parametrize(
+    "place", ["system", "note", "reasoning", "tools", "another field", "a block's field"]
+)
 def test_a_copy_of_a_chat_gets_nothing_that_was_left_out_of_it(provider, start, sqlite, place, replica):
     client, (opening, fields) = start(), with_own(place, "A")
     first = until_folded(User("A", opening, provider, **fields), client)
@@ -63,7 +67,7 @@ def test_a_copy_of_a_chat_gets_nothing_that_was_left_out_of_it(provider, start, 
     second = User("B", [*opening, *first.messages[len(opening) :]], provider, **fields)
     second.private = ["SECRET_A_own"]
     second.talk(client if replica == "same" else start(), 12)
-    by_id = place not in ("tools", "another field")  # these are in no export, and do not part labels
+    by_id = place in ("system", "note", "reasoning")  # the others do not part labels
     assert first.foreign(sqlite, by_id=by_id) == second.foreign(sqlite, by_id=by_id) == set()
     assert "previous_review_summary" in text_of(second.views[-1])
 
@@ -102,6 +106,26 @@ def test_a_label_that_passes_by_habit_grants_nothing(provider, start, sqlite):
     assert second.foreign(sqlite, by_id=False) == set() and second.references
 
 
+def test_a_counter_in_the_system_prompt_does_not_excuse_another_users_prompt(provider, start, sqlite):
+    client, first = start(), User("A", [None, HI], provider)
+    for turn in range(18):
+        first.messages[0] = said("system", f"SECRET_A_own. Credits left: {90 - turn // 2}.")
+        first.talk(client, 1)
+    second = first.copy_for("B", [said("system", "SECRET_B_own. Credits left: 5."), *first.messages[1:]])
+    assert second.talk(client, 12).foreign(sqlite) == first.foreign(sqlite) == set()
+    assert len(set(first.ids)) == 3
+
+
+def test_routing_and_sampling_fields_cost_no_summary(provider, start):
+    client = start()
+    user = until_folded(User("A", [HI], provider), client)
+    calls = len(summaries(provider))
+    user.fields |= {"provider": {"sort": "price"}, "temperature": 0.2}
+    assert (
+        "previous_review_summary" in text_of(user.ask(client).views[-1]) and len(summaries(provider)) == calls
+    )
+
+
 def test_the_focus_that_an_agent_gave_stays_with_those_who_hold_its_call(provider, start):
     function = {"name": "fold_context", "arguments": json.dumps({"focus": "SECRET_A_focus"})}
     call = said("assistant", None, tool_calls=[{"id": "c", "type": "function", "function": function}])
@@ -111,14 +135,17 @@ def test_the_focus_that_an_agent_gave_stays_with_those_who_hold_its_call(provide
     assert "SECRET_A" not in text_of(User("B", shared, provider).talk(client, 2).views)
 
 
-def test_a_shortened_text_that_keys_leave_out_is_not_shown_to_another(provider, start):
-    def user(name):
-        pasted = said("user", f"<session_context>SECRET_{name}_own {prose(9_000, 1)}")
+@pytest.mark.parametrize("others", ["another", "none"])
+def test_a_shortened_text_that_keys_leave_out_is_not_shown_to_another(provider, start, others):
+    def user(name, *, context):
+        texts = [f"<session_context>SECRET_{name}_own {prose(9_000, 1)}", "And now?"][0 if context else 1 :]
+        pasted = said("user", [{"type": "text", "text": text} for text in texts])
         return User(name, [HI, said("assistant", "Yes?"), pasted], provider).ask(client)
 
     client = start()
-    assert "was shortened" in text_of(user("A").views)
-    assert "SECRET_A" not in text_of(user("B").views)
+    assert "was shortened" in text_of(user("A", context=True).views)
+    view = text_of(user("B", context=others == "another").views)
+    assert "SECRET_A" not in view and "And now?" in view
 
 
 def test_a_collapsed_result_does_not_stand_for_anothers_whole_one(provider, start):

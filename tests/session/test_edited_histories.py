@@ -7,6 +7,7 @@ from support.conversations import Agent
 from support.fronts import post, proxy, settle, summaries, turns
 from support.provider import Provider
 from support.summarizers import Recorder
+from support.users import User, prose, said
 from support.views import CLEARED, grown, kinds, memory_of, play, text_of, with_messages
 from support.watching import id_of
 
@@ -109,6 +110,18 @@ def test_other_habits_do_not_hide_the_edits(habit):
                 )
             settle(client.relay)
     assert 0 < len(summaries(provider)) <= 8
+
+
+def test_a_trimming_clients_export_keeps_an_answer_each_time_that_it_was_given(sqlite):
+    with Provider() as provider, proxy(provider.url, store=sqlite, window=6_000) as client:
+        user = User("A", [said("user", "hi")], provider)
+        for turn in range(45):
+            user.go_on([said("assistant", f"Offer {turn}: {prose(400, turn)}"), said("user", "yes")])
+            user.ask(client, [user.messages[0], *user.messages[1:][-30:]])
+    with Store(database_at(sqlite)) as opened:
+        kept = [found.message for found in originals.exported(opened, user.ids[-1])]
+    start = user.messages.index(kept[1])
+    assert kept[1:] == user.messages[start : start + len(kept) - 1] and len(kept) > 40
 
 
 def test_summaries_come_back_once_the_edits_stop():

@@ -1,7 +1,9 @@
 """Time in our own queue of summaries costs a request nothing while the summarizer is healthy."""
 
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -86,3 +88,44 @@ def test_another_process_does_not_wait_for_a_job_in_our_queue(queued, sqlite, mo
         ahead.gate.set()
         assert here.wait(PATIENCE)
         assert (kinds(here.prepare(agent.request())), ours.requests) == (["compressed"], [])
+
+
+@dataclass(eq=False)
+class Job:
+    tenant: bytes
+    is_awaited: bool = True
+    is_cancelled: bool = False
+
+
+def test_a_tenant_whose_summaries_hang_does_not_keep_another_out(monkeypatch):
+    queue, order, waiting = JobQueue(2), [], threading.Semaphore(0)
+    wait = threading.Condition.wait_for
+    monkeypatch.setattr(threading.Condition, "wait_for", lambda *given: (waiting.release(), wait(*given)))
+
+    def run(tenant):
+        with queue.place(Job(tenant)):
+            order.append(tenant)
+
+    with ThreadPoolExecutor(3) as threads, queue.place(Job(b"hangs")):
+        with queue.place(Job(b"hangs")):
+            assert waiting.acquire(timeout=PATIENCE) and waiting.acquire(timeout=PATIENCE)
+            jobs = []
+            for tenant in (b"hangs", b"hangs", b"healthy"):
+                jobs.append(threads.submit(run, tenant))
+                assert waiting.acquire(timeout=PATIENCE)
+        assert [job.result(PATIENCE) for job in jobs] == [None] * 3
+    assert order == [b"healthy", b"hangs", b"hangs"]
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_process_has_all_the_places():
+    def in_child():
+        with queue.place(Job(b"")) as had_to_wait:
+            assert not had_to_wait
+
+    queue = JobQueue(1)
+    with queue.place(Job(b"")):
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start()
+        child.join(PATIENCE)
+    assert child.exitcode == 0

@@ -154,6 +154,19 @@ def test_a_forked_worker_has_its_own_connections_and_jobs(worker):
     assert sessions.get("ticket", owner="bob").memory()
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_worker_with_no_store_keeps_the_pins():
+    def in_child():
+        assert "A pin." in memory_of(serve(sessions, grown("openai", HARD)))
+
+    with Sessions(window=WINDOW) as sessions:
+        sessions.get("ticket", owner="ann").pin("A pin.")
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        child.join(PATIENCE)
+    assert child.exitcode == 0
+
+
 def test_serverless_leaves_no_thread_or_lease_and_summarizes_only_when_it_must(worker, store):
     before, summarizer, agent = ours(), Recorder(), Agent("openai", plain=True)
     sessions, told = worker(summarizer=summarizer, background=False), []

@@ -1,8 +1,9 @@
-"""Who may see what. There is one rule, and `Seal.admits` is the one place that applies it:
+"""Who may see what. There is one rule, and `Seal.admits` applies it at every use of a summary:
 
     A request may use what was made from text that it holds itself, or what belongs to its own named owner.
 
-Nothing here depends on a conversation's id, on a relayed reply or on what a store has recorded.
+Nothing here depends on a conversation's id, on a relayed reply or on what a store has recorded. An edit
+or a reference needs no seal: each carries a hash of the very text that it stands for.
 
 Equal prefix keys do not show that two requests hold the same text. Keys leave out the system text, reasoning
 and speakers' names, so that an owner's folds survive a change to those. This *unkeyed* text can be private,
@@ -15,7 +16,7 @@ from hashlib import sha256
 
 from msgspec import Struct
 
-from backfold.core.transcript import Transcript, within
+from backfold.core.transcript import Transcript
 
 
 class Seal(Struct, frozen=True, array_like=True):
@@ -28,7 +29,7 @@ class Seal(Struct, frozen=True, array_like=True):
     # The messages that the summarizer was shown, as a prefix. It may reach past the fold's cut.
     length: int
     key: bytes
-    view: bytes = b""  # if it was shown a whole view: a hash of the system text, tools and all unkeyed text
+    view: bytes = b""  # if it was shown a whole view: a hash of its system text, tools and messages
     zone: bytes = b""  # a hash of the unkeyed text from `start` to `cut`
     start: int = 0
     cut: int = 0
@@ -73,6 +74,4 @@ class Seal(Struct, frozen=True, array_like=True):
 
 
 def _view_hash(transcript: Transcript, preamble: bytes, length: int) -> bytes:
-    # Encrypted reasoning has no text, but a model that is sent the view reads it.
-    signed = ascii(within(transcript.signed, 0, length)).encode()
-    return sha256(preamble + transcript.unkeyed_hash(0, length) + signed).digest()[:12]
+    return sha256(preamble + transcript.wire_hash(length)).digest()[:12]

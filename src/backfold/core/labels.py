@@ -28,12 +28,13 @@ from backfold.formats.plain import plain
 _LEAST_ID, _LEAST_TEXT = 16, 80
 _HABIT = 2  # after this many turns with one kind of change, it no longer costs the client its label
 _KEPT = 8  # answers and replies that are remembered for one request, which may be sent again and again
-_TIME = re.compile(r"\d(?:\d?(?::\d\d)+(?:\.\d+)?|\d{3}-\d\d-\d\d)")
+_TIME = re.compile(rb"\d(?:\d?(?::\d\d)+(?:\.\d+)?|\d{3}-\d\d-\d\d)")
 
 # How a request can differ from the one that it follows. "notes" is the unkeyed text after the system text.
-# "tail" is what followed the last model turn, and "history" is anything before that.
-Change = Literal["user", "system", "notes", "tail", "history"]
-_UP_TO_AN_OWNER: frozenset[Change] = frozenset({"user", "system", "notes"})
+# "tail" is what followed the last model turn, and "history" is anything before that. A change to the system
+# text's numbers alone is a kind of its own, so that a counter there does not excuse another user's prompt.
+Change = Literal["user", "system", "numbers", "notes", "tail", "history"]
+_UP_TO_AN_OWNER: frozenset[Change] = frozenset({"user", "system", "numbers", "notes"})
 
 
 class Prefix(Struct, frozen=True, array_like=True):
@@ -54,6 +55,7 @@ class Sender(Struct, frozen=True, array_like=True):
 
     user: bytes
     system: bytes  # without its dates and times, which many applications put there
+    words: bytes  # the same without any digit
 
     @classmethod
     def of(cls, request: Request, salt: bytes | None) -> Sender:
@@ -61,7 +63,9 @@ class Sender(Struct, frozen=True, array_like=True):
         texts = transcript.form.system_texts(plain(envelope.system))
         leading = transcript.entries[: opened(transcript) - 1]
         texts += [part.text for entry in leading for part in entry.message.parts]
-        return cls(_hash(ascii((salt, envelope.user))), _hash(_TIME.sub("", "\n".join(texts))))
+        system = _TIME.sub(b"", "\n".join(texts).encode("utf-8", "replace"))
+        user = ascii((salt, envelope.user)).encode()
+        return cls(_hash(user), _hash(system), _hash(system.translate(None, b"0123456789")))
 
 
 class Tip(Struct, array_like=True):
@@ -114,7 +118,7 @@ class Match(Struct, frozen=True):
     def is_same_client(self) -> bool:
         """Whether a new label should start with the tip's breaker and counts, as a fork or a rewind does."""
         goes_on = self.relayed or (self.turns and not self.edited)
-        return bool(goes_on) and self.changes.isdisjoint({"user", "system"})
+        return bool(goes_on) and self.changes.isdisjoint({"user", "system", "numbers"})
 
     @property
     def closeness(self) -> tuple[int, ...]:
@@ -157,7 +161,8 @@ def match(tip: Tip, recent: Recent, sender: Sender) -> Match | None:
     drops_note = reply == last.length - 1 and transcript.has(reply, tip.without_last)
     differs: dict[Change, bool] = {
         "user": sender.user != tip.sender.user,
-        "system": sender.system != tip.sender.system,
+        "system": sender.words != tip.sender.words,
+        "numbers": sender.words == tip.sender.words and sender.system != tip.sender.system,
         "notes": bool(common.length) and common != Prefix.of(transcript, common.length),
         "tail": not (common is tip.whole or edited or drops_note or relayed),
         "history": not tip.stored.starts(transcript) or (edited and not relayed),
@@ -182,9 +187,8 @@ def next_tip(label: str, transcript: Transcript, sender: Sender, found: Match | 
     before, same_label = found.tip, label == found.tip.label
     tip.relayed = found.relayed
     if found.turns:
-        # With no relayed reply, the changes may be other users' arrivals. Then only those in a row count.
-        tip.habits = dict(before.habits) if found.relayed else {}
-        tip.habits |= {change: min(before.habits.get(change, 0) + 1, _HABIT) for change in found.changes}
+        more = {change: min(before.habits.get(change, 0) + 1, _HABIT) for change in found.changes}
+        tip.habits = before.habits | more
     elif same_label or not found.changes:
         tip.habits = before.habits
     if same_label:
@@ -204,7 +208,7 @@ def witnesses(reply: Sequence[Part]) -> tuple[bytes, ...]:
     telling = [id for id in ids if len(id) >= _LEAST_ID][:1]
     if len(start) >= _LEAST_TEXT:
         telling.append(start)
-    return tuple(map(_hash, telling))
+    return tuple(_hash(one.encode("utf-8", "replace")) for one in telling)
 
 
 def _ending_in_reply(transcript: Transcript, start: int, replies: Sequence[bytes]) -> Prefix | None:
@@ -218,5 +222,5 @@ def _ending_in_reply(transcript: Transcript, start: int, replies: Sequence[bytes
     return Prefix.of(transcript, start + len(turn))
 
 
-def _hash(text: str) -> bytes:
-    return sha256(text.encode("utf-8", "replace")).digest()[:12]
+def _hash(data: bytes) -> bytes:
+    return sha256(data).digest()[:12]

@@ -54,7 +54,7 @@ def arrive(step: Step) -> None:
     if last and succession and succession.turns:
         # A caller that stores its views also changes its history, but it uses our summary: that is no waste.
         edited = succession.edited and not step.layout.frozen.inherited
-        if step.order.notes_changed and transcript.whose == "anyone":
+        if _has_lost_access(step):
             learned.cache.unsteady = True
             # A client that drops old reasoning voids only its newest folds, and those made anew will last.
             edited = edited or state.rewrite.fold is None
@@ -66,6 +66,16 @@ def arrive(step: Step) -> None:
             step.tell("unused", last.edit_in(this))
         if edited and waste.stops_summaries:
             state.drop_all_but(transcript)
+
+
+def _has_lost_access(step: Step) -> bool:
+    """Whether the latest summary is denied only because the client has changed text that keys leave out."""
+    state, transcript, fold = step.state, step.layout.transcript, step.rewrite.fold
+    return any(
+        transcript.has(seal.length, seal.key) and not seal.admits(transcript, step.layout.frozen.preamble)
+        for seal in {state.learned.waste.latest, *state.seals()[:1]}
+        if seal and not (fold and seal == fold.seal)
+    )
 
 
 def climb(step: Step) -> Job | None:

@@ -163,11 +163,16 @@ class Layout(Struct, frozen=True):
         return self.transcript.entries[place[0]].message.parts[place[1]]
 
     def holds_source(self, place: Place, edit: Edit) -> bool:
-        """Whether the request has the text that an edit was made from. Its key shows that for keyed text."""
+        """Whether the request has, at this place, the text that an edit quotes or refers to.
+
+        Equal keys do not show that, since a part that they leave out moves the others.
+        """
         entry = self.transcript.entries[place[0]]
         if place[1] >= len(entry.message.parts):
             return False
-        return not is_unkeyed(entry.message.parts[place[1]]) or entry.ref(place[1]) in edit.text
+        if self.transcript.whose != "anyone" or edit.kind in ("media", "restored"):  # those quote keyed text
+            return True
+        return entry.keep_refs()[place[1]] in edit.text
 
     def ref(self, place: Place, noted_at: Place | None = None) -> str:
         """The ref for a note. A long one finds its original in a store with no fold's reference.

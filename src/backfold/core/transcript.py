@@ -17,12 +17,14 @@ from backfold.core.open_calls import OpenCall
 from backfold.core.redaction import Redact, cleaned, cleaned_message
 from backfold.core.text import Count
 from backfold.errors import InvalidRequestError, NestingError
-from backfold.formats.base import Format
+from backfold.formats.base import MARKERS, Format
 from backfold.formats.clients import SESSION_CONTEXT
 from backfold.formats.message import Message, Part
-from backfold.formats.plain import plain_and_snapshot
+from backfold.formats.plain import plain_and_snapshot, values_in
 
 _BATCH = 128  # messages compared at once, in C
+# These differ between two spellings of one message, such as a string and a lone text block.
+_SPELLING = frozenset({"type", "cachePoint", *MARKERS})
 _LONGEST = 100_000_000  # characters in one message
 
 # Whose requests these are: one named conversation's, those of one named owner, or anyone's who has the key.
@@ -38,7 +40,8 @@ class Entry(Struct, gc=False):
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
     names: Any = None  # `names.found_in` caches its result here
     redacted: Entry | None = None  # likewise, `Transcript.redacted`
-    refs: Sequence[str] = ()  # of a redacted entry: those of the original's parts
+    wire: bytes = b""  # and `Transcript.wire_hash`
+    refs: Sequence[str] = ()  # of its parts, once they are kept. A redacted entry has the original's
 
     def ref(self, position: int) -> str:
         """The short reference by which one part is recalled."""
@@ -46,6 +49,10 @@ class Entry(Struct, gc=False):
             return self.refs[position]
         text = self.message.parts[position].text  # hashed too, since the key may leave it out
         return sha256(self.key + text.encode("utf-8", "surrogatepass")).hexdigest()[:10]
+
+    def keep_refs(self) -> Sequence[str]:
+        self.refs = self.refs or tuple(map(self.ref, range(len(self.message.parts))))
+        return self.refs
 
 
 class Transcript:
@@ -165,6 +172,14 @@ class Transcript:
         """A hash of the text that the keys of these messages leave out."""
         return hash_of_unkeyed([self.entries[index].unkeyed for index in within(self.unkeyed, start, end)])
 
+    def wire_hash(self, end: int) -> bytes:
+        """A hash of all that these messages hold on the wire, also in the fields that no format reads."""
+        entries = self.entries[:end]
+        for index in [index for index, entry in enumerate(entries) if not entry.wire]:
+            values = "\0".join(map(str, values_in(self._copies[index], _SPELLING)))
+            entries[index].wire = sha256(values.encode("utf-8", "surrogatepass")).digest()[:12]
+        return sha256(b"".join([entry.wire for entry in entries])).digest()
+
     def is_cut(self, index: int) -> bool:
         """Whether a round starts here: a model turn, with no call before it answered after it.
 
@@ -193,7 +208,7 @@ class Transcript:
         before, after = self.entries[index].message.parts, new.message.parts
         if _ties(before) != _ties(after):
             return False
-        if not any(part.collapsed for part in after):
+        if not any(part.collapsed and self.identifies(part) for part in after):
             return self.entries[index].key == new.key
         return len(before) == len(after) and all(
             (a.kind, a.id) == (b.kind, b.id) and ((b.collapsed and self.identifies(b)) or a.text == b.text)
@@ -325,7 +340,7 @@ class _Redacted(Sequence[Entry]):
         entry = self._transcript.entries[at]
         if entry.redacted is None:
             self._transcript.tokens_at(at)
-            refs = tuple(map(entry.ref, range(len(entry.message.parts))))
+            refs = entry.keep_refs()
             entry.redacted = Entry(cleaned_message(entry.message, self._redact), entry.key, refs=refs)
         return entry.redacted
 

@@ -32,7 +32,6 @@ class Order(Struct, frozen=True):
     prices_of: Callable[[str], Prices] = lambda model: Prices()
     background: bool = True  # a job may outlive its turn
     conversation: str | None = None  # for events
-    notes_changed: bool = False  # since the last request, in the messages' unkeyed text
     # Gives a fold's reference from its key. It is None unless a store can serve recall.
     reference_of: Callable[[bytes], str] | None = None
     suffix_of: Callable[[bytes], str] | None = None  # likewise, a long ref's suffix from a prefix key

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -89,6 +89,19 @@ class _ObjectSnapshot:
     @staticmethod
     def _state(value: Any) -> tuple[Any, Any]:
         return getattr(value, "__dict__", None), getattr(value, "__pydantic_extra__", None)
+
+
+def values_in(value: Any, skipped: Container[str]) -> Iterator[object]:
+    """The strings and numbers in a snapshot, whatever the order of its keys."""
+    if isinstance(value, _ObjectSnapshot):
+        value = value.state
+    if isinstance(value, dict):
+        value = [value[name] for name in sorted(value, key=str) if name not in skipped]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from values_in(item, skipped)
+    elif value and isinstance(value, str | bytes | int | float):
+        yield value.rstrip() if isinstance(value, str) else value
 
 
 def dumps(value: Any) -> str:

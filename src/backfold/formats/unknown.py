@@ -12,7 +12,8 @@ _KNOWN = frozenset(
     thinking think reasoning reasoning_effort verbosity truncation stop stop_sequences context_management
     generationConfig generation_config inferenceConfig options safetySettings service_tier stream_options
     user safety_identifier metadata client_metadata requestMetadata labels keep_alive
-    cache_control prompt_cache_key prompt_cache_retention prompt_cache_options
+    cache_control prompt_cache_key prompt_cache_retention prompt_cache_options prediction
+    provider models route transforms inference_geo speed performanceConfig guardrailConfig
     """.split()  # noqa: SIM905
 )
 

@@ -148,7 +148,6 @@ class Driver:
             prices_of,
             self._services.background,
             self._tracing.id,
-            arrival.notes_changed,
             sync.stored.reference_of if sync and lasting else None,
             sync.stored.suffix_of if sync and lasting else None,
         )
@@ -402,7 +401,7 @@ class Driver:
             finish = partial(self._finish, job, options.policy, name)
             lease = self._sync and self._sync.lease(job)
             self._slot.thread = services.job_thread(
-                job, writer, options.loop, finish, services.queue, lease, self._tracing
+                job, writer, options.loop, finish, services.queue, lease, self._tracing, self.scope.tenant
             )
         if self._slot.thread:
             self._slot.thread.start()

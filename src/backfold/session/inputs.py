@@ -60,7 +60,6 @@ class Arrival(Struct, frozen=True):
     number: int = 0  # tells it from a repeat of the same request
     head: Head | None = None
     trims: bool = False  # it lacks some of the conversation's stored messages
-    notes_changed: bool = False  # since the last request, in the messages' unkeyed text
     needs_reply: bool = False  # the reply to it will show whether the next request keeps its label
     heavy: bool = False  # so large that work on it is kept off the caller's thread
 

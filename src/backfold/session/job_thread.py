@@ -58,10 +58,12 @@ class JobThread(Pending):
         queue: JobQueue | None = None,
         lease: Lease | None = None,
         tracing: Tracing | None = None,
+        tenant: bytes | None = None,
     ) -> None:
         super().__init__()
         self.job = job
         self.lease = lease
+        self.tenant = tenant
         self.is_awaited = self.is_cancelled = False
         self._tracing = tracing
         self._threads: list[threading.Thread] = []
@@ -70,7 +72,7 @@ class JobThread(Pending):
         self._finish = finish
         self._queue = queue or JobQueue()
         self._queued = False
-        self._moved_at = -math.inf  # the queue's `answered_at` when this job left it
+        self._placed_at = -math.inf  # if it had to wait in the queue, when that ended
         # An async function runs on the caller's loop, to which its clients may be tied.
         self._loop = None if isinstance(writer.summarizer, ModelSummarizer) else loop
         self._changed = threading.Condition()
@@ -86,7 +88,6 @@ class JobThread(Pending):
     def hurry(self) -> None:
         """A request is waiting for it."""
         self.is_awaited = True
-        self._queue.wake()
         if self.lease:
             self.lease.hurry()
 
@@ -119,7 +120,7 @@ class JobThread(Pending):
 
         So time in our own queue costs a request nothing for as long as the summarizer keeps answering.
         """
-        moved_at = self._queue.answered_at if self._queued else self._moved_at
+        moved_at = self._queue.answered_at if self._queued else self._placed_at
         return max(moved_at + patience - time.monotonic(), 0)
 
     def grace(self, most: float) -> float:
@@ -148,8 +149,10 @@ class JobThread(Pending):
     @contextmanager
     def _place(self) -> Iterator[None]:
         self._queued = True
-        with self._queue.place(self):
-            self._moved_at, self._queued = self._queue.answered_at, False
+        with self._queue.place(self) as had_to_wait:
+            if had_to_wait:
+                self._placed_at = time.monotonic()
+            self._queued = False
             yield
 
     def _write(self) -> Written | Failure:

@@ -11,19 +11,24 @@ from backfold.core.request import Request
 from backfold.session.driver import Driver
 from backfold.session.inputs import Services
 from backfold.stores.scope import Scope
+from backfold.waiting import after_forks
 
 
 class Named:
     def __init__(self, services: Services, most_bytes: int, least_bytes: int) -> None:
         self._services = services
         self._most_bytes, self._least_bytes = most_bytes, least_bytes
-        self._lock = threading.Lock()
         self._held: OrderedDict[Scope, tuple[Driver, int]] = OrderedDict()  # least recently used first
         # One that was forgotten is still found while a request or a job uses it.
         self._in_use: WeakValueDictionary[Scope, Driver] = WeakValueDictionary()
         # What is left of those that were forgotten with pins that no store has, and when they were last used.
         self._pins: dict[Scope, tuple[list[str], float]] = {}
         self._size = 0
+        self._renew_lock()
+        after_forks(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def driver(self, scope: Scope, blank: Request) -> Driver:
         with self._lock:

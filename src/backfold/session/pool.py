@@ -69,12 +69,12 @@ class Pool:
         self.services = services
         self._forget_after = forget_after
         self._least_bytes = MOST_BYTES // _MOST_STORED if services.store_client else _LEAST_BYTES
+        self.named = Named(services, MOST_BYTES, self._least_bytes)
         self._start_empty()
         after_forks(self._start_empty)
 
     def _start_empty(self) -> None:
-        """A forked process does so too, since it has its parent's locks and jobs but not their threads."""
-        self.named = Named(self.services, MOST_BYTES, self._least_bytes)
+        """A forked process does so too, since another thread may have held the lock."""
         self._made: WeakSet[Driver] = WeakSet()  # also those that are forgotten, while their jobs run
         self._lock = threading.Lock()
         self._labelled = Labelled(MOST_BYTES)
@@ -155,6 +155,7 @@ class Pool:
     def close(self) -> Waits[None]:
         for driver in self._alive():
             driver.cancel(for_good=True)
+        self.named = Named(self.services, MOST_BYTES, self._least_bytes)
         self._start_empty()
         if self.services.store_client:
             yield from self.services.store_client.close()
@@ -274,7 +275,6 @@ class Pool:
             trims=bool(
                 found and same and not caller.name and not found.tip.stored.starts(request.transcript)
             ),
-            notes_changed=bool(found and "notes" in found.changes),
             needs_reply=not tip.relayed or bool(found and found.edited),
             heavy=heavy,
         )

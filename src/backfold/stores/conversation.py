@@ -265,7 +265,9 @@ class StoredConversation:
 
     def trim(self, store: Store) -> None:
         with store.connection.transaction(alone=True):
-            retention.keep_only_originals(store, self.id)
+            aside = {item.hash for item in store.items(self.id, "trimmed")}
+            more = originals.added_by(store.items(self.id, "message"), aside)
+            retention.keep_only_trimmed(store, self.id, more)
         self._forget()
 
     def _dump(self, about: About) -> bytes:

@@ -31,11 +31,18 @@ def exported(store: Store, id: str) -> list[StoredMessage]:
     found: list[StoredMessage] = []
     seen: set[bytes] = set()
     for line in [store.items(id, "trimmed"), *_lines(store.items(id, "message"))]:
-        messages = _loaded(store, (item for item in line if item.hash not in seen))
+        messages = _loaded(store, added_by(line, seen))
         edited = (any(map(is_edited, entry.message.parts)) for entry in records.entries_of(messages))
         found += [one for one, ours in zip(messages, edited, strict=True) if not ours] if seen else messages
         seen.update(item.hash for item in line)
     return found
+
+
+def added_by(line: list[Item], seen: set[bytes]) -> list[Item]:
+    """A line's messages, less those that have only moved. Between new ones, a "yes" is not the old "yes"."""
+    known = [item.hash in seen for item in line]
+    beside = [at == 0 or known[at - 1] or known[at + 1 : at + 2] == [True] for at in range(len(line))]
+    return [item for at, item in enumerate(line) if not (known[at] and beside[at])]
 
 
 def held(store: Store, id: str, key: bytes) -> list[Item]:

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from backfold.core.text import printable
 from backfold.errors import SettingError
 from backfold.stores.scope import Scope
-from backfold.stores.store import ROW_BYTES, Store
+from backfold.stores.store import ROW_BYTES, Item, Store
 
 _A_DAY = 86_400
 _DEFAULTS = MappingProxyType({"keep_days": 30.0, "keep_mb": 1024.0})
@@ -111,19 +111,12 @@ def delete(store: Store, ids: Sequence[str]) -> None:
         store.connection.reclaim()
 
 
-def keep_only_originals(store: Store, id: str) -> None:
-    """For a client that has trimmed its history: what was folded stays for the export, and all else goes.
+def keep_only_trimmed(store: Store, id: str, more: Sequence[Item]) -> None:
+    """For a client that has trimmed its history: `more` messages are set aside for the export. All else goes.
 
-    Each message is set aside once, however often it moves. It needs an `alone` transaction.
+    It needs an `alone` transaction.
     """
-    store.run(
-        "INSERT INTO backfold_items (conversation, kind, key, parent, hash)"
-        " SELECT conversation, 'trimmed', key, parent, hash FROM backfold_items AS line"
-        " WHERE conversation = ? AND kind = 'message' AND NOT EXISTS (SELECT 1 FROM backfold_items AS aside"
-        " WHERE aside.hash = line.hash AND aside.conversation = line.conversation AND aside.kind = 'trimmed')"
-        " ORDER BY number ON CONFLICT DO NOTHING",
-        id,
-    )
+    store.add_items(id, [item._replace(kind="trimmed") for item in more], {})
     _delete_text(store, id, spared="trimmed")
     store.run(
         "UPDATE backfold_conversations SET about = NULL, size = (SELECT COALESCE(SUM(length(data) + ?), 0)"

@@ -245,7 +245,7 @@ class Store:
             if batch.folds:
                 self._add_with_folds(batch)
             elif batch.items:
-                self._add_items(id, batch.items, batch.contents)
+                self.add_items(id, batch.items, batch.contents)
             for pin in (item for item in batch.items if item.kind == "pin" and item.parent):
                 older = (
                     one.key
@@ -266,7 +266,7 @@ class Store:
                 insert = "INSERT INTO backfold_references VALUES (?, ?) ON CONFLICT DO NOTHING"
                 self.connection.run_many(insert, held)
 
-    def _add_items(self, id: str, items: Sequence[Item], rows: dict[bytes, bytes]) -> None:
+    def add_items(self, id: str, items: Sequence[Item], rows: dict[bytes, bytes]) -> None:
         many = self.connection.run_many
         many("INSERT INTO backfold_contents VALUES (?, ?) ON CONFLICT DO NOTHING", sorted(rows.items()))
         many(
@@ -282,7 +282,7 @@ class Store:
         folds = {hash: contents.delta(data, latest, self._rows) for hash, data in batch.folds.items()}
         # A tally that is used again becomes the newest.
         freed = self._drop(id, "tally", [item.key for item in batch.items if item.kind == "tally"])
-        self._add_items(id, batch.items, batch.contents | folds)
+        self.add_items(id, batch.items, batch.contents | folds)
 
         # The store keeps the tallies that a conversation keeps in memory, so a restart changes no view.
         freed += self._drop(id, "tally", [item.key for item in self.items(id, "tally")[:-TALLIES]])
