@@ -201,6 +201,16 @@ def test_a_rewind_into_a_script_does_not_take_the_label_of_one_who_stopped_there
     assert users["A"].ids[-1] not in users["B"].ids[9:] and users["A"].foreign(sqlite, last=1) == set()
 
 
+def test_a_recording_that_is_played_again_keeps_a_label_until_it_has_new_text(provider, start):
+    provider.reply = lambda call: faithful(call) if is_summary(call) else "ok"
+    client, users = start(), [User(name, [HI], provider, echoes=False) for name in "AB"]
+    for user, turns in zip(users, (40, 30), strict=True):
+        for turn in range(turns):
+            user.go_on([said("assistant", "ok"), said("user", f"Step {turn}.")]).ask(client)
+    replayed = set(users[1].ids)
+    assert len(replayed) == 16 and users[1].go_on().ask(client).ids[-1] not in replayed | {*users[0].ids}
+
+
 @pytest.mark.parametrize("fault", [Raw(500, {"error": {"message": "Try again."}}), Raw(429, {}), None])
 def test_a_retry_after_an_error_is_the_same_conversation(provider, start, fault):
     provider.reply = "ok"

@@ -27,6 +27,7 @@ from backfold.formats.plain import plain
 # A shorter call id or reply shows nothing, since two users may well get the same one.
 _LEAST_ID, _LEAST_TEXT = 16, 80
 _HABIT = 2  # after this many turns with one kind of change, it no longer costs the client its label
+_RERUN = 16  # requests in a row that repeat another label's, after which they are a rerun and no script
 _KEPT = 8  # answers and replies that are remembered for one request, which may be sent again and again
 _TIME = re.compile(rb"\d(?:\d?(?::\d\d)+(?:\.\d+)?|\d{3}-\d\d-\d\d)")
 
@@ -80,7 +81,7 @@ class Tip(Struct, array_like=True):
     requests: int = 1
     answers: tuple[int, ...] = ()  # the numbers of the requests since that model turn that have not failed
     replies: tuple[bytes, ...] = ()  # the `witnesses` of what was relayed in answer to them
-    asked_before: bool = False  # the same messages had been sent under another label
+    asked_before: int = 0  # requests in a row, up to this one, that had been sent under another label
     relayed: Prefix | None = None  # it ends in a reply that was relayed to this label or to one before it
     stored: Prefix = Prefix()  # the longest prefix that is stored or being summarized
     habits: dict[Change, int] = {}  # the turns that had each kind of change
@@ -104,7 +105,7 @@ class Match(Struct, frozen=True):
     succession: Succession | None  # None for a rewind, which only a relayed reply ties to the tip
     relayed: Prefix | None
     changes: frozenset[Change]
-    repeats: bool
+    key: bytes  # of the request's messages
 
     @property
     def turns(self) -> int:
@@ -127,7 +128,8 @@ class Match(Struct, frozen=True):
         whole = bool(how and how.whole)
         return -distance, not self.edited, bool(self.relayed), -len(self.changes), -self.turns, whole
 
-    def keeps_label(self, asked_under_another: Callable[[Tip], bool], *, owned: bool) -> bool:
+    def keeps_label(self, asked_under_another: Callable[[bytes, str], bool], *, owned: bool) -> bool:
+        """`asked_under_another` is given the key of some messages, and a label."""
         tip = self.tip
         unusual = {change for change in self.changes if tip.habits.get(change, 0) < _HABIT}
         if unusual.difference(_UP_TO_AN_OWNER if owned else ()):
@@ -138,10 +140,13 @@ class Match(Struct, frozen=True):
             return True
         if not self.turns:
             # Where replies can be told apart, a second answer gets its own label, which its reply passes on.
-            return self.repeats and not (tip.answers and tip.replies)
+            return self.key == tip.last.key and not (tip.answers and tip.replies)
         if len(tip.answers) > 1:  # two users may have been given this label
             return False
-        return bool(self.relayed) or not (tip.asked_before or asked_under_another(tip))
+        if self.relayed or not (tip.asked_before or asked_under_another(tip.last.key, tip.label)):
+            return True
+        # Or a recording that is played twice would be stored once more on every turn. New text ends this.
+        return tip.asked_before >= _RERUN and asked_under_another(self.key, tip.label)
 
 
 def match(tip: Tip, recent: Recent, sender: Sender) -> Match | None:
@@ -168,7 +173,7 @@ def match(tip: Tip, recent: Recent, sender: Sender) -> Match | None:
         "history": not tip.stored.starts(transcript) or (edited and not relayed),
     }
     changes = frozenset(change for change, found in differs.items() if found)
-    return Match(tip, how, relayed, changes, repeats=transcript.keys[-1] == last.key)
+    return Match(tip, how, relayed, changes, transcript.keys[-1])
 
 
 def closest(matches: Iterable[Match]) -> tuple[Match | None, bool]:
@@ -177,11 +182,14 @@ def closest(matches: Iterable[Match]) -> tuple[Match | None, bool]:
     return best, bool(best and not (second and second.closeness == best.closeness))
 
 
-def next_tip(label: str, transcript: Transcript, sender: Sender, found: Match | None) -> Tip:
+def next_tip(
+    label: str, transcript: Transcript, sender: Sender, found: Match | None, *, asked_before: bool
+) -> Tip:
     """`label` is that of the request that was `found`, or a new one."""
     last = Fingerprint.of(transcript)
     whole, settled = Prefix.of(transcript, last.length), Prefix.of(transcript, last.settled)
     tip = Tip(label, last, sender, whole, settled, transcript.keys[max(last.length - 1, 0)])
+    tip.asked_before = int(asked_before)
     if found is None:
         return tip
     before, same_label = found.tip, label == found.tip.label
@@ -189,13 +197,15 @@ def next_tip(label: str, transcript: Transcript, sender: Sender, found: Match | 
     if found.turns:
         more = {change: min(before.habits.get(change, 0) + 1, _HABIT) for change in found.changes}
         tip.habits = before.habits | more
+        tip.asked_before += before.asked_before if asked_before else 0
     elif same_label or not found.changes:
         tip.habits = before.habits
     if same_label:
         tip.requests = before.requests + 1
         tip.stored = before.stored if before.stored.starts(transcript) else Prefix()
         if not found.turns:
-            tip.answers, tip.replies, tip.asked_before = before.answers, before.replies, before.asked_before
+            tip.answers, tip.replies = before.answers, before.replies
+            tip.asked_before = before.asked_before or tip.asked_before
     return tip
 
 

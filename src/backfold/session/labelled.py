@@ -65,6 +65,6 @@ class Labelled:
         if len(self._asked) > _ASKED:
             self._asked.popitem(last=False)
 
-    def asked_under_another(self, scope: Scope, tip: Tip) -> bool:
-        """Whether the tip's messages were also sent under another label, which may have gone on since."""
-        return self._asked.get((scope, tip.last.key), tip.label) != tip.label
+    def asked_under_another(self, scope: Scope, key: bytes, label: str) -> bool:
+        """Whether these messages were sent under another label, which may have gone on since."""
+        return self._asked.get((scope, key), label) != label

@@ -237,8 +237,9 @@ class Pool:
     ) -> tuple[Driver, Arrival]:
         """Picks or makes the conversation under one lock, so that two requests never continue one tip."""
 
-        def asked_under_another(tip: Tip) -> bool:
-            return self._labelled.asked_under_another(caller.scope, tip) or stored.asked_under_another(tip)
+        def asked_under_another(key: bytes, label: str) -> bool:
+            in_memory = self._labelled.asked_under_another(caller.scope, key, label)
+            return in_memory or stored.asked_under_another(key, label)
 
         number = int.from_bytes(os.urandom(4))
         with self._lock:
@@ -252,10 +253,10 @@ class Pool:
             else:
                 same = is_alone and found.keeps_label(asked_under_another, owned=caller.is_owned)
             label = found.tip.label if found and same else os.urandom(8).hex()
-            tip = labels.next_tip(label, request.transcript, sender, found)
+            asked_before = asked_under_another(request.transcript.keys[-1], label)
+            tip = labels.next_tip(label, request.transcript, sender, found, asked_before=asked_before)
             tip.note_answer(number, given=True)
             if not tip.relayed:
-                tip.asked_before = tip.asked_before or asked_under_another(tip)
                 self._labelled.note_asked(caller.scope, tip)
             if held and same:
                 driver = held.driver

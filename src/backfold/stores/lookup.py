@@ -20,8 +20,8 @@ class Candidates(Struct, frozen=True):
     tips: dict[str, Tip] = {}
     askers: dict[bytes, str] = {}  # the label that last sent some messages, by their key
 
-    def asked_under_another(self, tip: Tip) -> bool:
-        return self.askers.get(tip.last.key, tip.label) != tip.label
+    def asked_under_another(self, key: bytes, label: str) -> bool:
+        return self.askers.get(key, label) != label
 
 
 def candidates(scope: Scope, recent: Recent, known: list[Tip], store: Store) -> Candidates:
