@@ -85,6 +85,8 @@ class Crowd:
         return client
 
     def _ask(self, user, messages=None):
+        if user.changes > 5:  # so many changes of the system prompt look like a client's habit
+            self.alike.update(self.users)
         user.ask(self.rng.choice(self.replicas), messages)
         self._check(user)
 
@@ -114,6 +116,7 @@ class Crowd:
         fields = {"user": name} if "field" in own else {}
         self.users.append(user := User(name, opening, self.provider, echoes=self.echoes, **fields))
         user.start, user.step = len(opening), step
+        user.changes = 1 + max((one.changes for one in self.users[:-1]), default=0) if step else 0
         user.messages += [message for turn in SCRIPT[:step] for message in turn]
         if step and not self.named_apart:
             self.alike.update(self.users)
@@ -139,6 +142,7 @@ class Crowd:
             self.alike |= {user, other}
         other.private = sorted(user.secrets - set(SECRET.findall(text_of(other.messages))))[:3]
         other.start, other.step, other.reply = user.start, user.step, user.reply
+        other.changes = user.changes + 1
         self.users.append(other)
         self.talk(other)
 
@@ -170,7 +174,8 @@ class Crowd:
         self._ask(user, [*user.messages, said("user", f"It is now {prose(3, len(user.ids))}.")])
 
     def tick(self, user):
-        prompt = user.messages[0]["content"].partition(" It is")[0]
+        prompt, has_time, _ = user.messages[0]["content"].partition(" It is")
+        user.changes += not has_time
         user.messages[0] = said("system", f"{prompt} It is 12:{len(user.ids):02}.")
         self.talk(user)
 

@@ -11,9 +11,10 @@ A request keeps the label of the one that it follows, unless
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from itertools import takewhile
+from types import MappingProxyType
 from typing import Literal
 
 from msgspec import Struct
@@ -26,7 +27,6 @@ from backfold.formats.plain import plain
 
 # A shorter call id or reply shows nothing, since two users may well get the same one.
 _LEAST_ID, _LEAST_TEXT = 16, 80
-_HABIT = 2  # after this many turns with one kind of change, it no longer costs the client its label
 _RERUN = 16  # requests in a row that repeat another label's, after which they are a rerun and no script
 _KEPT = 8  # answers and replies that are remembered for one request, which may be sent again and again
 _TIME = re.compile(rb"\d(?:\d?(?::\d\d)+(?:\.\d+)?|\d{3}-\d\d-\d\d)")
@@ -35,6 +35,11 @@ _TIME = re.compile(rb"\d(?:\d?(?::\d\d)+(?:\.\d+)?|\d{3}-\d\d-\d\d)")
 # "tail" is what followed the last model turn, and "history" is anything before that. A change to the system
 # text's numbers alone is a kind of its own, so that a counter there does not excuse another user's prompt.
 Change = Literal["user", "system", "numbers", "notes", "tail", "history"]
+# After this many turns with one kind of change, it no longer costs the client its label. A copy of a copy of
+# a chat changes the first two, so they take longer.
+_HABIT: Mapping[Change, int] = MappingProxyType(
+    {"user": 5, "system": 5, "numbers": 2, "notes": 2, "tail": 2, "history": 2}
+)
 _UP_TO_AN_OWNER: frozenset[Change] = frozenset({"user", "system", "numbers", "notes"})
 
 
@@ -131,7 +136,7 @@ class Match(Struct, frozen=True):
     def keeps_label(self, asked_under_another: Callable[[bytes, str], bool], *, owned: bool) -> bool:
         """`asked_under_another` is given the key of some messages, and a label."""
         tip = self.tip
-        unusual = {change for change in self.changes if tip.habits.get(change, 0) < _HABIT}
+        unusual = {change for change in self.changes if tip.habits.get(change, 0) < _HABIT[change]}
         if unusual.difference(_UP_TO_AN_OWNER if owned else ()):
             return False
         if self.succession is None:  # a rewind
@@ -195,7 +200,7 @@ def next_tip(
     before, same_label = found.tip, label == found.tip.label
     tip.relayed = found.relayed
     if found.turns:
-        more = {change: min(before.habits.get(change, 0) + 1, _HABIT) for change in found.changes}
+        more = {change: before.habits.get(change, 0) + 1 for change in found.changes}
         tip.habits = before.habits | more
         tip.asked_before += before.asked_before if asked_before else 0
     elif same_label or not found.changes:
