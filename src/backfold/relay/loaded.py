@@ -55,7 +55,7 @@ class LoadedWindows:
         assert envelope.window
         asked, key = envelope.window, (tenant, envelope.model, envelope.window)
         size, until = self._known.get(key, (0, now))
-        if self._probe and until <= now:
+        if self._probe and not now < until <= now + _KEEP:  # the clock may have been set back
             stated = await _loaded(envelope.model, body, channel, like)
             if stated is None and not size:
                 return None

@@ -75,7 +75,7 @@ class Windows:
         alias: Alias | None = None,
     ) -> Window | None:
         known = self._known.get((tenant, model))
-        fresh = known is None or now - known.made_at >= _KEEP
+        fresh = known is None or abs(now - known.made_at) >= _KEEP  # the clock may have been set back
         if known is None or fresh:
             accepted = known.accepted if known else 0
             known = _Known(window_of(model, settings.window), now, accepted=accepted)
