@@ -232,12 +232,13 @@ def test_the_schema_of_a_structured_answer_counts(strategy):
         agent.invoke({"messages": [RULE]})
 
 
-def test_history_that_the_server_holds_passes_through_and_recall_can_be_left_out():
+def test_history_that_the_server_holds_passes_through_and_recall_can_be_left_out(caplog):
     seen, messages = [], history(1)
     with serving(None) as provider:
         model = LangChain.model("responses", use_previous_response_id=True)
         create_agent(model, middleware=[middleware(recall=False), spy(seen)]).invoke({"messages": messages})
     assert seen == [messages] and not provider.calls[0].body.get("tools")
+    assert caplog.text.count("the server holds its history") == 1
 
 
 @pytest.mark.parametrize("stored", [False, True])

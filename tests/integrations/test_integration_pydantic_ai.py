@@ -147,9 +147,10 @@ def test_summaries_are_no_part_of_the_runs_usage():
 
 
 @pytest.mark.parametrize("settings", [{}, {"openai_conversation_id": "conv_1"}])
-def test_history_that_the_server_holds_passes_through_and_recall_can_be_left_out(settings):
+def test_history_that_the_server_holds_passes_through_and_recall_can_be_left_out(settings, caplog):
     with serving(None) as provider:
         agent = Agent(PydanticAI.model("responses"), capabilities=[capability(recall=False)])
         agent.run_sync("Go on.", message_history=history(), model_settings=settings)
     assert (b"previous_review_summary" in provider.calls[0].raw) == (not settings)
+    assert ("the server holds its history" in caplog.text) == bool(settings)
     assert not provider.calls[0].body.get("tools")

@@ -147,6 +147,7 @@ class Adapter:
             self.chose_summarizer |= setup.given_summarizer is not None
             window, policy = window or setup.window, policy or setup.policy
             counter, redact = setup.counter, setup.redact
+        self._unread = Driver("", Request.blank(), self.pool.services)  # speaks for no conversation
         self._redact = redact
         self.window_of = lru_cache(256)(window_for)
         self.recall_tool = recall.tool(formats.ANTHROPIC)
@@ -172,6 +173,10 @@ class Adapter:
             envelope | _body(translator, entries),
         )
         return ModelCall(self, translator, caller, entries, request, window, self.summarizer)
+
+    def pass_through(self) -> None:
+        """Tells of a call whose history the server holds."""
+        self._unread.passed_through("server_held")
 
     def recall(self, translator: Translator, who: Who, sources: Sequence[Any], query: str) -> str:
         entries = self._translate(translator, sources)

@@ -99,6 +99,7 @@ class BackfoldCallbacks:
 
     async def _before(self, callback_context: CallbackContext, llm_request: LlmRequest) -> None:
         if llm_request.previous_interaction_id:  # the server holds the history
+            self._adapter.pass_through()
             return
         adapter, who, sources = self._adapter, self._who(callback_context), llm_request.contents
         translator = Contents(getattr(llm_request, "_transient_user_contents", ()))

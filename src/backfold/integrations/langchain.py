@@ -80,6 +80,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
+            self._adapter.pass_through()
             return handler(request)
         call = self._call(request)
         while True:
@@ -96,6 +97,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
         if _held_by_server(request):
+            self._adapter.pass_through()
             return await handler(request)
         call = self._call(request)
         while True:

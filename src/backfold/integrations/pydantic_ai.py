@@ -94,6 +94,7 @@ class BackfoldCapability(AbstractCapability[Any]):
         model, messages = request_context.model, request_context.messages
         settings: Any = {**(model.settings or {}), **(request_context.model_settings or {})}
         if settings.get("openai_conversation_id"):  # the server holds the history
+            self._adapter.pass_through()
             self._call = None
             return request_context
         envelope = _envelope(request_context, settings)

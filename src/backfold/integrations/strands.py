@@ -87,6 +87,8 @@ class BackfoldPlugin(Plugin):
         send: Callable[[InvokeModelContext], AsyncGenerator[TypedEvent, None]],
     ) -> AsyncGenerator[TypedEvent, None]:
         if context.model.stateful or not context.messages:  # a stateful model's server holds the history
+            if context.model.stateful:
+                self._adapter.pass_through()
             async for event in send(context):
                 yield event
             return

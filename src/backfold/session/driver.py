@@ -193,7 +193,7 @@ class Driver:
             self._check_open()
             is_news = not self._feedback.passed_through
             self._feedback.sent(None)
-        event = Event(kind="skipped", reason=reason, conversation=self._tracing.id)
+        event = Event(kind="skipped", reason=reason, conversation=self._tracing.id or None)
         self._report(event, logging.WARNING if is_news else logging.INFO)
         self._tracing.turn([event], folded=False)
         return event
