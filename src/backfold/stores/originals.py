@@ -31,9 +31,14 @@ def exported(store: Store, id: str) -> list[StoredMessage]:
     found: list[StoredMessage] = []
     seen: set[bytes] = set()
     for line in [store.items(id, "trimmed"), *_lines(store.items(id, "message"))]:
-        messages = _loaded(store, added_by(line, seen))
-        edited = (any(map(is_edited, entry.message.parts)) for entry in records.entries_of(messages))
-        found += [one for one, ours in zip(messages, edited, strict=True) if not ours] if seen else messages
+        items = added_by(line, seen)
+        messages = _loaded(store, items)
+        for item, message, entry in zip(items, messages, records.entries_of(messages), strict=True):
+            parts = entry.message.parts
+            # A stored view has our notes for results, and between them the calls, whose ids never recur.
+            is_copy = any(map(is_edited, parts)) or (item.hash in seen and any(part.id for part in parts))
+            if not (seen and is_copy):
+                found.append(message)
         seen.update(item.hash for item in line)
     return found
 
