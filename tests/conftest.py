@@ -1,6 +1,8 @@
+import gc
 import json
 import logging
 import os
+from collections import Counter
 from pathlib import Path
 
 import psycopg
@@ -8,6 +10,28 @@ import pytest
 from support.provider import Provider
 
 CORPUS = Path(os.environ.get("BACKFOLD_CORPUS") or Path(__file__).parents[2] / "shared" / "corpus")
+ONE_IN = 5  # of a broad test's cases. As a prime, it does not fall in step with the usual parameters.
+
+# The SDKs and frameworks are millions of objects, which the collector would walk again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every case of the tests marked broad")
+
+
+def pytest_collection_modifyitems(config, items):
+    gc.freeze()
+    if config.getoption("--all-cases"):
+        return
+    seen, kept, left_out = Counter(), [], []
+    for item in items:
+        test, broad = item.nodeid.partition("[")[0], item.get_closest_marker("broad")
+        wanted = not broad or (not broad.kwargs.get("only_in_full") and seen[test] % ONE_IN == 0)
+        (kept if wanted else left_out).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +42,9 @@ def no_real_provider(monkeypatch, tmp_path_factory):
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    # No test talks to a real server, and loading the machine's certificates is most of making a client.
+    monkeypatch.setenv("SSL_CERT_DIR", str(Path(__file__).parent / "fixtures"))
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))  # where the default store is
     monkeypatch.delenv("BACKFOLD_STORE", raising=False)

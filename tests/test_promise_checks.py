@@ -339,6 +339,7 @@ def test_with_no_fault_every_check_passes(format):
 
 
 @pytest.mark.parametrize(("fault", "promise", "says", "format"), PLANTED)
+@pytest.mark.broad
 def test_a_planted_fault_is_caught(fault, promise, says, format):
     with pytest.raises(BrokenPromiseError, match=says):
         PROMISES[promise](play(fault, format))

@@ -1,7 +1,10 @@
 """The nine promises, over generated conversations in every format and under every summarizer fault."""
 
+import importlib
+import inspect
 import os
-import sys
+import pkgutil
+from collections.abc import MutableMapping, MutableSequence, MutableSet
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -14,6 +17,7 @@ from support.summarizers import FAULTS, REASONS
 from support.validator import ALL_FORMATS
 from support.views import open_calls
 
+import backfold
 from backfold import ContextOverflowError, Session
 from backfold.core import folding
 
@@ -57,10 +61,14 @@ def explore(format):
     return reached
 
 
+@pytest.mark.broad
+@pytest.mark.xdist_group("explore")
 def test_the_promises_hold(format):
     assert explore(format)
 
 
+@pytest.mark.broad(only_in_full=True)
+@pytest.mark.xdist_group("explore")  # on the worker that has explored them already
 def test_the_runs_reach_every_step_of_the_ladder():
     events = set().union(*map(explore, ALL_FORMATS))
     reasons = {(kind, (reason or "").partition(":")[0]) for kind, reason in events}
@@ -90,6 +98,7 @@ def test_rewinds_and_forks_with_bound_thinking(case):
 @pytest.mark.parametrize(
     ("format", "models"), [("anthropic", ["claude-opus-4-8", "claude-opus-5-5"]), ("responses", None)]
 )
+@pytest.mark.broad
 def test_calls_that_stay_open(format, models):
     @seeded
     @given(cases(formats=[format], models=models, open_calls=True))
@@ -145,6 +154,7 @@ def test_forged_tags_reach_the_memory_text_escaped(format, shape, digest):
     assert "&lt;" in run.turns[-1].memory
 
 
+@pytest.mark.broad
 def test_sessions_that_run_at_once_give_the_views_that_each_gives_alone(format):
     def views(number):
         steps = [Step("fault", "error" if number == 0 else None, 30)]
@@ -156,16 +166,23 @@ def test_sessions_that_run_at_once_give_the_views_that_each_gives_alone(format):
     assert together == list(map(views, range(3)))
 
 
-def test_no_module_holds_mutable_state():
-    modules = [module for name, module in sys.modules.items() if name.startswith("backfold")]
-    mutable = [
-        (module.__name__, name)
-        for module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, list | dict | set) and not name.startswith("__")
-    ]
-    assert modules
-    assert mutable == []
+def holds_state(value):
+    """A container that can change, a cache, or an object of ours with such an attribute."""
+    if isinstance(value, MutableMapping | MutableSequence | MutableSet) or hasattr(value, "cache_clear"):
+        return True
+    owner = value.__self__ if inspect.ismethod(value) else value
+    is_ours = type(owner).__module__.startswith("backfold") and not isinstance(owner, type)
+    return is_ours and any(map(holds_state, getattr(owner, "__dict__", {}).values()))
+
+
+def test_no_module_holds_the_state_of_a_conversation():
+    found = {}
+    for module in pkgutil.walk_packages(backfold.__path__, "backfold."):
+        if not module.name.startswith(("backfold.__main__", "backfold.integrations.")):
+            values = vars(importlib.import_module(module.name)).items()
+            found |= {id(value): name for name, value in values if name[:2] != "__" and holds_state(value)}
+    read_once = {"catalogue", "prices_of", "_secret_names", "urlsplit"}  # caches of what never changes
+    assert set(found.values()) == {*read_once, "main", "before_forks", "after_forks"}  # commands, and hooks
 
 
 @pytest.mark.parametrize("reason", ["frozen_zone", "newest_round"])

@@ -153,6 +153,7 @@ def test_esc_during_a_summary_leaves_it_running(chat, model, format):
     assert len(summaries(model.provider)) == 1
 
 
+@pytest.mark.broad
 def test_ctrl_c_during_a_tool_call_leaves_the_history_valid(chat, model, folder, format):
     (folder / "slow").write_text("a" * 80 + "!")
     endless = ("search_file_content", {"pattern": "(a+)+$", "path": "slow"})

@@ -222,6 +222,7 @@ def test_sarif_from_a_subfolder(review, model, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.broad
 def test_live_progress_and_a_signal_keeps_the_findings(review, model, folder, number):
     (folder / "[red]a.py").write_text("text\n")
     release = threading.Event()

@@ -66,6 +66,7 @@ def reads(label, count=10, **more):
     return messages
 
 
+@pytest.mark.broad
 def test_cleared_outputs_are_opened_and_searched(provider, start, recall, format):
     agent = grown(format, 5_500)
     post(start(), agent)

@@ -128,6 +128,7 @@ def test_a_log_is_not_read_in_another_format(saved):
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 @pytest.mark.parametrize("command", ["inspect", "compress", "replay"])
+@pytest.mark.broad
 def test_standard_output_need_not_be_utf8(command, encoding, tmp_path):
     file = tmp_path / "对话.jsonl"
     file.write_bytes(lines(logs.qwen("通义")).replace(b'"read"', json.dumps("读" * 40).encode()))

@@ -47,6 +47,7 @@ def test_a_file_is_private_and_outlives_a_failed_write(command, tmp_path):
     ids=range(8),
 )
 @pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.broad
 def test_a_failed_write_to_standard_output_names_it(command, unbuffered, tmp_path):
     environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
     with (tmp_path / "out").open("w") as file:

@@ -67,6 +67,7 @@ def test_text_needs_the_printed_address_which_outlasts_a_restart(served):
 
 
 @pytest.mark.parametrize(("log_format", "log_mode"), [("json", 0o600), ("text", 0o644), ("text", 0o640)])
+@pytest.mark.broad
 def test_a_log_that_others_may_read_names_the_file_in_place_of_the_token(served, log_format, log_mode):
     with served("--log-format", log_format, log_mode=log_mode) as client:
         token = token_file("page-token").read_text().strip()
@@ -105,6 +106,7 @@ def test_proxies_that_start_at_once_agree(tmp_path):
     ("content", "mode", "cause"),
     [("a" * 24, 0o644, "other accounts have access"), ("", 0o600, "no token"), (None, 0, "folder writable")],
 )
+@pytest.mark.broad
 def test_a_file_that_cannot_be_used_gives_a_token_for_this_start_only(served, sqlite, content, mode, cause):
     file = token_file("page-token")
     if content is None:

@@ -273,6 +273,7 @@ def test_a_greeting_is_frozen_and_a_run_with_no_user_still_folds():
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("fresh_session", [False, True])
+@pytest.mark.broad
 def test_a_caller_may_store_the_view(format, seed, fresh_session):
     agent, summarizer = Agent(format, seed, cache=False), Recorder()
     session = Session(window=12_000, summarizer=summarizer, policy=Policy(soft=0.8))

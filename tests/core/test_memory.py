@@ -31,6 +31,7 @@ def names(memory):
 
 
 @pytest.mark.parametrize(("format", "window"), [("openai", 4_000), ("gemini", 4_000), ("anthropic", 12_000)])
+@pytest.mark.broad
 def test_a_rule_and_a_pin_survive_a_hundred_folds(format, window):
     agent, session = Agent(format, plain=True).step(say=RULE), Session(window=window, summarizer=blank)
     session.pin("The staging host is db-7.")

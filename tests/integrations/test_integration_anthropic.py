@@ -67,6 +67,7 @@ async def ask(sdk, body, stream):
 @both_replies
 @both_clients
 @every_cloud
+@pytest.mark.broad
 def test_an_agent_outlives_its_window(cloud, is_async, stream):
     agent = Agent("anthropic", model="claude-opus-5-5", plain=True, thinking="adaptive").step(
         say="Never push."

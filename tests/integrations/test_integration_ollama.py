@@ -63,6 +63,7 @@ def said(client, request, stream=False):
 
 @streamed_or_not
 @pytest.mark.parametrize("options", [{"num_gpu": 1}, {"num_gpu": 1, "num_ctx": 6_000, "stop": ["\n"]}])
+@pytest.mark.broad
 def test_a_long_run_loses_nothing_and_loads_the_model_once(server, front, stream, options):
     server.count = lambda text: len(text) // 3  # denser than the estimate, so only usage keeps it inside
     agent = Agent("ollama", plain=True, tools=True, thinking=True)

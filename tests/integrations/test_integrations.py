@@ -42,6 +42,7 @@ def kinds(events):
 @pytest.mark.parametrize(
     ("framework", "format"), [(LangChain, "openai"), (PydanticAI, "anthropic"), (OpenAIAgents, "responses")]
 )
+@pytest.mark.broad
 def test_150_rounds_with_a_summarizer_that_fails_for_a_while(framework, format):
     events = []
     with serving(Errand(150, outage=range(40, 90)), window=16_000) as provider:
@@ -63,6 +64,7 @@ def test_150_rounds_with_a_summarizer_that_fails_for_a_while(framework, format):
 
 @each_framework
 @pytest.mark.parametrize("format", MODELS)
+@pytest.mark.broad
 def test_reasoning_stays_valid_and_summaries_stay_out_of_the_stream(framework, format):
     with serving(Errand(12, thinks="always"), WINDOW) as provider:
         model = framework.model(format)

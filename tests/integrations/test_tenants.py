@@ -117,6 +117,7 @@ def through_middleware(store, clients, names, *, is_async=False):
 @named_or_not
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize("difference", CLIENTS)
+@pytest.mark.broad
 def test_two_of_the_anthropic_sdks_clients(sqlite, difference, names, is_async):
     clients = map(CLIENTS[difference], TURNS)
     assert through_middleware(sqlite, clients, names, is_async=is_async) == [True, True, False]

@@ -28,6 +28,7 @@ def bill(provider, agent, calls=None):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.broad
 def test_what_was_paid_is_the_providers_bill(provider, format, stream):
     provider.reply, agent = answer, caching_agent(format)
     with watched(provider.url, window=20_000) as client:
@@ -41,6 +42,7 @@ def test_what_was_paid_is_the_providers_bill(provider, format, stream):
 
 
 @pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.broad
 def test_the_cost_without_backfold_is_near_the_bill_without_it(provider, format, cache):
     provider.reply, provider.cache.enabled = answer, cache
     with watched(provider.url, window=20_000) as client:

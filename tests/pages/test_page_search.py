@@ -20,6 +20,7 @@ def opened(client, id, hit, query):
 
 
 @pytest.mark.parametrize("working", [True, False])
+@pytest.mark.broad
 def test_a_hit_is_in_view_exactly_if_the_model_was_sent_it(provider, format, working):
     provider.reply = lambda call: summarize(call) if working or not is_summary(call) else Raw(400, {})
     with watched(provider.url) as client:

@@ -9,7 +9,9 @@ import pytest
 
 import backfold
 from backfold import Event
+from backfold.core.memory import working
 from backfold.phrases import LANGUAGES, REASONS, catalogue
+from backfold.replay.simulation import STRATEGIES
 
 PACKAGE = Path(backfold.__file__).parent
 ENGLISH = catalogue("en")
@@ -34,6 +36,16 @@ def test_every_phrase_that_is_named_exists():
     named |= found_in("**/*.py", r"""\bphrase\(["']([\w.]+)["']""")
     named |= {f"page.{name}" for name in found_in("pages/templates/live/*.html", r'say\("(\w+)"[,)]')}
     assert named - set(ENGLISH) == set()
+
+
+def test_every_key_that_is_computed_from_a_table_exists():
+    computed = {f"page.part_{row.name}" for row in working.TABLE}
+    computed |= {
+        f"replay.column_{re.sub('[ -]', '_', name)}{end}" for name in STRATEGIES for end in ("", "_is")
+    }
+    computed |= {f"notice.{name}" for name in found_in("**/*.py", r'\.(?:warn|passed_on)\(\s*"(\w+)"')}
+    computed |= found_in("**/*.py", r'"(notice\.\w+)"')
+    assert computed - set(ENGLISH) == set()
 
 
 def test_the_known_reasons_include_all_that_have_a_phrase_or_are_documented():

@@ -90,6 +90,7 @@ def test_a_signed_body_is_not_edited_on_either_front(front, provider, query, hea
         ("/v1/embeddings", "{}", None),
     ],
 )
+@pytest.mark.broad
 def test_a_conversation_that_cannot_be_read_gets_one_warning(front, provider, caplog, path, body, words):
     sent = [body.replace("N", letter).encode() for letter in "abc"]
     with front(provider, window=5_000) as (url, client):
@@ -103,6 +104,7 @@ def test_a_conversation_that_cannot_be_read_gets_one_warning(front, provider, ca
 @pytest.mark.parametrize(
     ("cloud", "model"), [("Vertex", f"{OPUS}@20260101"), ("Bedrock", f"us.anthropic.{OPUS}-v1:0")]
 )
+@pytest.mark.broad
 def test_claude_outlives_its_window_with_a_bearer_token(front, cloud, model, stream):
     agent = Agent("anthropic", model=model, plain=True, thinking="adaptive")
     # The provider counts more than backfold's estimate, so only its usage keeps the requests in the window.
@@ -226,6 +228,7 @@ def azure(url, client, dated):
 @pytest.mark.parametrize("dated", [True, False], ids=["dated", "v1"])
 @pytest.mark.parametrize("summarizer", [None, "openai:small", "responses:small"])
 @pytest.mark.parametrize("format", ["openai", "responses"])
+@pytest.mark.broad
 def test_azure_summaries_go_to_the_named_deployment(front, format, summarizer, dated):
     body = grown(format, 4_500).request() | {"model": "big"}
     with (
@@ -265,6 +268,7 @@ def test_a_deployments_window_is_that_of_the_model_that_answers(front, name, str
 
 
 @pytest.mark.parametrize("cause", ["fault", "unknown window", "shadow"])
+@pytest.mark.broad
 def test_thinking_made_over_a_fold_is_dropped_when_the_original_goes_out(monkeypatch, cause):
     agent = Agent("anthropic", model=OPUS, plain=True, thinking="adaptive")
     with Provider() as provider:

@@ -140,6 +140,7 @@ def test_a_websocket_upgrade_gets_426(provider, client):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("window", [None, 500_000], ids=["unknown", "wrong"])
+@pytest.mark.broad
 def test_an_overflow_is_cured_and_remembered(provider, format, window, stream, caplog):
     provider.window = 6_000
     with proxy(provider.url, window=window, summarizer="digest") as client:

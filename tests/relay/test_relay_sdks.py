@@ -21,6 +21,7 @@ MODELS = {"anthropic": "claude-opus-5-5", "gemini": "gemini-3-pro-preview", "res
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize("front", ["proxy", "transport"])
+@pytest.mark.broad
 def test_an_agent_outlives_its_window(format, front, is_async, stream):
     thinking = "adaptive" if format == "anthropic" else format == "responses"
     agent = Agent(format, model=MODELS.get(format), plain=True, thinking=thinking).step(say="Never push.")

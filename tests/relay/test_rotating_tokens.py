@@ -82,6 +82,7 @@ def test_a_token_for_each_request_costs_no_more_summaries(provider, client):
 
 @pytest.mark.parametrize("owner", [{}, {"x-backfold-owner": "ann"}], ids=["no owner", "claimed owner"])
 @pytest.mark.parametrize("lack", ["the system text", "the tools", "the other key", "the holder"])
+@pytest.mark.broad
 def test_a_request_that_lacks_something_pays_for_its_own_summary(provider, client, lack, owner):
     client.headers.update(owner)
     user = folded(provider, client, entra(0))

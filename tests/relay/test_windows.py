@@ -66,6 +66,7 @@ def test_only_a_recognised_client_is_folded_far_below_the_window(provider, caplo
 
 
 @pytest.mark.parametrize("where", ["output", "paste", "opening"])
+@pytest.mark.broad
 def test_nothing_is_shortened_or_refused_for_passing_the_clients_limit(provider, format, where):
     large, agent = "word " * 20_000, Agent(format, plain=True)
     if where == "opening":
@@ -78,6 +79,7 @@ def test_nothing_is_shortened_or_refused_for_passing_the_clients_limit(provider,
     assert provider.calls[-1].tokens > 20_000
 
 
+@pytest.mark.broad
 def test_a_long_conversation_stays_under_the_clients_limit(provider, format):
     agent = Agent(format, plain=True)
     with proxy(provider.url, window=1_000_000, compacts_at=8_000, summarizer="digest") as client:

@@ -16,6 +16,7 @@ def replayed(*arguments):
     return json.loads(run("replay", *arguments, "--json").stdout)
 
 
+@pytest.mark.broad
 def test_a_long_message_that_a_fold_cut_is_counted_and_listed(saved, format):
     file = saved(with_a_long_paste(format))
     report = replayed(file, "--window", 16_000)
@@ -72,6 +73,7 @@ def test_each_fold_takes_up_where_the_last_ended(saved):
         (250, 1_000_000, "Use `backfold run --economy`", ["--economy"]),
     ],
 )
+@pytest.mark.broad
 def test_it_opens_with_the_answer(saved, rounds, window, advice, flags):
     agent = Agent("anthropic", plain=True)
     for _ in range(rounds):

@@ -166,6 +166,7 @@ def test_odd_arguments_are_passed_over(odd):
     assert not any(moment.open_tasks or moment.edits for moment in moments(played("openai", *calls)))
 
 
+@pytest.mark.broad
 def test_the_table_the_json_and_the_page_have_them(format, saved, tmp_path):
     agent = played(
         format,

@@ -47,6 +47,7 @@ def requests(edit, count=80):
 
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("cause", EDITS)
+@pytest.mark.broad
 def test_a_session_stops_buying_summaries_that_go_unused(cause, restarts, sqlite, caplog):
     summarizer, events = Recorder(), []
 
@@ -69,6 +70,7 @@ def test_a_session_stops_buying_summaries_that_go_unused(cause, restarts, sqlite
 
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("cause", EDITS)
+@pytest.mark.broad
 def test_the_proxy_does_too_and_its_store_stays_small_with_all_that_was_folded(
     cause, replicas, sqlite, caplog
 ):
@@ -93,6 +95,7 @@ def test_the_proxy_does_too_and_its_store_stays_small_with_all_that_was_folded(
 
 
 @pytest.mark.parametrize("habit", ["four rounds a request", "side requests", "a note with a reply"])
+@pytest.mark.broad
 def test_other_habits_do_not_hide_the_edits(habit):
     agent, note = (
         Agent("openai", plain=True),

@@ -61,6 +61,7 @@ def start(provider, sqlite):
 @pytest.mark.parametrize("order", ["in turn", "abreast", "abreast on two replicas"])
 @pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
 @pytest.mark.parametrize("opening", OPENINGS)
+@pytest.mark.broad
 def test_users_with_one_opening_and_one_greeting(provider, start, sqlite, opening, echoes, order):
     users = [User(name, OPENINGS[opening](name), provider, echoes=echoes) for name in "AB"]
     clients = cycle(
@@ -101,6 +102,7 @@ def test_a_shared_fold_is_bought_once_and_outlives_its_maker(provider, start, sq
 
 @pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
 @pytest.mark.parametrize("opening", [[HI], [*examples(), HI]], ids=["short", "long"])
+@pytest.mark.broad
 def test_a_time_in_the_system_prompt_costs_no_summary(provider, start, opening, echoes):
     calls, ids = [], []
     for name, prompt in (("A", "Be brief."), ("B", "It is 12:{:02}.")):
@@ -217,6 +219,7 @@ def test_typed_text_that_the_key_leaves_out_stays_out_of_a_shared_summary(provid
 
 
 @pytest.mark.parametrize("habit", ["sends twice", "skips turns", "runs a subagent", "rewinds"])
+@pytest.mark.broad
 def test_one_users_habits_do_not_multiply_conversations(provider, start, habit):
     clients, user = cycle([start(), start()]), User("A", [HI], provider)
     for turn in range(24):
@@ -250,6 +253,7 @@ def test_a_client_that_trims_now_and_then_loses_no_original(provider, start, sql
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("relayed", [True, False], ids=["relayed", "another reply"])
+@pytest.mark.broad
 def test_a_reply_in_any_format_passes_a_label_on(provider, start, sqlite, format, stream, relayed):
     agent = grown(format, 5_500, system=False)
     provider.reply = lambda call: "<summary>It read on.</summary>" if is_summary(call) else next(replies)

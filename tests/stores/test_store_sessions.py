@@ -40,6 +40,7 @@ def exported(store, id="one"):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.broad
 def test_a_restart_on_every_turn_sends_what_one_long_session_sends(store, format, seed):
     agent, steady, restarted = Agent(format, seed), Recorder(), Recorder()
     with Session(window=8_000, summarizer=steady) as control:
@@ -59,6 +60,7 @@ def test_a_restart_on_every_turn_sends_what_one_long_session_sends(store, format
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.broad
 def test_replicas_that_take_turns_at_random_write_each_summary_once(start, format, seed):
     agent, alone, shared = Agent(format, seed), Recorder(), Recorder()
     replicas, choose = [start(shared, window=8_000) for _ in range(3)], random.Random(seed).choice

@@ -31,6 +31,7 @@ def test_a_summary_repeats_the_last_view_and_is_read_from_the_cache(provider, fo
         assert call.body.items() >= settings.items()
 
 
+@pytest.mark.broad
 def test_it_costs_well_under_a_transcript(provider, format):
     Billed(provider, format, window=60_000).until("compressed")
     other = ModelSummarizer(
@@ -148,6 +149,7 @@ def test_a_view_that_leaves_no_room_for_the_answer_gets_a_transcript(provider):
         Raw(400, {"error": {"message": "no"}}),
     ],
 )
+@pytest.mark.broad
 def test_a_fallback_is_no_failure_and_two_end_the_method(provider, format, reply):
     provider.appended_reply = reply
     run = Billed(provider, format, max_failures=1)
@@ -188,6 +190,7 @@ def test_a_fold_is_not_used_once_a_message_that_its_summarizer_saw_is_edited(pro
 
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("secret_in", ["system", "tools", "later"])
+@pytest.mark.broad
 def test_a_summary_that_saw_one_users_text_never_reaches_another(provider, secret_in, stored, tmp_path):
     provider.reply = lambda call: f"<summary>Saw {'SECRET' * (b'SECRET' in call.raw)}.</summary>"
     agent = caching_agent("anthropic")

@@ -68,6 +68,7 @@ def base_url(provider, format):
 
 
 @pytest.mark.parametrize("summarizer", ["own", "named", "with a URL"])
+@pytest.mark.broad
 def test_through_the_proxy_each_chunk_and_retry_keeps_them(provider, format, summarizer):
     provider.script.append(Raw(429, {}, {"retry-after-ms": "1"}))
     settings = {} if summarizer == "own" else {"summarizer": f"{format}:{OTHER[format]}"}

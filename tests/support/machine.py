@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from unittest.mock import patch
 
 from msgspec.json import encode
@@ -93,6 +94,13 @@ class Machine:
                 self.gate.set()
                 self.session.close()
         return self.seen
+
+    def fingerprint(self, steps):
+        """Of what the seed decides, whatever backfold does. It uses the run up."""
+        names = self.rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=steps)
+        setting = self.format, self.window, bool(self.store), self.policy.timeout, self.policy.cooldown
+        self.session.close()
+        return sha256(encode([names, setting, self.agent.run(16).request()])).hexdigest()[:8]
 
     def _step(self, name):
         """A step changes something, and may give its own way of preparing the next request."""

@@ -134,7 +134,7 @@ def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings
             raise SettingError(f'models."{pattern}": {error}') from None
     values = {**file, **flags}
     store = values.get("store") or default_url()
-    limits = {"keep_mb": _MEMORY_MB} if store.startswith("memory") else {}
+    limits = {"keep_mb": _MEMORY_MB} if store == "memory" else {}
     retention = Retention(**limits | _chosen(values, "keep_days", "keep_mb"))
     rest = _chosen(values, "shadow", "max_summaries", "forget_after", "tenant_header")
     # A flag adds to the file's patterns, so that it cannot switch one off by accident.

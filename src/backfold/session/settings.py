@@ -17,7 +17,7 @@ from backfold.models.lookup import window_for
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 
-IN_MEMORY = (None, "memory", "memory://")  # with these, the driver keeps everything itself
+IN_MEMORY = (None, "memory")  # with these, the driver keeps everything itself
 _LONGEST_NAME = 500
 
 

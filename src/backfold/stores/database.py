@@ -55,7 +55,7 @@ class Database(Protocol):
 def database_at(url: object) -> Database:
     """Checks the URL, and touches nothing."""
     scheme = url.partition("://")[0] if isinstance(url, str) else ""
-    if scheme in ("memory", "sqlite"):
+    if url == "memory" or scheme == "sqlite":
         from backfold.stores import sqlite
 
         return sqlite.Memory() if scheme == "memory" else sqlite.SQLite(str(url))
