@@ -186,6 +186,20 @@ def test_whoever_goes_on_from_a_script_leaves_the_other_behind(
     assert users[1].ids[-1] not in users[0].ids and "SECRET_B_9" in users[1].reachable(sqlite)
 
 
+@pytest.mark.parametrize("order", ["abreast", "in turn"])
+def test_a_reply_that_two_users_were_given_shows_nothing(provider, start, sqlite, order):
+    def by_rote(call):
+        return faithful(call) if is_summary(call) else prose(40, text_of(call.body["messages"][-1]))
+
+    provider.reply = by_rote
+    client, users = start(), [User(name, [HI], provider) for name in "AB"]
+    steps = [(step, user) for user in users for step in range(5)]
+    for step, user in steps if order == "in turn" else sorted(steps, key=lambda one: one[0]):
+        user.go_on([said("assistant", user.reply), SCRIPT[step][1]] if step else SCRIPT[0]).ask(client)
+    users[1].go_on().talk(client, 20)
+    assert users[0].foreign(sqlite) == set() and len(set(users[1].ids[-18:])) == 1
+
+
 @pytest.mark.parametrize("replica", ["same", "another"])
 @pytest.mark.parametrize("first_there", ["A", "B"])
 def test_a_rewind_into_a_script_does_not_take_the_label_of_one_who_stopped_there(

@@ -18,6 +18,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold.core.request import Request
 from backfold.core.succession import Fingerprint, Recent, Succession, opened
@@ -183,8 +184,14 @@ def match(tip: Tip, recent: Recent, sender: Sender) -> Match | None:
 
 def closest(matches: Iterable[Match]) -> tuple[Match | None, bool]:
     """The closest match, and whether no other is as close."""
-    best, second, *_ = *sorted(matches, key=lambda one: one.closeness, reverse=True), None, None
-    return best, bool(best and not (second and second.closeness == best.closeness))
+    if not (ranked := sorted(matches, key=lambda one: one.closeness, reverse=True)):
+        return None, False
+    best, *others = ranked
+    is_alone = not (others and others[0].closeness == best.closeness)
+    if any(one.relayed and one.succession and one.turns <= 1 and not one.changes for one in others):
+        # Two labels were given the same reply, as at temperature 0, so it does not show whose this is.
+        best = replace(best, relayed=None)
+    return best, is_alone
 
 
 def next_tip(
