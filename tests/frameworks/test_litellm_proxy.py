@@ -32,7 +32,9 @@ MODELS = {
 WINDOW = 8000
 # Virtual keys need LiteLLM's database. Its own hook for other logins gives a callback the same fields.
 KEYS = """
+import asyncio
 import json
+import threading
 
 from litellm.integrations.custom_logger import CustomLogger
 from litellm.proxy._types import UserAPIKeyAuth
@@ -42,6 +44,10 @@ stay_on_loopback()
 
 
 async def check(request, api_key):
+    if api_key == "sk-drain":  # so that no summary of one test reaches the provider during the next
+        for thread in threading.enumerate():
+            if thread.name == "backfold-work":
+                await asyncio.to_thread(thread.join, 20)
     return UserAPIKeyAuth(api_key=api_key)
 
 
@@ -145,6 +151,7 @@ class Gateway:
 def gateway(running):
     with httpx2.Client(timeout=30) as client:
         yield Gateway(*running, client)
+        client.get(f"{running[1]}/v1/models", headers={"authorization": "Bearer sk-drain"}).raise_for_status()
 
 
 def agent_for(format, tokens=0, **options):
