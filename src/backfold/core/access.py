@@ -52,16 +52,20 @@ class Seal(Struct, frozen=True, array_like=True):
         hash = _view_hash(transcript, preamble, length) if self.zone and (view or self.view) else b""
         return Seal(length, transcript.keys[length], hash, self.zone, self.start, self.cut)
 
+    def starts(self, transcript: Transcript) -> bool:
+        """Whether the request has these messages, going by their keys alone."""
+        return transcript.has(self.length, self.key)
+
     def admits(self, transcript: Transcript, preamble: bytes) -> bool:
         """Whether a request may use the summary. Even an owner's must still hold its messages."""
         if transcript.whose == "anyone":
             return self.is_held_by(transcript, preamble)
-        return transcript.has(self.length, self.key)
+        return self.starts(transcript)
 
     def is_held_by(self, transcript: Transcript, preamble: bytes) -> bool:
         """Whether a request holds all the text, keyed or not."""
         return (
-            transcript.has(self.length, self.key)
+            self.starts(transcript)
             and self.zone == transcript.unkeyed_hash(self.start, self.cut)
             and (not self.view or self.view == _view_hash(transcript, preamble, self.length))
         )

@@ -72,7 +72,7 @@ def _has_lost_access(step: Step) -> bool:
     """Whether the latest summary is denied only because the client has changed text that keys leave out."""
     state, transcript, fold = step.state, step.layout.transcript, step.rewrite.fold
     return any(
-        transcript.has(seal.length, seal.key) and not seal.admits(transcript, step.layout.frozen.preamble)
+        seal.starts(transcript) and not seal.admits(transcript, step.layout.frozen.preamble)
         for seal in {state.learned.waste.latest, *state.seals()[:1]}
         if seal and not (fold and seal == fold.seal)
     )

@@ -46,7 +46,7 @@ class Ticket(Struct, frozen=True):
     reason: str
     failures: int  # the breaker's count when the job began
     started_at: float
-    seal: Seal = field(name="shown")
+    seal: Seal = field(name="shown")  # its name in stored records
 
 
 class Job(Struct, eq=False):
@@ -157,7 +157,7 @@ class State(Struct):
 
     def drop_all_but(self, transcript: Transcript) -> None:
         """Drops the folds and rewrites that a client's edit has broken, or they would pile up."""
-        kept = self.inherited(transcript, lambda seal: transcript.has(seal.length, seal.key))
+        kept = self.inherited(transcript, lambda seal: seal.starts(transcript))
         self.sent, self.folds = kept.sent, kept.folds
 
     def seals(self) -> list[Seal]:

@@ -436,7 +436,7 @@ class Driver:
 
     def _note_stored(self, transcript: Transcript) -> None:
         if tip := self.tip:
-            shown = (seal.length for seal in self.state.seals()[:2] if transcript.has(seal.length, seal.key))
+            shown = (seal.length for seal in self.state.seals()[:2] if seal.starts(transcript))
             tip.note_stored(transcript, max([self.state.furthest(transcript), *shown]))
 
     def _amend(self) -> None:

@@ -297,10 +297,15 @@ class Pool:
     def _matches(self, caller: Caller, recent: Recent, sender: Sender, stored: Candidates) -> list[Match]:
         latest = {}
         for label, tip in stored.tips.items():
-            found, held = labels.match(tip, recent, sender), self._labelled.by_label.get(label)
+            held = self._labelled.by_label.get(label)
             # Ours is the newer one, unless another process has taken a turn since or has gone another way.
-            ours = found and held and held.tip.requests >= tip.requests
-            latest[label] = labels.match(held.tip, recent, sender) if held and ours else found
+            if (
+                held
+                and held.tip.requests >= tip.requests
+                and (held.tip == tip or labels.match(tip, recent, sender))
+            ):
+                tip = held.tip
+            latest[label] = labels.match(tip, recent, sender)
 
         def among(keys: Iterable[bytes]) -> list[Match]:
             tips = (held.tip for held in self._near(caller, keys) if held.tip.label not in latest)
