@@ -8,8 +8,9 @@ from langchain.agents.middleware import wrap_model_call
 from support.errands import Errand, read
 from support.frameworks import LangChain, OpenAIAgents, PydanticAI, serving
 from support.fronts import summaries
+from support.provider import Provider
 
-from backfold import Policy
+from backfold import ModelSummarizer, Policy
 from backfold.integrations.langchain import BackfoldMiddleware
 from backfold.integrations.openai_agents import BackfoldFilter
 from backfold.integrations.pydantic_ai import BackfoldCapability
@@ -28,7 +29,8 @@ def langchain(model, summarizer):
     def with_rules(request, handler):
         return handler(request.override(model_settings=SETTINGS | {"store": False}))
 
-    middleware = [with_rules, BackfoldMiddleware(summarizer=summarizer.with_retry(), **OPTIONS)]
+    summarizer = summarizer.with_retry() if hasattr(summarizer, "with_retry") else summarizer
+    middleware = [with_rules, BackfoldMiddleware(summarizer=summarizer, **OPTIONS)]
     create_agent(model, [read], middleware=middleware).invoke({"messages": ["Read them all."]})
 
 
@@ -69,6 +71,22 @@ def test_a_summary_keeps_the_rules_of_the_agents_call(framework, run, format, ow
         assert (call.body["provider"], call.body["store"]) == (ROUTING, False)
         assert call.body.keys().isdisjoint({"min_p", "top_p"}) and not call.body.get("tools")
         assert (call.headers["x-gateway-log"], "x-gateway-key" in call.headers) == ("off", own)
+
+
+@every_framework
+@pytest.mark.parametrize("same_server", [True, False])
+def test_a_summarizer_of_ours_keeps_them_at_the_agents_server(framework, run, same_server):
+    with Provider(reply="<summary>It read on.</summary>") as other, serving(Errand(8)) as provider:
+        writer = provider if same_server else other
+        run(
+            framework.model("openai", "gpt-4o"),
+            ModelSummarizer("openai:gpt-4o-mini", base_url=f"{writer.url}/v1"),
+        )
+    assert summaries(writer) and writer.rejected == []
+    for call in summaries(writer):
+        rules = call.body.get("provider"), call.body.get("store"), call.headers.get("x-gateway-log")
+        assert rules == ((ROUTING, False, "off") if same_server else (None, None, None))
+        assert call.body.keys().isdisjoint({"min_p", "top_p"}) and "x-gateway-key" not in call.headers
 
 
 @every_framework

@@ -6,9 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from backfold.formats import OPENAI
 from backfold.formats.base import own
 from backfold.formats.inheritance import inherited, is_inherited_header, without_secrets
 from backfold.integrations._translator import Json
+from backfold.models.endpoint import server_of
+from backfold.summarizers.model import ModelSummarizer, beside
+from backfold.summarizers.request import Summarizer
 
 # Pydantic AI puts the provider's name before most fields.
 _PROVIDER = re.compile(r"^(?:anthropic|bedrock|cerebras|google|groq|mistral|openai|openrouter|xai)_")
@@ -16,6 +20,11 @@ _PROVIDER = re.compile(r"^(?:anthropic|bedrock|cerebras|google|groq|mistral|open
 _OF_THE_AGENT = re.compile(
     r"cache(_instructions|_messages|_tool_definitions|_diagnostics)?|native_tools|citations|.*timeout|retry"
     r"|max_retries|strict|transport|performance_configuration|additional_model_response_fields_paths"
+)
+# The settings that go on the wire as they are. A framework's others would be refused there.
+WIRE_SETTINGS = (
+    *("extra_body", "extra_headers", "extra_query"),
+    *("provider", "store", "service_tier", "inference_geo", "prompt_cache_retention"),
 )
 
 
@@ -32,3 +41,21 @@ def settings_for_summaries(settings: Mapping[str, Any], *, own_model: bool) -> J
         return kept
     nested = {name: without_secrets(value) for name, value in kept.items() if isinstance(value, Mapping)}
     return without_secrets(kept | nested)
+
+
+def beside_model(
+    summarizer: Summarizer | None, model: object, settings: Mapping[str, Any]
+) -> Summarizer | None:
+    """A summarizer of ours, with the rules of the agent's call if it goes to the same server.
+
+    A model that is only named is taken to be at the summarizer's provider.
+    """
+    if not isinstance(summarizer, ModelSummarizer):
+        return summarizer
+    clients = (model, getattr(model, "root_client", None), getattr(model, "_client", None))
+    url = next(filter(None, (getattr(client, "base_url", None) for client in clients)), None)
+    if not (url or model is None or isinstance(model, str)):
+        return summarizer
+    fields = {_PROVIDER.sub("", name): value for name, value in settings.items() if value is not None}
+    rules = {name: fields[name] for name in WIRE_SETTINGS if name in fields}
+    return beside(summarizer, OPENAI, rules, server_of(str(url)) if url else None)

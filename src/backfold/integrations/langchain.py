@@ -10,7 +10,7 @@ from backfold.formats.plain import get, positive
 from backfold.formats.usage import Usage
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
-from backfold.integrations._settings import settings_for_summaries
+from backfold.integrations._settings import WIRE_SETTINGS, beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -122,6 +122,13 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         if self._model is not None and request.model_settings and type(ours) is type(agents):
             settings = settings_for_summaries(request.model_settings, own_model=ours is agents)
             call.summarizer = _summarizer(self._model, self._window, settings)
+        elif self._model is None:
+            own = {name: getattr(agents, name, None) for name in WIRE_SETTINGS}
+            own |= {
+                "extra_headers": getattr(agents, "default_headers", None),
+            }
+            own |= getattr(agents, "model_kwargs", None) or {}
+            call.summarizer = beside_model(call.summarizer, agents, own | request.model_settings)
         return call
 
     def _who(self, runtime: Any) -> Who:

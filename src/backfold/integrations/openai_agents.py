@@ -23,7 +23,7 @@ from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who
 from backfold.integrations._agents_items import ClaudeTurns, Items, without_repeats
 from backfold.integrations._extras import missing
-from backfold.integrations._settings import settings_for_summaries
+from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -126,6 +126,8 @@ class BackfoldFilter(agents.RunHooks[Any]):
         call = self._adapter.call(translator, who, sources, envelope, None)
         if self._model is not None:
             call.summarizer = _summarizer(self._model, _settings(self._model, agent))
+        elif call.summarizer:
+            call.summarizer = beside_model(call.summarizer, *_as_run(agent))
         view = await call.aprepare()
         if call.resumed and envelope.get("thinking") and [event.kind for event in view.events] == ["started"]:
             # The thinking may be signed over a lost fold. The run may have no retry policy, so fold now.
@@ -226,17 +228,22 @@ def _run_config() -> agents.RunConfig | None:
     return None
 
 
-def _settings(summarizer: agents.Model, agent: agents.Agent[Any]) -> Json:
-    """What a summary inherits. A model that is only named is taken to be at the summarizer's provider."""
+def _as_run(agent: agents.Agent[Any]) -> tuple[object, Json]:
+    """The agent's model and settings, with what the run overrides."""
     config = _run_config()
     model = (config and config.model) or agent.model
-    model = getattr(model, _ORIGINAL, model)
+    settings = agent.model_settings.resolve(config.model_settings if config else None)
+    return getattr(model, _ORIGINAL, model), vars(settings)
+
+
+def _settings(summarizer: agents.Model, agent: agents.Agent[Any]) -> Json:
+    """What a summary inherits. A model that is only named is taken to be at the summarizer's provider."""
+    model, given = _as_run(agent)
     kinds = {type(summarizer), type(model)}
     settings: Json = {}
     if not isinstance(model, agents.Model) or len(kinds) == 1 or kinds == _OPENAIS:
-        given = agent.model_settings.resolve(config.model_settings if config else None)
         own_model = getattr(summarizer, _ORIGINAL, summarizer) is model
-        settings = settings_for_summaries(vars(given), own_model=own_model)
+        settings = settings_for_summaries(given, own_model=own_model)
     # The Responses API stores a call unless it is told not to.
     return {"store": False} | settings if isinstance(summarizer, agents.OpenAIResponsesModel) else settings
 

@@ -13,7 +13,7 @@ from backfold.formats.usage import Usage
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
-from backfold.integrations._settings import settings_for_summaries
+from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -102,6 +102,8 @@ class BackfoldCapability(AbstractCapability[Any]):
         if self._model is not None:
             inherited = _inherited(self._model, model, settings)
             call.summarizer = _summarizer(self._model, self._window, inherited)
+        else:
+            call.summarizer = beside_model(call.summarizer, model, settings)
         if self._call and self._retrying:  # a retry stays in the conversation that got the error
             call = replace(self._call, entries=call.entries, request=call.request)
         self._call, self._retrying = call, False
