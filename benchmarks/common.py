@@ -6,11 +6,11 @@ from collections import defaultdict, deque
 from itertools import chain, count, groupby, takewhile
 from pathlib import Path
 
-from backfold.core.counting import estimate
-from backfold.core.request import Request
 from backfold.replay.files import load
 from backfold.replay.simulation import Setup, blank
 from backfold.summarizers.request import SummaryRequest
+from backfold.transcript.counting import estimate
+from backfold.transcript.request import Request
 
 SETUP = Setup(turn_seconds=10, summary_seconds=40, blank=True)
 SUMMARY_SHARE = 0.025  # of the window; about what backfold asks of one summary

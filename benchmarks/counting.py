@@ -16,8 +16,8 @@ from statistics import median
 import tiktoken
 from common import NO_LIMIT, print_table, read, read_file
 
-from backfold import Session, formats
-from backfold.core.counting import estimate
+from backfold import Session, providers
+from backfold.transcript.counting import estimate
 
 PIECE = 8000  # bytes
 KINDS = ("text only", "with tools", "with media")
@@ -66,7 +66,7 @@ def speed(texts):
 def against_usage(path):
     errors, skipped = defaultdict(list), 0
     for line in map(json.loads, Path(path).read_text(encoding="utf-8").splitlines()):
-        form = formats.named(line["format"])
+        form = providers.named(line["format"])
         request = {"model": line["model"]} | line["request"]  # Gemini names its model in the URL
         reported = form.prompt_tokens(line["usage"])
         if form.envelope(request).server_held or not reported:
@@ -74,7 +74,7 @@ def against_usage(path):
             continue
         with Session(window=NO_LIMIT, format=form.name) as session:
             errors[form.name, kind_of(request, form)].append(session.prepare(request).tokens / reported - 1)
-    groups = [(name, kind) for name in formats.FORMATS for kind in KINDS if (name, kind) in errors]
+    groups = [(name, kind) for name in providers.FORMATS for kind in KINDS if (name, kind) in errors]
     print_table(["against reported usage", *COLUMNS], [[", ".join(g), *spread(errors[g])] for g in groups])
     print(f"Skipped: {skipped} with a server-held history or no usable prompt size.")
 

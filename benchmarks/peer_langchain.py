@@ -9,9 +9,9 @@ from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import SimpleChatModel
 from langchain_core.messages import AIMessage, convert_to_messages
 
-from backfold.core.counting import estimate, message_tokens
-from backfold.formats import OPENAI
+from backfold.providers import OPENAI
 from backfold.replay.score import Scorer
+from backfold.transcript.counting import estimate, message_tokens
 
 
 def default(window, room):

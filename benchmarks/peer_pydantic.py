@@ -14,8 +14,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage
 from pydantic_ai_harness.tool_output_limits import Band, Truncate
 
-from backfold.core.counting import estimate
 from backfold.replay.score import Scorer
+from backfold.transcript.counting import estimate
 
 # It warns on every turn that a target is out of reach; the table says so once.
 logging.getLogger("pydantic_ai_harness").setLevel(logging.ERROR)

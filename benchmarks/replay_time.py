@@ -16,7 +16,7 @@ from pathlib import Path
 
 from common import print_table
 
-from backfold.formats import compaction
+from backfold.clients import compaction
 from backfold.replay.files import read
 
 PLACES = {

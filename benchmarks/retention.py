@@ -15,7 +15,7 @@ import peer_pydantic
 from common import SETUP, as_chat, print_table
 
 from backfold import Policy
-from backfold.formats import OPENAI
+from backfold.providers import OPENAI
 from backfold.replay.recording import Recording
 from backfold.replay.report import share
 from backfold.replay.score import total

@@ -3,7 +3,7 @@
 import json
 import random
 
-from backfold.core.counting import estimate
+from backfold.transcript.counting import estimate
 
 _WORDS = (
     "order user cart price stock token cache queue retry batch index parse load save check merge "

@@ -7,9 +7,9 @@ from support.conversations import Agent
 from support.validator import HISTORY_KEY, size, validate
 
 from backfold import Session
-from backfold.core.counting import estimate
 from backfold.replay.files import load
 from backfold.replay.recording import Recording
+from backfold.transcript.counting import estimate
 
 # What the recordings themselves get wrong.
 QUIRKS = {"gemini": {"repeated_roles": True}, "openai": {"missing_reasoning": True}}

@@ -24,10 +24,10 @@ from backfold.agents.model import Model
 from backfold.agents.tools import run_call
 from backfold.agents.workspace import Workspace
 from backfold.cli import main
-from backfold.formats.turns import TURNS
-from backfold.formats.turns.base import ToolCall
-from backfold.models.client import Client
-from backfold.models.endpoint import resolve
+from backfold.providers.calling.client import Client
+from backfold.providers.calling.endpoint import resolve
+from backfold.providers.turns import TURNS
+from backfold.providers.turns.base import ToolCall
 
 folder, model = agents.folder, agents.model
 SOURCES = sorted(Path(backfold.__file__).parent.glob("agents/**/*.py"))
@@ -60,8 +60,12 @@ def tool(folder):
 def test_they_compress_through_the_public_names_only():
     nodes = [node for file in SOURCES for node in ast.walk(ast.parse(file.read_text("utf-8")))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    engine = {name for name in modules if name.startswith(("backfold.core", "backfold.session"))}
-    assert engine == {"backfold.core.counting", "backfold.core.text"}
+    engine = {
+        name
+        for name in modules
+        if name.startswith(("backfold.core", "backfold.memory", "backfold.session", "backfold.transcript"))
+    }
+    assert engine == {"backfold.transcript.counting"}
     private = [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
     assert {ast.unparse(node.value) for node in private} == {"self"}
 

@@ -22,9 +22,9 @@ from support.views import grown, text_of
 
 from backfold.cli import main
 from backfold.cli.mcp_protocol import Tool, serve
-from backfold.core.counting import estimate
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store.database import database_at
+from backfold.store.store import Store
+from backfold.transcript.counting import estimate
 
 SERVER = [sys.executable, "-m", "backfold", "mcp"]
 
@@ -209,7 +209,7 @@ def run(monkeypatch, tmp_path):
     """`backfold run -- claude`, with a function of its command and variables in the client's place."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
-    monkeypatch.setattr("backfold.cli.wiring.claude.MANAGED_FOLDERS", ())
+    monkeypatch.setattr("backfold.clients.wiring.claude.MANAGED_FOLDERS", ())
     # These would outlast the test, in its process.
     monkeypatch.setattr("backfold.relay.server.tune_process", lambda: None)
     monkeypatch.setattr("backfold.cli.proxying.log_to", lambda handler, values: None)

@@ -13,9 +13,9 @@ from support.provider import Provider
 from support.users import SECRET, User, prose, said
 from support.views import grown, text_of
 
-from backfold.stores import reading, retention
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store import reading, retention
+from backfold.store.database import database_at
+from backfold.store.store import Store
 
 WINDOW = 6_000
 

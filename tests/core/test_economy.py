@@ -9,10 +9,10 @@ from support.users import prose
 from support.views import grown, kinds, memory_of, text_of
 
 from backfold import Policy, Session
-from backfold.core.counting import estimate
-from backfold.formats.price_list import prices_of
-from backfold.formats.prices import Lifetime, lifetime_of
-from backfold.formats.usage import Usage, usage_of
+from backfold.providers.price_list import prices_of
+from backfold.providers.prices import Lifetime, lifetime_of
+from backfold.providers.usage import Usage, usage_of
+from backfold.transcript.counting import estimate
 
 MILLION = 1_000_000
 

@@ -8,9 +8,9 @@ from support.users import prose, said
 from support.views import CLEARED, kinds, text_of
 
 from backfold import Policy, Session
-from backfold.core.recall import Archive
-from backfold.core.request import Request
-from backfold.formats.message import Part
+from backfold.providers.message import Part
+from backfold.recall.archive import Archive
+from backfold.transcript.request import Request
 
 WRAPPERS = [
     "Observation: {}",

@@ -16,7 +16,7 @@ from support.views import grown
 from support.web import stored_text
 
 from backfold import Policy, Sessions
-from backfold.formats.plain import plain
+from backfold.providers.plain import plain
 
 litellm = need("litellm")
 BackfoldCallback = need("backfold.integrations.litellm").BackfoldCallback

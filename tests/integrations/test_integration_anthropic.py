@@ -19,11 +19,11 @@ from support.provider import Raw
 from support.views import grown, text_of
 
 import backfold
-from backfold.formats.models import Window
 from backfold.integrations.anthropic import BackfoldMiddleware
-from backfold.stores import originals, reading
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.providers.models import Window
+from backfold.store import originals, reading
+from backfold.store.database import database_at
+from backfold.store.store import Store
 
 SIGNED = ("Bedrock", "BedrockMantle", "AWS")
 CLEARED = "[Tool output was cleared to save context]"

@@ -9,7 +9,7 @@ import pytest
 
 import backfold
 from backfold import Event
-from backfold.core.memory import working
+from backfold.memory import working
 from backfold.phrases import LANGUAGES, REASONS, catalogue
 from backfold.replay.simulation import STRATEGIES
 

@@ -16,7 +16,7 @@ from support.users import faithful, prose
 from support.views import grown, text_of
 
 import backfold
-from backfold.formats import GEMINI, routes
+from backfold.providers import GEMINI, routes
 from backfold.relay import frames
 
 OPUS = "claude-opus-5-5"

@@ -11,11 +11,12 @@ from support.provider import Provider, path_for
 from support.views import grown
 from support.watching import id_of
 
-from backfold.core import folding, transcript
+from backfold.core import folding
 from backfold.relay import bodies
-from backfold.stores import originals
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store import originals
+from backfold.store.database import database_at
+from backfold.store.store import Store
+from backfold.transcript import transcript
 
 
 def long_chat(count):

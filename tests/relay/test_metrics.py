@@ -169,7 +169,7 @@ def test_nothing_is_loaded_before_somebody_looks():
     script = """
 import sys, backfold
 backfold.http_client().close()
-assert not {"prometheus_client", "backfold.pages"} & set(sys.modules)
+assert not {"prometheus_client", "backfold.watch.live"} & set(sys.modules)
 from backfold.relay.proxy import Proxy, Relay
 from backfold.relay.settings import Settings
 Proxy(Relay(Settings(store="memory")), {})

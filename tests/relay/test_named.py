@@ -17,9 +17,9 @@ from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import read_toml, settings_from
-from backfold.stores import originals
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store import originals
+from backfold.store.database import database_at
+from backfold.store.store import Store
 
 ANN = {"x-backfold-id": "ticket", "x-backfold-owner": "ann"}
 

@@ -15,7 +15,7 @@ from support.provider import Provider, Raw
 from support.views import CLEARED, grown, text_of
 
 from backfold import Session
-from backfold.formats.models import window_of
+from backfold.providers.models import window_of
 from backfold.relay import exchange
 from backfold.relay.channel import SyncChannel, finish
 from backfold.relay.settings import ModelSettings
@@ -162,7 +162,7 @@ def test_it_resends_only_once(provider, client):
 
 
 def test_a_signature_that_our_edit_broke_is_cured(provider, client, monkeypatch):
-    monkeypatch.setattr("backfold.formats.anthropic.binds_reasoning", lambda model: False)
+    monkeypatch.setattr("backfold.providers.anthropic.binds_reasoning", lambda model: False)
     agent = Agent("anthropic", model="claude-opus-5-5", plain=True, thinking="adaptive")
     for _ in range(30):
         assert post(client, agent).status_code == 200

@@ -11,8 +11,8 @@ from support.provider import Provider, Raw, path_for
 from support.views import grown
 
 import backfold
-from backfold.formats import compaction
-from backfold.formats.models import Window
+from backfold.clients import compaction
+from backfold.providers.models import Window
 from backfold.relay.settings import read_toml, settings_from
 
 NEW = "claude-opus-99"

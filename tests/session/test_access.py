@@ -10,9 +10,9 @@ from support.users import User, examples, faithful, prose, said
 from support.views import text_of
 
 from backfold.errors import StoreDownError
-from backfold.stores import originals
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store import originals
+from backfold.store.database import database_at
+from backfold.store.store import Store
 
 HI = said("user", "hi")
 SCRIPT = [[said("assistant", "ok"), said("user", f"Step {n}. {prose(600, n)}")] for n in range(9)]

@@ -12,9 +12,9 @@ from support.views import CLEARED, grown, kinds, memory_of, play, text_of, with_
 from support.watching import id_of
 
 from backfold import Policy, Session
-from backfold.stores import originals, reading
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store import originals, reading
+from backfold.store.database import database_at
+from backfold.store.store import Store
 
 WINDOW = 10_000
 

@@ -11,10 +11,10 @@ from support.views import grown, text_of
 from support.watching import id_of
 
 from backfold import Session
-from backfold.formats.turns import TURNS
-from backfold.stores import originals, retention
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.providers.turns import TURNS
+from backfold.store import originals, retention
+from backfold.store.database import database_at
+from backfold.store.store import Store
 
 GREETING = [said("assistant", "Hello! Billing or support?"), said("user", "billing")]
 HI = said("user", "hi")

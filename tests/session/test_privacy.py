@@ -15,10 +15,10 @@ from support.web import TABLES, WINDOW, rows, serve, stored_text, talk
 
 from backfold import BackfoldError, ModelSummarizer, Session, Sessions
 from backfold.cli import main
-from backfold.core.redaction import cleaned, cleaned_original
-from backfold.stores import originals, retention
-from backfold.stores.database import database_at
-from backfold.stores.store import Batch, Store
+from backfold.store import originals, retention
+from backfold.store.database import database_at
+from backfold.store.store import Batch, Store
+from backfold.transcript.redaction import cleaned, cleaned_original
 from backfold.waiting import Clock
 
 EMPTY = {table: [] for table in TABLES}

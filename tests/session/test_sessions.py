@@ -16,8 +16,9 @@ from support.web import WINDOW, rows, serve, stored_text, talk
 from backfold import BackfoldError, ModelSummarizer, Policy, Session, Sessions
 from backfold.errors import StoreDownError
 from backfold.session import pool
-from backfold.stores import lease
-from backfold.stores.store import Store
+from backfold.session.driver import Driver
+from backfold.store import lease
+from backfold.store.store import Store
 from backfold.waiting import Clock
 
 SOFT, HARD = int(0.62 * WINDOW), int(0.82 * WINDOW)
@@ -231,7 +232,7 @@ def test_the_next_request_finds_the_workers_fold(worker, same, late, meanwhile):
 
 def test_a_fold_is_found_even_if_a_request_was_saved_over_it(worker, monkeypatch):
     web, queue = worker(background=False), worker(summarizer=Recorder(), background=False)
-    agent, turn = grown("openai", SOFT), pool.Driver._step  # noqa: SLF001
+    agent, turn = grown("openai", SOFT), Driver._step  # noqa: SLF001
     serve(web, agent)
     request = agent.request()
 
@@ -240,7 +241,7 @@ def test_a_fold_is_found_even_if_a_request_was_saved_over_it(worker, monkeypatch
         queue.get("ticket", owner="ann").compress(request)
         return turn(*arguments)
 
-    monkeypatch.setattr(pool.Driver, "_step", after_loading)
+    monkeypatch.setattr(Driver, "_step", after_loading)
     assert not memory_of(serve(web, agent.step(output_chars=100)))
     assert "Summary number 1" in memory_of(serve(web, agent.step(output_chars=100)))
 

@@ -6,7 +6,7 @@ from support.scenes import Scene
 from support.views import kinds, memory_of, play
 
 from backfold import Policy, Session
-from backfold.core.memory.text import parse
+from backfold.memory.text import parse
 
 ROOT = "/home/dev/projects/shop/backend/src/"
 

@@ -16,10 +16,10 @@ from support.provider import Provider, Raw, path_for
 from support.views import grown
 
 import backfold
-from backfold.formats.inheritance import inherited
 from backfold.integrations.anthropic import BackfoldMiddleware
 from backfold.integrations.boto3 import attach
 from backfold.integrations.ollama import BackfoldTransport
+from backfold.providers.inheritance import inherited
 
 GATEWAYS = {"provider": {"only": ["a"], "zdr": True}, "made_up_residency": ["eu"], "no-log": True}
 RULES = {

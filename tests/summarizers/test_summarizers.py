@@ -13,9 +13,9 @@ from support.validator import validate
 from support.views import grown, memory_of, play
 
 from backfold import BackfoldError, ModelSummarizer, Policy, Session, SummaryRequest
-from backfold.core.counting import estimate
 from backfold.summarizers.answers import accepted
 from backfold.summarizers.request import SummaryError
+from backfold.transcript.counting import estimate
 
 MODELS = {"openai": "gpt-5", "responses": "gpt-5", "anthropic": "claude-opus-5-5", "gemini": "gemini-3-pro"}
 REQUEST = SummaryRequest("Summarize.", "A conversation.", 200)
@@ -41,7 +41,7 @@ def paused(monkeypatch):
     async def note(pause):
         seconds.append(pause)
 
-    monkeypatch.setattr("backfold.models.client.sleep", note)
+    monkeypatch.setattr("backfold.providers.calling.client.sleep", note)
     return seconds
 
 

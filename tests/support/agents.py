@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pexpect
 import pytest
 
-from backfold.core.counting import estimate
+from backfold.transcript.counting import estimate
 from support.fronts import is_summary
 from support.prose import Prose
 from support.provider import Provider, Raw, Reply

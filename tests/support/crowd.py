@@ -10,7 +10,7 @@ import httpx2
 
 import backfold
 from backfold.errors import StoreDownError
-from backfold.stores.store import Store
+from backfold.store.store import Store
 from support.provider import parse
 from support.users import SECRET, User, examples, faithful, prose, said
 from support.views import text_of

@@ -14,10 +14,10 @@ from unittest.mock import patch
 from msgspec.json import encode
 
 from backfold import ContextOverflowError, Policy, Session
-from backfold.core.counting import estimate
 from backfold.errors import StoreDownError
-from backfold.stores.lease import LEASE_SECONDS
-from backfold.stores.store import Store
+from backfold.store.lease import LEASE_SECONDS
+from backfold.store.store import Store
+from backfold.transcript.counting import estimate
 from support.conversations import Agent
 from support.dialects import DIALECTS
 from support.summarizers import FAULTS, PATIENCE, ClockedSession, ClockedSessions

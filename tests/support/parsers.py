@@ -17,7 +17,7 @@ from backfold.agents.review.git import git
 from backfold.agents.review.skipping import Skipping
 from backfold.agents.secrets.masking import masked
 from backfold.cli import mcp_protocol, mcp_server
-from backfold.formats import FORMATS
+from backfold.providers import FORMATS
 from backfold.relay import bodies, frames, settings, tokens
 from backfold.relay.tap import LINES, Tap
 from backfold.replay import files

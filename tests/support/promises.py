@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec.json import encode
 
 from backfold import CompressionError, ContextOverflowError, InvalidRequestError, Policy, Session, View
-from backfold.core.counting import estimate
+from backfold.transcript.counting import estimate
 from support.models import binds_thinking
 from support.signatures import THINKING, blocks_of
 from support.validator import HISTORY_KEY, Rejected, messages_of, size, validate

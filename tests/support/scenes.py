@@ -3,8 +3,8 @@
 import re
 
 from backfold import Policy, Session
-from backfold.core.memory import working
-from backfold.core.memory.text import parse
+from backfold.memory import working
+from backfold.memory.text import parse
 from support.conversations import Agent
 from support.validator import validate
 from support.views import memory_of

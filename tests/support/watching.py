@@ -9,10 +9,10 @@ from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import ModelSettings, Settings
-from backfold.stores import records
-from backfold.stores.database import database_at
-from backfold.stores.records import StoredTurn
-from backfold.stores.store import Batch, Store
+from backfold.store import records
+from backfold.store.database import database_at
+from backfold.store.records import StoredTurn
+from backfold.store.store import Batch, Store
 from support.fronts import is_summary, post, settle
 from support.scenes import Scene
 from support.views import grown

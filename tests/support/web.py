@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psycopg
 
-from backfold.stores import contents, records
-from backfold.stores.database import database_at
-from backfold.stores.store import Store
+from backfold.store import contents, records
+from backfold.store.database import database_at
+from backfold.store.store import Store
 from support.validator import validate
 
 WINDOW = 8_000

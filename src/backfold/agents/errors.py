@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from backfold import BackfoldError, CompressionError
-from backfold.core.text import one_line
 from backfold.phrases import phrase
+from backfold.text import one_line
 
 
 class AgentError(BackfoldError):

@@ -14,11 +14,11 @@ from backfold import Event, Policy, Session, View
 from backfold.agents.model import ModelError
 from backfold.agents.setup import Setup
 from backfold.agents.tools import Tool, run_call
-from backfold.core.counting import estimate
-from backfold.core.text import quote
-from backfold.formats import prompt_tokens
-from backfold.formats.plain import Json
-from backfold.formats.turns.base import Reply, ToolCall
+from backfold.providers import prompt_tokens
+from backfold.providers.plain import Json
+from backfold.providers.turns.base import Reply, ToolCall
+from backfold.text import quote
+from backfold.transcript.counting import estimate
 
 TOO_LARGE = ("frozen_zone", "newest_round")  # reasons for a failure that no summary could have prevented
 _PROMPTLY = 0.25  # seconds; enough for the store, which is awaited too

@@ -8,17 +8,17 @@ from contextlib import suppress
 import httpx2
 
 from backfold.agents.errors import AgentError
-from backfold.core.text import one_line
-from backfold.formats.models import Window, window_of
-from backfold.formats.plain import Json
-from backfold.formats.turns import TURNS
-from backfold.formats.turns.base import Reply
-from backfold.formats.turns.openai import always_reasons
-from backfold.models.client import CallError, Client
-from backfold.models.endpoint import Endpoint, EndpointError, resolve
-from backfold.models.lookup import window_for
-from backfold.models.windows import ask_provider, ask_window, is_hosted
 from backfold.phrases import Notice
+from backfold.providers.calling.client import CallError, Client
+from backfold.providers.calling.endpoint import Endpoint, EndpointError, resolve
+from backfold.providers.calling.lookup import window_for
+from backfold.providers.calling.windows import ask_provider, ask_window, is_hosted
+from backfold.providers.models import Window, window_of
+from backfold.providers.plain import Json
+from backfold.providers.turns import TURNS
+from backfold.providers.turns.base import Reply
+from backfold.providers.turns.openai import always_reasons
+from backfold.text import one_line
 
 
 class ModelError(AgentError):

@@ -17,7 +17,7 @@ from backfold.agents.choice import Choice
 from backfold.agents.folder import Files
 from backfold.agents.model import Model, endpoint_of
 from backfold.agents.workspace import Workspace
-from backfold.models import client
+from backfold.providers.calling import client
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from backfold import Session
-from backfold.formats.plain import Json
-from backfold.formats.turns.base import ToolCall
+from backfold.providers.plain import Json
+from backfold.providers.turns.base import ToolCall
 
 
 class ToolError(Exception):

@@ -16,8 +16,8 @@ from backfold.agents.folder import Files
 from backfold.agents.secrets.files import HEAD_BYTES
 from backfold.agents.secrets.masking import masked
 from backfold.agents.tools import Parameter, Tool, ToolError
-from backfold.core.counting import estimate
-from backfold.core.text import head
+from backfold.text import head
+from backfold.transcript.counting import estimate
 
 _SEARCH_SECONDS = 20
 _SEARCHED_BYTES = 8 << 20  # of each file

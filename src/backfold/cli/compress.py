@@ -43,14 +43,14 @@ def compress(
     \b
         backfold compress request.json --window 48000 -o smaller.json
     """
-    from backfold import CompressionError, Event, ModelSummarizer, Policy, formats
-    from backfold.core.request import Request
+    from backfold import CompressionError, Event, ModelSummarizer, Policy, providers
+    from backfold.clients.logs.unread import strings
     from backfold.core.turn import Progress
     from backfold.errors import InvalidRequestError
-    from backfold.formats.logs.unread import strings
     from backfold.session.driver import Driver
     from backfold.session.inputs import Options, Services
     from backfold.summarizers.model import beside
+    from backfold.transcript.request import Request
     from backfold.waiting import drive
 
     shared.refuse_overwriting(output, file)
@@ -68,8 +68,8 @@ def compress(
 
     with shared.blaming(file):
         loaded = shared.loaded(file, format)
-        request, form = loaded.request, formats.named(format) if format else None
-        if formats.held_by_server(request, form):
+        request, form = loaded.request, providers.named(format) if format else None
+        if providers.held_by_server(request, form):
             raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
         driver = Driver("compress", Request.blank(form), Services(on_event=tell))
         arrival = drive(driver.read(request, driver.latest.given))

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from backfold.cli import shared
-from backfold.core.text import one_line
 from backfold.errors import InvalidRequestError
-from backfold.formats import held_by_server, named
+from backfold.providers import held_by_server, named
+from backfold.text import one_line
 
 _ZONES = (("frozen", "█", "blue"), ("compress", "▒", "yellow"), ("active", "▓", "green"))
 _KINDS = (("call", "tool calls"), ("result", "tool outputs"), ("reasoning", "reasoning"), ("media", "media"))
@@ -43,9 +43,9 @@ def inspect(file: str, window: int | None, format: str | None, as_json: bool) ->
 def _facts(request: Any, window: int | None, format: str | None) -> dict[str, Any]:
     from backfold.core.folding import choose_cut
     from backfold.core.policy import Policy
-    from backfold.core.request import Request
     from backfold.core.rewrite import Layout, Rewrite
-    from backfold.core.transcript import within
+    from backfold.transcript.request import Request
+    from backfold.transcript.transcript import within
 
     form = named(format) if format else None
     if held_by_server(request, form):

@@ -28,7 +28,7 @@ def mcp(store: str | None, store_file: str | None, fold_tool: bool) -> None:
     """
     from backfold.cli.mcp_protocol import serve
     from backfold.cli.mcp_server import fold, recall_from
-    from backfold.stores.database import database_at, default_url
+    from backfold.store.database import database_at, default_url
 
     with shared.blaming(store_file):
         url = (

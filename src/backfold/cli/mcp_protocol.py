@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from backfold import __version__
-from backfold.formats.plain import Json, get
+from backfold.providers.plain import Json, get
 
 _WITH_HANDSHAKE = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 _STATELESS = ("2026-07-28",)  # each request names its version

@@ -5,14 +5,15 @@ from __future__ import annotations
 from functools import partial
 
 from backfold.cli.mcp_protocol import Tool, ToolError
+from backfold.clients.our_tools import FOLD_TOOL, RECALL_TOOL
 from backfold.core import fold_tool
-from backfold.core.recall import QUERY_DESCRIPTION, TOOL_DESCRIPTION, TOOL_NAME
-from backfold.core.text import MEMORY_TAG
 from backfold.errors import SettingError, StoreDownError
-from backfold.formats.plain import Json
-from backfold.stores import originals, records
-from backfold.stores.database import Database
-from backfold.stores.store import Store
+from backfold.providers.plain import Json
+from backfold.recall.archive import QUERY_DESCRIPTION, TOOL_DESCRIPTION
+from backfold.store import originals, records
+from backfold.store.database import Database
+from backfold.store.store import Store
+from backfold.text import MEMORY_TAG
 
 _REFERENCE_DESCRIPTION = (
     f"This conversation's reference, from its latest {MEMORY_TAG} block. If a note after that block says "
@@ -31,14 +32,14 @@ def recall_from(database: Database) -> Tool:
         "conversation": {"type": "string", "description": _REFERENCE_DESCRIPTION},
         "query": {"type": "string", "description": QUERY_DESCRIPTION},
     }
-    definition = _definition(TOOL_NAME, TOOL_DESCRIPTION, properties, "query")
+    definition = _definition(RECALL_TOOL, TOOL_DESCRIPTION, properties, "query")
     return Tool(definition, partial(_recall, database))
 
 
 def fold() -> Tool:
     """It only answers: the proxy finds the call in the next request."""
     properties = {"focus": {"type": "string", "description": fold_tool.FOCUS_DESCRIPTION}}
-    definition = _definition(fold_tool.NAME, fold_tool.DESCRIPTION, properties, "focus")
+    definition = _definition(FOLD_TOOL, fold_tool.DESCRIPTION, properties, "focus")
     return Tool(definition, lambda arguments: fold_tool.RESULT)
 
 

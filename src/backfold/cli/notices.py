@@ -10,7 +10,7 @@ from contextlib import suppress
 import click
 
 from backfold.cli.proxying import said
-from backfold.core.text import printable
+from backfold.text import printable
 
 _MOST = 20  # different lines; more would drown the program's own output
 # Save the cursor, write in reverse video from the top corner, and put the cursor back.

@@ -12,8 +12,8 @@ import click
 
 from backfold.cli import shared
 from backfold.core.events import Event
-from backfold.core.text import printable
 from backfold.phrases import LANGUAGES, Notice, phrase
+from backfold.text import printable
 
 if TYPE_CHECKING:
     from backfold.relay.settings import Settings

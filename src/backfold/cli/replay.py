@@ -109,7 +109,7 @@ def replay(
 
 
 def _found(most: int, lang: str) -> list[str]:
-    from backfold.cli.wiring import history
+    from backfold.clients.wiring import history
 
     if not (files := history.recent(most)):
         places = ", ".join(shared.shown(str(folder)) for folder, _ in history.places())

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from backfold.core.text import one_line
 from backfold.replay.comparison import OURS
 from backfold.replay.losses import KINDS
 from backfold.replay.report import Report
+from backfold.text import one_line
 
 _FEW = 10  # files, and losses of a strategy, in a brief report
 

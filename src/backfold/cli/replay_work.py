@@ -16,12 +16,12 @@ from functools import partial
 import click
 
 from backfold.cli import shared
-from backfold.cli.wiring import history
-from backfold.core.text import one_line
-from backfold.formats import named
+from backfold.clients.wiring import history
+from backfold.providers import named
 from backfold.replay.comparison import Result, compare
 from backfold.replay.recording import Recording
 from backfold.replay.simulation import Setup
+from backfold.text import one_line
 
 _PER_WORKER = 2 << 20  # bytes of logs that repay the start of a process
 _WORKERS = 8

@@ -22,7 +22,7 @@ from backfold.phrases import phrase
 
 if TYPE_CHECKING:
     from backfold.cli.status_line import StatusLine
-    from backfold.cli.wiring.base import Wiring
+    from backfold.clients.wiring.base import Wiring
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -41,8 +41,9 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         backfold run -- claude
         backfold run --summarizer digest -- python agent.py
     """
+    from backfold.cli import mcp_command
     from backfold.cli.status_line import StatusLine
-    from backfold.cli.wiring import recall, wire
+    from backfold.clients.wiring import wire
     from backfold.relay import server
     from backfold.relay.pipeline import Relay
     from backfold.relay.proxy import Proxy
@@ -71,7 +72,7 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
             None if no_mcp or settings.shadow or not relay.store_client else relay.store_client.database
         )
         mcp = (
-            recall.server_command(settings.store or "", database, fold_tool=bool(fold_tool))
+            mcp_command.server_command(settings.store or "", database, fold_tool=bool(fold_tool))
             if database
             else []
         )

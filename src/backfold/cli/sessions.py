@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from backfold.cli import shared
-from backfold.core.text import one_line, printable
 from backfold.errors import NoStoreError, SettingError
-from backfold.stores import retention
+from backfold.store import retention
+from backfold.text import one_line, printable
 
 if TYPE_CHECKING:
-    from backfold.stores.reading import Listed
-    from backfold.stores.store import Store
+    from backfold.store.reading import Listed
+    from backfold.store.store import Store
 
 _COLUMNS = ("id", "last request", "model", "requests", "context", "tokens saved", "breaker")
 
@@ -38,7 +38,7 @@ def sessions() -> None:
 @shared.json_option
 def list_(limit: int | None, store: str | None, as_json: bool) -> None:
     """List conversations, the most recently used first."""
-    from backfold.stores import reading
+    from backfold.store import reading
 
     with _opened(store) as opened:
         found = list(map(_facts, reading.conversations(opened, limit or 10**9))) if opened else []
@@ -74,7 +74,7 @@ def _print_table(found: list[dict[str, Any]]) -> None:
 @shared.lang_option
 def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
     """Show one conversation's events and memory texts."""
-    from backfold.stores import reading
+    from backfold.store import reading
 
     with _conversation(store, id) as (opened, listed):
         facts, turns, folds = _facts(listed), reading.turns(opened, id), reading.folds(opened, id)
@@ -100,7 +100,7 @@ def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
 @shared.json_option
 def export(id: str, store: str | None, as_json: bool) -> None:
     """Print the stored original messages, unchanged, as a JSON list."""
-    from backfold.stores.originals import exported
+    from backfold.store.originals import exported
 
     with _conversation(store, id) as (opened, _):
         originals = exported(opened, id)
@@ -116,7 +116,7 @@ def export(id: str, store: str | None, as_json: bool) -> None:
 @shared.json_option
 def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) -> None:
     """Delete one conversation and its originals, or all of one owner's."""
-    from backfold.stores import reading
+    from backfold.store import reading
 
     if not (id or owner) or "" in (id, owner):
         raise click.UsageError("say what to delete: an ID, an --owner, or both")
@@ -158,9 +158,9 @@ def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
 @contextmanager
 def _opened(url: str | None) -> Iterator[Store | None]:
     """None where the default store has not been made yet."""
-    from backfold.stores.database import database_at, default_url
-    from backfold.stores.records import DAMAGE
-    from backfold.stores.store import Store
+    from backfold.store.database import database_at, default_url
+    from backfold.store.records import DAMAGE
+    from backfold.store.store import Store
 
     with shared.blaming(None):
         try:
@@ -184,7 +184,7 @@ def _opened(url: str | None) -> Iterator[Store | None]:
 
 @contextmanager
 def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
-    from backfold.stores import reading
+    from backfold.store import reading
 
     with _opened(url) as store:
         listed = store and reading.conversation(store, id)

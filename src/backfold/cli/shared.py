@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from backfold.core.text import one_line
 from backfold.errors import BackfoldError, UnknownWindowError
 from backfold.files import write_private
-from backfold.formats import FORMATS, named
 from backfold.phrases import LANGUAGES
+from backfold.providers import FORMATS, named
+from backfold.text import one_line
 
 if TYPE_CHECKING:
-    from backfold.formats.message import Envelope
-    from backfold.formats.models import Window
+    from backfold.providers.message import Envelope
+    from backfold.providers.models import Window
     from backfold.replay.files import Loaded
 
 INCOMPLETE = 3  # the exit code when there is a result, but it lacks some of the input's text
@@ -114,7 +114,7 @@ def loaded(file: str, format: str | None = None) -> Loaded:
 
 def window(envelope: Envelope, given: int | None, lang: str) -> Window | None:
     """The model's window. If it has to be assumed, the user is told."""
-    from backfold.models.lookup import window_for
+    from backfold.providers.calling.lookup import window_for
 
     return window_for(
         envelope.model,

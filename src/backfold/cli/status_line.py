@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from backfold.cli.wiring.base import private_file
+from backfold.clients import compaction
+from backfold.clients.wiring.base import private_file
 from backfold.core.folding import Failure
-from backfold.formats import compaction
-from backfold.formats.plain import Json
 from backfold.phrases import phrase
+from backfold.providers.plain import Json
 
 if TYPE_CHECKING:
     from backfold.core.feedback import Sent

@@ -6,10 +6,10 @@ from hashlib import sha256
 
 from msgspec import Struct
 
-from backfold.core.request import Request
-from backfold.core.succession import Succession, opened
-from backfold.core.transcript import within
-from backfold.formats.prices import Lifetime, lifetime_of, needs_markers
+from backfold.providers.prices import Lifetime, lifetime_of, needs_markers
+from backfold.transcript.request import Request
+from backfold.transcript.succession import Succession, opened
+from backfold.transcript.transcript import within
 
 _TELLING = 5_000  # tokens; a shorter prefix may be under the least that a provider caches
 _MISSES = 2  # follow-ups in a row, after which no more are tried

@@ -11,7 +11,7 @@ from bisect import bisect_left
 
 from msgspec import Struct
 
-from backfold.formats.rejections import Rejection
+from backfold.providers.rejections import Rejection
 
 _SPAN = 1_000  # two observations must be this many units apart for their slope to be trusted
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from backfold.core import open_calls
-from backfold.core.memory import pictures
-from backfold.core.open_calls import OpenCall
 from backfold.core.rewrite import Layout, Rewrite
-from backfold.core.transcript import within
-from backfold.core.voices import Piece
+from backfold.memory import pictures
+from backfold.memory.voices import Piece
+from backfold.transcript import open_calls
+from backfold.transcript.open_calls import OpenCall
+from backfold.transcript.transcript import within
 
 _CLEARED_TOKENS = 25
 # Shares of the room:

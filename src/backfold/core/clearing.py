@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby
 
+from backfold.clients.our_tools import RECALL_TOOL, is_our_tool
 from backfold.core.carrying import report_tokens
-from backfold.core.memory import pointers, working
-from backfold.core.notes import CLEARED, SHORTENED
 from backfold.core.policy import may_clear
-from backfold.core.recall import TOOL_NAME
-from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Place, Rewrite
-from backfold.core.text import head_and_tail
-from backfold.core.voices import Piece
+from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Rewrite
 from backfold.errors import RedactionError
-from backfold.formats.base import MEDIA_NOTE
-from backfold.formats.clients import is_our_tool
-from backfold.formats.message import Part
+from backfold.memory import pointers, working
+from backfold.memory.voices import Piece
+from backfold.providers.base import MEDIA_NOTE
+from backfold.providers.message import Part
+from backfold.text import head_and_tail
+from backfold.transcript.notes import CLEARED, SHORTENED
+from backfold.transcript.open_calls import Place
 
 _FRESH_ROUNDS = 4  # clearing a recall result this new would only make the agent fetch it again
 _SPARED = 0.3  # of the room, for the outputs that the working state is made from
@@ -39,7 +39,7 @@ def clear(layout: Layout, rewrite: Rewrite) -> Edits:
         for piece in found
         if piece.place < min(end, (newest, 0))
         and piece.place not in spared
-        and not (is_our_tool(piece.call.name, TOOL_NAME) and piece.place[0] >= fresh)
+        and not (is_our_tool(piece.call.name, RECALL_TOOL) and piece.place[0] >= fresh)
     ]
     old += _stale_notes(pieces, old)
     return placeholders(layout, rewrite, (piece for piece in old if is_unprotected(layout, piece)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from backfold.core import follow_up
-from backfold.core.memory.shares import Shares
 from backfold.core.turn import Step
 
 _REREADS = 2_000  # tokens that an agent is taken to read again after a fold
@@ -13,7 +12,7 @@ def freed(step: Step) -> int:
     """About the units that a fold would take out of the view now."""
     layout = step.layout
     newest = layout.tokens_from(layout.transcript.newest_round(), step.rewrite)
-    return step.size - layout.frozen.tokens - Shares.of(step.limits).total - max(step.limits.recent, newest)
+    return step.size - layout.frozen.tokens - layout.shares.total - max(step.limits.recent, newest)
 
 
 def is_due(step: Step) -> bool:
@@ -22,7 +21,7 @@ def is_due(step: Step) -> bool:
     prices, tokens, shares = (
         step.order.prices_of(layout.transcript.model),
         layout.scale.tokens,
-        Shares.of(step.limits),
+        layout.shares,
     )
     kept = step.size - freed(step)
     now, then, frozen = tokens(step.size), tokens(kept), tokens(layout.frozen.tokens)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from backfold.core.text import printable
 from backfold.errors import BackfoldError
 from backfold.phrases import catalogue, phrase
+from backfold.text import printable
 
 if TYPE_CHECKING:  # with a default, a bare `View` is still a whole annotation
     import typing_extensions

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from backfold.core import clearing, folding, restoring, shortening
 from backfold.core.events import CompressionError, ContextOverflowError
 from backfold.core.folding import Failure
-from backfold.core.pins import standing
 from backfold.core.rewrite import Rewrite
-from backfold.core.text import Count
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
+from backfold.memory.pins import standing
+from backfold.text import Count
 
 PINS = 0.2  # pins are never dropped, so they may take only this share of the room
 

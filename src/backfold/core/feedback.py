@@ -8,10 +8,10 @@ from backfold.core.calibration import Calibration, Scale
 from backfold.core.clearing import remove_media
 from backfold.core.rewrite import Layout, Rewrite, in_view
 from backfold.core.state import Learned
-from backfold.core.transcript import within
 from backfold.core.turn import Step
-from backfold.formats.rejections import Rejection
-from backfold.formats.usage import Usage
+from backfold.providers.rejections import Rejection
+from backfold.providers.usage import Usage
+from backfold.transcript.transcript import within
 
 _RETRIES = 3  # after this many rejections of one transcript, no retry is advised
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import re
 
-from backfold.core.memory.section import line
+from backfold.clients.calls import Call
+from backfold.clients.our_tools import FOLD_TOOL, is_our_tool
 from backfold.core.rewrite import Layout
-from backfold.core.transcript import within
-from backfold.formats.base import Format
-from backfold.formats.calls import Call
-from backfold.formats.clients import is_our_tool
-from backfold.formats.plain import Json
+from backfold.memory.section import line
+from backfold.providers.base import Format
+from backfold.providers.plain import Json
+from backfold.transcript.transcript import within
 
-NAME = "fold_context"
 DESCRIPTION = (
     "Have the older part of this conversation summarized, to free context. Call it when you have finished a "
     "piece of work whose details you no longer need, and not in the middle of one. It returns at once."
@@ -25,14 +24,14 @@ RESULT = (
 
 # Some agents call their tools from a script.
 _IN_SCRIPT = (
-    rf"\btools\.\w*backfold_+{NAME}\(\s*(?:\{{\s*\"?focus\"?:\s*[\"'`](.{{0,2000}}?)[\"'`]\s*,?\s*\}})?"
+    rf"\btools\.\w*backfold_+{FOLD_TOOL}\(\s*(?:\{{\s*\"?focus\"?:\s*[\"'`](.{{0,2000}}?)[\"'`]\s*,?\s*\}})?"
 )
 
 
 def tool(form: Format) -> Json:
     focus = {"type": "string", "description": FOCUS_DESCRIPTION}
     return form.tool(
-        NAME, DESCRIPTION, {"type": "object", "properties": {"focus": focus}, "required": ["focus"]}
+        FOLD_TOOL, DESCRIPTION, {"type": "object", "properties": {"focus": focus}, "required": ["focus"]}
     )
 
 
@@ -40,7 +39,7 @@ def asked(layout: Layout, start: int) -> str | None:
     """The focus of the latest call from message `start` on that was not refused, if there is one."""
     transcript = layout.transcript
     parts = (part for entry in transcript.entries[start:] for part in entry.message.parts)
-    if not any(part.kind == "call" and (NAME in part.name or NAME in part.text) for part in parts):
+    if not any(part.kind == "call" and (FOLD_TOOL in part.name or FOLD_TOOL in part.text) for part in parts):
         return None
     first = (0, *within(transcript.starts, 0, start + 1))[-1]
     for piece in reversed(layout.voices.read(first, len(transcript))):
@@ -51,7 +50,7 @@ def asked(layout: Layout, start: int) -> str | None:
 
 
 def _focus(call: Call) -> str | None:
-    if is_our_tool(call.name, NAME):
+    if is_our_tool(call.name, FOLD_TOOL):
         return call.get("focus")
     scripted = re.search(_IN_SCRIPT, call.text) if call.name == "exec" else None
     return scripted[1] or "" if scripted else None

@@ -9,22 +9,22 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.core import carrying, names
-from backfold.core.access import Seal
-from backfold.core.memory import words, working
-from backfold.core.memory.section import Given
-from backfold.core.memory.shares import Shares, divide
-from backfold.core.memory.text import Memory, summary_lines
-from backfold.core.memory.working import Sections, Tracked
-from backfold.core.names import Tally
-from backfold.core.pins import standing
-from backfold.core.recall import Archive
+from backfold.core import carrying
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
-from backfold.core.text import Count
-from backfold.core.transcript import Entry
-from backfold.core.voices import Piece
-from backfold.formats.base import Format
-from backfold.formats.plain import Json
+from backfold.memory import names, words, working
+from backfold.memory.names import Tally
+from backfold.memory.pins import standing
+from backfold.memory.section import Given
+from backfold.memory.shares import Shares, divide
+from backfold.memory.text import Memory, summary_lines
+from backfold.memory.voices import Piece
+from backfold.memory.working import Sections, Tracked
+from backfold.providers.base import Format
+from backfold.providers.plain import Json
+from backfold.recall.archive import Archive
+from backfold.text import Count
+from backfold.transcript.seal import Seal
+from backfold.transcript.transcript import Entry
 
 _WORTHWHILE = 0.12  # of the room; a fold costs a call and a cold cache, so it must save this much
 _FRAME = Memory(names=("-",), opening_past=True, current="quoted").render(recall=True)
@@ -138,7 +138,7 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
     cuts = transcript.cuts(first)
     if not cuts:
         return len(transcript), layout.size(rewrite)
-    pieces, shares = layout.redacted.read(first, len(transcript)), Shares.of(layout.limits)
+    pieces, shares = layout.redacted.read(first, len(transcript)), layout.shares
     staying = carrying.pictured(layout, rewrite, pieces, shares.pictures) | carrying.lasting(layout, cuts[-1])
     system = carrying.system_messages(layout, rewrite, cuts[-1], shares.system)
     size = (
@@ -197,7 +197,7 @@ def plan(
 def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus: str | None) -> Plan:
     transcript, frozen, first = layout.transcript, layout.frozen, layout.active(rewrite)
     zone, limits = transcript.redacted[first:cut], layout.limits
-    shares = Shares.of(limits)
+    shares = layout.shares
     fold, given, news = rewrite.fold, layout.given(), _news(layout)
     tracked = fold.tracked.sections if fold else None
     return Plan(
@@ -331,7 +331,7 @@ def _memory_tokens(
     layout: Layout, rewrite: Rewrite, pieces: Sequence[Piece], cut: int, pins: Sequence[str]
 ) -> int:
     """About the size of the memory text, if the fold were to end at `cut`."""
-    count, memory, shares = layout.transcript.count, memory_of(layout, rewrite), Shares.of(layout.limits)
+    count, memory, shares = layout.transcript.count, memory_of(layout, rewrite), layout.shares
     folded, first = layout.transcript.tokens(layout.active(rewrite), cut), _news(layout)
     news = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)

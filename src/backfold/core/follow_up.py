@@ -5,10 +5,10 @@ from __future__ import annotations
 from backfold.core.clearing import is_edited
 from backfold.core.folding import FollowUp
 from backfold.core.rewrite import Layout, Rewrite
-from backfold.core.transcript import within
 from backfold.core.turn import Step
-from backfold.formats.plain import items, plain
-from backfold.formats.prices import CACHE_LEAST
+from backfold.providers.plain import items, plain
+from backfold.providers.prices import CACHE_LEAST
+from backfold.transcript.transcript import within
 
 INSTRUCTION = 600  # tokens, with room for a policy's own instructions
 

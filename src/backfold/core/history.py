@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from backfold.core import notes
-from backfold.core.recall import Archive
 from backfold.core.rewrite import Layout, Rewrite
-from backfold.core.transcript import Entry
+from backfold.recall.archive import Archive
+from backfold.transcript import notes
+from backfold.transcript.transcript import Entry
 
 
 class History(Struct):

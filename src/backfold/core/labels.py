@@ -20,11 +20,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.core.request import Request
-from backfold.core.succession import Fingerprint, Recent, Succession, opened
-from backfold.core.transcript import Transcript, within
-from backfold.formats.message import Part
-from backfold.formats.plain import plain
+from backfold.clients.markers import without_run_id
+from backfold.providers.message import Part
+from backfold.providers.plain import plain
+from backfold.transcript.request import Request
+from backfold.transcript.succession import Fingerprint, Recent, Succession, opened
+from backfold.transcript.transcript import Transcript, within
 
 # A shorter call id or reply shows nothing, since two users may well get the same one.
 _LEAST_ID, _LEAST_TEXT = 16, 80
@@ -71,7 +72,7 @@ class Sender(Struct, frozen=True, array_like=True):
         leading = transcript.entries[: opened(transcript) - 1]
         texts += [part.text for entry in leading for part in entry.message.parts]
         system = _TIME.sub(b"", "\n".join(texts).encode("utf-8", "replace"))
-        user = ascii((salt, envelope.user)).encode()
+        user = ascii((salt, without_run_id(envelope.user))).encode()
         return cls(_hash(user), _hash(system), _hash(system.translate(None, b"0123456789")))
 
 

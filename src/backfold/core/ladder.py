@@ -17,10 +17,10 @@ from backfold.core.folding import Failure, Written
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite, stands
 from backfold.core.state import Breaker, Job, State, Ticket
-from backfold.core.succession import Fingerprint, Recent
-from backfold.core.transcript import Transcript
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
+from backfold.transcript.succession import Fingerprint, Recent
+from backfold.transcript.transcript import Transcript
 
 DIGEST = "digest"
 _LEAST_ROOM = 150  # units that the smallest memory text and round need

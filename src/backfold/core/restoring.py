@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from backfold.core import clearing
 from backfold.core.clearing import Edits
-from backfold.core.memory import pointers
 from backfold.core.rewrite import Layout, Rewrite, in_view
-from backfold.core.text import head_and_tail, quote
 from backfold.errors import RedactionError
+from backfold.memory import pointers
+from backfold.text import head_and_tail, quote
 
 _SHARE = 0.15  # of the room
 _LEAST = 100  # tokens

@@ -11,25 +11,27 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from backfold import formats
-from backfold.core import open_calls, zones
-from backfold.core.access import Seal
+from backfold import providers
+from backfold.clients.markers import setting_of
+from backfold.core import zones
 from backfold.core.calibration import Calibration, Scale
-from backfold.core.memory.section import Given
-from backfold.core.memory.text import Memory, parse
-from backfold.core.memory.working import Tracked
-from backfold.core.names import Tally
-from backfold.core.open_calls import Place as Place
 from backfold.core.policy import Policy, carries
-from backfold.core.request import Request
-from backfold.core.text import block_in
-from backfold.core.transcript import Transcript, is_unkeyed, within
-from backfold.core.voices import Piece, Voices
 from backfold.core.zones import Frozen, Limits, Thresholds
-from backfold.formats.base import MEDIA_NOTE
-from backfold.formats.clients import setting_of
-from backfold.formats.message import Part
-from backfold.formats.models import Window
+from backfold.memory.names import Tally
+from backfold.memory.section import Given
+from backfold.memory.shares import Shares
+from backfold.memory.text import Memory, parse
+from backfold.memory.voices import Piece, Voices
+from backfold.memory.working import Tracked
+from backfold.providers.base import MEDIA_NOTE
+from backfold.providers.message import Part
+from backfold.providers.models import Window
+from backfold.text import block_in
+from backfold.transcript import open_calls
+from backfold.transcript.open_calls import Place
+from backfold.transcript.request import Request
+from backfold.transcript.seal import Seal
+from backfold.transcript.transcript import Transcript, is_unkeyed, within
 
 EditKind = Literal["cleared", "bridged", "shortened", "paste", "media", "restored"]
 
@@ -148,6 +150,10 @@ class Layout(Struct, frozen=True):
             partial(carries, self.policy),
             blocks,
         )
+
+    @property
+    def shares(self) -> Shares:
+        return Shares.of(self.limits.room, self.limits.budget, self.limits.recent)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -291,7 +297,7 @@ class Layout(Struct, frozen=True):
     def view(self, request: Request, rewrite: Rewrite) -> Any:
         """What to send, in the shape that the caller gave."""
         if not (rewrite or self.stripped(rewrite) or self.frozen.inherited):
-            return formats.copied(request.body, request.messages)
+            return providers.copied(request.body, request.messages)
         messages = self._messages(request.messages, rewrite)
         if request.body is None:
             return messages

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from backfold.core import clearing
 from backfold.core.clearing import Edits
-from backfold.core.notes import SHORTENED
 from backfold.core.rewrite import Edit, EditKind, Layout, Rewrite
-from backfold.core.text import head_and_tail
-from backfold.core.voices import Piece
+from backfold.memory.voices import Piece
+from backfold.text import head_and_tail
+from backfold.transcript.notes import SHORTENED
 
 _LEAST = 60  # tokens that a shortened output keeps
 _PASTE = 0.2  # of the room; a smaller message is never cut

@@ -18,17 +18,17 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from backfold.core.access import Seal
 from backfold.core.caching import CacheUse
 from backfold.core.calibration import Calibration
 from backfold.core.folding import Failure, Plan, Written
 from backfold.core.history import History
 from backfold.core.policy import Policy
-from backfold.core.recall import Archive
 from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
-from backfold.core.succession import Fingerprint, Succession
-from backfold.core.transcript import Transcript, within
 from backfold.errors import RedactionError
+from backfold.recall.archive import Archive
+from backfold.transcript.seal import Seal
+from backfold.transcript.succession import Fingerprint, Succession
+from backfold.transcript.transcript import Transcript, within
 
 TALLIES = 3  # only this many folds keep their large tally; older ones fall back on their name index
 _UNUSED = 3  # after edits have wasted this many summaries, no more are bought

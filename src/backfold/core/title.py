@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from backfold.core.request import Request
+from backfold.clients import markers
 from backfold.core.rewrite import Layout
-from backfold.core.text import headline, one_line
-from backfold.formats import clients
-from backfold.formats.plain import plain
+from backfold.providers.plain import plain
+from backfold.text import headline, one_line
+from backfold.transcript.request import Request
 
 _FURTHER = 20  # messages after the opening, which may be all a client's own
 _LENGTH = 120
@@ -27,5 +27,5 @@ def project_of(request: Request, layout: Layout) -> str:
     transcript = layout.transcript
     texts = [text for text in transcript.form.system_texts(plain(request.envelope.system)) if text]
     texts += (part.text for entry in transcript.entries[: layout.frozen.end] for part in entry.message.parts)
-    folder = transcript.cleaned(next(filter(None, map(clients.folder_in, texts)), ""))
+    folder = transcript.cleaned(next(filter(None, map(markers.folder_in, texts)), ""))
     return one_line(folder.replace("\\", "/").rstrip("/").rpartition("/")[2], 60)

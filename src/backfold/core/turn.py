@@ -12,11 +12,11 @@ from backfold.core.caching import Warmth
 from backfold.core.events import Event
 from backfold.core.folding import Spent
 from backfold.core.policy import Policy
-from backfold.core.request import Request
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.state import Job, State
-from backfold.formats.models import Window
-from backfold.formats.prices import Prices
+from backfold.providers.models import Window
+from backfold.providers.prices import Prices
+from backfold.transcript.request import Request
 
 
 class Order(Struct, frozen=True):

@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from backfold.core.calibration import Calibration, Scale
 from backfold.core.policy import Policy
-from backfold.core.request import Preamble, Request
-from backfold.core.text import block_in
-from backfold.core.transcript import Transcript, within
 from backfold.errors import UnknownWindowError
-from backfold.formats.models import Window
+from backfold.providers.models import Window
+from backfold.text import block_in
+from backfold.transcript.request import Preamble, Request
+from backfold.transcript.transcript import Transcript, within
 
 _GREETINGS = 2  # model turns that may come before the opening user message
 _SCALED = 0.75  # above a large frozen zone, a threshold takes this much of its share of the room

@@ -13,23 +13,23 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from backfold import Event, InvalidRequestError, Policy, SummaryRequest, View, formats
-from backfold.core import recall
+from backfold import Event, InvalidRequestError, Policy, SummaryRequest, View, providers
 from backfold.core.feedback import Sent
-from backfold.core.request import Request
 from backfold.core.turn import Progress
 from backfold.errors import RedactionError, UnknownWindowError
-from backfold.formats.rejections import Rejection, rejection, status_of
-from backfold.formats.usage import Usage
 from backfold.integrations._translator import Json, Translated, Translator
-from backfold.models.lookup import window_for
+from backfold.providers.calling.lookup import window_for
+from backfold.providers.rejections import Rejection, rejection, status_of
+from backfold.providers.usage import Usage
+from backfold.recall import archive
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options, Services
 from backfold.session.pool import Caller, Pool
 from backfold.session.sessions import Sessions, shared
 from backfold.session.settings import IN_MEMORY, check_arguments, check_window, name_from, summarizer_from
-from backfold.stores.client import StoreClient
-from backfold.stores.scope import Scope
+from backfold.store.client import StoreClient
+from backfold.store.scope import Scope
+from backfold.transcript.request import Request
 from backfold.waiting import Waits, adrive, drive, running_loop
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class Adapter:
         self._unread = Driver("", Request.blank(), self.pool.services)  # speaks for no conversation
         self._redact = redact
         self.window_of = lru_cache(256)(window_for)
-        self.recall_tool = recall.tool(formats.ANTHROPIC)
+        self.recall_tool = archive.tool(providers.ANTHROPIC)
         self._window = window
         self._windows = frozenset([window])  # every window that a call has used
         self.policy = policy or Policy()
@@ -193,16 +193,16 @@ class Adapter:
             (driver.state.rewrite.fold.start for driver in drivers if driver.state.rewrite.fold), default=0
         )
         try:
-            originals = recall.Archive.of(transcript.redacted[start:end]).originals()
+            originals = archive.Archive.of(transcript.redacted[start:end]).originals()
         except RedactionError as error:
-            return recall.UNAVAILABLE.format(error)
-        return recall.recall(originals, query, recall.result_tokens(room), transcript.count)
+            return archive.UNAVAILABLE.format(error)
+        return archive.recall(originals, query, archive.result_tokens(room), transcript.count)
 
     def _caller(
         self, translator: Translator, who: Who, entries: Sequence[Translated], window: int | None
     ) -> Caller:
         """Subagents and forks share an id, so a stored conversation is named by its first model turn too."""
-        blank = Request.blank(formats.named(translator.format), self._counter, redact=self._redact)
+        blank = Request.blank(providers.named(translator.format), self._counter, redact=self._redact)
         id, owner, size = who.id, name_from(who.owner, "an owner"), len(entries) * _MESSAGE_BYTES
         # An id that a store accepts.
         fit = id and (id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id)))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from google.genai import types
 
-from backfold.formats.plain import dumps
 from backfold.integrations import _translator as build
 from backfold.integrations._translator import BlockTranslator, Json
+from backfold.providers.plain import dumps
 
 # ADK retells another agent's turns in the user's role, with one part for each thing that it did.
 _RETOLD = "For context:"

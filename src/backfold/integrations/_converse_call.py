@@ -15,8 +15,8 @@ from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.serialize import create_serializer
 
-from backfold.formats import hosting
-from backfold.formats.plain import Json, get
+from backfold.providers import hosting
+from backfold.providers.plain import Json, get
 from backfold.relay import accounts, bodies, naming
 from backfold.relay.http import HEADER
 from backfold.relay.tap import LINES

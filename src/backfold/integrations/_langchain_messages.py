@@ -7,10 +7,10 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from backfold.formats.loading import loaded_by, names_of
-from backfold.formats.plain import get
 from backfold.integrations import _translator as build
 from backfold.integrations._translator import BlockTranslator, Json
+from backfold.providers.loading import loaded_by, names_of
+from backfold.providers.plain import get
 
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")

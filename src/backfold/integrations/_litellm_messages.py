@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from backfold.formats.plain import fields, get, items
 from backfold.integrations import _translator as build
 from backfold.integrations._translator import BlockTranslator, Json
+from backfold.providers.plain import fields, get, items
 
 
 class ClaudeChat(BlockTranslator):

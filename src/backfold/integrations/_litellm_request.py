@@ -13,15 +13,15 @@ import litellm
 from litellm.types.router import CredentialLiteLLMParams
 from litellm.types.utils import all_litellm_params
 
-from backfold import formats
-from backfold.formats.base import own
-from backfold.formats.inheritance import inherited
-from backfold.formats.plain import get, items, positive
+from backfold import providers
 from backfold.integrations import _native
 from backfold.integrations._adapter import Summarizer, Who
 from backfold.integrations._litellm_messages import ClaudeChat
 from backfold.integrations._translator import Json, Translator
-from backfold.models.endpoint import server_of
+from backfold.providers.base import own
+from backfold.providers.calling.endpoint import server_of
+from backfold.providers.inheritance import inherited
+from backfold.providers.plain import get, items, positive
 from backfold.relay.accounts import holder_of
 from backfold.relay.logins import subscription_of_token
 from backfold.relay.upstream import is_credential
@@ -111,7 +111,7 @@ def subscription(arguments: Arguments, model: str) -> str | None:
     tokens = [arguments.get("api_key"), *_headers(arguments).values()]
     tokens += [getattr(arguments.get("client"), name, None) for name in ("api_key", "auth_token")]
     if provider == "anthropic" and not arguments.get("api_key"):
-        in_environment = filter(None, map(os.environ.get, formats.ANTHROPIC.api.key_variables))
+        in_environment = filter(None, map(os.environ.get, providers.ANTHROPIC.api.key_variables))
         tokens.append(litellm.anthropic_key or litellm.api_key or next(in_environment, None))
     found = (subscription_of_token(token) for token in tokens if isinstance(token, str))
     return dict(_SUBSCRIPTIONS).get(provider) or next(filter(None, found), None)
@@ -150,7 +150,7 @@ def beside_call(summarizer: Summarizer | None, arguments: Arguments, model: str)
     sent.pop("drop_params", None)
     sent.pop("additional_drop_params", None)
     sent |= {"model": model.removeprefix(f"{provider}/"), "extra_headers": _headers(arguments)}
-    form = formats.ANTHROPIC if provider == "anthropic" else formats.OPENAI
+    form = providers.ANTHROPIC if provider == "anthropic" else providers.OPENAI
     return beside(summarizer, form, sent, server_of(str(address)) if address else None)
 
 

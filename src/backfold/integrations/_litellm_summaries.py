@@ -8,11 +8,11 @@ from typing import Any
 
 import litellm
 
-from backfold import SummaryRequest, formats
-from backfold.formats.base import Format
-from backfold.formats.plain import get, plain
+from backfold import SummaryRequest, providers
 from backfold.integrations._adapter import Summarizer, described
 from backfold.integrations._translator import Json
+from backfold.providers.base import Format
+from backfold.providers.plain import get, plain
 from backfold.summarizers.answers import finished
 from backfold.summarizers.request import SummaryError
 
@@ -21,10 +21,10 @@ OWN_CALL = ContextVar("backfold_own_call", default=False)
 
 _FORMATS = MappingProxyType(  # by LiteLLM's function
     {
-        "acompletion": formats.OPENAI,
-        "aresponses": formats.RESPONSES,
-        "anthropic_messages": formats.ANTHROPIC,
-        "agenerate_content": formats.GEMINI,
+        "acompletion": providers.OPENAI,
+        "aresponses": providers.RESPONSES,
+        "anthropic_messages": providers.ANTHROPIC,
+        "agenerate_content": providers.GEMINI,
     }
 )
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig")
@@ -39,14 +39,14 @@ def own_model(connection: Json, call_type: str, *, is_async: bool) -> Summarizer
 
     def summarize(request: SummaryRequest) -> str:
         OWN_CALL.set(True)  # this thread is the summary's own
-        return _text(litellm.completion(**_arguments(connection, formats.OPENAI, request)))
+        return _text(litellm.completion(**_arguments(connection, providers.OPENAI, request)))
 
     async def asummarize(request: SummaryRequest) -> str:
         OWN_CALL.set(True)  # and so is this task
         function = call_type.removesuffix("_stream")
         form = _FORMATS[function]
         reply = await getattr(litellm, function)(**_arguments(connection, form, request))
-        if form is formats.OPENAI:
+        if form is providers.OPENAI:
             return _text(reply)
         answer = form.answer(plain(reply))
         if answer.stop != "done":
@@ -59,7 +59,7 @@ def own_model(connection: Json, call_type: str, *, is_async: bool) -> Summarizer
 def _arguments(connection: Json, form: Format, request: SummaryRequest) -> Json:
     limit = max(_OUTPUT_LIMIT, request.max_tokens)
     _, body = form.summary_call(connection["model"], request.instructions, request.transcript, limit)
-    if form is not formats.ANTHROPIC:  # the other APIs need no limit, and default to the model's
+    if form is not providers.ANTHROPIC:  # the other APIs need no limit, and default to the model's
         body = {name: value for name, value in body.items() if name not in _LIMITS}
     # LiteLLM edits the dicts that it is given, so each call gets its own.
     copies = {name: dict(value) for name, value in connection.items() if isinstance(value, dict)}

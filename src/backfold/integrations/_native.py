@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from backfold.formats.plain import fields
 from backfold.integrations._translator import Json, Translated, Translator
+from backfold.providers.plain import fields
 
 
 class Native(Translator):

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from backfold.formats import OPENAI
-from backfold.formats.base import own
-from backfold.formats.inheritance import inherited, is_inherited_header, without_secrets
 from backfold.integrations._translator import Json
-from backfold.models.endpoint import server_of
+from backfold.providers import OPENAI
+from backfold.providers.base import own
+from backfold.providers.calling.endpoint import server_of
+from backfold.providers.inheritance import inherited, is_inherited_header, without_secrets
 from backfold.summarizers.model import ModelSummarizer, beside
 from backfold.summarizers.request import Summarizer
 

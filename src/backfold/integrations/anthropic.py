@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 
 import httpx2
 
-from backfold import formats
+from backfold import providers
 from backfold.core.events import Event
 from backfold.core.policy import Policy
-from backfold.formats.routes import Route
 from backfold.integrations._extras import missing
+from backfold.providers.routes import Route
 from backfold.relay import accounts, bodies, naming
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
@@ -98,7 +98,7 @@ class BackfoldMiddleware(anthropic.Middleware):
             attempt = _Attempt(request)
         except (TypeError, ValueError, RecursionError) as error:  # another middleware's objects, perhaps
             self._relay.notices.unread_body(
-                formats.ANTHROPIC.name, f"it is not plain JSON ({type(error).__name__})"
+                providers.ANTHROPIC.name, f"it is not plain JSON ({type(error).__name__})"
             )
             return None
         accounts.attach(attempt.request, await account_of(client, attempt.request))
@@ -116,7 +116,7 @@ class _Attempt:
         content = bodies.dumps(original.json)
         self.request = httpx2.Request("POST", _URL, params=query, headers=headers, content=content)
         # Bedrock may report an overflow as a stream's first event. The SDK has made that an SSE by then.
-        self.route = Route(formats.ANTHROPIC, late_errors=original.stream)
+        self.route = Route(providers.ANTHROPIC, late_errors=original.stream)
 
     async def send(
         self, call: _Call, request: httpx2.Request, *, stream: bool = False, **_: object

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from backfold import formats
+from backfold import providers
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
-from backfold.formats.plain import Json, get
 from backfold.integrations._extras import missing
+from backfold.providers.plain import Json, get
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
 from backfold.relay.pipeline import Relay
@@ -90,7 +90,7 @@ class _Attachment:
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             result = await self._operate(operation, unnamed(params))  # it usually raises, and says why
             problem = f"its parameters cannot be serialized ({type(error).__name__})"
-            self._relay.notices.unread_body(formats.CONVERSE.name, problem)
+            self._relay.notices.unread_body(providers.CONVERSE.name, problem)
             return result
         if self._is_async:
             return call.outcome(await self._relay.handle(call.request, AsyncChannel(call.send)))

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from backfold import Event, Policy, Sessions, SummaryRequest
-from backfold.core.recall import BAD_ARGUMENTS
 from backfold.errors import SettingError
-from backfold.formats.plain import plain
-from backfold.formats.usage import Usage
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, keep_with
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import Json
+from backfold.providers.plain import plain
+from backfold.providers.usage import Usage
+from backfold.recall.archive import BAD_ARGUMENTS
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from backfold import Event, Policy, Sessions, SummaryRequest
-from backfold.formats.plain import get, positive
-from backfold.formats.usage import Usage
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import WIRE_SETTINGS, beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
+from backfold.providers.plain import get, positive
+from backfold.providers.usage import Usage
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

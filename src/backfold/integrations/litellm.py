@@ -19,17 +19,17 @@ from backfold import (
     Policy,
     Sessions,
     View,
-    formats,
+    providers,
 )
-from backfold.core.text import one_line
 from backfold.errors import SettingError
-from backfold.formats.plain import get
-from backfold.formats.usage import usage_of
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, keep_with
 from backfold.integrations._extras import missing
 from backfold.integrations._translator import Json
 from backfold.phrases import Notice
+from backfold.providers.plain import get
+from backfold.providers.usage import usage_of
 from backfold.session.settings import check_arguments
+from backfold.text import one_line
 
 try:
     import litellm
@@ -185,7 +185,7 @@ class BackfoldCallback(CustomLogger):
         translator, envelope = read.translator_for(kind, model), read.envelope(given, model)
         assert translator
         name = translator.list_field
-        if formats.named(translator.format).envelope(envelope).server_held:
+        if providers.named(translator.format).envelope(envelope).server_held:
             raise InvalidRequestError("the provider holds its history")
         if name not in given:
             raise InvalidRequestError(f"LiteLLM shows a callback only keywords, so write {name}=…")

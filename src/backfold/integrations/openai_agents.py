@@ -15,16 +15,16 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 from backfold import Event, Policy, Sessions, SummaryRequest
-from backfold.core.recall import BAD_ARGUMENTS
-from backfold.formats import prompt_tokens
-from backfold.formats.rejections import rejection
-from backfold.formats.usage import Usage
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who
 from backfold.integrations._agents_items import ClaudeTurns, Items, without_repeats
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
+from backfold.providers import prompt_tokens
+from backfold.providers.rejections import rejection
+from backfold.providers.usage import Usage
+from backfold.recall.archive import BAD_ARGUMENTS
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

@@ -9,12 +9,12 @@ from functools import lru_cache
 from typing import Any, Self
 
 from backfold import Event, Policy, Sessions, SummaryRequest
-from backfold.formats.usage import Usage
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
+from backfold.providers.usage import Usage
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from backfold import Event, Policy, Sessions, SummaryRequest
 from backfold.errors import SettingError
-from backfold.formats.plain import get, positive
-from backfold.formats.usage import Usage
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
 from backfold.integrations._native import Converse
 from backfold.integrations._translator import Json
+from backfold.providers.plain import get, positive
+from backfold.providers.usage import Usage
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

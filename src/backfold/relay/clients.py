@@ -10,7 +10,6 @@ import httpx2
 
 from backfold.core.events import Event
 from backfold.core.policy import Policy
-from backfold.core.redaction import Redact
 from backfold.relay import accounts
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.pipeline import Relay
@@ -18,6 +17,7 @@ from backfold.relay.settings import ModelSettings, Settings
 from backfold.session.sessions import shared
 from backfold.session.settings import IN_MEMORY, check_arguments
 from backfold.summarizers.request import Summarizer
+from backfold.transcript.redaction import Redact
 from backfold.waiting import adrive, drive
 
 

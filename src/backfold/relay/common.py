@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import httpx2
 
 from backfold.core.feedback import Sent
-from backfold.formats.plain import Json
+from backfold.providers.plain import Json
 from backfold.relay.loaded import LoadedWindows
 from backfold.relay.notices import Notices
 from backfold.relay.origins import Origins
@@ -19,8 +19,8 @@ from backfold.session.driver import Driver
 from backfold.session.inputs import Services
 from backfold.session.job_queue import JobQueue
 from backfold.session.pool import Pool
-from backfold.stores.client import StoreClient
-from backfold.stores.scope import Scope
+from backfold.store.client import StoreClient
+from backfold.store.scope import Scope
 from backfold.waiting import Clock, Waits
 
 if TYPE_CHECKING:

@@ -10,17 +10,16 @@ from urllib.parse import quote
 
 import httpx2
 
-from backfold import formats
+from backfold import providers
 from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Sent
-from backfold.core.request import Request
 from backfold.core.turn import Progress
 from backfold.errors import InvalidRequestError, NestingError
-from backfold.formats import routes
-from backfold.formats.message import Part
-from backfold.formats.plain import Json
-from backfold.formats.rejections import Rejection
-from backfold.formats.usage import Usage
+from backfold.providers import routes
+from backfold.providers.message import Part
+from backfold.providers.plain import Json
+from backfold.providers.rejections import Rejection
+from backfold.providers.usage import Usage
 from backfold.relay import bodies, upstream
 from backfold.relay.channel import Channel, Relayed
 from backfold.relay.common import Common
@@ -33,6 +32,7 @@ from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options
 from backfold.session.pool import Caller
 from backfold.summarizers.model import is_own_model
+from backfold.transcript.request import Request
 from backfold.waiting import Waits
 
 log = logging.getLogger("backfold")
@@ -151,7 +151,7 @@ class Exchange:
     async def _view(self) -> bytes | None:
         relay, form = self.relay, self.route.form
         request = self.route.request(self.body)
-        body, messages = formats.unpack(request, form)
+        body, messages = providers.unpack(request, form)
         envelope = form.envelope(body or {})
         if envelope.server_held:
             relay.notices.passed_on("server_held", relay.now())

@@ -7,8 +7,8 @@ from datetime import timedelta
 import httpx2
 
 from backfold.core.events import Event
-from backfold.formats import routes
-from backfold.formats.plain import Json
+from backfold.providers import routes
+from backfold.providers.plain import Json
 from backfold.relay import bodies
 from backfold.relay.channel import Channel
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import httpx2
 
-from backfold.formats import OLLAMA
-from backfold.formats.inheritance import inherited
-from backfold.formats.message import Envelope
-from backfold.formats.models import Window
-from backfold.formats.plain import Json
-from backfold.formats.routes import stated_window
-from backfold.formats.turns.base import as_object
-from backfold.models.lookup import assumption, within
+from backfold.providers import OLLAMA
+from backfold.providers.calling.lookup import assumption, within
+from backfold.providers.inheritance import inherited
+from backfold.providers.message import Envelope
+from backfold.providers.models import Window
+from backfold.providers.plain import Json
+from backfold.providers.routes import stated_window
+from backfold.providers.turns.base import as_object
 from backfold.relay import bodies
 from backfold.relay.channel import Channel
 from backfold.relay.settings import ModelSettings

@@ -10,8 +10,8 @@ import re
 
 import httpx2
 
-from backfold.formats.plain import get
-from backfold.formats.routes import Route
+from backfold.providers.plain import get
+from backfold.providers.routes import Route
 from backfold.relay.tokens import claims_of
 
 _HOSTS = ((".chatgpt.com", "ChatGPT"), (".githubcopilot.com", "GitHub Copilot"))

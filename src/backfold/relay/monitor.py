@@ -19,8 +19,8 @@ from backfold.relay.pipeline import Relay
 from backfold.waiting import adrive
 
 if TYPE_CHECKING:
-    from backfold.pages.live import Live
     from backfold.relay.page_data import PageData
+    from backfold.watch.live import Live
 
 _ROOT = "_backfold"
 _NEEDS = (("", Sight.FIGURES), ("api", Sight.FIGURES), ("health", Sight.HEALTH), ("metrics", Sight.METRICS))
@@ -134,8 +134,8 @@ class Monitor:
         )
 
     def _load(self) -> tuple[PageData, Live]:
-        from backfold.pages.live import Live
         from backfold.relay.page_data import PageData
+        from backfold.watch.live import Live
 
         return PageData(self._relay), Live()
 

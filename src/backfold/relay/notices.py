@@ -6,8 +6,8 @@ import logging
 import re
 from typing import NamedTuple
 
-from backfold.core.text import one_line
 from backfold.phrases import Notice
+from backfold.text import one_line
 
 log = logging.getLogger("backfold")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from backfold.core.text import one_line
-from backfold.formats import compaction
-from backfold.formats.message import Envelope
-from backfold.stores.journal import Origin
+from backfold.clients import compaction
+from backfold.providers.message import Envelope
+from backfold.store.journal import Origin
+from backfold.text import one_line
 
 _BESIDE = 600  # seconds
 _TENANTS = 10_000

@@ -10,21 +10,21 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from backfold.errors import BackfoldError
-from backfold.formats.plain import Json
-from backfold.pages import facts, rounds
-from backfold.pages.facts import Story
-from backfold.pages.finding import Finder
-from backfold.pages.paging import Paging
-from backfold.pages.reader import Reader, iso
-from backfold.pages.texts import Stored, texts_of
-from backfold.pages.view_parts import Outline, outline_of, parts_of
-from backfold.stores import originals, reading, records
-from backfold.stores.client import PATIENCE
-from backfold.stores.journal import Outcome, load_outcome
-from backfold.stores.reading import Listed
-from backfold.stores.records import StoredTurn
-from backfold.stores.store import Store
+from backfold.providers.plain import Json
+from backfold.store import originals, reading, records
+from backfold.store.client import PATIENCE
+from backfold.store.journal import Outcome, load_outcome
+from backfold.store.reading import Listed
+from backfold.store.records import StoredTurn
+from backfold.store.store import Store
 from backfold.waiting import adrive
+from backfold.watch import facts, rounds
+from backfold.watch.facts import Story
+from backfold.watch.finding import Finder
+from backfold.watch.paging import Paging
+from backfold.watch.reader import Reader, iso
+from backfold.watch.texts import Stored, texts_of
+from backfold.watch.view_parts import Outline, outline_of, parts_of
 
 if TYPE_CHECKING:
     from backfold.relay.pipeline import Relay

@@ -5,9 +5,9 @@ from __future__ import annotations
 import httpx2
 
 from backfold.errors import NestingError, SettingError
-from backfold.formats import routes
-from backfold.formats.openai import model_of
-from backfold.formats.plain import Json
+from backfold.providers import routes
+from backfold.providers.openai import model_of
+from backfold.providers.plain import Json
 from backfold.relay import bodies, naming, upstream
 from backfold.relay.channel import Channel
 from backfold.relay.common import Common

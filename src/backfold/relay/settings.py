@@ -15,15 +15,15 @@ from msgspec import Meta, ValidationError, convert
 
 from backfold.core.events import Event
 from backfold.core.policy import Policy
-from backfold.core.redaction import Redact
-from backfold.core.text import Count
 from backfold.errors import SettingError
 from backfold.phrases import LANGUAGES
 from backfold.session.settings import check_window
-from backfold.stores.database import default_url
-from backfold.stores.retention import Retention
+from backfold.store.database import default_url
+from backfold.store.retention import Retention
 from backfold.summarizers.model import ModelSummarizer, split_name
 from backfold.summarizers.request import Summarizer
+from backfold.text import Count
+from backfold.transcript.redaction import Redact
 
 _MEMORY_MB = 64  # the default of keep_mb for a store in memory
 _POLICY_FLAGS = ("never_wait", "economy", "keep_recent")

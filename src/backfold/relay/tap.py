@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import httpx2
 
-from backfold import formats
-from backfold.formats import routes
-from backfold.formats.base import Format
-from backfold.formats.message import Part
-from backfold.formats.plain import Json
-from backfold.formats.rejections import Rejection, rejection
-from backfold.formats.turns import TURNS
-from backfold.formats.usage import Usage, usage_of
+from backfold import providers
+from backfold.providers import routes
+from backfold.providers.base import Format
+from backfold.providers.message import Part
+from backfold.providers.plain import Json
+from backfold.providers.rejections import Rejection, rejection
+from backfold.providers.turns import TURNS
+from backfold.providers.usage import Usage, usage_of
 from backfold.relay import bodies, frames
 
 log = logging.getLogger("backfold")
@@ -114,7 +114,7 @@ class Tap:
             self._on_model(model)
             self._on_model = None
         usage = routes.with_usage(self._usage, event)
-        if tokens := formats.prompt_tokens(usage):
+        if tokens := providers.prompt_tokens(usage):
             self._usage = usage
         if tokens and tokens != self._tokens:
             self._tokens = tokens

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from backfold.errors import InvalidRequestError
-from backfold.formats.base import Format
-from backfold.formats.plain import Json, get, items
+from backfold.providers.base import Format
+from backfold.providers.plain import Json, get, items
 
 
 def without_thinking(form: Format, request: Json) -> Json | None:

@@ -8,7 +8,7 @@ from base64 import urlsafe_b64decode
 import httpx2
 
 from backfold.errors import NestingError
-from backfold.formats.plain import Json
+from backfold.providers.plain import Json
 from backfold.relay import bodies
 
 _JWT = re.compile(r"eyJ[\w-]*\.([\w-]+)\.[\w-]+", re.ASCII)

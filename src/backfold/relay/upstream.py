@@ -9,10 +9,10 @@ from hashlib import sha256
 
 import httpx2
 
-from backfold.formats.inheritance import betas_for_another_model, inherited, is_inherited_header
-from backfold.formats.plain import Json
-from backfold.formats.routes import Route
-from backfold.models.endpoint import Endpoint, Send, resolve, split_name
+from backfold.providers.calling.endpoint import Endpoint, Send, resolve, split_name
+from backfold.providers.inheritance import betas_for_another_model, inherited, is_inherited_header
+from backfold.providers.plain import Json
+from backfold.providers.routes import Route
 from backfold.relay import accounts, bodies
 from backfold.relay.channel import Channel
 from backfold.relay.http import with_body

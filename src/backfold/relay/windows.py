@@ -13,20 +13,20 @@ from functools import lru_cache
 
 import httpx2
 
-from backfold.core.text import one_line
-from backfold.formats import compaction
-from backfold.formats.families import nearest
-from backfold.formats.models import Window, window_of
-from backfold.formats.rejections import Rejection
-from backfold.formats.routes import route
-from backfold.models.lookup import assumption
-from backfold.models.windows import ask_provider, ask_window, is_hosted
+from backfold.clients import compaction
 from backfold.phrases import Notice
+from backfold.providers.calling.lookup import assumption
+from backfold.providers.calling.windows import ask_provider, ask_window, is_hosted
+from backfold.providers.families import nearest
+from backfold.providers.models import Window, window_of
+from backfold.providers.rejections import Rejection
+from backfold.providers.routes import route
 from backfold.relay.channel import Channel
 from backfold.relay.logins import subscription
 from backfold.relay.settings import ModelSettings
 from backfold.relay.upstream import headers_for_own_calls
-from backfold.stores.client import StoreClient
+from backfold.store.client import StoreClient
+from backfold.text import one_line
 
 log = logging.getLogger("backfold")
 

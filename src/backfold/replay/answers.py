@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from backfold.formats.message import Part
+from backfold.providers.message import Part
 from backfold.replay.text import fields, flat
 
 _TOOL = re.compile(

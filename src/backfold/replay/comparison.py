@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from backfold.core.text import one_line
 from backfold.core.zones import Thresholds
 from backfold.errors import InvalidRequestError
-from backfold.formats.price_list import prices_of
+from backfold.providers.price_list import prices_of
 from backfold.replay.alone import alone
 from backfold.replay.files import Loaded
 from backfold.replay.recording import Recording
 from backfold.replay.score import Score, total
 from backfold.replay.simulation import ReplayedTurn, Run, Setup, simulate_all
+from backfold.text import one_line
 
 OURS = ("backfold", "economy")
 ALONE = "client alone"

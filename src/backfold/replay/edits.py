@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from backfold.formats.message import Part
+from backfold.providers.message import Part
 from backfold.replay.text import fields, flat
 
 _OLD = re.compile(r"old_?(?:str|string|text)", re.IGNORECASE)

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from itertools import accumulate, pairwise
 from typing import Any
 
-from backfold.pages import Pages
-from backfold.pages.chart import Chart, Point, thinned
 from backfold.replay.comparison import ALONE, OURS, Replaced, Result
 from backfold.replay.report import Report
+from backfold.watch import Pages
+from backfold.watch.chart import Chart, Point, thinned
 
 _PAUSE = 300  # seconds; a chart shows no more of one, or a night would leave no room for the work
 

@@ -13,10 +13,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold import formats
-from backfold.errors import InvalidRequestError
-from backfold.formats.base import Format
-from backfold.formats.logs import (
+from backfold import providers
+from backfold.clients.logs import (
     claude_code,
     cline,
     codex,
@@ -29,8 +27,10 @@ from backfold.formats.logs import (
     qwen_code,
     timeline,
 )
-from backfold.formats.logs.unread import Unread, strings, unread
-from backfold.formats.plain import Json, items
+from backfold.clients.logs.unread import Unread, strings, unread
+from backfold.errors import InvalidRequestError
+from backfold.providers.base import Format
+from backfold.providers.plain import Json, items
 from backfold.replay import file_text, plain_files
 from backfold.replay.plain_files import NotARequestError
 
@@ -128,8 +128,8 @@ def _of_log(
         _judge(left, places, warn)
     except NotARequestError as problem:
         raise _refusal(f"a log like {log.CLIENT}'s", str(problem)) from None
-    body, messages = formats.unpack(request)
-    evident = formats.evident(body, messages)
+    body, messages = providers.unpack(request)
+    evident = providers.evident(body, messages)
     if given and given is not form and (evident or given.list_field != form.list_field):
         raise InvalidRequestError(f"this log of {log.CLIENT} is read as {form.name!r}, not {given.name!r}")
     while roles and roles[-1] == "model":  # the last reply was not part of any request
@@ -146,8 +146,8 @@ def _converted(
 ) -> tuple[Any, Format, list[str], tuple[timeline.Reply, ...]]:
     """The request, its format, the role of each of its messages, and what the log says of the replies."""
     request = log.request(records)
-    body, messages = formats.unpack(request)
-    form = formats.evident(body, messages) or formats.likely(body, messages)
+    body, messages = providers.unpack(request)
+    form = providers.evident(body, messages) or providers.likely(body, messages)
     roles: list[str] = [form.read(message, "").role for message in messages]
     return request, form, roles, timeline.replies(log.CLIENT, records)
 

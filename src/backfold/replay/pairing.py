@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from backfold.formats.base import Format
-from backfold.formats.message import Message
+from backfold.providers.base import Format
+from backfold.providers.message import Message
 
 
 class Pairing:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from backfold import formats
+from backfold import providers
+from backfold.clients.logs.unread import Unread, unread, without
 from backfold.errors import InvalidRequestError
-from backfold.formats.base import Format
-from backfold.formats.logs.unread import Unread, unread, without
-from backfold.formats.message import Part
-from backfold.formats.plain import Json, get
+from backfold.providers.base import Format
+from backfold.providers.message import Part
+from backfold.providers.plain import Json, get
 from backfold.replay.file_text import LISTS
 
 # Fields of a request that may hold much text, and none of it conversation.
@@ -42,8 +42,8 @@ def check(value: Any, given: Format | None) -> Unread:
         raise NotARequestError
     if given and field and get(value, given.list_field) is None:
         raise InvalidRequestError(f"a request with {field!r} is not in the format {given.name!r}")
-    body, messages = formats.unpack(value, given)
-    form = given or formats.evident(body, messages) or formats.likely(body, messages)
+    body, messages = providers.unpack(value, given)
+    form = given or providers.evident(body, messages) or providers.likely(body, messages)
     read: list[str] = []
     for at, message in enumerate(messages):
         place = f"{field}[{at}]"
@@ -53,7 +53,7 @@ def check(value: Any, given: Format | None) -> Unread:
             raise NotARequestError(f"message {at + 1} has text that would not be read")
         read += known
     blank = all(message == "" or get(message, "content") in ("", []) for message in messages)
-    if not read and not blank and not formats.held_by_server(value, given):
+    if not read and not blank and not providers.held_by_server(value, given):
         raise NotARequestError("none of its messages can be read")
     rest = without(_beside_settings(body or {}), field)
     return unread(

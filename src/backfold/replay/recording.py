@@ -14,21 +14,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backfold import formats
+from backfold import providers
+from backfold.clients.logs.timeline import Reply
 from backfold.core.calibration import Calibration
-from backfold.core.counting import estimate
-from backfold.core.names import strings
 from backfold.core.policy import Policy
-from backfold.core.request import Request
 from backfold.core.rewrite import Layout, Rewrite
-from backfold.core.transcript import Entry, Transcript
 from backfold.errors import InvalidRequestError
-from backfold.formats.base import Format
-from backfold.formats.logs.timeline import Reply
-from backfold.formats.message import Part
-from backfold.formats.models import Window
-from backfold.formats.prices import lifetime_of
-from backfold.models.lookup import window_for
+from backfold.memory.names import strings
+from backfold.providers.base import Format
+from backfold.providers.calling.lookup import window_for
+from backfold.providers.message import Part
+from backfold.providers.models import Window
+from backfold.providers.prices import lifetime_of
 from backfold.replay import usage
 from backfold.replay.answers import answers, asks
 from backfold.replay.edits import old_texts
@@ -37,6 +34,9 @@ from backfold.replay.tasks import TaskList
 from backfold.replay.text import flat
 from backfold.replay.typed import typed_in
 from backfold.replay.usage import Logged
+from backfold.transcript.counting import estimate
+from backfold.transcript.request import Request
+from backfold.transcript.transcript import Entry, Transcript
 
 # Kept apart from the index's own patterns, so that the index does not mark its own work.
 _NAME = re.compile(
@@ -79,7 +79,7 @@ class Recording:
         client_window: Callable[[str], Window | None] = lambda model: None,
     ) -> None:
         """`replies` are a log's own records. `client_window` gives its client's limits for a model."""
-        if formats.held_by_server(request, form):
+        if providers.held_by_server(request, form):
             raise InvalidRequestError(
                 "the server holds this request's history, so there is nothing to replay"
             )

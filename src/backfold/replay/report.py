@@ -8,13 +8,13 @@ from datetime import datetime
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from backfold.core.text import one_line
 from backfold.phrases import phrase
 from backfold.replay.comparison import ALONE, OURS, Replaced, Result, baseline, totals
 from backfold.replay.losses import Loss
 from backfold.replay.score import Score
 from backfold.replay.simulation import Setup
 from backfold.replay.verdict import Verdict, dollars
+from backfold.text import one_line
 
 _OF_THE_CLIENT = ("cost", "waiting", "folds", "summaries", "cached", "tokens")  # all that is known of it
 

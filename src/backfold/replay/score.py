@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from backfold.core.rewrite import Rewrite
-from backfold.core.transcript import Entry
-from backfold.formats.price_list import prices_of
-from backfold.formats.usage import Usage
+from backfold.providers.price_list import prices_of
+from backfold.providers.usage import Usage
 from backfold.replay.losses import Kind, Losses, Recall
 from backfold.replay.pairing import Pairing
 from backfold.replay.recording import Moment, Recording, flat_text_of, text_of
 from backfold.replay.text import left_out
 from backfold.replay.typed import Typed, Words, missing, words_of
+from backfold.transcript.transcript import Entry
 
 _REREAD, _CALL = 2_000, 100  # tokens of a file that is read again, and of the call for it
 

@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from backfold.core.counting import estimate
 from backfold.core.events import CompressionError, Event
 from backfold.core.folding import Failure
-from backfold.core.names.reading import Found, found_in
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Progress
-from backfold.formats.plain import Json
-from backfold.formats.prices import needs_markers
-from backfold.formats.usage import Usage
+from backfold.memory.names.reading import Found, found_in
+from backfold.providers.plain import Json
+from backfold.providers.prices import needs_markers
+from backfold.providers.usage import Usage
 from backfold.replay.losses import Loss
 from backfold.replay.recording import Moment, Recording
 from backfold.replay.score import Score, Scorer
@@ -25,6 +24,7 @@ from backfold.session.job_thread import Finish, JobThread
 from backfold.summarizers.digest import DigestRequest
 from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
+from backfold.transcript.counting import estimate
 from backfold.waiting import Clock, drive
 
 STRATEGIES = ("backfold", "economy", "blocking-only", "clearing-only", "no compression")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from backfold.formats.message import Part
+from backfold.providers.message import Part
 from backfold.replay.text import fields, flat
 
 _OPEN = frozenset(("pending", "in_progress", "in-progress", "todo", "open", "not_started", "blocked"))

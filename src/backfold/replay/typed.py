@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from backfold.core.text import CLOSE, OPEN
-from backfold.core.transcript import Entry
-from backfold.formats.message import Message
+from backfold.providers.message import Message
 from backfold.replay.text import left_out
+from backfold.text import CLOSE, OPEN
+from backfold.transcript.transcript import Entry
 
 _CLIENT_TAG = re.compile(
     r"^[ \t]*<(system[-_]reminder|ide_\w+|(?:local-)?command-\w+|bash-\w+|environment_(?:context|details)"

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from backfold.clients.logs.timeline import Reply, mark
 from backfold.core.calibration import plausible
-from backfold.core.transcript import Entry
-from backfold.formats.logs.timeline import Reply, mark
-from backfold.formats.prices import CACHE_LEAST
+from backfold.providers.prices import CACHE_LEAST
+from backfold.transcript.transcript import Entry
 
 _SHRUNK = 0.75  # a prompt under this share of the one before has lost some of its history
 _TELLING = 5_000  # units of growth, summed over the requests; less says nothing of the tokenizer

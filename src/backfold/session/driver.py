@@ -17,41 +17,43 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from backfold import formats
-from backfold.core import fallbacks, ladder, pins, recall
-from backfold.core.access import Seal
+from backfold import providers
+from backfold.core import fallbacks, ladder
 from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Feedback, Sent
 from backfold.core.folding import Failure, Written
 from backfold.core.labels import Tip
 from backfold.core.policy import Policy
-from backfold.core.request import Request
 from backfold.core.state import Job, State
-from backfold.core.transcript import Transcript
 from backfold.core.turn import Order, Progress, Step
 from backfold.errors import BackfoldError, RedactionError, SettingError
-from backfold.formats.base import Format
-from backfold.formats.message import Part
-from backfold.formats.price_list import prices_of
-from backfold.formats.rejections import Rejection
-from backfold.formats.usage import Usage
+from backfold.memory import pins
+from backfold.providers.base import Format
+from backfold.providers.message import Part
+from backfold.providers.price_list import prices_of
+from backfold.providers.rejections import Rejection
+from backfold.providers.usage import Usage
+from backfold.recall import archive
 from backfold.session import readback
 from backfold.session.inputs import Arrival, Options, Services, is_heavy
 from backfold.session.job_slot import JobSlot
 from backfold.session.job_thread import JobThread
-from backfold.session.tracing import Tracing
-from backfold.stores.journal import Journal, Summarized
-from backfold.stores.scope import Scope
+from backfold.store.journal import Journal, Summarized
+from backfold.store.scope import Scope
 from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.summarizers.writer import Leftovers, Writer
+from backfold.transcript.request import Request
+from backfold.transcript.seal import Seal
+from backfold.transcript.transcript import Transcript
 from backfold.waiting import Waits, after_forks, aside
+from backfold.watch.tracing import Tracing
 
 if TYPE_CHECKING:
-    from backfold.stores.client import StoreCall
-    from backfold.stores.conversation import Found
-    from backfold.stores.sync import StoreSync
+    from backfold.store.client import StoreCall
+    from backfold.store.conversation import Found
+    from backfold.store.sync import StoreSync
 
 log = logging.getLogger("backfold")
 
@@ -90,7 +92,7 @@ class Driver:
         self._slot, self.state.job = JobSlot(keeps_stopped=not services.background), None
         self._turns = 0  # that are being taken
         if (client := services.store_client) and (self.scope.id or self.scope.tenant):
-            from backfold.stores.sync import StoreSync  # a session with no store never loads it
+            from backfold.store.sync import StoreSync  # a session with no store never loads it
 
             self._sync = StoreSync(client, self.id, self.scope, self._count, self._lock, services.clock)
             self._sync.unsaved_pins = unsaved
@@ -105,12 +107,12 @@ class Driver:
         self, request: Any, form: Format | None, *, on_loop: bool = False, size: int = 0
     ) -> Waits[Arrival]:
         """Reads a request that is known to be this conversation's. With no `form`, that is detected."""
-        length = len(formats.unpack(request, form)[1]) if on_loop else 0
+        length = len(providers.unpack(request, form)[1]) if on_loop else 0
         heavy = on_loop and is_heavy(size, length, length - len(self.latest.transcript))
         cache = self.latest if self.latest.given is form else replace(self.latest, given=form)
         read = yield from aside(partial(cache.read, request), heavy=heavy)
         if sync := self._sync:
-            from backfold.stores.collapsed import with_whole_keys
+            from backfold.store.collapsed import with_whole_keys
 
             read = yield from with_whole_keys(read, sync.client, sync.lane, sync.stored.scope)
         self.latest = read.as_cache()
@@ -285,8 +287,8 @@ class Driver:
             with self._lock:
                 kept = readback.recallable(self.state, sent, line)
         except RedactionError as error:
-            return recall.UNAVAILABLE.format(error)
-        return recall.recall(kept, query, recall.result_tokens(self.room or 0), self._count)
+            return archive.UNAVAILABLE.format(error)
+        return archive.recall(kept, query, archive.result_tokens(self.room or 0), self._count)
 
     def size(self) -> int:
         """About the bytes that it holds."""
@@ -423,7 +425,7 @@ class Driver:
     def _trim(self, transcript: Transcript) -> Waits[None]:
         with self._lock:
             self.state.drop_all_but(transcript)
-            self.state.archive = recall.Archive()
+            self.state.archive = archive.Archive()
             if self._sync:
                 self._sync.journal = Journal()
         if self._sync:

@@ -9,19 +9,19 @@ from msgspec import Struct
 
 from backfold.core.events import Event
 from backfold.core.policy import Policy
-from backfold.core.request import Request
-from backfold.formats.models import Window
+from backfold.providers.models import Window
 from backfold.session.job_queue import JobQueue
 from backfold.session.job_thread import JobThread
-from backfold.stores.journal import Origin
+from backfold.store.journal import Origin
 from backfold.summarizers.request import Summarizer
+from backfold.transcript.request import Request
 from backfold.waiting import Clock
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from backfold.stores.client import StoreClient
-    from backfold.stores.store import Head
+    from backfold.store.client import StoreClient
+    from backfold.store.store import Head
 
 
 class Services(Struct, frozen=True):

@@ -17,17 +17,17 @@ from msgspec.structs import replace
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.state import Job
 from backfold.session.job_queue import JobQueue
-from backfold.session.tracing import Tracing
 from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
 from backfold.waiting import Pending, Waits, joined, spawn
+from backfold.watch.tracing import Tracing
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from backfold.stores.lease import Lease
+    from backfold.store.lease import Lease
 
 _WATCH_LOOP = 0.05  # seconds
 _ENDING = 0.5

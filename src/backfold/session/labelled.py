@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from backfold.core.labels import Tip
 from backfold.session.driver import Driver
-from backfold.stores.scope import Scope
+from backfold.store.scope import Scope
 
 _CANDIDATES = 64  # conversations compared for each key; a common opening can have thousands
 _ASKED = 10_000  # requests whose labels are remembered

@@ -7,10 +7,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
-from backfold.core.request import Request
 from backfold.session.driver import Driver
 from backfold.session.inputs import Services
-from backfold.stores.scope import Scope
+from backfold.store.scope import Scope
+from backfold.transcript.request import Request
 from backfold.waiting import after_forks
 
 

@@ -16,23 +16,23 @@ from weakref import WeakSet
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold import formats
+from backfold import providers
 from backfold.core import labels
-from backfold.core.access import Seal
 from backfold.core.labels import Match, Sender, Tip
-from backfold.core.request import Request
 from backfold.core.state import Learned
-from backfold.core.succession import Recent, opened, turn_ends
-from backfold.core.transcript import Transcript, read_entry
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Services, is_heavy
 from backfold.session.labelled import Held, Labelled
 from backfold.session.named import Named
-from backfold.stores import lookup, records, retention
-from backfold.stores.collapsed import with_whole_keys
-from backfold.stores.lookup import Candidates
-from backfold.stores.retention import Retention
-from backfold.stores.scope import Scope
+from backfold.store import lookup, records, retention
+from backfold.store.collapsed import with_whole_keys
+from backfold.store.lookup import Candidates
+from backfold.store.retention import Retention
+from backfold.store.scope import Scope
+from backfold.transcript.request import Request
+from backfold.transcript.seal import Seal
+from backfold.transcript.succession import Recent, opened, turn_ends
+from backfold.transcript.transcript import Transcript, read_entry
 from backfold.waiting import Waits, after_forks, aside
 
 MOST_BYTES = 256 << 20  # of all conversations' last requests
@@ -193,7 +193,7 @@ class Pool:
         driver = self.named.driver(scope, caller.blank)
         if not caller.branches:
             return driver
-        entries = (read_entry(form, one, at)[0] for at, one in enumerate(formats.unpack(request, form)[1]))
+        entries = (read_entry(form, one, at)[0] for at, one in enumerate(providers.unpack(request, form)[1]))
         opening = next((entry.key for entry in entries if entry.message.role != "system"), b"")
         if (yield from driver.opening()) in (b"", opening):
             return driver
@@ -203,7 +203,7 @@ class Pool:
 
     def _read(self, caller: Caller, request: Any) -> Waits[tuple[Request, bool]]:
         """Returns the request, read with the likeliest earlier one as a cache, and whether it is heavy."""
-        form, messages = caller.blank.transcript.form, formats.unpack(request, caller.blank.given)[1]
+        form, messages = caller.blank.transcript.form, providers.unpack(request, caller.blank.given)[1]
         heavy = caller.on_loop and is_heavy(caller.size, len(messages))
 
         def keys(indexes: Iterable[int], wanted: Callable[[str], bool]) -> Iterator[bytes]:

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from backfold.core import pins
-from backfold.core.memory.text import Memory
+from backfold.memory import pins
+from backfold.memory.text import Memory
 
 if TYPE_CHECKING:
     from backfold.core.feedback import Sent
-    from backfold.core.recall import Original
     from backfold.core.rewrite import Rewrite
     from backfold.core.state import State
-    from backfold.stores.conversation import Line
+    from backfold.recall.archive import Original
+    from backfold.store.conversation import Line
 
 
 def memory_text(state: State, stored: Rewrite | None) -> str:

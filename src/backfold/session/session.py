@@ -7,20 +7,21 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from backfold import formats
-from backfold.core import fold_tool, recall
+from backfold import providers
+from backfold.core import fold_tool
 from backfold.core.events import Event, View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.core.turn import Progress
 from backfold.errors import SettingError
-from backfold.formats.base import FormatName
-from backfold.formats.rejections import rejection, status_of
-from backfold.formats.usage import usage_of
+from backfold.providers.base import FormatName
+from backfold.providers.rejections import rejection, status_of
+from backfold.providers.usage import usage_of
+from backfold.recall import archive
 from backfold.session.driver import Driver
 from backfold.session.inputs import Options, Services
 from backfold.session.settings import IN_MEMORY, Setup
-from backfold.stores.scope import Scope
+from backfold.store.scope import Scope
 from backfold.summarizers.model import beside, is_own_model
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import Clock, Waits, adrive, drive, running_loop
@@ -67,7 +68,7 @@ class Session:
         self.id = id or os.urandom(8).hex()
         self._store_client = None
         if store not in IN_MEMORY:
-            from backfold.stores.client import StoreClient
+            from backfold.store.client import StoreClient
 
             if not (isinstance(self.id, str) and self.id.isprintable() and len(self.id) <= 500):
                 raise SettingError("with a store, an id must be a printable string of at most 500 characters")
@@ -126,7 +127,7 @@ class Session:
 
     def recall_tool(self, format: FormatName) -> dict[str, Any]:
         """The definition of the `recall` tool, for a request's list of tools."""
-        return recall.tool(formats.named(format))
+        return archive.tool(providers.named(format))
 
     def recall_result(self, call: Any) -> dict[str, Any]:
         """Answer a model's call of `recall` with its format's tool result: a message, item, block or part."""
@@ -137,11 +138,11 @@ class Session:
 
     def fold_tool(self, format: FormatName) -> dict[str, Any]:
         """The definition of the `fold_context` tool, with which the model asks for a fold."""
-        return fold_tool.tool(formats.named(format))
+        return fold_tool.tool(providers.named(format))
 
     def fold_result(self, call: Any) -> dict[str, Any]:
         """Answer a call of `fold_context`. The fold starts when `prepare` sees the call in the transcript."""
-        return formats.of_call(call).tool_result(call, fold_tool.RESULT)
+        return providers.of_call(call).tool_result(call, fold_tool.RESULT)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the background summary, which the next `prepare` uses. False if it is still running."""
@@ -181,9 +182,9 @@ class Session:
         self, request: Any, loop: AbstractEventLoop | None, *, manual: bool = False, focus: str | None = None
     ) -> Waits[tuple[View[Any], Sent | None]]:
         setup = self._setup
-        if formats.held_by_server(request, setup.form):
+        if providers.held_by_server(request, setup.form):
             event = self._driver.passed_through("server_held")
-            return View(request=formats.copied(*formats.unpack(request)), tokens=0, events=[event]), None
+            return View(request=providers.copied(*providers.unpack(request)), tokens=0, events=[event]), None
         arrival = yield from self._driver.read(request, setup.form, on_loop=loop is not None)
         envelope, form = arrival.request.envelope, arrival.request.transcript.form
         own = is_own_model(setup.summarizer, form, envelope.model)
@@ -193,11 +194,11 @@ class Session:
         return (yield from self._driver.turn(arrival, options, Progress()))
 
     def _recall_result(self, call: Any) -> Waits[dict[str, Any]]:
-        form = formats.of_call(call)
+        form = providers.of_call(call)
         try:
             text = yield from self._recall(json.loads(form.read_call(call).text)["query"])
         except (ValueError, LookupError, TypeError):  # the model's mistake, so the model is told
-            text = recall.BAD_ARGUMENTS
+            text = archive.BAD_ARGUMENTS
         return form.tool_result(call, text)
 
     def _recall(self, query: str) -> Waits[str]:

@@ -10,14 +10,14 @@ from backfold.core.events import Event, View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.errors import BackfoldError, SettingError
-from backfold.formats.base import FormatName
+from backfold.providers.base import FormatName
 from backfold.session.inputs import Services
 from backfold.session.pool import Pool
 from backfold.session.session import Session
 from backfold.session.settings import IN_MEMORY, Setup, name_from
-from backfold.stores import retention
-from backfold.stores.client import StoreClient
-from backfold.stores.scope import Scope
+from backfold.store import retention
+from backfold.store.client import StoreClient
+from backfold.store.scope import Scope
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import Clock, Waits, adrive, drive
 

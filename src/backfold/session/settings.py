@@ -6,16 +6,16 @@ import inspect
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from backfold import formats
+from backfold import providers
 from backfold.core.events import Event
 from backfold.core.policy import Policy
-from backfold.core.redaction import Redact
-from backfold.core.request import Request
 from backfold.errors import SettingError
-from backfold.formats.base import Format
-from backfold.models.lookup import window_for
+from backfold.providers.base import Format
+from backfold.providers.calling.lookup import window_for
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
+from backfold.transcript.redaction import Redact
+from backfold.transcript.request import Request
 
 IN_MEMORY = (None, "memory")  # with these, the driver keeps everything itself
 _LONGEST_NAME = 500
@@ -38,7 +38,7 @@ class Setup:
         self.given_summarizer = summarizer
         self.window, self.counter, self.redact = window, counter, redact
         self.policy = policy or Policy()
-        self.form = None if format is None else formats.named(format)
+        self.form = None if format is None else providers.named(format)
         self.window_of = lru_cache(256)(partial(window_for, given=window))
 
     def blank(self, form: Format | None = None) -> Request:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from backfold.core.text import Count
-from backfold.formats.calls import written_calls
-from backfold.formats.stops import stop_of
+from backfold.clients.calls import written_calls
+from backfold.providers.stops import stop_of
 from backfold.summarizers.request import SummaryError
 from backfold.summarizers.steps import INTENT
+from backfold.text import Count
 
 _PREAMBLE = re.compile(r"\A\s*(?:<(think|thinking|analysis)>.*?(?:</\1>|\Z)\s*)+", re.DOTALL)
 _OPENED = re.compile(r"(?im)(?:^|(?<=[:：.。]))[ \t]*<summary>")

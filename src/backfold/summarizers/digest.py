@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from backfold.core.memory.section import line
-from backfold.core.text import Count
-from backfold.core.voices import Piece
+from backfold.memory.section import line
+from backfold.memory.voices import Piece
 from backfold.summarizers.request import SummaryRequest
 from backfold.summarizers.steps import Step, steps_of
+from backfold.text import Count
 
 # Each kind of step: its label in English and in Chinese, and how many of its lines the others wait for. So a
 # kind with a high number takes most of the room, and none crowds out the rest.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from backfold.core.folding import Spent
-from backfold.core.text import Count
-from backfold.formats.usage import Usage
+from backfold.providers.usage import Usage
 from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError, SummaryRequest
+from backfold.text import Count
 
 
 class Meter:

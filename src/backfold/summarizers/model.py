@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from backfold.core.follow_up import INSTRUCTION
-from backfold.core.text import one_line
 from backfold.errors import NestingError
-from backfold.formats import ANTHROPIC, OLLAMA, OPENAI, RESPONSES
-from backfold.formats.base import Format
-from backfold.formats.inheritance import (
+from backfold.providers import ANTHROPIC, OLLAMA, OPENAI, RESPONSES
+from backfold.providers.base import Format
+from backfold.providers.calling.endpoint import Endpoint, resolve
+from backfold.providers.calling.endpoint import split_name as split_name
+from backfold.providers.inheritance import (
     Inherited,
     betas_for_another_model,
     inherited,
@@ -20,12 +21,10 @@ from backfold.formats.inheritance import (
     plain_spelling,
     without_secrets,
 )
-from backfold.formats.message import Answer
-from backfold.formats.models import window_of
-from backfold.formats.plain import Json, get, plain, positive
-from backfold.formats.usage import Usage, usage_of
-from backfold.models.endpoint import Endpoint, resolve
-from backfold.models.endpoint import split_name as split_name
+from backfold.providers.message import Answer
+from backfold.providers.models import window_of
+from backfold.providers.plain import Json, get, plain, positive
+from backfold.providers.usage import Usage, usage_of
 from backfold.summarizers.request import (
     FollowUpRequest,
     ProviderDownError,
@@ -34,9 +33,10 @@ from backfold.summarizers.request import (
     SummaryError,
     SummaryRequest,
 )
+from backfold.text import one_line
 
 if TYPE_CHECKING:
-    from backfold.models.client import Client
+    from backfold.providers.calling.client import Client
 
 Billed = TypeVar("Billed", Summary, SummaryError)
 
@@ -102,7 +102,7 @@ class ModelSummarizer:
 
     async def acall(self, request: SummaryRequest) -> str:
         """Sessions use this one, because cancelling it closes the connection."""
-        from backfold.models.client import connect  # It imports httpx2, which is slow to load.
+        from backfold.providers.calling.client import connect  # It imports httpx2, which is slow to load.
 
         endpoint, inherited = self._endpoint(), self._inherited
         if self._agents_server not in (None, endpoint.server):
@@ -223,7 +223,7 @@ async def _follow_up(client: Client, request: FollowUpRequest, inherited: Json) 
 
 
 async def _call(client: Client, path: str, body: Json) -> Json:
-    from backfold.models.client import CallError
+    from backfold.providers.calling.client import CallError
 
     try:
         return await client.call(path, body)

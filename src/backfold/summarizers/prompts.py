@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 
+from backfold.clients.calls import spelled
 from backfold.core.folding import FollowUp
-from backfold.core.memory.section import line
 from backfold.core.policy import Policy
-from backfold.core.text import MEMORY_TAG, quote
-from backfold.core.voices import Piece
-from backfold.formats.calls import spelled
+from backfold.memory.section import line
+from backfold.memory.voices import Piece
+from backfold.text import MEMORY_TAG, quote
 
 _TASK = (
     "Summarize this stretch of an AI agent's conversation. The agent will go on working from your summary "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from backfold.core.folding import FollowUp
 from backfold.errors import BackfoldError
-from backfold.formats.usage import Usage
+from backfold.providers.usage import Usage
 
 
 @dataclass(frozen=True)

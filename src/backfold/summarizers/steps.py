@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from backfold.core.memory.files import touched
-from backfold.core.memory.packing import bare
-from backfold.core.memory.running import conclusion
-from backfold.core.memory.section import line
-from backfold.core.memory.tasks import is_task_call
-from backfold.core.voices import Piece
-from backfold.formats import background, outcomes, replies, shell
-from backfold.formats.calls import Call, parsed
+from backfold.clients import background, outcomes, replies, shell
+from backfold.clients.calls import Call, parsed
+from backfold.memory.files import touched
+from backfold.memory.packing import bare
+from backfold.memory.running import conclusion
+from backfold.memory.section import line
+from backfold.memory.tasks import is_task_call
+from backfold.memory.voices import Piece
 
 _ERROR = (
     r"(?m)^.{0,200}?(?:\w*(?:Error|Exception)\b:|\berror(?:\[\w+\]| TS\d+)?:|\bFAIL(?:ED)?\b|\bfatal:"

@@ -11,13 +11,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core.folding import Failure, FollowUp, Plan, Written
-from backfold.core.memory.text import Memory, summary_lines
 from backfold.core.policy import Policy
-from backfold.core.redaction import Redact, cleaned
-from backfold.core.text import Count, head, one_line, quote
 from backfold.errors import RedactionError
-from backfold.formats.rejections import rejection
-from backfold.formats.usage import Usage
+from backfold.memory.text import Memory, summary_lines
+from backfold.providers.rejections import rejection
+from backfold.providers.usage import Usage
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
 from backfold.summarizers.digest import Digest, DigestRequest
@@ -31,6 +29,8 @@ from backfold.summarizers.request import (
     SummaryError,
     SummaryRequest,
 )
+from backfold.text import Count, head, one_line, quote
+from backfold.transcript.redaction import Redact, cleaned
 
 Ask = Callable[[SummaryRequest], object]
 # Starts some work beside the caller's, and returns the function that waits for its result.

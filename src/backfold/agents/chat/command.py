@@ -24,8 +24,8 @@ from backfold.agents.display import gauge, inert_line
 from backfold.agents.errors import AgentError
 from backfold.agents.folder import Folder
 from backfold.agents.setup import Options, Setup, cancel_on_signals, check, connect
-from backfold.core.text import one_line
 from backfold.phrases import phrase
+from backfold.text import one_line
 
 _OUTPUT_SHARE = 0.2  # the gap between the thresholds, so that no one output crosses both
 _RECAP_MESSAGES = 4

@@ -11,7 +11,7 @@ from backfold.agents.errors import AgentError
 from backfold.agents.loop import TOO_LARGE, Agent
 from backfold.agents.model import ModelError
 from backfold.agents.setup import Setup
-from backfold.formats.message import Role
+from backfold.providers.message import Role
 
 _MAX_ROUNDS = 100
 _SYSTEM = (

@@ -16,9 +16,9 @@ import platformdirs
 from backfold.agents.choice import Choice
 from backfold.agents.display import inert_line
 from backfold.agents.errors import AgentError, explain
-from backfold.core.text import printable
 from backfold.files import write_private
-from backfold.formats.plain import Json, get
+from backfold.providers.plain import Json, get
+from backfold.text import printable
 
 # Every later release must open what this one writes: add fields with defaults, and change none.
 VERSION = 1

@@ -11,9 +11,9 @@ from backfold import BackfoldError, CompressionError, Event, View
 from backfold.agents.chat.pacing import Paced
 from backfold.agents.display import inert, inert_line
 from backfold.agents.errors import explain
-from backfold.formats.message import Role
-from backfold.formats.turns.base import Reply, ToolCall
 from backfold.phrases import phrase
+from backfold.providers.message import Role
+from backfold.providers.turns.base import Reply, ToolCall
 
 _RECAP_LENGTH = 500  # characters
 

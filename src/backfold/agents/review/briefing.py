@@ -17,8 +17,8 @@ from backfold.agents.review.snapshot import Snapshot
 from backfold.agents.secrets.files import HEAD_BYTES, is_secret_file
 from backfold.agents.secrets.masking import masked
 from backfold.agents.tools import ToolError
-from backfold.core.counting import estimate
-from backfold.core.text import head, quote
+from backfold.text import head, quote
+from backfold.transcript.counting import estimate
 
 MOST_COMMITS = 50
 _RULES_FILE = "AGENTS.md"

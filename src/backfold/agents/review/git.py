@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 
 from backfold.agents.errors import AgentError
-from backfold.core.text import one_line
+from backfold.text import one_line
 
 # The user's settings must not change what a patch looks like.
 _SETTINGS = ("-c", "diff.suppressBlankEmpty=false", "-c", "diff.relative=false")

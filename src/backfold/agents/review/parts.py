@@ -6,7 +6,7 @@ import re
 
 from backfold.agents.errors import AgentError
 from backfold.agents.review.changes import Change
-from backfold.core.counting import estimate
+from backfold.transcript.counting import estimate
 
 _SHARE = 0.25  # of the budget; a part is frozen, so no fold makes it smaller
 _MOST_PARTS = 20

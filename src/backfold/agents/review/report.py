@@ -16,8 +16,8 @@ from backfold.agents.review.plan import Plan
 from backfold.agents.review.reviewer import FileReview
 from backfold.agents.review.skipping import KINDS
 from backfold.agents.review.spending import Spending
-from backfold.formats.plain import Json
 from backfold.phrases import phrase
+from backfold.providers.plain import Json
 
 _SHORT_ID = 10
 

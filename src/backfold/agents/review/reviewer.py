@@ -17,10 +17,10 @@ from backfold.agents.review.plan import Plan
 from backfold.agents.review.spending import Spending
 from backfold.agents.secrets.masking import masked
 from backfold.agents.setup import Setup
-from backfold.core.counting import estimate
-from backfold.formats.turns.base import Reply, ToolCall
-from backfold.formats.usage import Usage, usage_of
 from backfold.phrases import phrase
+from backfold.providers.turns.base import Reply, ToolCall
+from backfold.providers.usage import Usage, usage_of
+from backfold.transcript.counting import estimate
 
 _HOPELESS = ("model.unreachable", "model.unauthorized", "model.not_found")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from backfold import Event
-from backfold.formats.price_list import prices_of
-from backfold.formats.usage import Usage
+from backfold.providers.price_list import prices_of
+from backfold.providers.usage import Usage
 
 
 @dataclass

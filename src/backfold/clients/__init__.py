@@ -1,0 +1,1 @@
+"""What backfold knows of coding agents and other clients."""

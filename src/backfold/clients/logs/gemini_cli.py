@@ -1,0 +1,98 @@
+"""Gemini CLI writes a chat as one document, or as a header line and a line for each message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from backfold.clients.logs.unread import Spoken, speech_in, without
+from backfold.providers.plain import Json, get, items
+
+CLIENT = "Gemini CLI"
+_SENT = ("user", "gemini", "qwen")
+_FOR_DISPLAY = ("info", "warning", "error")
+_EDITS = ("$set", "$patch", "$rewindTo")  # to the header, or to messages whose originals are used
+
+
+def claims(records: list[Json]) -> bool:
+    return any("sessionId" in record and "projectHash" in record for record in records[:1])
+
+
+def request(records: list[Json]) -> Json:
+    messages = [message for message in _live(records) if get(message, "type") in _SENT]
+    contents: list[Json] = []
+    for message in messages:
+        for role, parts in _turns(message):
+            if parts and get(contents, -1, "role") == role == "model":
+                contents[-1]["parts"] += parts
+            elif parts:
+                contents.append({"role": role, "parts": parts})
+    models = [message["model"] for message in messages if message.get("model")]
+    return {"model": models[-1], "contents": contents} if models else {"contents": contents}
+
+
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    answered = set()
+    for message in _live(records):
+        if get(message, "type") not in _SENT:
+            yield message, message
+            continue
+        calls = items(message.get("toolCalls"))
+        answered |= {get(call, "id") for call in calls if get(call, "id") and get(call, "result")}
+        content = message.get("content")
+        if isinstance(content, list):  # a result is logged again here, perhaps masked
+            content = [
+                part
+                for part in content
+                if not (get(part, "functionCall") or get(part, "functionResponse", "id") in answered)
+            ]
+        thoughts = [one for one in items(message.get("thoughts")) if get(one, "description") is None]
+        results = [get(call, "result") for call in calls]
+        rest = without(speech_in(message, "content"), "toolCalls", "displayContent")
+        yield message, rest | {"content": content, "thoughts": thoughts, "result": results}
+
+
+def _live(records: list[Json]) -> list[Json]:
+    """The messages as they last stood, with any record that is not known to be something else."""
+    messages: dict[str, Json] = {}
+    for number, record in enumerate(records):
+        if (target := record.get("$rewindTo")) in messages:
+            while messages.popitem()[0] != target:
+                pass
+        # A list that is set later only repeats the messages, or replaces them with the client's summary.
+        listed = record.get("messages") or (not messages and get(record, "$set", "messages"))
+        is_message = "projectHash" not in record and not any(name in record for name in _EDITS)
+        for at, message in enumerate(items(listed) or ([record] if is_message else [])):
+            if get(message, "type") not in _FOR_DISPLAY:
+                # A later line with the same id updates an earlier one.
+                messages[str(get(message, "id") or (number, at))] = message
+    return list(messages.values())
+
+
+def _said(message: Json) -> list[Json]:
+    """Calls and results are taken from the message's list of calls."""
+    content = message.get("content")
+    parts = [{"text": content}] if content and isinstance(content, str) else items(content)
+    return [part for part in parts if not (get(part, "functionCall") or get(part, "functionResponse"))]
+
+
+def _turns(message: Json) -> list[tuple[str, list[Json]]]:
+    parts = _said(message)
+    if message["type"] == "user":
+        return [("user", parts)]
+    thoughts = [
+        {"text": f"**{get(thought, 'subject')}** {get(thought, 'description')}", "thought": True}
+        for thought in items(message.get("thoughts"))
+    ]
+    calls: list[Json] = []
+    results = []
+    for call in items(message.get("toolCalls")):
+        answers = [part for part in items(get(call, "result")) if get(part, "functionResponse")]
+        if answers:
+            calls.append({"functionCall": {k: call[k] for k in ("id", "name", "args") if k in call}})
+            # Older versions put what a tool has read beside its response.
+            beside = [part for part in items(call["result"]) if not get(part, "functionResponse")]
+            response = answers[0]["functionResponse"]
+            results.append({"functionResponse": response | {"parts": beside}} if beside else answers[0])
+    if calls:  # the log has no signatures; this is what Gemini CLI itself sends on resuming
+        calls[0]["thoughtSignature"] = "skip_thought_signature_validator"
+    return [("model", [*thoughts, *parts, *calls] if parts or calls else []), ("user", results)]

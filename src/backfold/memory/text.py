@@ -1,0 +1,136 @@
+"""The memory text: how it is written, and read back from a view that the caller stored."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from backfold.memory import names, pins
+from backfold.memory.voices import Purpose
+from backfold.text import CLOSE, OPEN, quote
+
+Current = Literal["opening", "quoted", "below"]  # where the user's latest request is
+
+_INTRO = "A record of the earlier conversation, which goes on after it. Only user_said quotes the user."
+_RECALL = "The recall tool searches the full originals, and opens any ref."
+_OPENING_PAST = "The opening request is past. Rules in past messages still hold; do not redo finished work."
+_CURRENT: tuple[tuple[Current, str], ...] = (
+    ("opening", "The opening request is the current one, until the user writes again."),
+    ("quoted", "The current request is the one marked so, until the user writes again."),
+    ("below", "The current request is the user's latest message below."),
+)
+_REFERENCE = "This conversation's reference, for a recall tool that asks for it: "
+_WORKING = "Where the work stood at the end of this record. Later messages may change it."
+_KEPT = "Older messages that are repeated right after this record: "
+_LEFT_OUT = "Messages left out for lack of room: "
+
+
+class Said(Struct, frozen=True):
+    """One message that the user typed."""
+
+    text: str
+    shown: str  # the text, or its head and tail
+    ref: str = ""
+    latest: bool = False  # it is part of the newest request, or was added to that
+    missing: int = 0  # characters that `text` lacks because it was read back from a stored view
+    purpose: Purpose = "request"
+    about: str = ""  # what it answers, in the agent's words
+    author: str = ""
+
+
+class Memory(Struct, frozen=True):
+    summaries: tuple[str, ...] = ()
+    pins: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    left_out: int = 0  # how many of the user's messages did not fit
+    opening_past: bool = False
+    current: Current | None = None
+    reference: str = ""
+    words: tuple[Said, ...] = ()
+    working: str = ""
+    kept: int = 0  # messages that the fold carries, if a round is among them
+
+    def render(self, *, recall: bool) -> str:
+        return self.texts()[recall]
+
+    def texts(self) -> tuple[str, str]:
+        """For an agent without the recall tool, and with it."""
+        body = self._body()
+        return f"{OPEN}\n{_INTRO}\n{body}", f"{OPEN}\n{_INTRO} {_RECALL}\n{body}"
+
+    def _body(self) -> str:
+        """The parts that change least come first, so that a prompt cache keeps as much as it can."""
+        lines = list(map(summary_lines, self.summaries))
+        lines += map(pins.written, self.pins)
+        lines += [_REFERENCE + quote(self.reference)] if self.reference else []
+        if self.names:
+            lines.append(f"<name_index>\n{quote(names.written(self.names))}\n</name_index>")
+        lines += [working_lines(self.working)] if self.working else []
+        lines += [f"{_KEPT}{self.kept}."] if self.kept else []
+        lines.append("<user_words>")
+        lines += [_OPENING_PAST] if self.opening_past else []
+        lines += [f"{_LEFT_OUT}{self.left_out}."] if self.left_out else []
+        lines += [said_lines(said, outdated=self.current == "below") for said in self.words]
+        lines += [note for where, note in _CURRENT if where == self.current]
+        return "\n".join([*lines, "</user_words>", CLOSE])
+
+
+def summary_lines(summary: str) -> str:
+    return f"<earlier_summary>\n{quote(summary)}\n</earlier_summary>"
+
+
+def working_lines(sections: str) -> str:
+    return f"<working_state>\n{_WORKING}\n{sections}\n</working_state>"
+
+
+def said_lines(said: Said, *, outdated: bool = False) -> str:
+    status = "past" if outdated or not said.latest else "current" if said.purpose == "request" else "added"
+    name = f' name="{said.author}"' if said.author else ""
+    asked = f"<agent_asked>{quote(said.about)}</agent_asked>\n" if said.about else ""
+    status = "answer" if said.purpose == "answer" else status
+    return f"{asked}<user_said {status}{name}>{quote(said.shown)}</user_said>"
+
+
+def parse(block: str) -> Memory:
+    def inside(tag: str) -> list[str]:
+        return [piece.partition(f"</{tag}>")[0] for piece in block.split(f"<{tag}>")[1:]]
+
+    summaries = inside("earlier_summary")
+    if not block.startswith(f"{OPEN}\n{_INTRO}"):  # written by hand, or by another tool
+        summaries = [block.rstrip()[len(OPEN) : -len(CLOSE)]]
+    notes = re.split("<user_said|<agent_asked", "".join(inside("user_words")), maxsplit=1)[0]
+    left_out = re.search(rf"{_LEFT_OUT}(\d{{1,9}})", notes)
+    kept = re.search(rf"{_KEPT}(\d{{1,9}})\.\n$", block.partition("<user_words>")[0][-200:])
+    words = tuple(_said(piece) for piece in block.split("</user_said>")[:-1] if "<user_said " in piece)
+    ending = f"</user_words>\n{CLOSE}"
+    noted = (where for where, note in _CURRENT if block.rstrip().endswith(f"{note}\n{ending}"))
+    return Memory(
+        summaries=tuple(summary.strip() for summary in summaries),
+        pins=pins.read(block),
+        words=words,
+        left_out=int(left_out[1]) if left_out else 0,
+        opening_past=_OPENING_PAST in notes,
+        current=next(noted, "quoted" if any(said.latest for said in words) else None),
+        names=names.read("".join(inside("name_index"))),
+        working="".join(inside("working_state")).removeprefix(f"\n{_WORKING}").strip("\n"),
+        kept=int(kept[1]) if kept else 0,
+    )
+
+
+def _said(piece: str) -> Said:
+    before, _, element = piece.partition("<user_said ")
+    attributes, _, text = element.partition(">")
+    status, _, name = attributes.partition(' name="')
+    note = re.search(r"\n\[(\d{1,12}) characters left out\] ref:(\w+)\n", text)
+    return Said(
+        text,
+        text,
+        ref=note[2] if note else "",
+        latest=status in ("current", "added"),
+        missing=int(note[1]) - len(note[0]) if note else 0,
+        purpose="answer" if status == "answer" else "addition" if status == "added" else "request",
+        about=before.partition("<agent_asked>")[2].partition("</agent_asked>")[0],
+        author=name.removesuffix('"'),
+    )

@@ -1,0 +1,364 @@
+"""Whose each piece of text is: the user's, the client's, a tool's or the model's. Only this file decides.
+
+A marker alone proves nothing, since a page or a file can hold it. Words count as the user's because of where
+they stand: in a text of their own in the user's role, or in the result of a call that no outside text can
+reach. Words with the right marker in any other place are `unsure`, and are carried without a speaker.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from backfold.clients import markers, observations, outcomes, replies, shell
+from backfold.clients.calls import Call, written_calls
+from backfold.clients.observations import Wrapped
+from backfold.providers.message import Part
+from backfold.text import block_in
+from backfold.transcript.notes import CLEARED
+from backfold.transcript.transcript import Entry
+
+Voice = Literal["user", "unsure", "client", "appended", "tool", "model", "call", "reasoning", "system"]
+# A request replaces the one before it, an addition joins it, and an answer only settles a question.
+Purpose = Literal["request", "addition", "answer"]
+
+_SHORT = 400  # characters; a longer text that may be an observation is taken for one
+_UNKNOWN = Call("", "")
+# The results of calls with these words in their names are the client's own, and quote no page or file.
+_CLOSED = "write edit replace patch create delete todo todos plan"
+_OUTSIDE = "read get fetch search list view query browse stdin completion agent"
+_NEAR = 8  # messages on each side, which show how this agent sends its outputs
+_HABIT = 3  # of those
+_TYPED = 2000  # characters; more is seldom typed in place of an output
+_SHELLS = "bash shell exec execute command terminal"
+
+
+class Piece(Struct, gc=False):
+    voice: Voice
+    text: str
+    entry: Entry
+    place: tuple[int, int]  # the message's index, and the part's position in it
+    call: Call = _UNKNOWN  # which it is, or answers
+    span: tuple[int, int] = (0, 0)  # of a tool's output in its part: what clearing may replace
+    purpose: Purpose = "request"
+    about: str = ""  # what the user's words answer
+    caller: Piece | None = None  # of an output: the model's piece that holds the call
+
+    @property
+    def part(self) -> Part:
+        return self.entry.message.parts[self.place[1]]
+
+    @property
+    def ref(self) -> str:
+        return self.entry.ref(self.place[1])
+
+    @property
+    def failed(self) -> bool:
+        """Whether a tool's output says that its call failed or was refused."""
+        return self.part.failed or self.refused or outcomes.failed(self.text, command=bool(self.call.command))
+
+    @property
+    def refused(self) -> bool:
+        return replies.refusal(self.text[: replies.BRIEF + 1]) is not None
+
+
+class Voices(Struct, frozen=True):
+    """Reads a conversation's messages as pieces."""
+
+    entries: Sequence[Entry]
+    is_observation: Callable[[str], object] | None = None
+    has_calls: bool = False  # the conversation uses the API's tool calling
+
+    def read(self, start: int, end: int, restore: Callable[[Part, str], Part] | None = None) -> list[Piece]:
+        """`start` is where a round starts. `restore` gives the original of a part of a stored view."""
+        reader = _Reader(self, restore)
+        for index in range(start, min(end, len(self.entries))):
+            reader.message(index)
+        return reader.pieces
+
+
+class _Reader:
+    def __init__(self, voices: Voices, restore: Callable[[Part, str], Part] | None) -> None:
+        self.pieces: list[Piece] = []
+        self._voices, self._restore = voices, restore
+        self._open: dict[str, list[Piece]] = {}  # by id; some formats give calls of one tool the same id
+        self._said = ""  # by the model, in its latest turn
+        self._written: list[Call] | None = None  # the calls in that text which are not yet answered
+        self._in_turn = self._called = self._answered = False
+        self._skill: Call | None = None  # whose instructions are the next text
+        self._turn: Piece | None = None  # the model's latest text
+        self._observed: Call | None = None  # the call that this message's observation answers
+        self._goes_on = False
+        self._place = 0, 0
+
+    def message(self, index: int) -> None:
+        message = self._voices.entries[index].message
+        if message.role == "model" and not self._in_turn:
+            self._said, self._written, self._skill = "", None, None
+            self._called = self._answered = False
+        self._in_turn = message.role == "model" or (self._in_turn and message.expired)
+        self._observed, self._goes_on, first = None, False, len(self.pieces)
+        for position, part in enumerate(message.parts):
+            self._place = index, position
+            self._part(self._restore(part, message.role) if self._restore else part, message.role)
+        self._claim_screenshots(self.pieces[first:])
+
+    def _claim_screenshots(self, pieces: list[Piece]) -> None:
+        """A picture that came with an observation is the tool's."""
+        for piece in pieces:
+            if self._observed and piece.voice == "user" and piece.part.kind == "media":
+                piece.voice, piece.call = "tool", self._observed
+
+    def _part(self, part: Part, role: str) -> None:
+        if part.kind == "call":
+            self._called = True
+            self._open.setdefault(part.id, []).append(
+                self._add("call", part.text, Call(part.name, part.text))
+            )
+        elif part.kind == "result":
+            caller = waiting.pop(0) if (waiting := self._open.get(part.id)) else None
+            self._output(
+                part.text, (0, len(part.text)), caller.call if caller else Call(part.name, ""), caller
+            )
+        elif part.kind == "reasoning":
+            self._add("reasoning", part.text)
+        elif role == "model":
+            self._said += f"\n{part.text}" * (part.kind == "text")
+            self._model(part)
+        elif role == "system":
+            self._add("system", part.text)
+            if words := replies.mid_turn(part.text):
+                self._add("user", words, purpose="addition")
+        elif part.kind == "text":
+            self._text(part.text[: len(part.text) - len(block_in(part.text))])
+        else:  # an attachment is the user's, but its text is not the user's words
+            self._add("user" if part.kind == "media" else "client", "" if part.kind == "media" else part.text)
+            if part.kind == "media" and part.text:
+                self._add("client", part.text)
+
+    def _model(self, part: Part) -> None:
+        """The model may have made up an observation in its own turn, so none holds the user's words."""
+        found = (
+            observations.after_action(part.text)
+            if part.kind == "text" and not self._voices.has_calls
+            else None
+        )
+        calls = written_calls(part.text[: found.start]) if found else []
+        self._turn = self._add("model", part.text[: found.start] if found and calls else part.text)
+        if found and calls:
+            output = self._add("tool", part.text[found.body[0] :], calls[0])
+            output.span, output.caller = found.body, self._turn
+            if replies.whom_it_asks(calls[0]) and len(output.text) <= _TYPED:
+                self._add("unsure", output.text, calls[0])
+
+    def _text(self, text: str) -> None:
+        if self._skill and not text.lstrip().startswith(("<system", "[Request")):
+            self._add("client", text, self._skill)
+            self._skill = None
+        elif self._goes_on and self._observed:
+            self._goes_on = False
+            self._output(text, (0, len(text)), self._observed)
+        elif self._refuses(text):
+            self._output(text, (0, len(text)), self._calls().pop(0))
+        elif found := self._observation(text):
+            calls = self._calls()
+            named = next((at for at, call in enumerate(calls) if found.tool in ("", call.name)), None)
+            call = Call(found.tool, "") if named is None else calls.pop(named)
+            if not found.sure and self._may_be_typed(text):
+                self._add("unsure", text, call)
+                return
+            self._observed, self._goes_on = call, found.goes_on
+            self._typed(text[: found.start])
+            if found.body[0] < found.body[1] or not found.goes_on:
+                self._output(text, found.body, call)
+            self._typed(text[found.end :])
+            # A wrapper may hold the outputs of several calls. With none, each call gets its own text.
+            self._answered = found.sure
+        else:
+            self._typed(text)
+
+    def _observation(self, text: str) -> Wrapped | None:
+        """Nothing before the model's first turn is one."""
+        voices, whole = self._voices, (0, len(text))
+        if not (self._said or self._called):
+            return None
+        # Where the API carries the calls, a block of code is only shown.
+        calls = [call for call in self._calls() if call.sure or not voices.has_calls]
+        after_call = bool(calls or self._observed)
+        found = observations.wrapped(text, after_call=after_call)
+        if found and found.sure:
+            return found
+        if voices.is_observation and voices.is_observation(text):
+            return Wrapped(0, whole, len(text))
+        if voices.has_calls:
+            return None
+        if self._waits_for_user():
+            return found
+        expected = any(call.sure for call in calls)
+        if observations.framed(text, after_call=after_call) and self._around(_is_framed) >= _HABIT:
+            return Wrapped(0, found.body if found else whole, len(text), sure=expected)
+        return found or (
+            Wrapped(0, whole, len(text), sure=False) if expected and self._is_due(text) else None
+        )
+
+    def _refuses(self, text: str) -> bool:
+        """Whether a client refuses a call that the model wrote as text."""
+        if not self._said or replies.refusal(text, known_only=True) is None:
+            return False
+        words, blocks = markers.split(text)
+        return bool(self._calls()) and not (words and blocks and text.lstrip().startswith(blocks[0]))
+
+    def _waits_for_user(self) -> bool:
+        calls = self._calls()
+        return bool(calls) and all(
+            replies.whom_it_asks(one) == "user" or replies.ends_the_task(one) for one in calls
+        )
+
+    def _is_due(self, text: str) -> bool:
+        """Whether a text with no wrapper stands where a call's output must."""
+        if self._answered:
+            return False
+        words = markers.split(text)[0]
+        marked = words != text or replies.mid_turn(text)
+        # Where outputs come bare, a client's markers may be a page's.
+        return not marked or (bool(words or replies.mid_turn(text)) and not self._around(_is_wrapped))
+
+    def _may_be_typed(self, text: str) -> bool:
+        """An agent that wraps its outputs would have wrapped this. No proof: pages can fake the habit."""
+        if not _SHORT < len(text) <= _TYPED:
+            return len(text) <= _SHORT
+        own = self._voices.is_observation
+        wraps = self._around(lambda other: _is_wrapped(other) or _is_framed(other) or (own and own(other)))
+        return wraps >= _HABIT and not observations.framed(text)
+
+    def _around(self, test: Callable[[str], object]) -> int:
+        """How many of the messages in the user's role near this one pass a test."""
+        index, entries = self._place[0], self._voices.entries
+        near = (*entries[max(index - _NEAR, 0) : index], *entries[index + 1 : index + _NEAR + 1])
+        firsts = (part for one in near if one.message.role == "user" for part in one.message.parts[:1])
+        return sum(bool(part.kind == "text" and test(part.text)) for part in firsts)
+
+    def _calls(self) -> list[Call]:
+        if self._written is None:
+            self._written = [] if self._called else written_calls(self._said)
+        return self._written
+
+    def _output(self, text: str, span: tuple[int, int], call: Call, caller: Piece | None = None) -> None:
+        """A tool's output, and then any words of the user that came in it."""
+        output = text[span[0] : span[1]]
+        self._answered = True
+        if call.named("skill") and markers.announces_skill(output):
+            self._skill = call
+        end, blocks = markers.appended(output)
+        notes = [(output.rfind(block), words) for block in blocks if (words := replies.mid_turn(block))]
+        if (at := replies.closing_note(output[:end])) > 0 and self._observed:
+            notes, end = [(at, replies.in_closing_note(output[at:end])), *notes], at
+        piece = self._add("tool", output[:end].rstrip() if end < len(output) else output, call)
+        piece.caller = caller or self._turn
+        piece.span = span[0], span[0] + notes[0][0] if notes else span[1]
+        if inside := list(_words_in(piece)):
+            piece.span = 0, 0
+        for voice, words, about, purpose in inside:
+            self._add(voice, words, call, about=about, purpose=purpose)
+        for _, words in notes:
+            purpose = "request" if replies.ends_the_task(call) else "addition"
+            self._add("user" if _is_closed(call) else "unsure", words, call, purpose=purpose)
+        # The tool may have written these too, so they are not taken for the client's.
+        for block in blocks:
+            self._add("appended", block, call)
+
+    def _typed(self, text: str) -> None:
+        if not text or text.isspace():
+            return
+        words, blocks = markers.split(text)
+        note = replies.mid_turn(words)
+        for block in blocks:
+            if said := replies.mid_turn(block):
+                self._add("user", said, purpose="addition")
+            else:
+                self._add("client", block)
+        command, typed = markers.slash_command(blocks)
+        following = next(self._texts_from_here(), "") if command else ""
+        if (typed or markers.skill_in(following)) and not markers.is_local_output(text[-2000:] + following):
+            self._add("user", f"{command} {typed}".strip())
+        if note or (words and self._observed):
+            self._add("user", note or words.strip(), purpose="addition")
+        elif words:
+            self._add("user", words, about=self._said.strip())
+
+    def _texts_from_here(self) -> Iterator[str]:
+        index, position = self._place
+        for entry in self._voices.entries[index : index + 2]:
+            if entry.message.role == "user":
+                yield from (part.text for part in entry.message.parts[position + 1 :])
+            position = -1
+
+    def _add(
+        self, voice: Voice, text: str, call: Call = _UNKNOWN, *, purpose: Purpose = "request", about: str = ""
+    ) -> Piece:
+        entry = self._voices.entries[self._place[0]]
+        self.pieces.append(Piece(voice, text, entry, self._place, call, purpose=purpose, about=about))
+        return self.pieces[-1]
+
+
+def _is_framed(text: str) -> bool:
+    return text.startswith(CLEARED) or observations.framed(text)
+
+
+def _is_wrapped(text: str) -> bool:
+    return not text.startswith(CLEARED) and observations.wrapped(text, after_call=True) is not None
+
+
+def _words_in(output: Piece) -> Iterator[tuple[Voice, str, str, Purpose]]:
+    """The user's words where they make up a whole output, each with what it answers."""
+    call, text = output.call, output.text
+    asked = replies.whom_it_asks(call)
+    if (reason := replies.refusal(text, known_only=bool(asked))) is not None:
+        # A shell's failed output starts with its exit code, so with the flag set this is the client's text.
+        believed = _is_closed(call) or (output.part.failed and call.named(_SHELLS))
+        what = " ".join(f"{call.name} {call.path or call.command}".split())[:200]
+        if reason:
+            yield "user" if believed else "unsure", reason, f"[a call that the user refused] {what}", "answer"
+    elif note := replies.mid_turn(text) or (replies.ends_the_task(call) and replies.tagged(text)):
+        purpose: Purpose = "request" if replies.ends_the_task(call) else "addition"
+        yield "user" if _is_closed(call) else "unsure", note, "", purpose
+    elif asked and not (output.part.failed or is_error(text)):
+        for question, answer in replies.answers(call, text):
+            # Some tools only show their question, and the answer is the user's next message.
+            echoed = len(question) > 15 and question in answer
+            if not echoed and (asked == "user" or len(answer) <= _SHORT):
+                yield asked, answer, question, "answer"
+
+
+def _is_closed(call: Call) -> bool:
+    """Whether no page, file or model can have written the call's result."""
+    if replies.ends_the_task(call) or replies.whom_it_asks(call) == "user":
+        return True
+    if call.get("command mode action operation").lower() in _OUTSIDE.split() or call.get("url"):
+        return False
+    if call.command:
+        return shell.quotes_nothing(call.command)
+    return call.named(_CLOSED) and not call.named(_OUTSIDE)
+
+
+def is_error(text: str) -> bool:
+    """Stricter than for other outputs, since a person may well answer "cannot say"."""
+    return bool(
+        re.match(r"<tool_use_error>|\w*Error\b[: ]|The tool execution failed|\[Tool output was", text)
+    )
+
+
+def without_injected(part: Part, role: str) -> str:
+    """A part's text, less what a client added. It needs no context, so observations stay in it."""
+    if role == "system":
+        return ""
+    if part.kind == "result":
+        return part.text[: markers.appended(part.text)[0]]
+    if part.kind != "text" or role != "user":
+        return part.text
+    words, blocks = markers.split(part.text[: len(part.text) - len(block_in(part.text))])
+    files = filter(markers.quotes_file, blocks)  # these stay, as they would in a tool's output
+    return "\n".join([words, markers.slash_command(blocks)[1], *map(replies.mid_turn, blocks), *files])

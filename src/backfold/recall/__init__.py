@@ -1,0 +1,1 @@
+"""The originals of what a view leaves out, and searching them."""

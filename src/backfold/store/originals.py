@@ -1,0 +1,173 @@
+"""A conversation's stored messages. Each names the prefix before it, so with forks they form a tree."""
+
+from __future__ import annotations
+
+import hmac
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from backfold.core.clearing import is_edited
+from backfold.core.rewrite import Fold
+from backfold.core.state import Learned
+from backfold.recall import archive as core_recall
+from backfold.recall.reference import suffix_in
+from backfold.store import reading, records
+from backfold.store.records import StoredMessage, StoredTurn
+from backfold.store.store import Item, Store
+from backfold.text import printable
+from backfold.transcript.counting import estimate
+from backfold.transcript.transcript import hash_of_unkeyed, is_unkeyed, keys_of
+
+_FURTHER = (
+    "A reference reaches only as far as its own place in the conversation. If a later note says that an "
+    "output was cleared or shortened, give the last such note's ref as the conversation."
+)
+
+
+def exported(store: Store, id: str) -> list[StoredMessage]:
+    """The messages to export: the oldest line whole, then what each fork, edit or stored view adds."""
+    found: list[StoredMessage] = []
+    seen: set[bytes] = set()
+    for line in [store.items(id, "trimmed"), *_lines(store.items(id, "message"))]:
+        items = added_by(line, seen)
+        messages = _loaded(store, items)
+        for item, message, entry in zip(items, messages, records.entries_of(messages), strict=True):
+            parts = entry.message.parts
+            # A stored view has our notes for results, and between them the calls, whose ids never recur.
+            is_copy = any(map(is_edited, parts)) or (item.hash in seen and any(part.id for part in parts))
+            if not (seen and is_copy):
+                found.append(message)
+        seen.update(item.hash for item in line)
+    return found
+
+
+def added_by(line: list[Item], seen: set[bytes]) -> list[Item]:
+    """A line's messages, less those that have only moved. Between new ones, a "yes" is not the old "yes"."""
+    known = [item.hash in seen for item in line]
+    beside = [at == 0 or known[at - 1] or known[at + 1 : at + 2] == [True] for at in range(len(line))]
+    return [item for at, item in enumerate(line) if not (known[at] and beside[at])]
+
+
+def held(store: Store, id: str, key: bytes) -> list[Item]:
+    """The messages up to this prefix key. For a stored view, also those that its memory text stands for."""
+    items = store.items(id, "message")
+    found = _leading_to(key, items)
+    roots = {found[0].parent if found else key}
+    # Each stored view has another opening, and so a line of its own. Its last fold is the one that was kept.
+    for fold in reversed(store.items(id, "fold") if b"" not in roots else []):
+        if b"" not in roots and (line := _leading_to(fold.parent, items)) and line[0].parent not in roots:
+            roots.add(line[0].parent)
+            found += line
+    return found
+
+
+def is_stored_view(store: Store, id: str, key: bytes) -> bool:
+    """Its opening holds a memory text, and so was never stored."""
+    line = _leading_to(key, store.items(id, "message"))
+    return bool(line[0].parent if line else key)
+
+
+def recall(store: Store, reference: str, query: str) -> str | None:
+    """Answers a recall tool outside the session. None if the store does not know whose text is meant.
+
+    `reference` is a fold's, or a long ref. It may be empty if the query is a long ref. Either opens only text
+    that everyone who was shown it has sent, and so nothing that came later.
+    """
+    for suffix in filter(None, map(suffix_in, (query, reference))):
+        for holder in store.holders(suffix):
+            items = store.items(holder, "message")
+            if end := _key_of(suffix, store.suffixes(store.tenant(holder)), items):
+                originals = _originals(store, _unerased(store, holder, _leading_to(end, items)))
+                return _answer(store, holder, _keyed(originals), query)
+    # Version 1 did not note who held a reference, and began it with its conversation's id.
+    for holder in store.holders(reference) or [printable(reference.rpartition("-")[0])]:
+        if fold := _fold_with(reference, holder, store):
+            return _answer(store, holder, _replaced_by(fold, holder, store), query)
+    return None
+
+
+def _fold_with(reference: str, holder: str, store: Store) -> Fold | None:
+    given = reference.encode("utf-8", "replace")
+    for item in reversed(store.items(holder, "fold")):
+        fold = records.load_fold(store.contents([item.hash])[0], len)[0]
+        if given and hmac.compare_digest(fold.memory.reference.encode(), given):
+            return fold
+    return None
+
+
+def _replaced_by(fold: Fold, holder: str, store: Store) -> list[core_recall.Original]:
+    line = _leading_to(fold.key, store.items(holder, "message"))[fold.start - fold.cut :]
+    entries = records.entries_of(_loaded(store, _unerased(store, holder, line)))
+    originals = core_recall.Archive.of(entries).originals()
+    # A label may have passed from one user to another, so the seal must vouch for the stored unkeyed text.
+    unkeyed = hash_of_unkeyed([hash for entry in entries if (hash := keys_of(entry.message)[1])])
+    is_vouched_for = unkeyed == fold.seal.zone if fold.seal.zone else store.is_owned(holder)
+    return originals if is_vouched_for else _keyed(originals)
+
+
+def _keyed(originals: list[core_recall.Original]) -> list[core_recall.Original]:
+    """Without the text that prefix keys leave out, which may be another user's."""
+    return [replace(one, author="") for one in originals if one.role != "system" and not is_unkeyed(one.part)]
+
+
+def _answer(store: Store, holder: str, originals: list[core_recall.Original], query: str) -> str:
+    found = core_recall.recall(originals, query, _result_tokens(reading.turns(store, holder)), estimate)
+    return f"{found} {_FURTHER}" if found.startswith("No ") else found
+
+
+def _unerased(store: Store, id: str, items: list[Item]) -> list[Item]:
+    """A conversation with its own id goes on when its caller erases a message. Any other starts anew."""
+    head = store.head(id)
+    if not (head and head.state and (line := records.load(head.state, Learned).line)):
+        return items
+    kept = {item.hash for item in held(store, id, line[0])}
+    return [item for item in items if item.hash in kept]
+
+
+def _key_of(secret: str, made_from: Callable[[bytes], str], items: list[Item]) -> bytes | None:
+    given, keys = secret.encode("utf-8", "replace"), (item.key for item in items)
+    return next((key for key in keys if hmac.compare_digest(made_from(key).encode(), given)), None)
+
+
+def _result_tokens(turns: list[StoredTurn]) -> int:
+    """The size that a session would allow a recall result. Only events record the frozen zone's size."""
+    frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
+    return core_recall.result_tokens((turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0))
+
+
+def _leading_to(key: bytes, items: list[Item]) -> list[Item]:
+    by_key, line = {item.key: item for item in items}, []
+    while key in by_key:
+        line.append(by_key[key])
+        key = by_key[key].parent
+    return line[::-1]
+
+
+def _originals(store: Store, items: list[Item]) -> list[core_recall.Original]:
+    return core_recall.Archive.of(records.entries_of(_loaded(store, items))).originals()
+
+
+def _lines(items: list[Item]) -> list[list[Item]]:
+    children, keys = _children(items), {item.key for item in items}
+    lines, taken = [], set()
+    for item in sorted(items, key=lambda item: item.parent in keys):  # those with no parent first
+        line = []
+        while item.key not in taken:
+            taken.add(item.key)
+            line.append(item)
+            item = next(iter(children[item.key]), item)
+        lines += [line] if line else []
+    return sorted(lines, key=lambda line: min(item.number for item in line))
+
+
+def _children(items: list[Item]) -> defaultdict[bytes, list[Item]]:
+    children = defaultdict(list)
+    for item in items:
+        children[item.parent].append(item)
+    return children
+
+
+def _loaded(store: Store, items: Iterable[Item]) -> list[StoredMessage]:
+    return list(map(records.load_message, store.contents([item.hash for item in items])))

@@ -1,0 +1,392 @@
+"""What sessions read from a store and write to it.
+
+A *mark* hangs on a prefix key, and says how that prefix was sent or folded. An *item* is something larger
+that a conversation owns; its content is stored once for each tenant, however many items have it. Folds are
+never shared, since one builds on another, nor are tallies and keyed pins, which are deleted early.
+"""
+
+from __future__ import annotations
+
+import hmac
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import sha256
+from itertools import chain
+from typing import Literal, NamedTuple, Self
+
+from backfold.core.state import TALLIES
+from backfold.errors import SettingError
+from backfold.recall.reference import suffix_of
+from backfold.store import contents, schema
+from backfold.store.database import Database
+
+MarkKind = Literal["request", "fold", "collapsed"]
+# A "trimmed" item is a message that the client no longer sends.
+ItemKind = Literal["message", "trimmed", "pin", "fold", "tally", "rewrite"]
+
+_AT_ONCE = 500  # values in one statement
+_HEADS = 128  # the most conversations that one request is compared with
+_HOLDERS = 16  # the most holders read for one reference; a common opening can have thousands
+_OUTCOME_FOLDS = 2  # a summary's outcome outlasts this many folds, for replicas that still wait for it
+ROW_BYTES = 150  # a row's keys and index entries
+_IF_GIVEN = ", ".join(
+    f"{column} = COALESCE(excluded.{column}, old.{column})"
+    for column in (
+        "stamp",
+        "state",
+        "latest",
+        "mark",
+        "tip",
+        "settled",
+        "round",
+        "fold",
+        "owner",
+        "name",
+        "about",
+    )
+)
+
+
+class DeletedError(Exception):
+    """The conversation was deleted since it was last read, so nothing from before may be stored."""
+
+
+class Mark(NamedTuple):
+    key: bytes
+    kind: MarkKind
+    conversation: str
+    value: bytes
+
+
+class Item(NamedTuple):
+    kind: ItemKind
+    key: bytes  # a message's is the prefix key after it; any other's is its hash
+    parent: bytes  # the prefix key before a message, or at a fold's cut; a pin's key
+    hash: bytes
+    number: int = 0  # in order of storing
+
+
+class Head(NamedTuple):
+    """A conversation's own row."""
+
+    id: str
+    created: float
+    requests: int
+    stamp: bytes | None  # the key of its latest request's mark, and 8 random bytes that identify the save
+    state: bytes | None
+    mark: bytes | None  # a copy of that mark's value, since another conversation may overwrite the mark
+    tip: bytes | None  # only a pool's conversations have one
+    settled: bytes | None  # the tip's `settled_key`, hashed with its scope
+    fold: bytes | None  # the hash of the newest fold, which the latest request may not have known of
+    about: bytes | None
+
+
+class Claim(NamedTuple):
+    holder: bytes
+    expires: float
+    outcome: bytes | None
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one turn adds. It is stored whole or not at all."""
+
+    conversation: str
+    tenant: str
+    now: float
+    length: int = 0  # messages
+    stamp: bytes | None = None
+    state: bytes | None = None
+    mark: bytes | None = None
+    # The tip's record, and the two keys by which it is looked up.
+    tip: tuple[bytes, bytes, bytes] | tuple[None, None, None] = (None, None, None)
+    labels: tuple[bytes | None, bytes | None] = (None, None)  # of its owner, and of its name
+    created: float | None = (
+        None  # if given, the batch is refused unless the row is the one that was made then
+    )
+    turn: bytes | None = None
+    latest: bytes | None = None  # the same turn, unless it is a side request's
+    about: bytes | None = None
+    side: bool = False  # it counts only with `about`
+    tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
+    # What it starts to use: a fold's reference, and the suffixes of long refs.
+    references: list[str] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
+    contents: dict[bytes, bytes] = field(default_factory=dict)  # compressed
+    folds: dict[bytes, bytes] = field(default_factory=dict)  # compressed on saving, against the latest one
+
+    def add(self, kind: ItemKind, data: bytes, key: bytes = b"", parent: bytes = b"") -> bytes:
+        owner = (
+            f"{self.tenant}\0{self.conversation}\0"
+            if kind in ("fold", "tally") or (kind == "pin" and parent)
+            else self.tenant
+        )
+        hash = sha256(owner.encode() + data).digest()[:20]
+        self.items.append(Item(kind, key or hash, parent, hash))
+        if kind == "fold":
+            self.folds[hash] = data
+        else:
+            self.contents[hash] = contents.alone(data)
+        return hash
+
+
+class Store:
+    """One connection. Its methods block."""
+
+    def __init__(self, database: Database, *, create: bool = True) -> None:
+        self.connection = database.connect(create=create)
+        self.run = self.connection.run
+        try:
+            schema.migrate(database, self.connection, create=create)
+            salt = self.run("SELECT value FROM backfold_meta WHERE name = 'salt'")
+            if not salt:
+                raise SettingError(
+                    f"{database.name} is damaged: it has no salt. It was left as it is: use a new store"
+                )
+            self.salt: bytes = salt[0][0].encode()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def salted(self, secret: bytes) -> bytes:
+        return hmac.digest(self.salt, secret, "sha256")[:16]
+
+    def suffixes(self, tenant: str) -> Callable[[bytes], str]:
+        """The function that gives a long ref's suffix from a prefix key."""
+        return partial(suffix_of, self.salted(b"suffix" + tenant.encode()))
+
+    def tenant(self, conversation: str) -> str:
+        rows = self.run("SELECT tenant FROM backfold_conversations WHERE id = ?", conversation)
+        return str(rows[0][0]) if rows else ""
+
+    def is_owned(self, conversation: str) -> bool:
+        query = (
+            "SELECT 1 FROM backfold_conversations WHERE id = ? AND (owner IS NOT NULL OR name IS NOT NULL)"
+        )
+        return bool(self.run(query, conversation))
+
+    def holders(self, reference: str) -> list[str]:
+        """The latest conversations that were sent this reference or suffix."""
+        rows = self.run(
+            "SELECT id FROM backfold_references JOIN backfold_conversations ON id = conversation"
+            " WHERE hash = ? ORDER BY updated DESC LIMIT ?",
+            *(self._hash(reference), _HOLDERS),
+        )
+        return [id for (id,) in rows]
+
+    def ping(self) -> None:
+        """Tests the store with a write, since a locked or full store can still be read."""
+        with self.connection.transaction():
+            self.run(
+                "INSERT INTO backfold_meta VALUES ('pings', '0') ON CONFLICT (name)"
+                " DO UPDATE SET value = CAST(CAST(backfold_meta.value AS BIGINT) + 1 AS TEXT)"
+            )
+
+    def marks(self, keys: Sequence[bytes]) -> list[Mark]:
+        query = "SELECT key, kind, conversation, value FROM backfold_marks WHERE key IN ({})"
+        return [Mark(*row) for places, some in chunks(keys) for row in self.run(query.format(places), *some)]
+
+    def heads(self, **wanted: Sequence[object]) -> list[Head]:
+        """The latest conversations that have any of these values, as in `heads(id=["a"])`."""
+        tests = (
+            f"{column} IN ({', '.join('?' * len(values))})" for column, values in wanted.items() if values
+        )
+        query = f"SELECT {', '.join(Head._fields)} FROM backfold_conversations WHERE {' OR '.join(tests)}"
+        rows = self.run(f"{query} ORDER BY updated DESC LIMIT {_HEADS}", *chain(*wanted.values()))
+        return [Head(*row) for row in rows]
+
+    def head(self, conversation: str) -> Head | None:
+        return next(iter(self.heads(id=[conversation])), None)
+
+    def items(self, conversation: str, kind: ItemKind, after: int = 0) -> list[Item]:
+        query = (
+            "SELECT kind, key, parent, hash, number FROM backfold_items"
+            " WHERE conversation = ? AND kind = ? AND number > ? ORDER BY number"
+        )
+        return [Item(*row) for row in self.run(query, conversation, kind, after)]
+
+    def contents(self, hashes: Sequence[bytes]) -> list[bytes]:
+        return contents.read(hashes, self._rows)
+
+    def _rows(self, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        query = "SELECT hash, data FROM backfold_contents WHERE hash IN ({})"
+        return dict(row for places, some in chunks(hashes) for row in self.run(query.format(places), *some))
+
+    def save(self, batch: Batch) -> None:
+        id = batch.conversation
+        size = _size([batch.turn or b"", *(mark.value for mark in batch.marks), *batch.contents.values()])
+        with self.connection.transaction():
+            self.run(
+                "INSERT INTO backfold_conversations AS old"
+                " VALUES (?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+                " ON CONFLICT (id) DO UPDATE SET updated = excluded.updated,"
+                " requests = old.requests + excluded.requests, sent = old.sent + excluded.sent,"
+                " original = old.original + excluded.original, size = old.size + excluded.size,"
+                f" side = CASE WHEN excluded.about IS NULL THEN old.side ELSE excluded.side END, {_IF_GIVEN}",
+                *(id, batch.tenant, batch.now, batch.now, batch.length, int(batch.turn is not None)),
+                *(*batch.tokens, size, batch.stamp, batch.state, batch.latest, batch.mark, *batch.tip),
+                *(next(iter(batch.folds), None), *batch.labels, batch.about, int(batch.side)),
+            )
+            made = "SELECT 1 FROM backfold_conversations WHERE id = ? AND created = ?"
+            if batch.created is not None and not self.run(made, id, batch.created):
+                raise DeletedError
+            # Rows are written in sorted order, so that two transactions cannot deadlock.
+            if batch.folds:
+                self._add_with_folds(batch)
+            elif batch.items:
+                self.add_items(id, batch.items, batch.contents)
+            for pin in (item for item in batch.items if item.kind == "pin" and item.parent):
+                older = (
+                    one.key
+                    for one in self.items(id, "pin")
+                    if one.parent == pin.parent and one.key != pin.key
+                )
+                self._drop(id, "pin", list(older))
+            for mark in sorted(batch.marks):
+                self.run(
+                    "INSERT INTO backfold_marks VALUES (?, ?, ?, ?) ON CONFLICT (key, kind)"
+                    " DO UPDATE SET conversation = excluded.conversation, value = excluded.value",
+                    *mark,
+                )
+            if batch.turn:
+                self.run("INSERT INTO backfold_turns (conversation, value) VALUES (?, ?)", id, batch.turn)
+            if batch.references:
+                held = sorted((self._hash(reference), id) for reference in batch.references)
+                insert = "INSERT INTO backfold_references VALUES (?, ?) ON CONFLICT DO NOTHING"
+                self.connection.run_many(insert, held)
+
+    def add_items(self, id: str, items: Sequence[Item], rows: dict[bytes, bytes]) -> None:
+        many = self.connection.run_many
+        many("INSERT INTO backfold_contents VALUES (?, ?) ON CONFLICT DO NOTHING", sorted(rows.items()))
+        many(
+            "INSERT INTO backfold_items (conversation, kind, key, parent, hash)"
+            " VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            [(id, *item[:4]) for item in items],
+        )
+
+    def _add_with_folds(self, batch: Batch) -> None:
+        """Adds the items, and deletes what a new fold makes needless. The conversation's row is locked."""
+        id = batch.conversation
+        latest = next((item.hash for item in reversed(self.items(id, "fold"))), b"")
+        folds = {hash: contents.delta(data, latest, self._rows) for hash, data in batch.folds.items()}
+        # A tally that is used again becomes the newest.
+        freed = self._drop(id, "tally", [item.key for item in batch.items if item.kind == "tally"])
+        self.add_items(id, batch.items, batch.contents | folds)
+
+        # The store keeps the tallies that a conversation keeps in memory, so a restart changes no view.
+        freed += self._drop(id, "tally", [item.key for item in self.items(id, "tally")[:-TALLIES]])
+        grown = _size([*folds.values()]) - freed
+        self.run("UPDATE backfold_conversations SET size = size + ? WHERE id = ?", grown, id)
+
+        # A finished lease has expired at 0, and counts the folds since then downwards.
+        finished = "conversation = ? AND outcome IS NOT NULL"
+        self.run(f"DELETE FROM backfold_leases WHERE {finished} AND expires <= ?", id, -_OUTCOME_FOLDS)
+        self.run(f"UPDATE backfold_leases SET expires = expires - 1 WHERE {finished}", id)
+
+    def _drop(self, id: str, kind: ItemKind, hashes: Sequence[bytes]) -> int:
+        """Returns the bytes that they took."""
+        size = _size([*self._rows(hashes).values()])
+        for hash in hashes:
+            self.run(
+                "DELETE FROM backfold_items WHERE conversation = ? AND kind = ? AND key = ?", id, kind, hash
+            )
+            self.run(  # version 1 did share tallies
+                "DELETE FROM backfold_contents"
+                " WHERE hash = ? AND NOT EXISTS (SELECT 1 FROM backfold_items WHERE hash = ?)",
+                *(hash, hash),
+            )
+        return size
+
+    def _hash(self, reference: str) -> bytes:
+        return self.salted(reference.encode("utf-8", "replace"))
+
+    def amend(self, conversation: str, stamp: bytes, state: bytes, tip: bytes | None, about: bytes) -> None:
+        """Saves what was learned after a turn, unless a later turn has been saved."""
+        update = "UPDATE backfold_conversations SET state = ?, tip = ?, about = ? WHERE id = ? AND stamp = ?"
+        self.run(update, state, tip, about, conversation, stamp)
+
+    def add_outcome(self, conversation: str, created: float, value: bytes, tokens: tuple[int, int]) -> None:
+        """`tokens` changes the totals. Nothing is added if the row that was made then has been deleted."""
+        row = "WHERE id = ? AND created = ?"
+        with self.connection.transaction():
+            self.run(
+                "UPDATE backfold_conversations"
+                f" SET sent = sent + ?, original = original + ?, size = size + ? {row}",
+                *(*tokens, _size([value]), conversation, created),
+            )
+            self.run(
+                "INSERT INTO backfold_outcomes (conversation, value)"
+                f" SELECT id, ? FROM backfold_conversations {row}",
+                *(value, conversation, created),
+            )
+
+    def lease(self, key: bytes) -> Claim | None:
+        query = "SELECT holder, expires, outcome FROM backfold_leases WHERE key = ?"
+        return next((Claim(*row) for row in self.run(query, key)), None)
+
+    def claim(self, key: bytes, conversation: str, seen: Claim | None, new: Claim) -> Claim | None:
+        """Replace the lease that was `seen`, unless it has changed since. Returns the one that stands."""
+        if seen is None:
+            insert = "INSERT INTO backfold_leases VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            self.run(insert, key, conversation, *new)
+        else:
+            self.run(
+                "UPDATE backfold_leases SET holder = ?, expires = ?, outcome = ?"
+                " WHERE key = ? AND holder = ? AND expires = ?",
+                *(*new, key, seen.holder, seen.expires),
+            )
+        return self.lease(key)
+
+    def extend(self, leases: Mapping[bytes, bytes], expires: float) -> None:
+        """`leases` has each holder's key."""
+        for places, holders in chunks(list(leases)):
+            self.run(
+                "UPDATE backfold_leases SET expires = ? WHERE outcome IS NULL AND expires > 0"
+                f" AND key IN ({places}) AND holder IN ({places})",
+                *(expires, *(leases[holder] for holder in holders), *holders),
+            )
+
+    def release(self, key: bytes, holder: bytes, outcome: bytes | None) -> None:
+        """A summary is not stored if its conversation was deleted meanwhile."""
+        self.run(
+            "UPDATE backfold_leases SET expires = 0, outcome = CASE WHEN"
+            " EXISTS (SELECT 1 FROM backfold_conversations WHERE id = conversation) THEN ? ELSE outcome END"
+            " WHERE key = ? AND holder = ? AND outcome IS NULL",
+            *(outcome, key, holder),
+        )
+
+    def withdraw(self, key: bytes) -> None:
+        self.run("DELETE FROM backfold_leases WHERE key = ?", key)
+
+    def window(self, key: bytes, since: float) -> tuple[float, bytes] | None:
+        query = "SELECT learned, value FROM backfold_windows WHERE key = ? AND learned > ?"
+        return next(iter(self.run(query, self.salted(key), since)), None)
+
+    def learn_window(self, key: bytes, now: float, value: bytes) -> None:
+        self.run(
+            "INSERT INTO backfold_windows VALUES (?, ?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET learned = excluded.learned, value = excluded.value",
+            *(self.salted(key), now, value),
+        )
+
+
+def _size(values: Sequence[bytes]) -> int:
+    return sum(map(len, values)) + ROW_BYTES * len(values)
+
+
+def chunks(values: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
+    """Splits the values into groups that fit one statement, each with its placeholders."""
+    for start in range(0, len(values), _AT_ONCE):
+        some = values[start : start + _AT_ONCE]
+        yield ", ".join("?" * len(some)), some

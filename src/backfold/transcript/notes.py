@@ -1,0 +1,36 @@
+"""The notes that mark what was cleared or shortened, and knowing them again in a stored view."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from backfold.clients.observations import wrapped
+
+CLEARED = "[Tool output was cleared to save context]"
+SHORTENED = "was shortened to save context"
+
+_NOTE = re.compile(
+    rf"(?:(?P<cleared>{re.escape(CLEARED)})|\n\[[\w ]{{1,20}} {SHORTENED}: \d+ characters left out\])"
+    r" ref:(?P<ref>[0-9a-f]{10})(?:[0-9a-f]{20})?"
+)
+
+
+def found_in(text: str) -> Iterator[re.Match[str]]:
+    """Each has the short form of its ref in the group "ref"."""
+    return _NOTE.finditer(text) if "] ref:" in text else iter(())
+
+
+def was_made_from(note: re.Match[str], original: str) -> bool:
+    """Whether all the text around the note is the original's two ends. A quotation has other text there."""
+    before = note.string[: note.start()]
+    if not original.startswith(before):
+        return False
+    # An edit adds line breaks after the note, and clients trim the end.
+    after, rest = (text.replace("\n", "").rstrip() for text in (note.string[note.end() :], original))
+    if not rest.endswith(after):
+        return False
+    if not note["cleared"]:
+        return bool(before)
+    wrapper = wrapped(original, after_call=False)
+    return not (wrapper and wrapper.sure) or len(before) == wrapper.body[0]
