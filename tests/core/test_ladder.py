@@ -9,7 +9,7 @@ from support.validator import messages_of, validate
 from support.views import CLEARED, grow, grown, kinds, memory_of, play, text_of, with_messages
 
 from backfold import CompressionError, ContextOverflowError, Policy, Session
-from backfold.session.job_thread import JobThread
+from backfold.session.jobs import JobThread
 from backfold.transcript.counting import estimate
 
 WINDOW = 20_000

@@ -7,7 +7,7 @@ from support.summarizers import PATIENCE
 from support.views import kinds, play
 
 from backfold import Policy, Session
-from backfold.core.calibration import Calibration, Scale
+from backfold.core.learned import Calibration, Scale
 from backfold.core.zones import limits
 from backfold.replay.simulation import blank
 

@@ -12,8 +12,7 @@ from support.views import grown, kinds
 
 from backfold import Session
 from backfold.session.inputs import Services
-from backfold.session.job_queue import JobQueue
-from backfold.session.job_thread import JobThread
+from backfold.session.jobs import JobQueue, JobThread
 
 SOFT, HARD = 3_800, 5_500
 

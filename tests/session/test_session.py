@@ -15,7 +15,7 @@ from support.views import grow, grown, kinds, memory_of
 
 import backfold
 from backfold import BackfoldError, CompressionError, Event, InvalidRequestError, Policy, Session
-from backfold.session.job_thread import JobThread
+from backfold.session.jobs import JobThread
 from backfold.transcript.counting import estimate
 
 WINDOW = 20_000

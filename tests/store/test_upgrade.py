@@ -19,7 +19,7 @@ from support.views import text_of
 from support.watching import id_of
 
 import backfold
-from backfold.core.state import Learned
+from backfold.core.learned import Learned
 from backfold.store import originals, reading, records, schema
 from backfold.store.database import database_at
 from backfold.store.store import Store

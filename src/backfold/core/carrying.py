@@ -8,9 +8,7 @@ from collections.abc import Collection, Sequence
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.memory import pictures
 from backfold.memory.voices import Piece
-from backfold.transcript import open_calls
-from backfold.transcript.open_calls import OpenCall
-from backfold.transcript.transcript import within
+from backfold.transcript.transcript import OpenCall, within
 
 _CLEARED_TOKENS = 25
 # Shares of the room:
@@ -111,8 +109,12 @@ def report_tokens(layout: Layout, call: OpenCall, cut: int) -> int:
 
 def needed(layout: Layout, cut: int) -> set[int]:
     """The rounds before `cut` with a call that is answered after it. Without them the view is invalid."""
-    calls = open_calls.needed(layout.transcript.open_calls.values(), layout.frozen.end, cut)
-    return {index for call in calls for index in _exchange(layout, call)}
+    return {
+        index
+        for call in layout.transcript.open_calls.values()
+        if layout.frozen.end <= call.at < cut and call.is_answered_from(cut)
+        for index in _exchange(layout, call.at)
+    }
 
 
 def answers(layout: Layout, cut: int, carried: Collection[int]) -> list[int]:

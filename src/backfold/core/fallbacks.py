@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from backfold.core import clearing, folding, restoring, shortening
+from backfold.core import folding
+from backfold.core.edits import clear, of_carried, remove_media, restored, shorten
 from backfold.core.events import CompressionError, ContextOverflowError
 from backfold.core.folding import Failure
 from backfold.core.rewrite import Rewrite
@@ -25,7 +26,7 @@ def apply_remedy(step: Step, rejected_units: int) -> None:
     if remedy == "signature":
         new = replace(step.rewrite, stale=len(step.layout.transcript))
         step.change(new, "stripped", remedy, before=rejected_units)
-    elif remedy == "bytes" and (edits := clearing.remove_media(step.layout, step.rewrite)):
+    elif remedy == "bytes" and (edits := remove_media(step.layout, step.rewrite)):
         step.change(step.layout.revised(step.rewrite, edits=edits), "stripped", remedy)
 
 
@@ -45,16 +46,12 @@ def apply_pins(step: Step) -> None:
 def restore_calls(step: Step) -> None:
     layout, old = step.layout, step.rewrite
     if old.fold and (fold := folding.with_needed(layout, old.fold)) is not old.fold:
-        step.change(
-            layout.revised(old, fold, clearing.of_carried(layout, old, fold)), "restored", "open_call"
-        )
+        step.change(layout.revised(old, fold, of_carried(layout, old, fold)), "restored", "open_call")
 
 
 def restore(step: Step) -> None:
     layout, old = step.layout, step.rewrite
-    if old and (
-        edits := restoring.restored(layout, old, layout.transcript.newest_round(), step.limits.hard - 1)
-    ):
+    if old and (edits := restored(layout, old, layout.transcript.newest_round(), step.limits.hard - 1)):
         step.change(layout.revised(old, edits=edits), "restored", None)
 
 
@@ -66,7 +63,7 @@ def clear_after(step: Step, pause: float) -> None:
     due = policy.idle is not None and pause >= policy.idle
     if not due and policy.idle_when_full is not None and pause >= policy.idle_when_full:
         due = step.layout.scale.tokens(step.size) > policy.idle_full * step.limits.full_tokens
-    if due and (edits := clearing.clear(step.layout, step.rewrite)):
+    if due and (edits := clear(step.layout, step.rewrite)):
         step.change(
             step.layout.revised(step.rewrite, edits=edits), "cleared", "idle", cleared_count=len(edits)
         )
@@ -75,7 +72,7 @@ def clear_after(step: Step, pause: float) -> None:
 def bridge(step: Step, cut: int) -> bool:
     """Clear no more than it takes to send the view while a summary runs. False if clearing is not enough."""
     layout, old, size = step.layout, step.rewrite, step.size
-    offered = clearing.clear(layout, old)
+    offered = clear(layout, old)
     savings = {place: layout.part_tokens(place, old) - edit.tokens for place, edit in offered.items()}
     edits = {}
     for place in sorted(offered, key=lambda place: (place[0] >= cut, -savings[place])):
@@ -95,7 +92,7 @@ def make_fit(step: Step, failure: Failure | None) -> None:
     """Clear if a summary failed, shorten if need be, and report. If this raises, the state is unchanged."""
     layout, events = step.layout, step.progress.events
     policy, new, before = step.policy, step.rewrite, step.size
-    cleared = clearing.clear(layout, new) if failure and before >= step.limits.hard else {}
+    cleared = clear(layout, new) if failure and before >= step.limits.hard else {}
     if cleared:
         new = layout.revised(new, edits=cleared)
     unshortened = after = layout.size(new) if cleared else before
@@ -145,9 +142,7 @@ def _shortened(step: Step, rewrite: Rewrite) -> Rewrite:
     # Aim between the two thresholds, so that the next turn can fold in the background.
     goal = (limits.soft + limits.hard) // 2
     for pastes in (False, True):  # the user's own text is cut only if all else is not enough
-        new = layout.revised(
-            rewrite, edits=shortening.shorten(layout, rewrite, goal, limits.safe, pastes=pastes)
-        )
+        new = layout.revised(rewrite, edits=shorten(layout, rewrite, goal, limits.safe, pastes=pastes))
         if layout.size(new) <= limits.safe:
             return new
         bare = _without_index(step, new)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from backfold.core.calibration import Calibration, Scale
-from backfold.core.clearing import remove_media
+from backfold.core.edits import remove_media
+from backfold.core.learned import Calibration, Learned, Scale
 from backfold.core.rewrite import Layout, Rewrite, in_view
-from backfold.core.state import Learned
 from backfold.core.turn import Step
 from backfold.providers.rejections import Rejection
 from backfold.providers.usage import Usage

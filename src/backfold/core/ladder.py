@@ -11,12 +11,15 @@ import math
 
 from msgspec.structs import replace
 
-from backfold.core import caching, clearing, economy, fallbacks, fold_tool, folding, follow_up, restoring
+from backfold.core import cost, fallbacks, fold_tool, folding
+from backfold.core import learned as caching
+from backfold.core.edits import of_carried, restored
 from backfold.core.events import ContextOverflowError
 from backfold.core.folding import Failure, Written
+from backfold.core.learned import Breaker
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite, stands
-from backfold.core.state import Breaker, Job, State, Ticket
+from backfold.core.state import Job, State, Ticket
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
 from backfold.transcript.succession import Fingerprint, Recent
@@ -40,7 +43,7 @@ def arrive(step: Step) -> None:
     known = last.length if last and succession and succession.whole else 0
     if step.progress.arrived is None:  # a turn arrives again after each wait
         step.progress.arrived = state.rewrite
-        step.progress.warmth = caching.arrive(learned.cache, step.order.request, succession, step.now)
+        step.progress.warmth = caching.warmth_of(step.order.request, learned.cache, succession, step.now)
         learned.unseen = min(learned.unseen, known) if known else transcript.newest_round()
     added = transcript.tokens(known)
     # After a restart the folded messages are not counted again, so the total builds on the last one.
@@ -59,7 +62,10 @@ def arrive(step: Step) -> None:
             # A client that drops old reasoning voids only its newest folds, and those made anew will last.
             edited = edited or state.rewrite.fold is None
         waste = learned.waste.after(
-            step.layout, edited=edited, chunked=learned.last_units > step.limits.budget
+            transcript,
+            step.layout.frozen.preamble,
+            edited=edited,
+            chunked=learned.last_units > step.limits.budget,
         )
         learned.waste = replace(waste, told=True) if waste.stops_summaries else waste
         if waste.stops_summaries and not waste.told:
@@ -103,7 +109,7 @@ def climb(step: Step) -> Job | None:
             progress.awaited = needed
             return needed
     fallbacks.make_fit(step, failure)
-    paid_for = step.policy.economy and economy.is_due(step)
+    paid_for = step.policy.economy and cost.is_paid_for(step)
     # A turn that has events starts no job, so that its outcome stays last. The next turn starts one.
     if not order.background:
         progress.fold_due = paid_for or step.size >= limits.soft or _asked(step) is not None
@@ -177,7 +183,7 @@ def _start_in_background(step: Step, *, paid_for: bool) -> None:
     if full and not _running(step):
         started = _start(step, "soft")
     elif paid_for and not step.progress.events:
-        started = _start(step, "economy", least=economy.freed(step) / 2)
+        started = _start(step, "economy", least=cost.freed(step) / 2)
     if isinstance(started, Failure) and started.reason == "redaction":
         step.tell("failed", started.reason, detail=started.detail)
 
@@ -241,7 +247,7 @@ def _start(
         return None
     if paused:
         return Failure(f"circuit_breaker:{step.policy.max_failures}")
-    cached = None if free else follow_up.planned(step, plan.cut, plan.max_tokens)
+    cached = None if free else cost.follow_up(step, plan.cut, plan.max_tokens)
     seal, transcript, preamble = plan.seal, step.layout.transcript, step.layout.frozen.preamble
     if cached:
         seal = seal.widened(transcript, preamble, cached.length, view=True)
@@ -289,7 +295,7 @@ def _apply(step: Step, job: Job, written: Written) -> bool:
     state, order, layout, old = step.state, step.order, step.layout, step.rewrite
     zone = layout.transcript.redacted[job.plan.cut - len(job.plan.zone) : job.plan.cut]
     fold = folding.make_fold(layout, old, job.plan, written, state.pins, order.reference_of)
-    new = layout.revised(old, fold, clearing.of_carried(layout, old.unbridged(), fold))
+    new = layout.revised(old, fold, of_carried(layout, old.unbridged(), fold))
     if layout.size(new) >= layout.size(old) and folding.carries_more_than_needed(layout, fold):
         new = layout.revised(new, folding.with_only_needed(layout, fold))
 
@@ -303,7 +309,7 @@ def _apply(step: Step, job: Job, written: Written) -> bool:
             step.tell("skipped", "bridged", spent=written.spent)
         return blameless
     ceiling = min(layout.size(old), step.limits.soft) - _LEAST_ROOM
-    if edits := restoring.restored(layout, new, fold.cut, ceiling):
+    if edits := restored(layout, new, fold.cut, ceiling):
         new = layout.revised(new, edits=edits)
     state.learned.breaker, state.learned.cache.rent = Breaker(), 0
     for entry in zone:

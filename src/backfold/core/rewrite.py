@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from backfold import providers
 from backfold.clients.markers import setting_of
 from backfold.core import zones
-from backfold.core.calibration import Calibration, Scale
+from backfold.core.learned import Calibration, Scale
 from backfold.core.policy import Policy, carries
 from backfold.core.zones import Frozen, Limits, Thresholds
 from backfold.memory.names import Tally
@@ -27,11 +27,12 @@ from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
 from backfold.providers.models import Window
 from backfold.text import block_in
-from backfold.transcript import open_calls
-from backfold.transcript.open_calls import Place
 from backfold.transcript.request import Request
 from backfold.transcript.seal import Seal
-from backfold.transcript.transcript import Transcript, is_unkeyed, within
+from backfold.transcript.transcript import Place, Transcript, is_unkeyed, within
+
+_ENDED = "[This call has ended since. The summary above covers its result]"
+_EMPTIED = "[The summary above covers the result that stood here]"  # since no message may be empty
 
 EditKind = Literal["cleared", "bridged", "shortened", "paste", "media", "restored"]
 
@@ -255,7 +256,21 @@ class Layout(Struct, frozen=True):
         return [index for index in carried if index not in gone]
 
     def _trims(self, cut: int, carried: Collection[int]) -> dict[Place, str]:
-        return open_calls.trims(self.transcript.open_calls.values(), self.frozen.end, cut, {*carried})
+        """New texts for the carried results of open calls. An empty one leaves the result out.
+
+        A round that is carried for one open call may hold traces of others, which would mislead the model or
+        be rejected. So a result whose call is out of view is left out, and a call that has ended is closed.
+        """
+        if not carried:
+            return {}
+        carried, found = set(carried), dict[Place, str]()
+        for call in self.transcript.open_calls.values():
+            shown = [place for place in call.results if place[0] in carried]
+            if call.at >= self.frozen.end and call.at not in carried:
+                found |= dict.fromkeys(shown, "")
+            elif shown and call.ended and shown[-1] != call.results[-1] and not call.is_answered_from(cut):
+                found[shown[-1]] = _ENDED
+        return found
 
     def _emptied(self, trims: Mapping[Place, str]) -> set[int]:
         gone = Counter(index for (index, _), text in trims.items() if not text)
@@ -266,7 +281,7 @@ class Layout(Struct, frozen=True):
         if not trims:
             return 0
         _, per_message, per_result = form.framing
-        per_emptied = per_message if form.item_per_message else -count(open_calls.EMPTIED)
+        per_emptied = per_message if form.item_per_message else -count(_EMPTIED)
         return per_emptied * len(self._emptied(trims)) + sum(
             self.part_tokens(place, rewrite) - (count(text) if text else -per_result)
             for place, text in trims.items()
@@ -361,5 +376,5 @@ class Layout(Struct, frozen=True):
             elif index in carried:
                 carried[index] = form.without_result(carried[index], slot)
         for index in self._emptied(trims).intersection(carried):
-            carried[index] = form.with_text(carried[index], open_calls.EMPTIED)
+            carried[index] = form.with_text(carried[index], _EMPTIED)
         return list(carried.values())

@@ -12,27 +12,43 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from copy import copy
-from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from backfold.core.caching import CacheUse
-from backfold.core.calibration import Calibration
 from backfold.core.folding import Failure, Plan, Written
-from backfold.core.history import History
-from backfold.core.policy import Policy
+from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.errors import RedactionError
 from backfold.recall.archive import Archive
+from backfold.transcript.notes import refs_of
 from backfold.transcript.seal import Seal
-from backfold.transcript.succession import Fingerprint, Succession
+from backfold.transcript.succession import Succession
 from backfold.transcript.transcript import Transcript, within
 
 TALLIES = 3  # only this many folds keep their large tally; older ones fall back on their name index
-_UNUSED = 3  # after edits have wasted this many summaries, no more are bought
-_CALM = 10  # calm turns after which wasted summaries are forgotten
+
+
+class History(Struct):
+    layout: Layout | None = None  # of the latest request
+    replaced: set[str] = set()  # the refs of what the memory text of a stored view stands for
+
+    def follow(self, layout: Layout, rewrite: Rewrite, archive: Archive) -> None:
+        """`rewrite` is how the last request was sent."""
+        last, self.layout, memory, fold = self.layout, layout, layout.frozen.inherited, rewrite.fold
+        if not (last and memory) or memory == last.frozen.inherited:
+            return
+        if fold and memory.rstrip() in fold.texts:
+            earlier = self.replaced if last.frozen.inherited else set()
+            self.replaced = earlier | refs_of(last.transcript.entries[: fold.cut])
+        else:  # it is not known what this one replaced
+            self.replaced = {original.ref for original in archive.originals()}
+
+    def held(self, layout: Layout, stored: set[str]) -> set[str]:
+        """The refs for one request. `stored` is the store's answer, which knows of other processes' folds."""
+        return refs_of(layout.transcript.entries).union(
+            *(self.replaced, stored) if layout.frozen.inherited else ()
+        )
 
 
 class Ticket(Struct, frozen=True):
@@ -55,73 +71,6 @@ class Job(Struct, eq=False):
     resumed: bool = False  # another process started it
     free: bool = False  # the digest writes it, whatever the summarizer is
     outcome: Written | Failure | None = None
-
-
-class Breaker(Struct, frozen=True):
-    """Stops summary calls that keep failing. After the cool-down, the conversation's one job is the probe."""
-
-    failures: int = 0
-    failed_at: float = 0.0
-    open_until: float = 0
-
-    def is_open(self, now: float) -> bool:
-        """A clock that was set back to before the failure cannot time the cool-down, so a probe is due."""
-        return self.failed_at <= now < self.open_until
-
-    def failed(self, now: float, before: int, policy: Policy) -> Breaker:
-        """`before` is the count when the job began, so a failure that several sessions see counts once."""
-        if self.failures > before:
-            return self
-        return Breaker(before + 1, now, now + policy.cooldown if before + 1 >= policy.max_failures else 0)
-
-
-class Waste(Struct, frozen=True, array_like=True):
-    """Summaries that were paid for, and then made void by the client's edits to its history."""
-
-    latest: Seal | None = None  # of the latest paid summary
-    count: int = 0
-    calm: int = 0  # turns since the last waste, or since the last edit once summaries have stopped
-    told: bool = False
-
-    @property
-    def stops_summaries(self) -> bool:
-        return self.count >= _UNUSED
-
-    def after(self, layout: Layout, *, edited: bool, chunked: bool) -> Waste:
-        if edited and self.latest and not self.latest.admits(layout.transcript, layout.frozen.preamble):
-            return Waste(None, self.count + 1 + chunked, 0, self.told)
-        calm = 0 if edited and self.stops_summaries else self.calm + 1
-        return replace(self, calm=calm, count=self.count * (calm < _CALM)) if self.count else self
-
-
-class Learned(Struct):
-    """What requests, usage and errors have taught."""
-
-    calibrations: dict[str, Calibration] = field(default_factory=dict, name="gauges")  # by model
-    breaker: Breaker = Breaker()
-    active_at: float | None = None
-    latency: float | None = None  # seconds that a job takes
-    remedy: Literal["bytes", "signature"] | None = None  # what the provider's last error calls for
-    last: Fingerprint | None = None
-    last_units: int = 0  # of that request's messages, unfolded
-    waste: Waste = Waste()
-    cache: CacheUse = field(default_factory=CacheUse)
-    unseen: int = 0  # the first message in which no call of the fold tool has been looked for
-    due_after: int = -1  # where the active zone began when a request was last told that a fold is due
-    # For a conversation with its own id: the prefix key up to which its last request is stored, and the refs
-    # in the notes after that. They tell another process what may be recalled.
-    line: tuple[bytes, tuple[str, ...]] | None = None
-    known_fold: bytes | None = None  # the hash of the newest stored fold that its last turn knew of
-
-    def calibration(self, model: str) -> Calibration:
-        return self.calibrations.get(model) or self.calibrations.setdefault(model, Calibration())
-
-    def inherited(self, *, successor: bool) -> Learned:
-        """A copy for a new conversation. Unless it is our `successor`, it gets only the models' facts."""
-        calibrations = {model: copy(known) for model, known in list(self.calibrations.items())}
-        cache = copy(self.cache) if successor else CacheUse(hits=self.cache.hits, misses=self.cache.misses)
-        ours = self if successor else Learned(latency=self.latency)
-        return replace(ours, calibrations=calibrations, cache=cache)
 
 
 class Filed(Struct, frozen=True):

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from backfold.core.caching import Warmth
 from backfold.core.events import Event
 from backfold.core.folding import Spent
+from backfold.core.learned import Warmth
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.state import Job, State

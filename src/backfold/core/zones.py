@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from backfold.core.calibration import Calibration, Scale
+from backfold.core.learned import Calibration, Scale
 from backfold.core.policy import Policy
 from backfold.errors import UnknownWindowError
 from backfold.providers.models import Window

@@ -17,7 +17,7 @@ from backfold.relay.settings import Settings
 from backfold.relay.windows import Windows
 from backfold.session.driver import Driver
 from backfold.session.inputs import Services
-from backfold.session.job_queue import JobQueue
+from backfold.session.jobs import JobQueue
 from backfold.session.pool import Pool
 from backfold.store.client import StoreClient
 from backfold.store.scope import Scope

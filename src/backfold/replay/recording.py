@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from backfold import providers
 from backfold.clients.logs.timeline import Reply
-from backfold.core.calibration import Calibration
+from backfold.core.learned import Calibration
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.errors import InvalidRequestError

@@ -20,7 +20,7 @@ from backfold.replay.recording import Moment, Recording
 from backfold.replay.score import Score, Scorer
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options, Services
-from backfold.session.job_thread import Finish, JobThread
+from backfold.session.jobs import Finish, JobThread
 from backfold.summarizers.digest import DigestRequest
 from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer

@@ -10,7 +10,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from backfold.clients.logs.timeline import Reply, mark
-from backfold.core.calibration import plausible
+from backfold.core.learned import plausible
 from backfold.providers.prices import CACHE_LEAST
 from backfold.transcript.transcript import Entry
 

@@ -36,8 +36,7 @@ from backfold.providers.usage import Usage
 from backfold.recall import archive
 from backfold.session import readback
 from backfold.session.inputs import Arrival, Options, Services, is_heavy
-from backfold.session.job_slot import JobSlot
-from backfold.session.job_thread import JobThread
+from backfold.session.jobs import JobSlot, JobThread
 from backfold.store.journal import Journal, Summarized
 from backfold.store.scope import Scope
 from backfold.summarizers.digest import Digest

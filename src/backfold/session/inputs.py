@@ -10,8 +10,7 @@ from msgspec import Struct
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.providers.models import Window
-from backfold.session.job_queue import JobQueue
-from backfold.session.job_thread import JobThread
+from backfold.session.jobs import JobQueue, JobThread
 from backfold.store.journal import Origin
 from backfold.summarizers.request import Summarizer
 from backfold.transcript.request import Request

@@ -19,11 +19,10 @@ from msgspec.structs import replace
 from backfold import providers
 from backfold.core import labels
 from backfold.core.labels import Match, Sender, Tip
-from backfold.core.state import Learned
+from backfold.core.learned import Learned
 from backfold.session.driver import Driver
+from backfold.session.held import Held, Labelled, Named
 from backfold.session.inputs import Arrival, Services, is_heavy
-from backfold.session.labelled import Held, Labelled
-from backfold.session.named import Named
 from backfold.store import lookup, records, retention
 from backfold.store.collapsed import with_whole_keys
 from backfold.store.lookup import Candidates

@@ -11,10 +11,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.core.history import refs_of
 from backfold.core.labels import Tip
+from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold, Rewrite
-from backfold.core.state import Learned, Ticket
+from backfold.core.state import Ticket
 from backfold.memory.pins import key_of
 from backfold.recall.archive import Archive
 from backfold.recall.reference import reference_of
@@ -25,6 +25,7 @@ from backfold.store.records import DAMAGE, Inner, StoredMessage, StoredTurn
 from backfold.store.scope import Scope
 from backfold.store.store import Batch, DeletedError, Head, Item, Mark, Store
 from backfold.text import Count
+from backfold.transcript.notes import refs_of
 from backfold.transcript.request import Request
 from backfold.transcript.transcript import Transcript
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from backfold.core.clearing import is_edited
+from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold
-from backfold.core.state import Learned
 from backfold.recall import archive as core_recall
 from backfold.recall.reference import suffix_in
 from backfold.store import reading, records
@@ -18,6 +17,7 @@ from backfold.store.records import StoredMessage, StoredTurn
 from backfold.store.store import Item, Store
 from backfold.text import printable
 from backfold.transcript.counting import estimate
+from backfold.transcript.notes import is_edited
 from backfold.transcript.transcript import hash_of_unkeyed, is_unkeyed, keys_of
 
 _FURTHER = (

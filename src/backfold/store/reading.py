@@ -6,15 +6,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from backfold.core.learned import Breaker, Learned
 from backfold.core.rewrite import Fold
-from backfold.core.state import Breaker, Learned
 from backfold.memory.text import Memory
 from backfold.store import records
 from backfold.store.contents import DamagedRecordError
 from backfold.store.journal import About
 from backfold.store.records import StoredEdit, StoredTurn
 from backfold.store.store import Item, Store
-from backfold.transcript.open_calls import Place
+from backfold.transcript.transcript import Place
 
 Log = Literal["turns", "outcomes"]
 

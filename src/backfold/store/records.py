@@ -31,9 +31,8 @@ from backfold.memory.names.uses import salience_among
 from backfold.memory.text import Memory
 from backfold.providers.prices import Lifetime
 from backfold.text import Count
-from backfold.transcript.open_calls import Place
 from backfold.transcript.seal import Seal
-from backfold.transcript.transcript import Entry, Transcript
+from backfold.transcript.transcript import Entry, Place, Transcript
 
 T = TypeVar("T")
 Inner = Mapping[Place, tuple[int, str, int]]  # an edit's own text, between the lengths of the original's ends

@@ -14,12 +14,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from backfold.core.clearing import is_edited
 from backfold.core.feedback import Sent
-from backfold.core.history import noted_in
 from backfold.core.labels import Tip
+from backfold.core.learned import Learned
 from backfold.core.rewrite import Rewrite
-from backfold.core.state import Job, Learned, State
+from backfold.core.state import Job, State
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
 from backfold.memory import pins
@@ -34,6 +33,7 @@ from backfold.store.records import Inner, StoredMessage, StoredTurn
 from backfold.store.scope import Scope
 from backfold.store.store import Head, Mark, Store
 from backfold.text import Count
+from backfold.transcript.notes import is_edited, noted_in
 from backfold.transcript.redaction import cleaned_original
 from backfold.transcript.request import Request
 from backfold.transcript.succession import Fingerprint

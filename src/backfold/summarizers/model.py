@@ -7,7 +7,7 @@ from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from backfold.core.follow_up import INSTRUCTION
+from backfold.core.cost import INSTRUCTION
 from backfold.errors import NestingError
 from backfold.providers import ANTHROPIC, OLLAMA, OPENAI, RESPONSES
 from backfold.providers.base import Format

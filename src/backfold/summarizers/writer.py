@@ -10,7 +10,7 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.core.folding import Failure, FollowUp, Plan, Written
+from backfold.core.folding import Failure, FollowUp, Plan, Spent, Written
 from backfold.core.policy import Policy
 from backfold.errors import RedactionError
 from backfold.memory.text import Memory, summary_lines
@@ -19,7 +19,6 @@ from backfold.providers.usage import Usage
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
 from backfold.summarizers.digest import Digest, DigestRequest
-from backfold.summarizers.meter import Meter
 from backfold.summarizers.prompts import Block
 from backfold.summarizers.request import (
     FollowUpRequest,
@@ -35,10 +34,41 @@ from backfold.transcript.redaction import Redact, cleaned
 Ask = Callable[[SummaryRequest], object]
 # Starts some work beside the caller's, and returns the function that waits for its result.
 Beside = Callable[[Callable[[], str]], Callable[[], str]]
-
 _FILL = 0.85  # of a window; its model counts differently from us
 _OUTPUT = 4  # times `max_tokens`, for a model that reasons first
 _LEAST_CHUNK = 100
+
+
+class Meter:
+    def __init__(self, ask: Callable[[SummaryRequest], object], count: Count | None) -> None:
+        """`count` estimates the calls that report no usage. With None, calls are free."""
+        self._ask, self._count = ask, count
+        self._calls: list[Usage] = []
+        self._estimated = False
+
+    def ask(self, request: SummaryRequest) -> object:
+        try:
+            answer = self._ask(request)
+        except SummaryError as error:
+            self._calls.append(error.usage)
+            raise
+        if isinstance(answer, Summary) and answer.usage.prompt:
+            self._calls.append(answer.usage)
+        elif self._count and isinstance(answer, str):
+            view = request.view.tokens if isinstance(request, FollowUpRequest) else 0
+            prompt = view + self._count(request.instructions) + self._count(request.transcript)
+            self._calls.append(Usage(prompt, None, self._count(answer)))
+            self._estimated = True
+        return answer
+
+    def spent(self) -> Spent:
+        return Spent(
+            input_tokens=sum(call.prompt for call in self._calls),
+            output_tokens=sum(call.output for call in self._calls),
+            cached_tokens=sum(call.cached or 0 for call in self._calls),
+            estimated=self._estimated,
+            written=sum(call.written for call in self._calls),
+        )
 
 
 class Leftovers(Struct):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from backfold.clients.observations import wrapped
+from backfold.providers.message import Part
+from backfold.transcript.transcript import Entry
 
 CLEARED = "[Tool output was cleared to save context]"
 SHORTENED = "was shortened to save context"
@@ -34,3 +36,22 @@ def was_made_from(note: re.Match[str], original: str) -> bool:
         return bool(before)
     wrapper = wrapped(original, after_call=False)
     return not (wrapper and wrapper.sure) or len(before) == wrapper.body[0]
+
+
+def is_edited(part: Part) -> bool:
+    """Whether a part already holds one of our notes, as it does when the caller has stored a view."""
+    return part.kind in ("result", "text") and (
+        f"{CLEARED} ref:" in part.text or f" {SHORTENED}: " in part.text
+    )
+
+
+def refs_of(entries: Iterable[Entry]) -> set[str]:
+    entries = list(entries)
+    own = (entry.ref(at) for entry in entries for at, part in enumerate(entry.message.parts) if part.text)
+    return {*own, *noted_in(entries)}
+
+
+def noted_in(entries: Iterable[Entry]) -> tuple[str, ...]:
+    """The refs of what a stored view holds cleared or shortened."""
+    texts = (part.text for entry in entries for part in entry.message.parts if "] ref:" in part.text)
+    return tuple(note["ref"] for text in texts for note in found_in(text))

@@ -19,19 +19,37 @@ from backfold.providers.message import Message, Part
 from backfold.providers.plain import plain_and_snapshot, values_in
 from backfold.text import Count
 from backfold.transcript.counting import message_tokens
-from backfold.transcript.open_calls import OpenCall
 from backfold.transcript.redaction import Redact, cleaned, cleaned_message
 
+Place = tuple[int, int]  # a message, and a position among its parts
 _BATCH = 128  # messages compared at once, in C
 # These differ between two spellings of one message, such as a string and a lone text block.
 _SPELLING = frozenset({"type", "cachePoint", *MARKERS})
 _LONGEST = 100_000_000  # characters in one message
-
 # Whose requests these are: one named conversation's, those of one named owner, or anyone's who has the key.
 Whose = Literal["conversation", "owner", "anyone"]
-
 # A call's message index, its tool's name, and the earlier call that had the same id.
 _Call = tuple[int, str, "_Call | None"]
+
+
+class OpenCall(Struct, frozen=True):
+    """A call that stays open while the model goes on, such as a running command, or that once did.
+
+    A cut may fall between such a call and its results. The fold then carries the call's round.
+    """
+
+    at: int  # its message
+    since: int  # the message which says that it stays open
+    results: tuple[Place, ...] = ()
+    ended: bool = False  # by its last result
+
+    def before(self, length: int) -> OpenCall:
+        """As it stood after this many messages."""
+        results = tuple(place for place in self.results if place[0] < length)
+        return self if results == self.results else OpenCall(self.at, self.since, results)
+
+    def is_answered_from(self, index: int) -> bool:
+        return bool(self.results) and self.results[-1][0] >= index
 
 
 class Entry(Struct, gc=False):

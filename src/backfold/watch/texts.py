@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from backfold.core.history import noted_in
 from backfold.core.rewrite import Fold
 from backfold.errors import RedactionError
 from backfold.providers.message import Part
@@ -16,9 +15,9 @@ from backfold.store import records
 from backfold.store.reading import Listed
 from backfold.store.records import StoredEdit
 from backfold.store.store import Item
-from backfold.transcript.open_calls import Place
+from backfold.transcript.notes import noted_in
 from backfold.transcript.request import Request
-from backfold.transcript.transcript import Entry
+from backfold.transcript.transcript import Entry, Place
 
 Where = Literal["frozen", "memory", "active", "cleared", "shortened", "stripped", "folded", "dropped"]
 

@@ -1,19 +1,25 @@
-"""Asking for a summary as a follow-up to the view that was last sent, so that it is read from the cache."""
+"""Keeping folds cheap, by what is known of the provider's prompt cache.
+
+A summary costs least as a *follow-up*: one more message after the view that was last sent, so that the
+provider reads the rest from its cache. In *economy*, old tokens are charged *rent* for each request that
+carries them, and a fold starts once that rent has reached the price of the fold.
+"""
 
 from __future__ import annotations
 
-from backfold.core.clearing import is_edited
 from backfold.core.folding import FollowUp
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.turn import Step
 from backfold.providers.plain import items, plain
 from backfold.providers.prices import CACHE_LEAST
+from backfold.transcript.notes import is_edited
 from backfold.transcript.transcript import within
 
 INSTRUCTION = 600  # tokens, with room for a policy's own instructions
+_REREADS = 2_000  # tokens that an agent is taken to read again after a fold
 
 
-def is_possible(step: Step) -> bool:
+def _can_follow_up(step: Step) -> bool:
     """Whether the last view should be cached, and may be sent again with one more message."""
     request, length = step.order.request, step.progress.warmth.length
     return (
@@ -32,11 +38,11 @@ def is_possible(step: Step) -> bool:
     )
 
 
-def planned(step: Step, cut: int, max_tokens: int) -> FollowUp | None:
+def follow_up(step: Step, cut: int, max_tokens: int) -> FollowUp | None:
     """None if a summary of the zone before `cut` has to be asked for with a transcript."""
     layout, rewrite, request = step.layout, step.rewrite, step.order.request
     transcript, length = layout.transcript, step.progress.warmth.length
-    if not is_possible(step) or cut > length or _hides_originals(layout, rewrite, cut):
+    if not _can_follow_up(step) or cut > length or _hides_originals(layout, rewrite, cut):
         return None
     tokens = layout.scale.tokens(step.size - layout.tokens_from(length, rewrite))
     room = step.limits.budget_tokens - tokens
@@ -72,3 +78,41 @@ def _loses_reasoning(layout: Layout, length: int) -> bool:
     return bool(signed) and not any(
         entry.message.starts_turn for entry in transcript.entries[signed[-1] : length]
     )
+
+
+def freed(step: Step) -> int:
+    """About the units that a fold would take out of the view now."""
+    layout = step.layout
+    newest = layout.tokens_from(layout.transcript.newest_round(), step.rewrite)
+    return step.size - layout.frozen.tokens - layout.shares.total - max(step.limits.recent, newest)
+
+
+def is_paid_for(step: Step) -> bool:
+    """Adds this request's rent, and says whether a fold has been paid for."""
+    layout, use, warmth = step.layout, step.state.learned.cache, step.progress.warmth
+    prices, tokens, shares = (
+        step.order.prices_of(layout.transcript.model),
+        layout.scale.tokens,
+        layout.shares,
+    )
+    kept = step.size - freed(step)
+    now, then, frozen = tokens(step.size), tokens(kept), tokens(layout.frozen.tokens)
+    if now <= then:
+        return False
+
+    def rate(prompt: int, hits: float) -> float:
+        rates = prices.at(prompt, warmth.lifetime)
+        missed = rates.cache_write if warmth.in_use else rates.input
+        return (hits * rates.cache_read + (1 - hits) * missed) / 1e6
+
+    hits = use.hits * warmth.in_use
+    paid = hits * bool(warmth.length)
+    use.rent += now * rate(now, paid) - then * rate(then, paid)
+    price = (then - frozen) * (rate(then, 0) - rate(then, hits)) + _REREADS * rate(then, 0)
+    if step.order.summarizer or step.order.own_model:
+        cached = _can_follow_up(step)
+        named = step.order.prices_of((step.order.summarizer or "").partition(":")[2])
+        writer = named if named.listed else prices
+        prompt, output = now if cached else now - then, tokens(shares.summary_of(step.size - kept))
+        price += writer.summary(prompt + INSTRUCTION, output, cached=round(now * hits * cached))
+    return use.rent >= price

@@ -1,4 +1,8 @@
-"""Runs one summary job on a thread of its own."""
+"""Running summary jobs.
+
+Each job has a `JobThread`, which calls the summarizer and enforces its timeout. A conversation keeps that
+thread in its `JobSlot`, and a front's `JobQueue` limits how many jobs run at once.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +10,22 @@ import inspect
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.state import Job
-from backfold.session.job_queue import JobQueue
 from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
-from backfold.waiting import Pending, Waits, joined, spawn
+from backfold.waiting import Pending, Waits, after_forks, joined, spawn
 from backfold.watch.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -31,9 +35,61 @@ if TYPE_CHECKING:
 
 _WATCH_LOOP = 0.05  # seconds
 _ENDING = 0.5
-
 # The callback gets the outcome and the seconds that writing took, or None if another process wrote it.
 Finish = Callable[[Written | Failure, float | None], None]
+_STOPPED = 4
+
+
+class Queued(Protocol):
+    tenant: bytes | None
+    is_awaited: bool  # by a request
+    is_cancelled: bool
+
+
+class JobQueue:
+    def __init__(self, most: float = math.inf) -> None:
+        self.answered_at = -math.inf  # when a summarizer last answered any job, on the monotonic clock
+        self._most = most
+        self._start_empty()
+        after_forks(self._start_empty)
+
+    def _start_empty(self) -> None:
+        self._waiting: dict[Queued, None] = {}  # in the order that they came
+        self._running: set[Queued] = set()
+        self._changed = threading.Condition()
+
+    def note_answer(self) -> None:
+        self.answered_at = time.monotonic()
+
+    def wake(self) -> None:
+        """Call this when a job has been cancelled, so that it leaves the queue."""
+        with self._changed:
+            self._changed.notify_all()
+
+    @contextmanager
+    def place(self, job: Queued) -> Iterator[bool]:
+        """Waits for a job's turn, and gives whether it had to wait."""
+        with self._changed:
+            self._waiting[job] = None
+            self._hand_out()
+            had_to_wait = job in self._waiting
+            self._changed.wait_for(lambda: job in self._running or job.is_cancelled)
+            self._waiting.pop(job, None)
+        try:
+            yield had_to_wait
+        finally:
+            with self._changed:
+                self._running.discard(job)
+                self._hand_out()
+
+    def _hand_out(self) -> None:
+        """Awaited jobs go first. Among them, a tenant whose summaries hang must not keep the others out."""
+        if self._waiting and len(self._running) < self._most:
+            taken = Counter(job.tenant for job in self._running)
+            job = min(self._waiting, key=lambda job: (not job.is_awaited, taken[job.tenant]))
+            del self._waiting[job]
+            self._running.add(job)
+            self._changed.notify_all()
 
 
 class _Attempt(Struct):
@@ -273,3 +329,31 @@ class JobThread(Pending):
             for attempt in self._attempts:
                 if attempt.on_callers_loop:
                     self._abandon(attempt)  # `_ask` asks again, on a loop of our own
+
+
+class JobSlot:
+    def __init__(self, *, keeps_stopped: bool) -> None:
+        """`keeps_stopped`: someone will wait for the threads of jobs that were stopped."""
+        self.thread: JobThread | None = None
+        self._borrowed: Job | None = None  # another driver's job, which only that driver may cancel
+        self._keeps_stopped = keeps_stopped
+        self._stopped: list[JobThread] = []
+
+    def borrow(self, thread: JobThread | None, job: Job | None) -> Job | None:
+        """Shares another driver's thread if it runs that job. Returns the job if so."""
+        self._borrowed = job if thread and thread.job is job else None
+        self.thread = thread if self._borrowed else None
+        return self._borrowed
+
+    def stop_unless(self, wanted: Job | None) -> None:
+        thread = self.thread
+        if thread and thread.job is not wanted:
+            self.thread = None
+            self._stopped = [*self._stopped[-_STOPPED:], thread] if self._keeps_stopped else []
+            if thread.job is not self._borrowed:
+                thread.job.outcome = thread.job.outcome or Failure("cancelled")
+                thread.cancel()
+
+    def take_stopped(self) -> list[JobThread]:
+        stopped, self._stopped = self._stopped, []
+        return stopped
