@@ -21,7 +21,8 @@ from backfold.relay.channel import AsyncChannel
 from backfold.relay.metrics import Metrics
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
-from backfold.relay.settings import ModelSettings, Settings
+from backfold.relay.settings import Settings
+from backfold.session.config import Config
 from backfold.waiting import drive
 
 
@@ -104,7 +105,7 @@ def test_refused_and_passed_requests_are_counted(provider):
 
 def test_the_wait_of_a_client_that_hangs_up_is_counted():
     entered, gate = threading.Event(), threading.Event()
-    relay = Relay(Settings(ModelSettings(6_000, lambda request: (entered.set(), gate.wait(20), "Done.")[2])))
+    relay = Relay(Settings(Config(6_000, lambda request: (entered.set(), gate.wait(20), "Done.")[2])))
     Proxy(relay, {})
 
     async def hang_up():
@@ -161,7 +162,7 @@ def test_health_needs_no_token_and_outlasts_the_store(provider, tmp_path):
         store_client = client.relay.store_client
         for _ in range(2):  # the first may find an earlier probe still under way
             client.get("/_backfold/health")
-            assert store_client.spare.submit(lambda store: None, writes=None).wait(20)
+            assert store_client.spare.submit(lambda store: None, "always").wait(20)
         assert client.get("/_backfold/health").json() == {"status": "ok", "store": "up"}
 
 
@@ -172,7 +173,8 @@ backfold.http_client().close()
 assert not {"prometheus_client", "backfold.watch.live"} & set(sys.modules)
 from backfold.relay.proxy import Proxy, Relay
 from backfold.relay.settings import Settings
-Proxy(Relay(Settings(store="memory")), {})
+from backfold.session.config import Config
+Proxy(Relay(Settings(Config(store="memory"))), {})
 print({"jinja2", "genai_prices"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60, text=True) == "set()\n"

@@ -13,11 +13,11 @@ from support.views import grow, grown, text_of
 from support.web import WINDOW, stored_text
 
 from backfold import Sessions, http_client
+from backfold.cli.mcp_server import recall_in
 from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import read_toml, settings_from
-from backfold.store import originals
 from backfold.store.database import database_at
 from backfold.store.store import Store
 
@@ -79,7 +79,7 @@ def test_in_the_proxy_a_name_holds_within_one_key_and_an_owner_can_be_deleted(pr
     assert len({one.rpartition("conversation=")[2] for one in told}) == 4
     reference = text_of(turns(provider)[0].body).partition("asks for it: ")[2].partition("\n")[0]
     with Store(database_at(sqlite)) as store:
-        assert agent.output_markers[0] in originals.recall(store, reference, agent.output_markers[0])
+        assert agent.output_markers[0] in recall_in(store, reference, agent.output_markers[0])
     with Sessions(store=sqlite) as sessions:
         assert (sessions.delete("ticket", owner="ann"), sessions.delete(owner="ann")) == (2, 1)
 

@@ -18,8 +18,8 @@ from backfold import Session
 from backfold.providers.models import window_of
 from backfold.relay import exchange
 from backfold.relay.channel import SyncChannel, finish
-from backfold.relay.settings import ModelSettings
 from backfold.relay.windows import Windows
+from backfold.session.config import Config
 
 CHAT = "/v1/chat/completions"
 SSE = {"content-type": "text/event-stream"}
@@ -225,7 +225,7 @@ def test_windows_that_may_not_probe_ask_nobody(provider):
 
         def find(windows):
             return finish(
-                windows.find(b"tenant", "gpt-oss-20b", ModelSettings(), SyncChannel(client.send), request, 0)
+                windows.find(b"tenant", "gpt-oss-20b", Config(), SyncChannel(client.send), request, 0)
             )
 
         assert (find(Windows(None, probe=False)), provider.calls) == (window_of("gpt-oss-20b"), [])

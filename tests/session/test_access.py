@@ -9,8 +9,8 @@ from support.provider import Provider, Raw
 from support.users import User, examples, faithful, prose, said
 from support.views import text_of
 
+from backfold.cli.mcp_server import recall_in
 from backfold.errors import StoreDownError
-from backfold.store import originals
 from backfold.store.database import database_at
 from backfold.store.store import Store
 
@@ -280,4 +280,4 @@ def test_a_local_owner_keeps_its_folds_under_a_new_token_and_a_new_date(provider
     settle(other.relay)
     assert "SECRET_A_own" not in text_of(provider.calls[-1].body)
     with Store(database_at(sqlite)) as opened:
-        assert "SECRET_A_1" in originals.recall(opened, *user.references, "SECRET_A_1")
+        assert "SECRET_A_1" in recall_in(opened, *user.references, "SECRET_A_1")

@@ -11,6 +11,7 @@ from support.views import grown, text_of
 from support.watching import id_of
 
 from backfold import Session
+from backfold.cli.mcp_server import recall_in
 from backfold.providers.turns import TURNS
 from backfold.store import originals, retention
 from backfold.store.database import database_at
@@ -97,7 +98,7 @@ def test_a_shared_fold_is_bought_once_and_outlives_its_maker(provider, start, sq
     assert len(summaries(provider)) == calls and second.views[0] == first.views[0]
     with Store(database_at(sqlite)) as opened:
         retention.delete(opened, first.ids)
-        assert "Example 3:" in originals.recall(opened, *second.references, "Example 3:")
+        assert "Example 3:" in recall_in(opened, *second.references, "Example 3:")
 
 
 @pytest.mark.parametrize("echoes", [True, False], ids=["relayed", "made up"])
@@ -176,11 +177,11 @@ def test_a_reference_opens_nothing_that_came_later_and_a_note_opens_what_was_cle
         user.go_on([said("assistant", None, tool_calls=[call]), output]).ask(client)
     (reference,), ref = user.references, text_of(user.views[-1]).partition("to save context] ")[2][:34]
     with Store(database_at(sqlite)) as opened:
-        assert "Example 3:" in originals.recall(opened, reference, "Example 3:")
+        assert "Example 3:" in recall_in(opened, reference, "Example 3:")
         for query in ("SECRET_A_0", ref[:14]):
-            assert "SECRET_A_0" not in originals.recall(opened, reference, query)
-        assert "SECRET_A_0" in originals.recall(opened, reference, ref)
-        assert "SECRET_A_0" in originals.recall(opened, ref, "SECRET_A_0")
+            assert "SECRET_A_0" not in recall_in(opened, reference, query)
+        assert "SECRET_A_0" in recall_in(opened, reference, ref)
+        assert "SECRET_A_0" in recall_in(opened, ref, "SECRET_A_0")
 
 
 def test_two_trimming_clients_with_one_common_reply_stay_apart(provider, start, sqlite):

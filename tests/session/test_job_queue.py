@@ -11,7 +11,7 @@ from support.summarizers import PATIENCE, Recorder
 from support.views import grown, kinds
 
 from backfold import Session
-from backfold.session.inputs import Services
+from backfold.session.config import Runtime
 from backfold.session.jobs import JobQueue, JobThread
 
 SOFT, HARD = 3_800, 5_500
@@ -22,7 +22,7 @@ def queued(monkeypatch):
     """Makes sessions whose jobs share one place. `arrivals` is released as each job comes to the queue."""
     queue, arrivals, place = JobQueue(1), threading.Semaphore(0), JobQueue.place
     monkeypatch.setattr(JobQueue, "place", lambda *given: (arrivals.release(), place(*given))[1])
-    monkeypatch.setattr("backfold.session.session.Services", partial(Services, queue=queue))
+    monkeypatch.setattr(Runtime, "open", partial(Runtime.open, queue=queue))
     make = partial(Session, window=6_000)
     make.arrived = lambda: arrivals.acquire(timeout=PATIENCE)
     return make

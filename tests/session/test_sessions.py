@@ -176,7 +176,7 @@ def test_serverless_leaves_no_thread_or_lease_and_summarizes_only_when_it_must(w
             view = session.prepare(agent.request())
             session.observe({"usage": {"prompt_tokens": view.tokens}})
         assert ours() <= before
-        assert all(expires <= 0 for *_, expires, _ in rows(store)["leases"])
+        assert all(expires <= 0 for _, _, _, expires, *_ in rows(store)["leases"])
         assert view.fold_due == (view.tokens >= 0.6 * WINDOW)
         told += [(event.kind, event.reason) for event in view.events]
         agent.step()
@@ -199,7 +199,7 @@ def test_serverless_stops_a_summary_that_its_request_gave_up_on(worker, store):
         assert ours() <= before
 
     asyncio.run(request())
-    assert [expires for *_, expires, _ in rows(store)["leases"]] == [0]
+    assert [expires for _, _, _, expires, *_ in rows(store)["leases"]] == [0]
 
 
 @pytest.mark.parametrize("same", [False, True], ids=["two processes", "one"])

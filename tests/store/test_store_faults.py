@@ -55,9 +55,9 @@ def pinged(monkeypatch):
     """Waits for the last ping of a store that was down."""
     pings, submit = [], client.Lane.submit
 
-    def noting(lane, work, *, writes):
-        call = submit(lane, work, writes=writes)
-        pings.extend([call] * (writes is None))
+    def noting(lane, work, kind):
+        call = submit(lane, work, kind)
+        pings.extend([call] * (kind == "always"))
         return call
 
     monkeypatch.setattr(client.Lane, "submit", noting)

@@ -19,8 +19,8 @@ from support.replicas import kill_one
 from support.views import grown, text_of, with_messages
 
 import backfold
+from backfold.cli.mcp_server import recall_in
 from backfold.cli.sessions import sessions
-from backfold.store import originals
 from backfold.store.database import database_at, default_url
 from backfold.store.store import Store
 
@@ -127,7 +127,7 @@ def test_runs_of_one_prompt_on_several_replicas_are_told_apart(start):
 def recalled_by(store, call, query="has a secret"):
     reference = re.search(r"asks for it: ([\w-]+)", text_of(call.body))[1]
     with Store(database_at(store)) as opened:
-        return originals.recall(opened, reference, query)
+        return recall_in(opened, reference, query)
 
 
 @pytest.mark.parametrize("shared", ["two requests", "a long history"])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from backfold.errors import SettingError, StoreDownError
-from backfold.store import reading, schema
+from backfold.store import legacy, reading
 from backfold.store.database import database_at
 from backfold.store.retention import Retention, delete, prune, remember
 from backfold.store.store import Batch, Claim, Mark, Store
@@ -120,23 +120,21 @@ def test_a_bad_limit_is_refused(limit):
 
 
 def test_a_migration_runs_once_and_whole(database, opened, monkeypatch):
-    def rename(database, connection):
-        connection.run("UPDATE backfold_conversations SET tenant = tenant || '2'")
-
-    def stumble(database, connection):
-        raise StoreDownError("the disk is full")
-
+    rename, stumble = (
+        "UPDATE backfold_conversations SET tenant = tenant || '2'",
+        "SELECT abs(-9223372036854775807 - 1)",
+    )
     saved(opened, "a", b"text")
-    steps, version = schema.STEPS, opened.connection.version()
-    monkeypatch.setattr(schema, "STEPS", (*steps, rename, stumble))
+    steps, version = legacy.STEPS, opened.connection.version()
+    monkeypatch.setattr(legacy, "STEPS", (*steps, rename, stumble))
     with pytest.raises(StoreDownError):
         Store(database)
     assert (opened.connection.version(), reading.conversation(opened, "a").tenant) == (version, "t")
-    monkeypatch.setattr(schema, "STEPS", (*steps, rename))
+    monkeypatch.setattr(legacy, "STEPS", (*steps, rename))
     for _ in range(2):
         Store(database).close()
     assert (reading.conversation(opened, "a").tenant, texts_of(opened, "a")) == ("t2", [b"text"])
-    monkeypatch.setattr(schema, "STEPS", steps)
+    monkeypatch.setattr(legacy, "STEPS", steps)
     with pytest.raises(SettingError, match=f"version {version + 1}.*upgrade backfold"):
         Store(database)
 

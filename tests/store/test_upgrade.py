@@ -6,7 +6,6 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import httpx2
 import psycopg
@@ -19,11 +18,13 @@ from support.views import text_of
 from support.watching import id_of
 
 import backfold
+from backfold.cli.mcp_server import recall_in
 from backfold.core.learned import Learned
-from backfold.store import originals, reading, records, schema
+from backfold.store import legacy, originals, reading, records
 from backfold.store.database import database_at
 from backfold.store.store import Store
 from backfold.transcript.counting import estimate
+from backfold.watch.journal import dump_turn, load_turn
 
 NO_IDLE = backfold.Policy(idle=None, idle_when_full=None)
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -61,7 +62,7 @@ def test_unnamed_conversations_stay_readable_and_go_on_apart_under_new_labels(tm
         together = text_of([found.message for found in originals.exported(opened, before["A"]["id"])])
         assert "SECRET_A_1" in together and "SECRET_B_1" in together
         (reference,) = re.findall(r"asks for it: ([\w-]+)", text_of(before["C"]["view"]))
-        assert "SECRET_C_1" in originals.recall(opened, reference, "SECRET_C_1")
+        assert "SECRET_C_1" in recall_in(opened, reference, "SECRET_C_1")
 
 
 def holds(new, old):
@@ -89,14 +90,15 @@ def test_records_are_written_as_they_were(name, tmp_path):
             assert hashes
             assert all(holds(json.loads(rewritten(old)), json.loads(old)) for old in opened.contents(hashes))
         for (turn,) in opened.run("SELECT value FROM backfold_turns"):
-            read = records.load_turn(records.dump_turn(records.load_turn(turn)))
-            assert read == records.load_turn(turn)
+            read = load_turn(dump_turn(load_turn(turn)))
+            assert read == load_turn(turn)
             assert "v2" in name or holds(json.loads(records.dump(read, fold=read.fold)), json.loads(turn))
         for (mark,) in opened.run("SELECT value FROM backfold_marks WHERE kind = 'request'"):
             assert holds(json.loads(records.dump_mark(*records.load_mark(mark))), json.loads(mark))
         for listed in reading.conversations(opened, 100):
             state = opened.head(listed.id).state
-            assert holds(json.loads(records.dump(records.load(state, Learned))), json.loads(state))
+            again = records.dump_state(records.load(state, Learned), records.load(state, records.Bookmark))
+            assert holds(json.loads(again), json.loads(state))
 
 
 def test_a_tally_keeps_its_names_and_their_counts(tmp_path):
@@ -129,10 +131,12 @@ def released(store, tmp_path):
         copy = shutil.copy(FIXTURES / f"store-v{version}.db", tmp_path)
         if store.startswith("sqlite"):
             return f"sqlite:///{copy}"
-        with patch.object(schema, "STEPS", schema.STEPS[:version]), Store(database_at(store)):
-            pass
+        tables = ";".join([(FIXTURES / "store-v1.sql").read_text(), *legacy.STEPS[: version - 1]])
+        database = database_at(store)
+        with closing(database.connect(create=True)) as connection:
+            connection.run(tables.format(serial=database.serial, binary=database.binary))
+            connection.set_version(version)
         with closing(sqlite3.connect(copy)) as source, psycopg.connect(store) as target:
-            target.execute("DELETE FROM backfold_meta WHERE name = 'salt'")
             tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'backfold%'"
             for (table,) in source.execute(tables):
                 for row in source.execute(f"SELECT * FROM {table}"):
@@ -144,6 +148,32 @@ def released(store, tmp_path):
         return store
 
     return fill
+
+
+def shape_of(url):
+    """The store's columns and indexes, as its database reports them."""
+    with Store(database_at(url)) as opened:
+        if url.startswith("sqlite"):
+            columns = "SELECT m.name, c.* FROM sqlite_master m, pragma_table_info(m.name) c"
+            indexes = "SELECT sql FROM sqlite_master WHERE type = 'index' AND sql IS NOT NULL"
+        else:
+            columns = (
+                "SELECT table_name, column_name, ordinal_position, data_type, is_nullable, column_default"
+                " FROM information_schema.columns WHERE table_schema = 'public'"
+            )
+            indexes = (
+                "SELECT regexp_replace(indexdef, '\\w+_pkey', '') FROM pg_indexes WHERE schemaname = 'public'"
+            )
+        return set(opened.run(columns)), set(opened.run(indexes))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_upgraded_store_has_the_tables_of_a_new_one(version, store, released):
+    new = shape_of(store)
+    if not store.startswith("sqlite"):
+        with psycopg.connect(store) as connection:
+            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    assert all(new) and shape_of(released(version)) == new
 
 
 def kept_by(version):
@@ -173,7 +203,7 @@ def test_version_2_keeps_every_original_fold_and_reference(released):
             assert name == "stored_view" or found == kept["messages"][: len(found)]
             if "headers" in kept:
                 (reference,) = re.findall(r"asks for it: (\S+)", text_of(kept["view"]))
-                assert f"SECRET_{name}_1 " in originals.recall(opened, reference, f"SECRET_{name}_1")
+                assert f"SECRET_{name}_1 " in recall_in(opened, reference, f"SECRET_{name}_1")
 
 
 @pytest.mark.parametrize("name", ["session", "stored_view", "pending", "owned"])

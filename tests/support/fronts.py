@@ -11,7 +11,8 @@ from google import genai
 from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
-from backfold.relay.settings import ModelSettings, Settings
+from backfold.relay.settings import Settings
+from backfold.session.config import Config
 from backfold.waiting import drive
 from support.provider import path_for
 
@@ -36,10 +37,9 @@ def proxy(upstream, token=None, shadow=False, max_summaries=16, store="memory", 
     """A client of a proxy that runs in a thread; `client.relay` is its inside."""
     relay = Relay(
         Settings(
-            ModelSettings(**model),
+            Config(**model, store=store),
             shadow=shadow,
             max_summaries=max_summaries,
-            store=store,
             tenant_header=tenant_header,
         )
     )

@@ -60,7 +60,7 @@ class ClockedSession(Session):
     now = 0.0
 
     def __init__(self, **options):
-        with _ONE_AT_A_TIME, patch("backfold.session.session.Clock", lambda: SetClock(lambda: self.now)):
+        with _ONE_AT_A_TIME, patch("backfold.session.config.Clock", lambda: SetClock(lambda: self.now)):
             super().__init__(**options)
 
 
@@ -70,7 +70,7 @@ class ClockedSessions:
     now = 0.0
 
     def __init__(self, id, owner, **options):
-        with _ONE_AT_A_TIME, patch("backfold.session.sessions.Clock", lambda: SetClock(lambda: self.now)):
+        with _ONE_AT_A_TIME, patch("backfold.session.config.Clock", lambda: SetClock(lambda: self.now)):
             self.sessions = Sessions(**options)
         self.close = self.sessions.close
         self._borrow = lambda: self.sessions.get(id, owner=owner)

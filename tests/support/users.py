@@ -7,6 +7,7 @@ import re
 from contextlib import nullcontext
 from string import ascii_uppercase
 
+from backfold.cli.mcp_server import recall_in
 from backfold.store import originals, reading
 from backfold.store.database import database_at
 from backfold.store.store import Store
@@ -91,7 +92,7 @@ class User:
                 texts += [fold.memory for fold in reading.folds(opened, id)]
             # The others' names are searched for, so that the hits are not the user's own.
             queries = [f"SECRET_{name}_" for name in ascii_uppercase[:6] if name != self.name] + self.private
-            texts += [originals.recall(opened, one, query) or "" for one in references for query in queries]
+            texts += [recall_in(opened, one, query) or "" for one in references for query in queries]
         return set(SECRET.findall("\n".join(texts)))
 
     def foreign(self, store, last=0, *, by_id=True):

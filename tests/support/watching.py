@@ -8,11 +8,11 @@ from backfold.core.events import Event
 from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
-from backfold.relay.settings import ModelSettings, Settings
-from backfold.store import records
+from backfold.relay.settings import Settings
+from backfold.session.config import Config
 from backfold.store.database import database_at
-from backfold.store.records import StoredTurn
 from backfold.store.store import Batch, Store
+from backfold.watch.journal import StoredTurn, dump_turn
 from support.fronts import is_summary, post, settle
 from support.scenes import Scene
 from support.views import grown
@@ -30,7 +30,7 @@ def watched(
     upstream, store="memory", token=None, operator_token=None, window=6_000, summarizer=None, **settings
 ):
     """Unless the proxy is given a token, the client sends the page's."""
-    relay = Relay(Settings(ModelSettings(window, summarizer), store=store, **settings))
+    relay = Relay(Settings(Config(window, summarizer, store=store), **settings))
     listener = server.listen("127.0.0.1", 0)
     with (
         server.in_background(Proxy(relay, {"": upstream}, token, operator_token, PAGE_TOKEN), listener),
@@ -88,5 +88,5 @@ def fill(url, turns):
     with Store(database_at(url)) as store, store.connection.transaction():
         store.connection.transaction = nullcontext  # one for all
         for id, turn in turns:
-            tokens, packed = (turn.tokens, turn.original), records.dump_turn(turn)
-            store.save(Batch(id, "", turn.at, turn=packed, latest=packed, tokens=tokens))
+            tokens, packed = (turn.tokens, turn.original), dump_turn(turn)
+            store.save(Batch(id, "", turn.at, turn=packed, columns={"latest": packed}, tokens=tokens))

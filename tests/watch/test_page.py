@@ -132,7 +132,7 @@ def test_a_busy_store_stops_the_page_and_not_the_turns(provider, sqlite, monkeyp
     gate = threading.Event()
     monkeypatch.setattr(page_data, "PATIENCE", 0)
     with watched(provider.url, sqlite) as client:
-        client.relay.store_client.spare.submit(lambda store: gate.wait(20), writes=False)
+        client.relay.store_client.spare.submit(lambda store: gate.wait(20), "read")
         busy = api(client, 503)
         id = id_of(post(client, grown("openai", 1_000)))
         gate.set()

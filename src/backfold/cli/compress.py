@@ -43,14 +43,12 @@ def compress(
     \b
         backfold compress request.json --window 48000 -o smaller.json
     """
-    from backfold import CompressionError, Event, ModelSummarizer, Policy, providers
+    from backfold import CompressionError, Event, ModelSummarizer, providers
     from backfold.clients.logs.unread import strings
-    from backfold.core.turn import Progress
     from backfold.errors import InvalidRequestError
+    from backfold.session.config import Config, Runtime
     from backfold.session.driver import Driver
-    from backfold.session.inputs import Options, Services
     from backfold.summarizers.model import beside
-    from backfold.transcript.request import Request
     from backfold.waiting import drive
 
     shared.refuse_overwriting(output, file)
@@ -71,14 +69,14 @@ def compress(
         request, form = loaded.request, providers.named(format) if format else None
         if providers.held_by_server(request, form):
             raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
-        driver = Driver("compress", Request.blank(form), Services(on_event=tell))
-        arrival = drive(driver.read(request, driver.latest.given))
-        listed = shared.window(arrival.request.envelope, window, lang)
+        driver = Driver("compress", Runtime(Config(on_event=tell)), form=form)
+        turn = drive(driver.read(request, form))
+        turn.window = shared.window(turn.request.envelope, window, lang)
         # There is no next turn, so it waits for all of a long job. Each call still has its timeout.
-        suited = beside(model, arrival.request.transcript.form, arrival.request.body)
-        options = Options(Policy(), listed, suited, manual=True, focus=focus, patience=_A_DAY)
+        turn.summarizer = beside(model, turn.request.transcript.form, turn.request.body)
+        turn.manual, turn.focus, turn.patience = True, focus, _A_DAY
         try:
-            view, _ = drive(driver.turn(arrival, options, Progress()))
+            view, _ = drive(driver.take(turn))
         except CompressionError:
             view = None
     kinds = {event.kind for event in view.events} if view else set()

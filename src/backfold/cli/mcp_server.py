@@ -9,11 +9,13 @@ from backfold.clients.our_tools import FOLD_TOOL, RECALL_TOOL
 from backfold.core import fold_tool
 from backfold.errors import SettingError, StoreDownError
 from backfold.providers.plain import Json
+from backfold.recall import archive
 from backfold.recall.archive import QUERY_DESCRIPTION, TOOL_DESCRIPTION
-from backfold.store import originals, records
+from backfold.store import originals, reading, records
 from backfold.store.database import Database
 from backfold.store.store import Store
 from backfold.text import MEMORY_TAG
+from backfold.transcript.counting import estimate
 
 _REFERENCE_DESCRIPTION = (
     f"This conversation's reference, from its latest {MEMORY_TAG} block. If a note after that block says "
@@ -24,6 +26,10 @@ _UNKNOWN = (
     f"No conversation has that reference. Copy it exactly from the {MEMORY_TAG} block, or else give the "
     "whole ref from the last note that says an output was cleared or shortened. If there is neither, "
     "nothing has been left out."
+)
+_FURTHER = (
+    "A reference reaches only as far as its own place in the conversation. If a later note says that an "
+    "output was cleared or shortened, give the last such note's ref as the conversation."
 )
 
 
@@ -61,7 +67,7 @@ def _recall(database: Database, arguments: Json) -> str:
     try:
         # Opened for each call, since the store may be made, or come back, at any time.
         with Store(database, create=False) as store:
-            text = originals.recall(store, reference.strip(), query)
+            text = recall_in(store, reference.strip(), query)
     except (SettingError, StoreDownError) as error:
         raise ToolError(f"The store cannot be read, so nothing can be recalled now: {error}") from None
     except records.DAMAGE:
@@ -69,3 +75,16 @@ def _recall(database: Database, arguments: Json) -> str:
     if text is None:
         raise ToolError(_UNKNOWN)
     return text
+
+
+def recall_in(store: Store, reference: str, query: str) -> str | None:
+    """Searches what the reference opens. None if the store does not know whose text is meant."""
+    if not (opened := originals.opened_by(store, reference, query)):
+        return None
+    conversation, found = opened
+    # A result gets the size that the session would allow it. Only events record the frozen zone's size.
+    turns = reading.turns(store, conversation)
+    frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
+    room = (turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0)
+    text = archive.recall(found, query, archive.result_tokens(room), estimate)
+    return f"{text} {_FURTHER}" if text.startswith("No ") else text

@@ -72,7 +72,7 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
             None if no_mcp or settings.shadow or not relay.store_client else relay.store_client.database
         )
         mcp = (
-            mcp_command.server_command(settings.store or "", database, fold_tool=bool(fold_tool))
+            mcp_command.server_command(settings.default.store or "", database, fold_tool=bool(fold_tool))
             if database
             else []
         )

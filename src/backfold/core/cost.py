@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from backfold.core.folding import FollowUp
 from backfold.core.rewrite import Layout, Rewrite
-from backfold.core.turn import Step
+from backfold.core.turn import Turn
 from backfold.providers.plain import items, plain
 from backfold.providers.prices import CACHE_LEAST
 from backfold.transcript.notes import is_edited
@@ -19,39 +19,39 @@ INSTRUCTION = 600  # tokens, with room for a policy's own instructions
 _REREADS = 2_000  # tokens that an agent is taken to read again after a fold
 
 
-def _can_follow_up(step: Step) -> bool:
+def _can_follow_up(turn: Turn) -> bool:
     """Whether the last view should be cached, and may be sent again with one more message."""
-    request, length = step.order.request, step.progress.warmth.length
+    request, length = turn.request, turn.warmth.length
     return (
-        step.order.own_model
+        turn.own_model
         and not request.transcript.redact
-        and length > step.layout.active(step.rewrite)
-        and step.rewrite is step.progress.arrived
-        and step.state.learned.cache.serves_summaries
+        and length > turn.layout.active(turn.rewrite)
+        and turn.rewrite is turn.arrived
+        and turn.state.learned.cache.serves_summaries
         # A client that edits its history would void this fold sooner than another.
-        and not step.state.learned.waste.count
+        and not turn.state.learned.waste.count
         # With no owner, so would one that changes its system text, since a follow-up is shown that too.
-        and not (request.transcript.whose == "anyone" and step.state.learned.cache.unsteady)
+        and not (request.transcript.whose == "anyone" and turn.state.learned.cache.unsteady)
         and request.body is not None
-        and not _loses_reasoning(step.layout, length)
+        and not _loses_reasoning(turn.layout, length)
         and request.transcript.form.takes_follow_up(request.body)
     )
 
 
-def follow_up(step: Step, cut: int, max_tokens: int) -> FollowUp | None:
+def follow_up(turn: Turn, cut: int, max_tokens: int) -> FollowUp | None:
     """None if a summary of the zone before `cut` has to be asked for with a transcript."""
-    layout, rewrite, request = step.layout, step.rewrite, step.order.request
-    transcript, length = layout.transcript, step.progress.warmth.length
-    if not _can_follow_up(step) or cut > length or _hides_originals(layout, rewrite, cut):
+    layout, rewrite, request = turn.layout, turn.rewrite, turn.request
+    transcript, length = layout.transcript, turn.warmth.length
+    if not _can_follow_up(turn) or cut > length or _hides_originals(layout, rewrite, cut):
         return None
-    tokens = layout.scale.tokens(step.size - layout.tokens_from(length, rewrite))
-    room = step.limits.budget_tokens - tokens
+    tokens = layout.scale.tokens(turn.size - layout.tokens_from(length, rewrite))
+    room = turn.limits.budget_tokens - tokens
     if transcript.form.output_shares_window:
-        room += min(request.envelope.output_limit, step.limits.budget_tokens)
+        room += min(request.envelope.output_limit, turn.limits.budget_tokens)
     if (
         tokens < CACHE_LEAST
         or room < INSTRUCTION + 2 * max_tokens
-        or tokens + INSTRUCTION > step.limits.budget_tokens
+        or tokens + INSTRUCTION > turn.limits.budget_tokens
     ):
         return None
     form, view = transcript.form, plain(layout.view(request, rewrite))
@@ -80,23 +80,23 @@ def _loses_reasoning(layout: Layout, length: int) -> bool:
     )
 
 
-def freed(step: Step) -> int:
+def freed(turn: Turn) -> int:
     """About the units that a fold would take out of the view now."""
-    layout = step.layout
-    newest = layout.tokens_from(layout.transcript.newest_round(), step.rewrite)
-    return step.size - layout.frozen.tokens - layout.shares.total - max(step.limits.recent, newest)
+    layout = turn.layout
+    newest = layout.tokens_from(layout.transcript.newest_round(), turn.rewrite)
+    return turn.size - layout.frozen.tokens - layout.shares.total - max(turn.limits.recent, newest)
 
 
-def is_paid_for(step: Step) -> bool:
+def is_paid_for(turn: Turn) -> bool:
     """Adds this request's rent, and says whether a fold has been paid for."""
-    layout, use, warmth = step.layout, step.state.learned.cache, step.progress.warmth
+    layout, use, warmth = turn.layout, turn.state.learned.cache, turn.warmth
     prices, tokens, shares = (
-        step.order.prices_of(layout.transcript.model),
+        turn.prices_of(layout.transcript.model),
         layout.scale.tokens,
         layout.shares,
     )
-    kept = step.size - freed(step)
-    now, then, frozen = tokens(step.size), tokens(kept), tokens(layout.frozen.tokens)
+    kept = turn.size - freed(turn)
+    now, then, frozen = tokens(turn.size), tokens(kept), tokens(layout.frozen.tokens)
     if now <= then:
         return False
 
@@ -109,10 +109,10 @@ def is_paid_for(step: Step) -> bool:
     paid = hits * bool(warmth.length)
     use.rent += now * rate(now, paid) - then * rate(then, paid)
     price = (then - frozen) * (rate(then, 0) - rate(then, hits)) + _REREADS * rate(then, 0)
-    if step.order.summarizer or step.order.own_model:
-        cached = _can_follow_up(step)
-        named = step.order.prices_of((step.order.summarizer or "").partition(":")[2])
+    if turn.summarizer_name or turn.own_model:
+        cached = _can_follow_up(turn)
+        named = turn.prices_of((turn.summarizer_name or "").partition(":")[2])
         writer = named if named.listed else prices
-        prompt, output = now if cached else now - then, tokens(shares.summary_of(step.size - kept))
+        prompt, output = now if cached else now - then, tokens(shares.summary_of(turn.size - kept))
         price += writer.summary(prompt + INSTRUCTION, output, cached=round(now * hits * cached))
     return use.rent >= price

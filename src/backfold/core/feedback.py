@@ -7,7 +7,7 @@ from msgspec import Struct
 from backfold.core.edits import remove_media
 from backfold.core.learned import Calibration, Learned, Scale
 from backfold.core.rewrite import Layout, Rewrite, in_view
-from backfold.core.turn import Step
+from backfold.core.turn import Turn
 from backfold.providers.rejections import Rejection
 from backfold.providers.usage import Usage
 from backfold.transcript.transcript import within
@@ -29,19 +29,19 @@ class Sent(Struct):
     answered: bool = False
 
     @classmethod
-    def of(cls, step: Step) -> Sent:
-        layout, rewrite = step.layout, step.rewrite
+    def of(cls, turn: Turn) -> Sent:
+        layout, rewrite = turn.layout, turn.rewrite
         rewritten = bool(rewrite or layout.stripped(rewrite))
         whole = (
             layout.frozen.tokens
-            + step.state.learned.last_units
+            + turn.state.learned.last_units
             - layout.transcript.tokens(0, layout.frozen.end)
         )
-        original = layout.scale.tokens(whole if rewritten else step.size)
-        warm = step.progress.warmth.length * (rewrite is step.progress.arrived)
-        cached = warm and layout.scale.tokens(step.size - layout.tokens_from(warm, rewrite))
-        limit = step.order.request.envelope.output_limit
-        return cls(layout, rewrite, step.size, limit, rewritten, original, cached, step.progress.tag)
+        original = layout.scale.tokens(whole if rewritten else turn.size)
+        warm = turn.warmth.length * (rewrite is turn.arrived)
+        cached = warm and layout.scale.tokens(turn.size - layout.tokens_from(warm, rewrite))
+        limit = turn.request.envelope.output_limit
+        return cls(layout, rewrite, turn.size, limit, rewritten, original, cached, turn.tag)
 
     @property
     def tokens(self) -> int:

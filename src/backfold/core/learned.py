@@ -183,10 +183,6 @@ class Learned(Struct):
     cache: CacheUse = field(default_factory=CacheUse)
     unseen: int = 0  # the first message in which no call of the fold tool has been looked for
     due_after: int = -1  # where the active zone began when a request was last told that a fold is due
-    # For a conversation with its own id: the prefix key up to which its last request is stored, and the refs
-    # in the notes after that. They tell another process what may be recalled.
-    line: tuple[bytes, tuple[str, ...]] | None = None
-    known_fold: bytes | None = None  # the hash of the newest stored fold that its last turn knew of
 
     def calibration(self, model: str) -> Calibration:
         return self.calibrations.get(model) or self.calibrations.setdefault(model, Calibration())

@@ -14,13 +14,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct, field
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from backfold.core.folding import Failure, Plan, Written
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.errors import RedactionError
-from backfold.recall.archive import Archive
+from backfold.memory.pins import standing
+from backfold.recall.archive import Archive, Original
 from backfold.transcript.notes import refs_of
 from backfold.transcript.seal import Seal
 from backfold.transcript.succession import Succession
@@ -68,14 +69,21 @@ class Ticket(Struct, frozen=True):
 class Job(Struct, eq=False):
     plan: Plan
     ticket: Ticket
-    resumed: bool = False  # another process started it
-    free: bool = False  # the digest writes it, whatever the summarizer is
+    from_peer: bool = False  # another process started it
+    by_digest: bool = False  # the digest writes it, whatever the summarizer is
     outcome: Written | Failure | None = None
 
 
 class Filed(Struct, frozen=True):
     length: int  # of the prefix
     rewrite: Rewrite
+
+
+class StoredRefs(Struct, frozen=True):
+    """What may be recalled, going by the latest request that is stored."""
+
+    refs: set[str]
+    is_newer: bool  # that request came after our own last one
 
 
 class State(Struct):
@@ -87,7 +95,7 @@ class State(Struct):
     archive: Archive = field(default_factory=Archive)
     history: History = field(default_factory=History)
     job: Job | None = None
-    news: Fold | None = None  # a fold that was made elsewhere, and filed since the last request
+    fold_from_peer: Fold | None = None  # one that another process has made since our last request
     growth: float = 0  # units that the conversation gains while one summary is written
     grown_at: float = 0
 
@@ -123,9 +131,38 @@ class State(Struct):
             [filed.rewrite.reach if filed else 0, *(cut for cut, key in made if transcript.has(cut, key))]
         )
 
-    def archive_hidden(self, rewrite: Rewrite, transcript: Transcript) -> None:
-        for entry in transcript.redacted[rewrite.fold.start : rewrite.fold.cut] if rewrite.fold else ():
-            self.archive.add(entry)
+    def memory_text(self, newer: Rewrite | None) -> str:
+        """With the pins as they stand now. Another process's `newer` rewrite takes the place of our own."""
+        layout, fold = (self.history.layout, self.rewrite.fold) if newer is None else (None, newer.fold)
+        if fold:
+            memory = fold.memory
+        elif layout and layout.frozen.inherited:
+            memory = layout.inherited()
+        else:
+            return ""
+        wanted, has_recall = standing(memory.pins, self.pins), bool(layout and layout.has_recall)
+        if fold and wanted == memory.pins:
+            return fold.texts[has_recall]
+        return replace(memory, pins=wanted).render(recall=has_recall)
+
+    def recallable(self, view: tuple[Layout, Rewrite] | None, stored: StoredRefs | None) -> list[Original]:
+        """The originals of this view's history, or else of the latest, without those that a rewind has left.
+
+        It raises `RedactionError` if `redact` fails.
+        """
+        held = stored.refs if stored else None
+        if self.history.layout:
+            layout, rewrite = view or (self.history.layout, self.rewrite)
+            self._archive_hidden(rewrite, layout.transcript)  # an inherited fold's are not archived yet
+            if view or not (stored and stored.is_newer):
+                held = self.history.held(layout, held or set())
+        originals = self.archive.originals()
+        return originals if held is None else [original for original in originals if original.ref in held]
+
+    def _archive_hidden(self, rewrite: Rewrite, transcript: Transcript) -> None:
+        if fold := rewrite.fold:
+            for entry in transcript.redacted[fold.start : fold.cut]:
+                self.archive.add(entry)
         for index, position in rewrite.edits:
             self.archive.add(transcript.redacted[index], [position])
 
@@ -171,8 +208,8 @@ class State(Struct):
         fold = old.fold if old.fold and old.fold.stands(transcript, frozen) else None
         if not in_step or fold is not old.fold:
             fold = self._furthest(layout, fold, self._folds())
-        elif self.news:
-            fold = self._furthest(layout, fold, [self.news])
+        elif self.fold_from_peer:
+            fold = self._furthest(layout, fold, [self.fold_from_peer])
         edits = {
             at: edit
             for at, edit in old.edits.items()
@@ -200,7 +237,7 @@ class State(Struct):
             if not layout.saves(other):  # its gain came from clearing the rounds that it carries
                 continue
             # A side request with a small budget may have needed a fold that this request does not.
-            if limits.like(other.budget) or layout.size(Rewrite(fold)) >= limits.soft:
+            if limits.suits(other.budget) or layout.size(Rewrite(fold)) >= limits.soft:
                 return other if fold is None or other.cut > fold.cut else fold
         return fold
 

@@ -107,7 +107,7 @@ class Limits(Struct, frozen=True):
     full_tokens: int  # what the thresholds are shares of: the budget, or where the client compacts
     recent: int = 0  # in economy, what a fold leaves of the newest rounds
 
-    def like(self, budget: int) -> bool:
+    def suits(self, budget: int) -> bool:
         """Whether a fold that was made for `budget` suits this request: that budget is not much smaller."""
         return budget >= 0.9 * self.budget_tokens
 

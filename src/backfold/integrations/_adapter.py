@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import json
-import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from backfold import Event, InvalidRequestError, Policy, SummaryRequest, View, providers
+from backfold import InvalidRequestError, SummaryRequest, View, providers
 from backfold.core.feedback import Sent
-from backfold.core.turn import Progress
+from backfold.core.turn import Turn
 from backfold.errors import RedactionError, UnknownWindowError
 from backfold.integrations._translator import Json, Translated, Translator
-from backfold.providers.calling.lookup import window_for
 from backfold.providers.rejections import Rejection, rejection, status_of
 from backfold.providers.usage import Usage
 from backfold.recall import archive
+from backfold.session.config import Runtime, check_function, name_from
 from backfold.session.driver import Driver
-from backfold.session.inputs import Arrival, Options, Services
 from backfold.session.pool import Caller, Pool
-from backfold.session.sessions import Sessions, shared
-from backfold.session.settings import IN_MEMORY, check_arguments, check_window, name_from, summarizer_from
-from backfold.store.client import StoreClient
+from backfold.session.sessions import FrontSettings, configured
 from backfold.store.scope import Scope
-from backfold.transcript.request import Request
 from backfold.waiting import Waits, adrive, drive, running_loop
 
 if TYPE_CHECKING:
@@ -66,7 +59,7 @@ class ModelCall:
     summarizer: Summarizer | None
     fold_now: bool = False
     resumed: bool = False  # the history is new to us, so we do not know how it was sent before
-    _found: tuple[Driver, Arrival] | None = None
+    _found: tuple[Driver, Turn] | None = None
     _sent: Sent | None = None
 
     def prepare(self) -> View:
@@ -99,18 +92,27 @@ class ModelCall:
         return helps or self.fold_now
 
     def _turn(self, loop: AbstractEventLoop | None) -> Waits[View]:
-        adapter = self.adapter
+        config = self.adapter.config
         if self._found and self._found[1].request.body is self.request:
-            driver, arrival = self._found
-            driver.note_answer(arrival, given=True)
+            driver, turn = self._found
+            driver.note_answer(turn, given=True)
         else:
-            first = not self._found
-            driver, arrival = yield from adapter.pool.find(self.caller, self.request)
-            self._found, self.resumed = (driver, arrival), self.resumed or (first and not driver.state.sent)
-        window = adapter.window_of(arrival.request.envelope.model, self.window)
-        options = Options(adapter.policy, window, self.summarizer, self.fold_now, loop=loop)
-        with _asking_for_the_window():
-            view, self._sent = yield from driver.turn(arrival, options, Progress())
+            driver, turn = yield from self.adapter.pool.find(self.caller, self.request)
+            if not self._found and not driver.state.sent:
+                self.resumed = True
+            self._found = driver, turn
+        turn.policy, turn.summarizer, turn.manual, turn.loop = (
+            config.policy,
+            self.summarizer,
+            self.fold_now,
+            loop,
+        )
+        turn.window = config.window_for(turn.request.envelope.model, self.window)
+        try:
+            view, self._sent = yield from driver.take(turn)
+        except UnknownWindowError as error:
+            advice = "give the adapter a window, as in window=128_000"
+            raise InvalidRequestError(f"{error.cause}: {advice}") from None
         yield from driver.rest()
         return view
 
@@ -118,44 +120,28 @@ class ModelCall:
 class Adapter:
     def __init__(
         self,
-        window: int | None,
         summarizer: str | Summarizer | None,
-        policy: Policy | None,
-        store: str | None,
-        counter: Callable[[str], int] | None,
-        on_event: Callable[[Event], object] | None,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
+        owner: Callable[[Any], object] | None,
+        settings: FrontSettings,
         *,
         copied: bool = False,
     ) -> None:
         """`copied`: each call brings new message objects, so it is no use to keep their translation."""
-        self.summarizer = summarizer_from(summarizer)
-        self.chose_summarizer = summarizer is not None
-        self._copied = copied
-        check_window(window)
-        check_arguments(policy, summarizer=self.summarizer, counter=counter, on_event=on_event, redact=redact)
-        self._lent = sessions is not None
-        if sessions is None:
-            store_client = None if store in IN_MEMORY else StoreClient(store, shared=True)
-            self.pool = Pool(Services(store_client, on_event=on_event), forget_after=math.inf)
-        else:
-            setup, self.pool = shared(
-                sessions, store=store, counter=counter, on_event=on_event, redact=redact
-            )
-            self.summarizer = setup.summarizer if summarizer is None else self.summarizer
-            self.chose_summarizer |= setup.given_summarizer is not None
-            window, policy = window or setup.window, policy or setup.policy
-            counter, redact = setup.counter, setup.redact
-        self._unread = Driver("", Request.blank(), self.pool.services)  # speaks for no conversation
-        self._redact = redact
-        self.window_of = lru_cache(256)(window_for)
+        self.config, pool = configured(summarizer, settings)
+        check_function("owner", owner)
+        self.summarizer = self.config.make_summarizer()
+        self.in_sessions = pool is not None
+        self.pool = pool or Pool(Runtime.open(self.config))
         self.recall_tool = archive.tool(providers.ANTHROPIC)
-        self._window = window
-        self._windows = frozenset([window])  # every window that a call has used
-        self.policy = policy or Policy()
-        self._counter = counter
+        self._owner = owner
+        self._copied = copied
+        self._unread = Driver("", self.pool.runtime)  # speaks for no conversation
+        self._windows = frozenset([self.config.window])  # every window that a call has used
         self._translated: OrderedDict[int, list[Translated]] = OrderedDict()
+
+    def owner_of(self, context: Any) -> object:
+        """What the application's `owner` function makes of a framework's context, or None."""
+        return self._owner(context) if self._owner else None
 
     def call(
         self,
@@ -166,7 +152,7 @@ class Adapter:
         window: int | None,
     ) -> ModelCall:
         """`envelope` is the request without its messages, and `window` is the framework's figure."""
-        entries, window = self._translate(translator, sources), self._window or window
+        entries, window = self._translate(translator, sources), self.config.window or window
         self._windows |= {window}
         caller, request = (
             self._caller(translator, who, entries, window),
@@ -176,7 +162,7 @@ class Adapter:
 
     def pass_through(self) -> None:
         """Tells of a call whose history the server holds."""
-        self._unread.passed_through("server_held")
+        self._unread.pass_through("server_held")
 
     def recall(self, translator: Translator, who: Who, sources: Sequence[Any], query: str) -> str:
         entries = self._translate(translator, sources)
@@ -188,7 +174,7 @@ class Adapter:
         # The history has all its originals, so they are taken from there. A conversation in memory tells only
         # how many are out of view. There is none if a restart came between the model's call and the tool.
         end = max((driver.state.rewrite.reach for driver in drivers), default=transcript.newest_round())
-        room = min((driver.room or 0 for driver in drivers), default=self._window or _USUAL_WINDOW)
+        room = min((driver.room or 0 for driver in drivers), default=self.config.window or _USUAL_WINDOW)
         start = min(
             (driver.state.rewrite.fold.start for driver in drivers if driver.state.rewrite.fold), default=0
         )
@@ -202,15 +188,15 @@ class Adapter:
         self, translator: Translator, who: Who, entries: Sequence[Translated], window: int | None
     ) -> Caller:
         """Subagents and forks share an id, so a stored conversation is named by its first model turn too."""
-        blank = Request.blank(providers.named(translator.format), self._counter, redact=self._redact)
+        form = providers.named(translator.format)
         id, owner, size = who.id, name_from(who.owner, "an owner"), len(entries) * _MESSAGE_BYTES
         # An id that a store accepts.
         fit = id and (id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id)))
-        if fit and (owner or who.tenant or self._lent):
+        if fit and (owner or who.tenant or self.in_sessions):
             scope = Scope.named(fit, owner, who.tenant, who.agent and _hash(ascii(who.agent)))
-            return Caller(scope, blank, size, branches=not who.agent)
+            return Caller(scope, form, size, branches=not who.agent)
         if who.tenant:  # as in the relay: its conversations are told apart, and stored, by their content
-            return Caller(Scope(who.tenant, owner=owner), blank, size, on_loop=True)
+            return Caller(Scope(who.tenant, owner=owner), form, size, on_loop=True)
         first = next((entry for entry in entries if entry.kind == "model"), None)
         name = None
         if fit and first:
@@ -218,7 +204,7 @@ class Adapter:
         # Before that turn there is nothing to fold, so nothing is stored. A run that moves between models
         # has a conversation for each window, so that a large model is not sent a small one's fold.
         scope = Scope(id=ascii((id, bool(name), window)), owner=owner)
-        return Caller(scope, blank, size, name)
+        return Caller(scope, form, size, name)
 
     def _translate(self, translator: Translator, sources: Sequence[Any]) -> list[Translated]:
         """The last translation is found by the history's first object, which stays the same between turns."""
@@ -243,14 +229,6 @@ def keep_with(holder: object, value: T) -> T:
     """Keeps a value alive for as long as a framework's object is, which the value must not refer to."""
     weakref.finalize(holder, id, value)
     return value
-
-
-@contextmanager
-def _asking_for_the_window() -> Iterator[None]:
-    try:
-        yield
-    except UnknownWindowError as error:
-        raise InvalidRequestError(f"{error.cause}: give the adapter a window, as in window=128_000") from None
 
 
 def _body(translator: Translator, entries: Sequence[Translated]) -> Json:

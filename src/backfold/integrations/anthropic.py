@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, Unpack, cast
 
 import httpx2
 
 from backfold import providers
-from backfold.core.events import Event
-from backfold.core.policy import Policy
 from backfold.integrations._extras import missing
 from backfold.providers.routes import Route
 from backfold.relay import accounts, bodies, naming
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
 from backfold.relay.upstream import secrets_of
-from backfold.session.sessions import Sessions
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import adrive, drive
 
@@ -51,15 +49,10 @@ class BackfoldMiddleware(anthropic.Middleware):
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        on_event: Callable[[Event], object] | None = None,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
-        self._relay = new_relay(window, summarizer, policy, on_event, store, redact, sessions)
+        self._relay = new_relay(summarizer, settings)
 
     def handle(self, request: APIRequest, call_next: anthropic.CallNext) -> APIResponse[Any]:
         if (attempt := finish(self._attempt(request, call_next))) is None:

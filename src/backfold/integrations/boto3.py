@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from backfold import providers
-from backfold.core.events import Event
-from backfold.core.policy import Policy
 from backfold.errors import SettingError
 from backfold.integrations._extras import missing
 from backfold.providers.plain import Json, get
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
 from backfold.relay.pipeline import Relay
-from backfold.session.sessions import Sessions
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import adrive, drive
 
@@ -35,13 +33,8 @@ _METHODS = (("Converse", "converse"), ("ConverseStream", "converse_stream"))
 def attach(
     client: Client,
     *,
-    window: int | None = None,
     summarizer: str | Summarizer | None = None,
-    policy: Policy | None = None,
-    store: str | None = None,
-    on_event: Callable[[Event], object] | None = None,
-    redact: Callable[[str], str] | None = None,
-    sessions: Sessions | None = None,
+    **settings: Unpack[FrontSettings],
 ) -> Client:
     """Makes this client's `converse` and `converse_stream` compress their conversations, and returns it.
 
@@ -55,7 +48,7 @@ def attach(
         raise SettingError(f"attach takes a boto3 or an open aioboto3 client of {_SERVICE!r}, found {found}")
     if isinstance(vars(client).get("_backfold"), _Attachment):
         raise SettingError("backfold is attached to this client already")
-    relay = new_relay(window, summarizer, policy, on_event, store, redact, sessions)
+    relay = new_relay(summarizer, settings)
     vars(client)["_backfold"] = _Attachment(client, relay)
     return client
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 from weakref import WeakValueDictionary
 
-from backfold import Event, Policy, Sessions, SummaryRequest
+from backfold import SummaryRequest
 from backfold.errors import SettingError
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, keep_with
 from backfold.integrations._extras import missing
@@ -19,7 +19,7 @@ from backfold.integrations._translator import Json
 from backfold.providers.plain import plain
 from backfold.providers.usage import Usage
 from backfold.recall.archive import BAD_ARGUMENTS
-from backfold.session.settings import check_arguments
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
 
 try:
@@ -62,25 +62,16 @@ class BackfoldCallbacks:
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: BaseLlm | str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        counter: Callable[[str], int] | None = None,
-        on_event: Callable[[Event], object] | None = None,
         recall: bool = True,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
         owner: Callable[[CallbackContext], object] | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
         self._model = summarizer if isinstance(summarizer, BaseLlm) else None
         if isinstance(summarizer, BaseLlm):
             summarizer = _summarizer(summarizer, {})
-        self._adapter = Adapter(
-            window, summarizer, policy, store, counter, on_event, redact, sessions, copied=True
-        )
-        check_arguments(None, owner=owner)
-        self._owner, self._recall = owner, recall
+        self._adapter = Adapter(summarizer, owner, settings, copied=True)
+        self._recall = recall
         # By the actions of the event to come, which is the one object that a call's callbacks all see.
         self._turns: WeakValueDictionary[int, _Turn] = WeakValueDictionary()
 
@@ -144,7 +135,7 @@ class BackfoldCallbacks:
         # The agents of one session all start from its first message, but each is shown another history.
         is_root = not (context.branch or getattr(_agent(context), "parent_agent", None))
         agent = "" if is_root else f"{context.branch}/{context.agent_name}"
-        if (owner := self._owner and self._owner(context)) is not None:
+        if (owner := self._adapter.owner_of(context)) is not None:
             return Who(context.session.id, owner, agent=agent)
         # In ADK a session's id is unique only for one user of one app.
         app = sha256(context.session.app_name.encode()).digest()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
-from backfold import Event, Policy, Sessions, SummaryRequest
+from backfold import SummaryRequest
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import WIRE_SETTINGS, beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.providers.plain import get, positive
 from backfold.providers.usage import Usage
-from backfold.session.settings import check_arguments
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
 
 try:
@@ -54,24 +54,16 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: Runnable[Any, Any] | str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        counter: Callable[[str], int] | None = None,
-        on_event: Callable[[Event], object] | None = None,
         recall: bool = True,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
         owner: Callable[[Any], object] | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
         self._model = summarizer if isinstance(summarizer, Runnable) else None
-        self._window = window
+        self._window = window = settings.get("window")
         if isinstance(summarizer, Runnable):
             summarizer = _summarizer(summarizer, window, {})
-        self._adapter = Adapter(window, summarizer, policy, store, counter, on_event, redact, sessions)
-        check_arguments(None, owner=owner)
-        self._owner = owner
+        self._adapter = Adapter(summarizer, owner, settings)
         self._translator = Messages()
         self._defined: dict[int, tuple[object, Json]] = {}
         self.tools = [self._recall_tool()] if recall else []
@@ -132,7 +124,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         return call
 
     def _who(self, runtime: Any) -> Who:
-        return Who(_thread(runtime), self._owner and self._owner(runtime.context))
+        return Who(_thread(runtime), self._adapter.owner_of(runtime.context))
 
     def _definitions(self, tools: Sequence[Any]) -> list[Json]:
         """Building a tool's schema takes longer than all the rest of a turn, so the last ones are kept."""

@@ -8,16 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Unpack
 from weakref import WeakValueDictionary
 
 from backfold import (
     CompressionError,
     ContextOverflowError,
-    Event,
     InvalidRequestError,
-    Policy,
-    Sessions,
     View,
     providers,
 )
@@ -28,7 +25,7 @@ from backfold.integrations._translator import Json
 from backfold.phrases import Notice
 from backfold.providers.plain import get
 from backfold.providers.usage import usage_of
-from backfold.session.settings import check_arguments
+from backfold.session.sessions import FrontSettings
 from backfold.text import one_line
 
 try:
@@ -76,30 +73,20 @@ class BackfoldCallback(CustomLogger):
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        counter: Callable[[str], int] | None = None,
-        on_event: Callable[[Event], object] | None = None,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
         owner: Callable[[Mapping[str, Any]], object] | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
         super().__init__()
-        self._adapter = Adapter(
-            window, summarizer, policy, store, counter, on_event, redact, sessions, copied=True
-        )
-        check_arguments(None, owner=owner)
-        self._owner = owner
-        self._in_sessions = sessions is not None
+        self._adapter = Adapter(summarizer, owner, settings, copied=True)
+
         self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
         self._said: set[str] = set()
 
     def completion(self, model: str, messages: list[Any], **options: Any) -> Any:
         """`litellm.completion`, kept inside the window. A stream is a plain iterator of LiteLLM's chunks."""
         given, call = options | {"model": model, "messages": messages}, None
-        owner = self._owner and self._owner(given)
+        owner = self._adapter.owner_of(given)
         while True:
             changes = None
             with self._guarded(model):
@@ -123,7 +110,7 @@ class BackfoldCallback(CustomLogger):
         outer = self._attempt(record.model_call_details)
         if outer and (outer.call_type != kind or outer.messages == kwargs.get(translator.list_field)):
             return None
-        owner = self._owner and self._owner(kwargs)
+        owner = self._adapter.owner_of(kwargs)
         with self._guarded(model):
             if not (call := self._call(kwargs, kind, model, owner, is_async=True)):
                 return None
@@ -191,9 +178,9 @@ class BackfoldCallback(CustomLogger):
             raise InvalidRequestError(f"LiteLLM shows a callback only keywords, so write {name}=…")
         if not isinstance(given[name], list):  # one prompt, with no history
             return None
-        who, listed = read.who(given, owner, in_sessions=self._in_sessions), read.window(given, model)
+        who, listed = read.who(given, owner, in_sessions=self._adapter.in_sessions), read.window(given, model)
         call = self._adapter.call(translator, who, given[name], envelope, listed)
-        if self._adapter.chose_summarizer:
+        if self._adapter.config.summarizer is not None:
             call.summarizer = read.beside_call(call.summarizer, given, model)
         elif login := read.subscription(given, model):
             self._say_once(str(Notice("notice.subscription", name=login)))

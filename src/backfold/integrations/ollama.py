@@ -13,7 +13,7 @@ from backfold.core.policy import Policy
 from backfold.integrations._extras import missing
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
-from backfold.session.sessions import Sessions
+from backfold.session.sessions import FrontSettings, Sessions
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import adrive, drive
 
@@ -45,7 +45,10 @@ class BackfoldTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
         **options: Any,
     ) -> None:
         self._sync, self._async = httpx.HTTPTransport(**options), httpx.AsyncHTTPTransport(**options)
-        self._relay = new_relay(window, summarizer, policy, on_event, store, redact, sessions)
+        settings = FrontSettings(
+            window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
+        )
+        self._relay = new_relay(summarizer, settings)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         return _theirs(finish(self._relay.handle(_ours(request), SyncChannel(self._send))))

@@ -12,9 +12,9 @@ from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from backfold import Event, Policy, Sessions, SummaryRequest
+from backfold import SummaryRequest
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who
 from backfold.integrations._agents_items import ClaudeTurns, Items, without_repeats
@@ -25,7 +25,7 @@ from backfold.providers import prompt_tokens
 from backfold.providers.rejections import rejection
 from backfold.providers.usage import Usage
 from backfold.recall.archive import BAD_ARGUMENTS
-from backfold.session.settings import check_arguments
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
 
 try:
@@ -78,22 +78,14 @@ class BackfoldFilter(agents.RunHooks[Any]):
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: agents.Model | str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        counter: Callable[[str], int] | None = None,
-        on_event: Callable[[Event], object] | None = None,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
         owner: Callable[[Any], object] | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
         self._model = summarizer if isinstance(summarizer, agents.Model) else None
         if isinstance(summarizer, agents.Model):
             summarizer = _summarizer(summarizer, {})
-        self._adapter = Adapter(window, summarizer, policy, store, counter, on_event, redact, sessions)
-        check_arguments(None, owner=owner)
-        self._owner = owner
+        self._adapter = Adapter(summarizer, owner, settings)
         self._id: str | None = None
         tool = self._adapter.recall_tool
         self.recall_tool = agents.FunctionTool(
@@ -122,7 +114,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             thinks = any(item.get("type") == "reasoning" for item in given.input)
             thinking = {"type": "enabled"} if thinks else None
             envelope |= {"system": given.instructions, "max_tokens": limit, "thinking": thinking}
-        who = Who(self._id, self._owner and self._owner(data.context))
+        who = Who(self._id, self._adapter.owner_of(data.context))
         call = self._adapter.call(translator, who, sources, envelope, None)
         if self._model is not None:
             call.summarizer = _summarizer(self._model, _settings(self._model, agent))

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from backfold import Event, Policy, Sessions, SummaryRequest
+from backfold import SummaryRequest
 from backfold.integrations import _translator as build
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.providers.usage import Usage
-from backfold.session.settings import check_arguments
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
 
 try:
@@ -52,24 +52,16 @@ class BackfoldCapability(AbstractCapability[Any]):
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: Model | str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        counter: Callable[[str], int] | None = None,
-        on_event: Callable[[Event], object] | None = None,
         recall: bool = True,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
         owner: Callable[[Any], object] | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
         self._model = summarizer if isinstance(summarizer, Model) else None
-        self._window = window
+        self._window = window = settings.get("window")
         if isinstance(summarizer, Model):
             summarizer = _summarizer(summarizer, window, {})
-        self._adapter = Adapter(window, summarizer, policy, store, counter, on_event, redact, sessions)
-        check_arguments(None, owner=owner)
-        self._owner = owner
+        self._adapter = Adapter(summarizer, owner, settings)
         self._translator = Parts()
         self._toolset = FunctionToolset([self._recall_tool()]) if recall else None
         self._call: ModelCall | None = None
@@ -136,7 +128,7 @@ class BackfoldCapability(AbstractCapability[Any]):
         raise error
 
     def _who(self, ctx: RunContext[Any]) -> Who:
-        return Who(ctx.conversation_id, self._owner and self._owner(ctx.deps))
+        return Who(ctx.conversation_id, self._adapter.owner_of(ctx.deps))
 
     def _recall_tool(self) -> Tool[Any]:
         def recall(ctx: RunContext[Any], query: object = "", **_: object) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable
-from typing import Any
+from typing import Any, Unpack
 
-from backfold import Event, Policy, Sessions, SummaryRequest
+from backfold import SummaryRequest
 from backfold.errors import SettingError
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
@@ -13,7 +13,7 @@ from backfold.integrations._native import Converse
 from backfold.integrations._translator import Json
 from backfold.providers.plain import get, positive
 from backfold.providers.usage import Usage
-from backfold.session.settings import check_arguments
+from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
 
 try:
@@ -52,25 +52,15 @@ class BackfoldPlugin(Plugin):
     def __init__(
         self,
         *,
-        window: int | None = None,
         summarizer: Model | str | Summarizer | None = None,
-        policy: Policy | None = None,
-        store: str | None = None,
-        counter: Callable[[str], int] | None = None,
-        on_event: Callable[[Event], object] | None = None,
         recall: bool = True,
-        redact: Callable[[str], str] | None = None,
-        sessions: Sessions | None = None,
         owner: Callable[[Json], object] | None = None,
+        **settings: Unpack[FrontSettings],
     ) -> None:
         super().__init__()
         if isinstance(summarizer, Model):
-            summarizer = _summarizer(summarizer, window)
-        self._adapter = Adapter(
-            window, summarizer, policy, store, counter, on_event, redact, sessions, copied=True
-        )
-        check_arguments(None, owner=owner)
-        self._owner = owner
+            summarizer = _summarizer(summarizer, settings.get("window"))
+        self._adapter = Adapter(summarizer, owner, settings, copied=True)
         if recall:
             self.tools.append(self._recall_tool())
 
@@ -112,7 +102,7 @@ class BackfoldPlugin(Plugin):
         # With no session manager, `session_id` is a short random one that no later agent has.
         id = agent.session_id if getattr(agent, "_session_manager", None) else None
         name = "" if agent.agent_id == "default" else agent.agent_id  # one session may hold several agents
-        return Who(id, self._owner and self._owner(state), agent=name)
+        return Who(id, self._adapter.owner_of(state), agent=name)
 
     def _recall_tool(self) -> Any:
         definition = self._adapter.recall_tool

@@ -2,47 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import httpx2
 
-from backfold.core.events import Event
-from backfold.core.policy import Policy
 from backfold.relay import accounts
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.pipeline import Relay
-from backfold.relay.settings import ModelSettings, Settings
-from backfold.session.sessions import shared
-from backfold.session.settings import IN_MEMORY, check_arguments
+from backfold.relay.settings import Settings
+from backfold.session.sessions import FrontSettings, configured
 from backfold.summarizers.request import Summarizer
-from backfold.transcript.redaction import Redact
 from backfold.waiting import adrive, drive
 
 
-def new_relay(
-    window: int | None,
-    summarizer: str | Summarizer | None,
-    policy: Policy | None,
-    on_event: Callable[[Event], object] | None,
-    store: str | None,
-    redact: Redact | None,
-    sessions: object,
-) -> Relay:
-    function = None if isinstance(summarizer, str) else summarizer
-    check_arguments(policy, summarizer=function, on_event=on_event, redact=redact)
-    if sessions is None:
-        model, store = (
-            ModelSettings(window, summarizer, None, policy or Policy()),
-            None if store in IN_MEMORY else store,
-        )
-        return Relay(Settings(model, on_event=on_event, store=store, redact=redact))
-    setup, pool = shared(sessions, store=store, on_event=on_event, redact=redact)
-    model = ModelSettings(
-        window or setup.window, summarizer or setup.given_summarizer, None, policy or setup.policy
-    )
-    return Relay(Settings(model, redact=setup.redact, counter=setup.counter), pool)
+def new_relay(summarizer: str | Summarizer | None, settings: FrontSettings) -> Relay:
+    config, pool = configured(summarizer, settings)
+    return Relay(Settings(config), pool)
 
 
 def _attach_account(

@@ -15,13 +15,12 @@ from backfold.relay.notices import Notices
 from backfold.relay.origins import Origins
 from backfold.relay.settings import Settings
 from backfold.relay.windows import Windows
+from backfold.session.config import Runtime
 from backfold.session.driver import Driver
-from backfold.session.inputs import Services
 from backfold.session.jobs import JobQueue
 from backfold.session.pool import Pool
-from backfold.store.client import StoreClient
 from backfold.store.scope import Scope
-from backfold.waiting import Clock, Waits
+from backfold.waiting import Waits
 
 if TYPE_CHECKING:
     from backfold.relay.metrics import Metrics
@@ -35,7 +34,7 @@ class Common:
         self.settings = settings
         self.is_lent = pool is not None
         self.pool = pool or self._new_pool()
-        self.store_client, self.clock = self.pool.services.store_client, self.pool.services.clock
+        self.store_client, self.clock = self.pool.runtime.store_client, self.pool.runtime.clock
         self.windows = Windows(self.store_client, probe=not settings.shadow)
         self.loaded = LoadedWindows(probe=not settings.shadow)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
@@ -62,11 +61,9 @@ class Common:
         return Scope(tenant, shadow=shadow, owner=owner)
 
     def _new_pool(self) -> Pool:
-        settings = self.settings
-        client = StoreClient(settings.store, shared=True) if settings.store else None
-        queue = JobQueue(settings.max_summaries)
-        services = Services(client, Clock(), settings.on_event, self._summarized, queue, saves_behind=True)
-        return Pool(services, settings.forget_after)
+        settings, queue = self.settings, JobQueue(self.settings.max_summaries)
+        runtime = Runtime.open(settings.default, queue=queue, on_summary=self._summarized, saves_behind=True)
+        return Pool(runtime, settings.forget_after)
 
     def _summarized(self, seconds: float, written: bool) -> None:
         if self.metrics:

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import httpx2
 
 from backfold import providers
-from backfold.core.events import CompressionError, Event, View
+from backfold.core.events import CompressionError, Event
 from backfold.core.feedback import Sent
-from backfold.core.turn import Progress
+from backfold.core.turn import Turn
 from backfold.errors import InvalidRequestError, NestingError
 from backfold.providers import routes
 from backfold.providers.message import Part
@@ -29,11 +29,9 @@ from backfold.relay.tap import Tap
 from backfold.relay.thinking import without_thinking
 from backfold.relay.windows import Alias
 from backfold.session.driver import Driver
-from backfold.session.inputs import Arrival, Options
 from backfold.session.pool import Caller
 from backfold.summarizers.model import is_own_model
 from backfold.transcript.request import Request
-from backfold.waiting import Waits
 
 log = logging.getLogger("backfold")
 
@@ -64,11 +62,11 @@ class Exchange:
         self.size = size
         self.shadow = relay.settings.shadow
         self.tenant = upstream.tenant(request, relay.settings.tenant_header)
-        self.kin = upstream.kin(request, relay.settings.tenant_header)
+        self.token_subject = upstream.kin(request, relay.settings.tenant_header)
         self.scope = relay.scope(self.tenant, *names)
         self.fold_due = False
         self.model = ""
-        self.found: tuple[Driver, Arrival] | None = None
+        self.found: tuple[Driver, Turn] | None = None
         self.sent: Sent | None = None
         self.tag = 0  # of the turn that the next answer is about
         self.events: list[Event] = []
@@ -176,20 +174,21 @@ class Exchange:
             summarizer = upstream.summarizer_for(
                 settings, self.channel, self.request, self.route, self.body, self.model
             )
-        own, progress = not settings.summarizer_url and is_own_model(summarizer, form, self.model), Progress()
-        origin = relay.origins.of(self.tenant, self.request.headers, envelope, len(messages), now)
-        options = Options(
-            settings.policy, window, summarizer, loop=self.channel.loop, own_model=own, origin=origin
-        )
+        client, errand = relay.origins.of(self.tenant, self.request.headers, envelope, len(messages), now)
         try:
-            view, sent = await self.channel.wait(self._turn(request, options, progress))
+            driver, turn = self.found = self.found or await self._find(request)  # a resend keeps its own
+            turn.policy, turn.window, turn.loop = settings.policy, window, self.channel.loop
+            turn.summarizer, turn.client, turn.errand = summarizer, client, errand
+            turn.own_model = not settings.summarizer_url and is_own_model(summarizer, form, self.model)
+            try:
+                view, sent = await self.channel.wait(driver.take(turn))
+            finally:
+                self.events += turn.events
+                self.waited += turn.waited
+                self.tag = turn.tag
         except CancelledError:
             self.outcome = "hung_up"
             raise
-        finally:
-            self.events += progress.events
-            self.waited += progress.waited
-            self.tag = progress.tag
         self.sent, self.tokens = sent, (sent.original_tokens, view.tokens)
         self.fold_due = view.fold_due
         self.outcome = "rewritten" if sent.rewritten else "unchanged"
@@ -197,15 +196,12 @@ class Exchange:
             return None
         return bodies.dumps(self.route.body(self.body, view.request))
 
-    def _turn(self, request: object, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
-        if self.found is None:  # a resend stays in its conversation
-            settings = self.relay.settings
-            blank = Request.blank(self.route.form, settings.counter, redact=settings.redact)
-            kin = self.kin if self.scope.tenant == self.tenant else None  # or the credential plays no part
-            caller = Caller(self.scope, blank, self.size, on_loop=bool(options.loop), kin=kin)
-            self.found = yield from self.relay.pool.find(caller, request)
-        driver, arrival = self.found
-        return (yield from driver.turn(arrival, options, progress))
+    async def _find(self, request: object) -> tuple[Driver, Turn]:
+        by_credential = self.scope.tenant == self.tenant
+        subject = self.token_subject if by_credential else None
+        on_loop = bool(self.channel.loop)
+        caller = Caller(self.scope, self.route.form, self.size, on_loop=on_loop, token_subject=subject)
+        return await self.channel.wait(self.relay.pool.find(caller, request))
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
         request = with_body(self.request, self.raw if body is None else body, encoded=body is None)
@@ -265,7 +261,7 @@ class Exchange:
 
     @property
     def _alias(self) -> Alias:
-        return self.kin or self.tenant, self.route.deployment or self.model
+        return self.token_subject or self.tenant, self.route.deployment or self.model
 
     def _served(self, model: str) -> None:
         # Anyone can give a deployment the name of another model.
@@ -296,14 +292,18 @@ class Exchange:
 
     def _tell(self, response: httpx2.Response) -> None:
         event = self.events[-1] if self.events else None
-        fields = [event.kind if event else self.outcome, *["shadow"] * self.shadow]
+        fields = [event.kind if event else self.outcome]
+        if self.shadow:
+            fields.append("shadow")
         if event:
             fields += [f"reason={event.reason}", f"before={event.tokens_before}"]
         if self.tokens:
             fields.append(f"tokens={self.tokens[1]}")
             self.relay.totals.update(original_tokens=self.tokens[0], sent_tokens=self.tokens[1])
+        if self.fold_due:
+            fields.append("fold_due")
         if self.found:
-            fields += [*["fold_due"] * self.fold_due, f"conversation={quote(self.found[0].id, safe='@:/')}"]
+            fields.append(f"conversation={quote(self.found[0].id, safe='@:/')}")
         response.headers[HEADER] = "; ".join(fields)
         self.relay.totals.update(["requests", self.outcome, *(event.kind for event in self.events)])
         if self.relay.on_sent:

@@ -18,8 +18,8 @@ from backfold.providers.routes import stated_window
 from backfold.providers.turns.base import as_object
 from backfold.relay import bodies
 from backfold.relay.channel import Channel
-from backfold.relay.settings import ModelSettings
 from backfold.relay.upstream import headers_for_own_calls
+from backfold.session.config import Config
 
 log = logging.getLogger("backfold")
 
@@ -65,7 +65,7 @@ class LoadedWindows:
                 self._known.popitem(last=False)
         return within(asked, size)
 
-    def within(self, model: str, served: Window, settings: ModelSettings) -> Window:
+    def within(self, model: str, served: Window, settings: Config) -> Window:
         window = within(served, settings.window)
         if window.assumed_from and model not in self._told and len(self._told) < _MOST:
             self._told.add(model)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import httpx2
 
 from backfold.errors import SettingError
-from backfold.session.settings import name_from
+from backfold.session.config import name_from
 
 ID, OWNER = "x-backfold-id", "x-backfold-owner"
 

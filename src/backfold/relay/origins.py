@@ -6,7 +6,6 @@ from collections import OrderedDict
 
 from backfold.clients import compaction
 from backfold.providers.message import Envelope
-from backfold.store.journal import Origin
 from backfold.text import one_line
 
 _BESIDE = 600  # seconds
@@ -20,8 +19,11 @@ class Origins:
 
     def of(
         self, tenant: bytes, headers: compaction.Headers, envelope: Envelope, messages: int, now: float
-    ) -> Origin:
-        """An errand has no tools. It comes from a coding agent, or differs from what its sender is doing."""
+    ) -> tuple[str, bool]:
+        """The client's name, and whether it is an errand.
+
+        An errand has no tools. It comes from a coding agent, or differs from what its sender is doing.
+        """
         agent, shape = compaction.client_of(headers), (envelope.model[:200], bool(envelope.tools))
         usual, at = self._working.get(tenant, (shape, now))
         side = not envelope.tools and bool(agent or (usual != shape and now - at < _BESIDE))
@@ -30,4 +32,4 @@ class Origins:
             self._working.move_to_end(tenant)
             if len(self._working) > _TENANTS:
                 self._working.popitem(last=False)
-        return Origin(agent or one_line(headers.get("user-agent", "").partition(" ")[0], 40), side)
+        return agent or one_line(headers.get("user-agent", "").partition(" ")[0], 40), side

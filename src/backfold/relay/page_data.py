@@ -13,14 +13,13 @@ from backfold.errors import BackfoldError
 from backfold.providers.plain import Json
 from backfold.store import originals, reading, records
 from backfold.store.client import PATIENCE
-from backfold.store.journal import Outcome, load_outcome
 from backfold.store.reading import Listed
-from backfold.store.records import StoredTurn
 from backfold.store.store import Store
 from backfold.waiting import adrive
 from backfold.watch import facts, rounds
 from backfold.watch.facts import Story
 from backfold.watch.finding import Finder
+from backfold.watch.journal import Outcome, StoredTurn, load_outcome, load_turn
 from backfold.watch.paging import Paging
 from backfold.watch.reader import Reader, iso
 from backfold.watch.texts import Stored, texts_of
@@ -55,7 +54,7 @@ class _Log(Generic[T]):
 
 @dataclass(slots=True)
 class _Seen:
-    turns: _Log[StoredTurn] = field(default_factory=lambda: _Log("turns", records.load_turn))
+    turns: _Log[StoredTurn] = field(default_factory=lambda: _Log("turns", load_turn))
     outcomes: _Log[Outcome] = field(default_factory=lambda: _Log("outcomes", load_outcome))
     outlines: dict[bytes, Outline] = field(default_factory=dict)
 
@@ -194,7 +193,7 @@ class PageData:
         """Waits for the spare lane. A read that timed out behind a long prune would mark the store down."""
         if self._store_client:
             await adrive(self._store_client.probe())
-            if not await self._store_client.spare.submit(lambda store: None, writes=False).await_(PATIENCE):
+            if not await self._store_client.spare.submit(lambda store: None, "read").await_(PATIENCE):
                 raise _UnreadError(503, "store_busy")
             await adrive(self._store_client.flush())  # so that it shows what this process has just done
 

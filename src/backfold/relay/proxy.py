@@ -193,7 +193,7 @@ class Proxy:
         async def sweep() -> None:
             while True:
                 if relay.store_client:
-                    relay.store_client.spare.submit(tidy, writes=True)
+                    relay.store_client.spare.submit(tidy, "write")
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
                 relay.pool.forget_idle()
 

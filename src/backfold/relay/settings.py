@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import partial
@@ -13,17 +13,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, ValidationError, convert
 
-from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
 from backfold.phrases import LANGUAGES
-from backfold.session.settings import check_window
+from backfold.session.config import Config
 from backfold.store.database import default_url
 from backfold.store.retention import Retention
-from backfold.summarizers.model import ModelSummarizer, split_name
-from backfold.summarizers.request import Summarizer
-from backfold.text import Count
-from backfold.transcript.redaction import Redact
 
 _MEMORY_MB = 64  # the default of keep_mb for a store in memory
 _POLICY_FLAGS = ("never_wait", "economy", "keep_recent")
@@ -59,36 +54,15 @@ _FOR_FILE = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class ModelSettings:
-    window: int | None = None
-    summarizer: str | Summarizer | None = None  # None: the request's own model, at its own upstream
-    summarizer_url: str | None = None
-    policy: Policy = field(default_factory=Policy)
-    compacts_at: int | None = None  # where the client compacts by itself; None: by its own rule
-
-    def __post_init__(self) -> None:
-        check_window(self.window)
-        named = isinstance(self.summarizer, str) and self.summarizer != "digest"
-        if named:
-            split_name(str(self.summarizer))
-        elif self.summarizer_url and self.summarizer != "digest":
-            raise SettingError("a summarizer's URL needs a summarizer, as FORMAT:MODEL")
-        if named and self.summarizer_url:
-            ModelSummarizer(str(self.summarizer), base_url=self.summarizer_url)
-
-
-@dataclass(frozen=True)
 class Settings:
-    default: ModelSettings = field(default_factory=ModelSettings)
-    models: tuple[tuple[str, ModelSettings], ...] = ()  # by pattern; the first match counts
+    """A config for each model, and what only a relay needs. The default summarizer is a request's model."""
+
+    default: Config = field(default_factory=Config)
+    models: tuple[tuple[str, Config], ...] = ()  # by pattern; the first match counts
     shadow: bool = False
     max_summaries: int = 16  # jobs at once, over all conversations
     forget_after: float = 2 * 3600  # seconds without a request
-    on_event: Callable[[Event], object] | None = None
-    store: str | None = None
     retention: Retention = field(default_factory=Retention)
-    redact: Redact | None = None
-    counter: Count | None = None
     tenant_header: str | None = None  # names the tenant, in place of its credential
 
     def __post_init__(self) -> None:
@@ -97,7 +71,7 @@ class Settings:
         if self.tenant_header is not None and not re.fullmatch(r"[\w-]+", self.tenant_header, re.ASCII):
             raise SettingError("tenant_header must be a header's name, such as x-tenant-id")
 
-    def of(self, model: str) -> ModelSettings:
+    def of(self, model: str) -> Config:
         return next((found for pattern, found in self.models if fnmatchcase(model, pattern)), self.default)
 
 
@@ -116,15 +90,20 @@ def read_toml(text: str) -> dict[str, Any]:
 
 def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     """Flags beat a model's table in the file, and that table beats the rest of the file."""
+    values = {**file, **flags}
+    store = values.get("store") or default_url()
+    # A flag adds to the file's patterns, so that it cannot switch one off by accident.
+    patterns = [_pattern(text, "redact") for text in (*file.get("redact", ()), *flags.get("redact", ()))]
+    redact = partial(_redacted, patterns) if patterns else None
 
-    def for_model(table: Mapping[str, Any]) -> ModelSettings:
+    def for_model(table: Mapping[str, Any]) -> Config:
         own = _overlaid(_overlaid(file, table), flags)
         policy = file.get("policy", {}) | _chosen(table, *_FOR_POLICY) | _chosen(flags, *_POLICY_FLAGS)
         # TOML has no None, so false turns an idle clearing off.
         policy |= {name: None for name in ("idle", "idle_when_full") if policy.get(name) is False}
         if "is_observation" in policy:
             policy["is_observation"] = _pattern(policy["is_observation"], "is_observation").search
-        return ModelSettings(**_chosen(own, *_FOR_MODELS), policy=Policy(**policy))
+        return Config(**_chosen(own, *_FOR_MODELS), policy=Policy(**policy), store=store, redact=redact)
 
     default, models = for_model({}), []
     for pattern, table in file.get("models", {}).items():
@@ -132,15 +111,10 @@ def settings_from(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings
             models.append((pattern, for_model(table)))
         except SettingError as error:
             raise SettingError(f'models."{pattern}": {error}') from None
-    values = {**file, **flags}
-    store = values.get("store") or default_url()
     limits = {"keep_mb": _MEMORY_MB} if store == "memory" else {}
     retention = Retention(**limits | _chosen(values, "keep_days", "keep_mb"))
     rest = _chosen(values, "shadow", "max_summaries", "forget_after", "tenant_header")
-    # A flag adds to the file's patterns, so that it cannot switch one off by accident.
-    patterns = [_pattern(text, "redact") for text in (*file.get("redact", ()), *flags.get("redact", ()))]
-    redact = partial(_redacted, patterns) if patterns else None
-    return Settings(default, tuple(models), store=store, retention=retention, redact=redact, **rest)
+    return Settings(default, tuple(models), retention=retention, **rest)
 
 
 def _redacted(patterns: Sequence[re.Pattern[str]], text: str) -> str:

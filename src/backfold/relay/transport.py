@@ -33,8 +33,15 @@ def http_client(
     the headers `x-backfold-id` and `x-backfold-owner` name one. Other `options` go to `httpx2.Client`.
     """
     from backfold.relay.clients import Client, new_relay
+    from backfold.session.sessions import FrontSettings
 
-    return Client(new_relay(window, summarizer, policy, on_event, store, redact, sessions), **options)
+    relay = new_relay(
+        summarizer,
+        FrontSettings(
+            window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
+        ),
+    )
+    return Client(relay, **options)
 
 
 def async_http_client(
@@ -50,5 +57,12 @@ def async_http_client(
 ) -> httpx2.AsyncClient:
     """The twin of `http_client`, for `AsyncOpenAI(http_client=…)` and the like."""
     from backfold.relay.clients import AsyncClient, new_relay
+    from backfold.session.sessions import FrontSettings
 
-    return AsyncClient(new_relay(window, summarizer, policy, on_event, store, redact, sessions), **options)
+    relay = new_relay(
+        summarizer,
+        FrontSettings(
+            window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
+        ),
+    )
+    return AsyncClient(relay, **options)

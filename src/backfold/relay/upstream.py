@@ -17,8 +17,8 @@ from backfold.relay import accounts, bodies
 from backfold.relay.channel import Channel
 from backfold.relay.http import with_body
 from backfold.relay.logins import subscription
-from backfold.relay.settings import ModelSettings
 from backfold.relay.tokens import claimed_holder
+from backfold.session.config import Config
 from backfold.summarizers.model import LateSummarizer, ModelSummarizer, inheriting
 from backfold.summarizers.request import Summarizer
 
@@ -81,7 +81,7 @@ def headers_for_own_calls(sent: httpx2.Headers) -> dict[bytes, bytes]:
 
 
 def summarizer_for(
-    settings: ModelSettings, channel: Channel, request: httpx2.Request, route: Route, body: Json, model: str
+    settings: Config, channel: Channel, request: httpx2.Request, route: Route, body: Json, model: str
 ) -> Summarizer | None:
     """A named model is asked at the same upstream when that speaks its API, and it has no URL of its own."""
     if settings.summarizer is None and subscription(request, route):

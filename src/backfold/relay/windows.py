@@ -23,8 +23,8 @@ from backfold.providers.rejections import Rejection
 from backfold.providers.routes import route
 from backfold.relay.channel import Channel
 from backfold.relay.logins import subscription
-from backfold.relay.settings import ModelSettings
 from backfold.relay.upstream import headers_for_own_calls
+from backfold.session.config import Config
 from backfold.store.client import StoreClient
 from backfold.text import one_line
 
@@ -68,7 +68,7 @@ class Windows:
         self,
         tenant: bytes,
         model: str,
-        settings: ModelSettings,
+        settings: Config,
         channel: Channel,
         request: httpx2.Request,
         now: float,
@@ -128,7 +128,7 @@ class Windows:
             value = json.dumps({"size": size, "input_limit": known.window.input_limit, "guess": known.guess})
             if self._lane:
                 key = _key(tenant, model)
-                self._lane.submit(lambda store: store.learn_window(key, now, value.encode()), writes=True)
+                self._lane.submit(lambda store: store.learn_window(key, now, value.encode()), "write")
 
     def _of_served(self, alias: Alias | None, known: _Known) -> Window | None:
         """The listed window of the model that answered last, unless the server has shown another."""

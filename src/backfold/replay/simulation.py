@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from backfold.core.events import CompressionError, Event
 from backfold.core.folding import Failure
 from backfold.core.policy import Policy
 from backfold.core.state import Job
-from backfold.core.turn import Progress
+from backfold.core.turn import Turn
 from backfold.memory.names.reading import Found, found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
@@ -18,13 +19,14 @@ from backfold.providers.usage import Usage
 from backfold.replay.losses import Loss
 from backfold.replay.recording import Moment, Recording
 from backfold.replay.score import Score, Scorer
+from backfold.session.config import Config, Runtime
 from backfold.session.driver import Driver
-from backfold.session.inputs import Arrival, Options, Services
 from backfold.session.jobs import Finish, JobThread
 from backfold.summarizers.digest import DigestRequest
 from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
 from backfold.transcript.counting import estimate
+from backfold.transcript.request import Request
 from backfold.waiting import Clock, drive
 
 STRATEGIES = ("backfold", "economy", "blocking-only", "clearing-only", "no compression")
@@ -84,9 +86,9 @@ def simulate_all(recording: Recording, wanted: Sequence[tuple[str, Setup]]) -> l
     request, known = recording.blank(), 0
     for moment in recording.moments:
         request = request.read(_cached(recording.request(moment), recording), [*range(known, moment.length)])
-        arrival, known = Arrival(recording.completed(request)), moment.length
+        completed, known = recording.completed(request), moment.length
         for simulation in simulations:
-            simulation.take(moment, arrival)
+            simulation.take(moment, completed)
     return [Run(one.scorer.finish(), one.turns, one.scorer.losses.listed()) for one in simulations]
 
 
@@ -108,33 +110,36 @@ class _Simulation:
         self._clock = clock = _SimulatedClock(
             setup, self.scorer, found, summarizes=strategy != "clearing-only"
         )
-        self._driver = Driver("replay", recording.blank(), Services(clock=clock, job_thread=clock.job_thread))
-        self._options = Options(policy, recording.listed, blank if setup.blank else None, own_model=ours)
+        self._driver = Driver("replay", Runtime(Config(), clock=clock, job_thread=clock.job_thread))
+        summarizer = blank if setup.blank else None
+        self._turn = partial(
+            Turn, policy=policy, window=recording.listed, summarizer=summarizer, own_model=ours
+        )
 
-    def take(self, moment: Moment, arrival: Arrival) -> None:
+    def take(self, moment: Moment, request: Request) -> None:
         driver, scorer, clock = self._driver, self.scorer, self._clock
         clock.advance(self._setup.gap(moment) if self.turns else 0)
-        view, fold, progress = arrival.request.body, driver.state.rewrite.fold, Progress()
+        view, fold, taken = request.body, driver.state.rewrite.fold, self._turn(request)
         if self._acts:
-            view = self._prepared(arrival, progress)
-        scorer.score.waiting_seconds += progress.waited
-        scorer.score.outputs_cleared += sum(event.cleared_count for event in progress.events)
+            view = self._prepared(taken)
+        scorer.score.waiting_seconds += taken.waited
+        scorer.score.outputs_cleared += sum(event.cleared_count for event in taken.events)
         tokens = scorer.view(moment, view, clock.now(), lambda query: drive(driver.recall(query)))
         if self._acts and self._recording.counted:  # as the proxy would learn from each reply
             driver.answered(scorer.usage)
-        turn = ReplayedTurn(clock.now(), tokens, progress.waited, tuple(progress.events))
+        turn = ReplayedTurn(clock.now(), tokens, taken.waited, tuple(taken.events))
         if (landed := driver.state.rewrite.fold) and landed is not fold:
             new = range(fold.cut if fold else landed.start, landed.cut)
             turn = replace(turn, memory=landed.texts[0], folded=landed.cut - landed.start, replaced=new)
             scorer.score.folds += 1
         self.turns.append(turn)
 
-    def _prepared(self, arrival: Arrival, progress: Progress) -> Any:
+    def _prepared(self, turn: Turn) -> Any:
         """The view's request. One that cannot be made to fit is counted as sent, and oversized."""
         try:
-            return drive(self._driver.turn(arrival, self._options, progress))[0].request
+            return drive(self._driver.take(turn))[0].request
         except CompressionError:
-            return self._recording.layout(arrival.request).view(arrival.request, self._driver.state.rewrite)
+            return self._recording.layout(turn.request).view(turn.request, self._driver.state.rewrite)
 
 
 class _SimulatedClock(Clock):

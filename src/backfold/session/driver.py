@@ -2,7 +2,7 @@
 
 A turn is a generator that yields what to wait for, so sync and async callers share it:
 
-    load what other processes did -> climb the ladder -> save -> wait for the job and climb again, or end
+    load what other processes did -> take a step of the ladder -> save -> end, or wait and step again
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from backfold.core.folding import Failure, Written
 from backfold.core.labels import Tip
 from backfold.core.policy import Policy
 from backfold.core.state import Job, State
-from backfold.core.turn import Order, Progress, Step
+from backfold.core.turn import Turn
 from backfold.errors import BackfoldError, RedactionError, SettingError
 from backfold.memory import pins
 from backfold.providers.base import Format
@@ -34,16 +34,13 @@ from backfold.providers.price_list import prices_of
 from backfold.providers.rejections import Rejection
 from backfold.providers.usage import Usage
 from backfold.recall import archive
-from backfold.session import readback
-from backfold.session.inputs import Arrival, Options, Services, is_heavy
+from backfold.session.config import Runtime
 from backfold.session.jobs import JobSlot, JobThread
-from backfold.store.journal import Journal, Summarized
 from backfold.store.scope import Scope
 from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.summarizers.writer import Leftovers, Writer
-from backfold.transcript.request import Request
 from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Transcript
 from backfold.waiting import Waits, after_forks, aside
@@ -51,8 +48,7 @@ from backfold.watch.tracing import Tracing
 
 if TYPE_CHECKING:
     from backfold.store.client import StoreCall
-    from backfold.store.conversation import Found
-    from backfold.store.sync import StoreSync
+    from backfold.store.conversation import StoredConversation
 
 log = logging.getLogger("backfold")
 
@@ -60,123 +56,121 @@ _LEVELS = MappingProxyType({"failed": logging.WARNING, "unused": logging.WARNING
 _GRACE = 0.25  # seconds
 _MESSAGE_BYTES = 1_500  # of memory, beside its text
 
+# A step ends with the view, with a job to wait for, or with an error.
+_StepEnd = tuple[View[Any], Sent] | JobThread | CompressionError
+
+
+def is_heavy(size: int, messages: int, changed: int = 0) -> bool:
+    """Whether work on a request of `size` bytes would hold up the others on an event loop."""
+    return size > 2 << 20 or messages > 4_000 or changed > 50
+
 
 class Driver:
     def __init__(
-        self, id: str, blank: Request, services: Services, scope: Scope | None = None, *, given: bool = False
+        self,
+        id: str,
+        runtime: Runtime,
+        scope: Scope | None = None,
+        form: Format | None = None,
+        *,
+        named: bool = False,
     ) -> None:
-        """With a `scope`, the conversation is kept in the services' store. `given`: the caller named it."""
+        """With a `scope`, the conversation is kept in the runtime's store. `named`: its id was given."""
         self.id = id
         self.scope = scope or Scope()
-        self.used_at = services.clock.now()
-        self._tracing = Tracing(self.scope.name or id, given or bool(self.scope.name))
+        self.used_at = runtime.clock.now()
         self.state = State()
-        self.latest = blank  # the last request, as a cache for reading the next
+        self.latest = runtime.config.blank(form)  # the last request, as a cache for reading the next
         self.room: int | None = None  # the room that the last request's frozen zone left
         self.tip: Tip | None = None  # a pool sets it, for a conversation that has only a label
         self.was_answered = False  # by the provider, which has thus taken its credential
-        self._services = services
-        self._count = blank.transcript.count
+        self._runtime = runtime
+        self._tracing = Tracing(self.scope.name or id, named or bool(self.scope.name))
+        self._count = self.latest.transcript.count
         self._feedback = Feedback()
         self._leftovers = Leftovers()
         self._closed = False
-        self._sync: StoreSync | None = None
+        self._stored: StoredConversation | None = None
         self._start_afresh()
         after_forks(self._start_afresh)
 
     def _start_afresh(self) -> None:
         """A forked process does so too, since it has its parent's locks and job but not their threads."""
-        services, unsaved = self._services, self._sync.unsaved_pins if self._sync else []
+        runtime, before = self._runtime, self._stored
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
-        self._slot, self.state.job = JobSlot(keeps_stopped=not services.background), None
+        self._slot, self.state.job = JobSlot(keeps_stopped=not runtime.config.background), None
         self._turns = 0  # that are being taken
-        if (client := services.store_client) and (self.scope.id or self.scope.tenant):
-            from backfold.store.sync import StoreSync  # a session with no store never loads it
+        if (client := runtime.store_client) and (self.scope.id or self.scope.tenant):
+            from backfold.store.conversation import StoredConversation  # loaded only with a store
+            from backfold.watch.journal import Journal
 
-            self._sync = StoreSync(client, self.id, self.scope, self._count, self._lock, services.clock)
-            self._sync.unsaved_pins = unsaved
+            self._journal = Journal(shadow=self.scope.shadow)
+            self._stored = StoredConversation(
+                client, self.id, self.scope, self._count, self._lock, runtime.clock, self._journal.clear
+            )
+            self._stored.unsaved_pins = before.unsaved_pins if before else []
 
     def inherit(self, other: Driver, transcript: Transcript, wanted: Callable[[Seal], bool]) -> None:
-        """Start from what another conversation has made of the same prefixes. It takes no lock."""
+        """Starts from what another conversation has made of the same prefixes. It takes no lock."""
         job_thread = other._slot.thread
         self.state = other.state.inherited(transcript, wanted)
         self.state.job = self._slot.borrow(job_thread, self.state.job)
 
-    def read(
-        self, request: Any, form: Format | None, *, on_loop: bool = False, size: int = 0
-    ) -> Waits[Arrival]:
+    # Taking a turn
+
+    def read(self, request: Any, form: Format | None, *, on_loop: bool = False, size: int = 0) -> Waits[Turn]:
         """Reads a request that is known to be this conversation's. With no `form`, that is detected."""
         length = len(providers.unpack(request, form)[1]) if on_loop else 0
         heavy = on_loop and is_heavy(size, length, length - len(self.latest.transcript))
         cache = self.latest if self.latest.given is form else replace(self.latest, given=form)
         read = yield from aside(partial(cache.read, request), heavy=heavy)
-        if sync := self._sync:
-            from backfold.store.collapsed import with_whole_keys
-
-            read = yield from with_whole_keys(read, sync.client, sync.lane, sync.stored.scope)
+        if self._stored:
+            read = yield from self._stored.with_whole_keys(read)
         self.latest = read.as_cache()
-        return Arrival(read, heavy=heavy)
+        return Turn(read, heavy=heavy)
 
-    def turn(self, arrival: Arrival, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
-        """The caller owns `progress`, so that it can read the events and the wait even if this raises."""
-        folded, progress.tag = False, int.from_bytes(os.urandom(4)) or 1
+    def take(self, turn: Turn) -> Waits[tuple[View, Sent]]:
+        """Gives the view to send. Even if this raises, the turn has its events and its waiting time."""
+        turn.begin(int.from_bytes(os.urandom(4)) or 1)
+        turn.conversation, turn.prices_of = self._tracing.id, prices_of
+        turn.summarizer_name = _name(turn.summarizer) if turn.summarizer else None
+        turn.background = self._runtime.config.background
+        folded = False
         with self._lock:
             self._turns += 1
         try:
-            view, sent = yield from self._turn(arrival, options, progress)
+            yield from self._load(turn)
+            view, sent = yield from self._steps(turn)
             folded = bool(sent.rewrite.fold or sent.layout.frozen.inherited)
             return view, sent
         finally:
-            self._end_turn(progress.tag)
-            self._tracing.turn(progress.events, folded=folded)
+            self._end_turn(turn.tag)
+            self._tracing.turn(turn.events, folded=folded)
 
-    def _turn(self, arrival: Arrival, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
-        sync, request, clock = self._sync, arrival.request, self._services.clock
-        if arrival.trims:
-            yield from self._trim(request.transcript)
-        found = None
-        if sync and not self._closed:
-            found = yield from sync.load(self.state, request, arrival.head)
-        lasting = sync and sync.client.database.lasting  # other processes can recall only from such a store
-        order = Order(
-            request,
-            options.policy,
-            options.window,
-            options.summarizer and _name(options.summarizer),
-            options.manual,
-            options.focus,
-            options.own_model,
-            prices_of,
-            self._services.background,
-            self._tracing.id,
-            sync.stored.reference_of if sync and lasting else None,
-            sync.stored.suffix_of if sync and lasting else None,
-        )
-        patience = options.patience or options.policy.timeout
-        began = deadline = None
-        while True:
-            if sync and arrival.heavy and (end := self.state.furthest(request.transcript)):
-                self._note_stored(request.transcript)
-                yield from sync.save_ahead(request, end)
-            told = len(progress.events)
-            try:
-                step = partial(self._step, order, options, progress, found)
-                outcome, saving = yield from aside(step, heavy=arrival.heavy)
-            finally:
-                for event in progress.events[told:]:
-                    self._report(event, _LEVELS.get(event.kind, logging.INFO))
-            if sync and saving and (progress.events or not self._services.saves_behind):
-                # Save before sending, so that a restart sends the same view.
-                yield from sync.client.outcome(saving)
-            if isinstance(outcome, CompressionError):
-                raise outcome
-            if not isinstance(outcome, JobThread):
-                return outcome
+    def pass_through(self, reason: str) -> Event:
+        """Tells of a request that goes out unread. The answer to it will say nothing about our counts."""
+        with self._lock:
+            self._check_open()
+            is_first = not self._feedback.passed_through
+            self._feedback.sent(None)
+        event = Event(kind="skipped", reason=reason, conversation=self._tracing.id or None)
+        self._report(event, logging.WARNING if is_first else logging.INFO)
+        self._tracing.turn([event], folded=False)
+        return event
+
+    def _load(self, turn: Turn) -> Waits[None]:
+        if turn.trims:
+            yield from self._trim(turn.request.transcript)
+        if self._stored and not self._closed:
+            yield from self._stored.load(turn, self.state, self._journal.take_over)
+
+    def _steps(self, turn: Turn) -> Waits[tuple[View, Sent]]:
+        clock, patience = self._runtime.clock, turn.patience or turn.policy.timeout
+        outcome = yield from self._saved_step(turn)
+        began = clock.elapsed()
+        deadline = began + patience
+        while isinstance(outcome, JobThread):
             outcome.hurry()
-            found = None
-            if began is None or deadline is None:
-                began = clock.elapsed()
-                deadline = began + patience
             try:
                 finished = yield outcome, max(0.0, deadline - clock.elapsed())
                 while not finished and (more := outcome.overtime(patience)):
@@ -184,64 +178,159 @@ class Driver:
                     finished = yield outcome, more
                 # A summary call that began with this wait times out just after it. The short grace lets the
                 # breaker count that timeout first.
-                progress.expired = not (finished or (yield outcome, outcome.grace(_GRACE)))
+                turn.expired = not (finished or (yield outcome, outcome.grace(_GRACE)))
             finally:
-                progress.waited = clock.elapsed() - began
+                turn.waited = clock.elapsed() - began
+            outcome = yield from self._saved_step(turn)
+        if isinstance(outcome, CompressionError):
+            raise outcome
+        return outcome
 
-    def passed_through(self, reason: str) -> Event:
-        """A request goes out unread, so the answer to it says nothing about our counts."""
+    def _saved_step(self, turn: Turn) -> Waits[_StepEnd]:
+        stored, transcript = self._stored, turn.request.transcript
+        if stored and turn.heavy and (end := self.state.furthest(transcript)):
+            self._note_stored(transcript)
+            yield from stored.save_ahead(turn.request, end)
+        told = len(turn.events)
+        try:
+            outcome, saving = yield from aside(partial(self._step, turn), heavy=turn.heavy)
+        finally:
+            for event in turn.events[told:]:
+                self._report(event, _LEVELS.get(event.kind, logging.INFO))
+        # The save comes before the view is sent, so that a restart sends the same view.
+        if stored and saving and (turn.events or not self._runtime.saves_behind):
+            yield from stored.client.outcome(saving)
+        return outcome
+
+    def _step(self, turn: Turn) -> tuple[_StepEnd, StoreCall[bool] | None]:
+        """Takes one step under the lock, and submits its save."""
         with self._lock:
             self._check_open()
-            is_news = not self._feedback.passed_through
-            self._feedback.sent(None)
-        event = Event(kind="skipped", reason=reason, conversation=self._tracing.id or None)
-        self._report(event, logging.WARNING if is_news else logging.INFO)
-        self._tracing.turn([event], folded=False)
-        return event
+            state, last = self.state, self._feedback.last
+            self.used_at = self._runtime.clock.now()
+            self._feedback.apply_early(state.learned.calibration(turn.request.envelope.model))
+            turn.begin_step(state, self.used_at)
+            self.room = max(turn.limits.room, 1)
+            ending: tuple[View, Sent] | CompressionError | None
+            try:
+                ending = None if ladder.step(turn, last.units if last else 0) else self._view(turn)
+            except CompressionError as error:
+                ending = error
+            finally:
+                self._slot.stop_unless(state.job)
+            self._note_stored(turn.request.transcript)
+            saving = None
+            if self._stored:
+                sent = ending[1] if isinstance(ending, tuple) else None
+                record = partial(self._journal.record, turn, sent, ended=ending is not None)
+                saving = self._stored.save(turn, self.tip, record)
+            if turn.background or not ending:  # after the save, since a lease needs its conversation's row
+                self._run_job(turn)
+            outcome = ending or self._slot.thread
+            assert outcome is not None
+            return outcome, saving
 
-    def saved(self) -> Waits[None]:
-        if self._sync:
-            yield from self._sync.saved()
+    def _view(self, turn: Turn) -> tuple[View, Sent]:
+        sent = Sent.of(turn)
+        self._feedback.sent(sent)
+        view = View(
+            request=turn.layout.view(turn.request, turn.rewrite),
+            tokens=sent.tokens,
+            events=list(turn.events),
+            estimated=turn.request.estimated,
+            fold_due=turn.fold_due,
+        )
+        return view, sent
+
+    def _end_turn(self, tag: int) -> None:
+        with self._lock:
+            if self._stored and self._journal.stop_waiting(tag):  # its caller gave up
+                self._amend()
+            self._turns -= 1
+            running = self._slot.thread and self._slot.thread.job.outcome is None
+            if running and not (self._runtime.config.background or self._turns):
+                self._stop_job()
+
+    def _trim(self, transcript: Transcript) -> Waits[None]:
+        """Drops what was made of messages that the client no longer sends."""
+        with self._lock:
+            self.state.drop_all_but(transcript)
+            self.state.archive = archive.Archive()
+            if self._stored:
+                self._journal.clear()
+        if self._stored:
+            yield from self._stored.trim()
+
+    # The job
+
+    def wait(self, seconds: float | None) -> Waits[bool]:
+        """False if the summary is still running."""
+        job_thread = self._slot.thread
+        return job_thread is None or (yield job_thread, seconds)
+
+    def cancel(self, *, for_good: bool = False) -> None:
+        """Stops the summary. Unless the driver is closed `for_good`, no other process may use it either."""
+        with self._lock:
+            self._closed = self._closed or for_good
+            if self._slot.thread and self._slot.thread.lease and not for_good:
+                self._slot.thread.lease.withdraw()
+            self._stop_job()
+
+    def _stop_job(self) -> None:
+        self.state.job = None
+        self._slot.stop_unless(None)
+
+    def _run_job(self, turn: Turn) -> None:
+        job, runtime = self.state.job, self._runtime
+        if job and not self._slot.thread:
+            summarizer = None if job.by_digest else turn.summarizer
+            name = _name(summarizer) if summarizer else ladder.DIGEST
+            count, redact = turn.request.transcript.count, turn.request.transcript.redact
+            writer = Writer(summarizer or Digest(count), name, turn.policy, count, self._leftovers, redact)
+            finish = partial(self._finish, job, turn.policy, name)
+            lease = self._stored and self._stored.lease(job)
+            self._slot.thread = runtime.job_thread(
+                job, writer, turn.loop, finish, runtime.queue, lease, self._tracing, self.scope.tenant
+            )
+        if self._slot.thread:
+            self._slot.thread.start()
+
+    def _finish(
+        self, job: Job, policy: Policy, name: str, outcome: Written | Failure, seconds: float | None
+    ) -> None:
+        cancelled = isinstance(outcome, Failure) and not outcome.counts
+        if self._runtime.on_summary and seconds is not None and not cancelled:
+            self._runtime.on_summary(seconds, isinstance(outcome, Written))
+        with self._lock:
+            now = self._runtime.clock.now()
+            ladder.finish(self.state, job, outcome, policy, now)
+            if self._stored and seconds is not None and not self._closed:
+                self._stored.add_outcome(self._journal.summarized(now, name, outcome))
+            self._amend()
+
+    # What the provider answered. Each `sent` defaults to the last view.
 
     def answered(self, usage: Usage, sent: Sent | None = None) -> None:
-        """`sent` defaults to the last view."""
         self.measured(usage, sent)
         if usage.prompt:
             self.ended(sent, usage)
 
-    def ended(self, turn: Sent | int | None, usage: Usage | None = None, error: int | None = None) -> None:
-        """Records how a view's request ended. `error` is the provider's status, or 0 if it gave none."""
-        with self._lock:
-            turn = turn or self._feedback.last or 0
-            self.was_answered = self.was_answered or error is None
-            if self._sync and not self._closed:
-                journal, tag = self._sync.journal, turn if isinstance(turn, int) else turn.tag
-                before, news = journal.about, journal.answered(tag, usage or Usage(), error)
-                if news:
-                    self._sync.add_outcome(*news)
-                if journal.about != before:
-                    self._amend()
-
     def measured(self, usage: Usage, sent: Sent | None) -> None:
         """Learns from a prompt's usage, which a stream may tell long before it ends."""
         with self._lock:
-            self.state.learned.active_at = self._services.clock.now()
+            self.state.learned.active_at = self._runtime.clock.now()
             self._feedback.usage(self.state.learned, usage, sent)
             self._amend()
 
-    def note_answer(self, arrival: Arrival, *, given: bool) -> None:
-        """A request counts as answered from its arrival until it fails, so a retry keeps its label."""
+    def ended(self, sent: Sent | int | None, usage: Usage | None = None, error: int | None = None) -> None:
+        """Records how the request with this view or tag ended. `error` is its status, or 0 if it had none."""
         with self._lock:
-            if (tip := self._tip_at(arrival)) and given != (arrival.number in tip.answers):
-                tip.note_answer(arrival.number, given=given)
-                self._amend()
-
-    def note_reply(self, arrival: Arrival, reply: list[Part]) -> None:
-        with self._lock:
-            if tip := self._tip_at(arrival):
-                before = tip.replies
-                tip.note_reply(reply)
-                if tip.replies != before:
+            sent = sent or self._feedback.last or 0
+            self.was_answered = self.was_answered or error is None
+            if self._stored and not self._closed:
+                before, tag = self._journal.about, sent if isinstance(sent, int) else sent.tag
+                self._stored.add_outcome(self._journal.answered(tag, usage or Usage(), error))
+                if self._journal.about != before:
                     self._amend()
 
     def rejected(self, rejection: Rejection, sent: Sent | None = None) -> bool:
@@ -250,6 +339,28 @@ class Driver:
             helps = self._feedback.rejected(self.state.learned, rejection, sent)
             self._amend()
             return helps
+
+    def note_answer(self, turn: Turn, *, given: bool) -> None:
+        """A request counts as answered from its arrival until it fails, so a retry keeps its label."""
+        with self._lock:
+            if (tip := self._tip_at(turn)) and given != (turn.number in tip.answers):
+                tip.note_answer(turn.number, given=given)
+                self._amend()
+
+    def note_reply(self, turn: Turn, reply: list[Part]) -> None:
+        with self._lock:
+            if tip := self._tip_at(turn):
+                before = tip.replies
+                tip.note_reply(reply)
+                if tip.replies != before:
+                    self._amend()
+
+    def _tip_at(self, turn: Turn) -> Tip | None:
+        """The tip, unless the conversation has gone on since this request."""
+        tip = self.tip
+        return tip if tip and tip.settled.starts(turn.request.transcript) else None
+
+    # Pins, and reading back
 
     def pin(self, text: str, key: str | None = None) -> None:
         """An empty text removes the pin with this key."""
@@ -261,33 +372,35 @@ class Driver:
                 raise SettingError(
                     f"the pins would take {tokens} tokens, which is over {share:.0%} of the room"
                 )
-            self.state.pins, self.used_at = every, self._services.clock.now()
-            if self._sync:
-                self._sync.pin(pin)
+            self.state.pins, self.used_at = every, self._runtime.clock.now()
+            if self._stored:
+                self._stored.pin(pin)
 
     def unstored_pins(self) -> list[str]:
         """Those that would be lost with this driver. Unlike a fold, a pin cannot be made again."""
-        return self._sync.unsaved_pins if self._sync else self.state.pins
+        return self._stored.unsaved_pins if self._stored else self.state.pins
 
     def take_over_pins(self, unstored: list[str]) -> None:
         self.state.pins = unstored
-        if self._sync:
-            self._sync.unsaved_pins = unstored
+        if self._stored:
+            self._stored.unsaved_pins = unstored
 
     def memory(self) -> Waits[str]:
-        stored = (yield from self._sync.load_fold(self.state)) if self._sync else None
+        newer = (yield from self._stored.newer_rewrite(self.state)) if self._stored else None
         with self._lock:
-            return readback.memory_text(self.state, stored)
+            return self.state.memory_text(newer)
 
     def recall(self, query: str, sent: Sent | None = None) -> Waits[str]:
         """`sent` is the view whose history counts. By default that is the latest, also of another process."""
-        line = (yield from self._sync.load_originals(self.state)) if self._sync else None
+        stored = (yield from self._stored.load_originals(self.state)) if self._stored else None
         try:
             with self._lock:
-                kept = readback.recallable(self.state, sent, line)
+                kept = self.state.recallable((sent.layout, sent.rewrite) if sent else None, stored)
         except RedactionError as error:
             return archive.UNAVAILABLE.format(error)
         return archive.recall(kept, query, archive.result_tokens(self.room or 0), self._count)
+
+    # For the pool and the fronts
 
     def size(self) -> int:
         """About the bytes that it holds."""
@@ -299,8 +412,15 @@ class Driver:
 
     def opening(self) -> Waits[bytes]:
         """The key of the first message of its latest request, or empty if it has had none."""
-        last = self.state.learned.last or ((yield from self._sync.load_last()) if self._sync else None)
+        last = self.state.learned.last
+        if last is None and self._stored:
+            last = yield from self._stored.last_request()
         return last.opening if last else b""
+
+    def saved(self) -> Waits[None]:
+        """Waits for the last turn's save, where the runtime `saves_behind`."""
+        if self._stored:
+            yield from self._stored.saved()
 
     def rest(self) -> Waits[None]:
         """Waits for what the next request must find stored. With no background, no thread is left."""
@@ -308,141 +428,28 @@ class Driver:
             stopped = self._slot.take_stopped()
         for job_thread in stopped:
             yield from job_thread.ended()
-        if self._sync:
-            yield from self._sync.rest()
+        if self._stored:
+            yield from self._stored.rest()
 
     def forget(self) -> None:
         """Drops all that it knows. It can go on as a new conversation."""
         with self._lock:
             self.state.clear()
-            self._slot.stop_unless(self.state.job)
+            self._stop_job()
             self._feedback, self._leftovers = Feedback(), Leftovers()
-            if self._sync:
-                self._sync.unsaved_pins, self._sync.journal = [], Journal()
-
-    def wait(self, seconds: float | None) -> Waits[bool]:
-        """False if the summary is still running."""
-        job_thread = self._slot.thread
-        return job_thread is None or (yield job_thread, seconds)
-
-    def cancel(self, *, for_good: bool = False) -> None:
-        """Stop the summary. Unless the driver is closed `for_good`, no other process may use it either."""
-        with self._lock:
-            self._closed = self._closed or for_good
-            if self._slot.thread and self._slot.thread.lease and not for_good:
-                self._slot.thread.lease.withdraw()
-            self.state.job = None
-            self._slot.stop_unless(self.state.job)
-
-    def _step(
-        self, order: Order, options: Options, progress: Progress, found: Found | None
-    ) -> tuple[tuple[View, Sent] | JobThread | CompressionError, StoreCall[bool] | None]:
-        with self._lock:
-            self._check_open()
-            state, request, rejected = self.state, order.request, self._feedback.last
-            self.used_at = self._services.clock.now()
-            self._feedback.apply_early(state.learned.calibration(request.envelope.model))
-            step = Step(state, order, progress, self.used_at)
-            self.room = max(step.limits.room, 1)
-            outcome: tuple[View, Sent] | JobThread | CompressionError | None = None
-            try:
-                ladder.arrive(step)
-                resumed = ladder.resume(step, found.ticket) if found and found.ticket else None
-                # A job that another process has finished is fetched first, since that takes only a moment.
-                if not (resumed and resumed.outcome is None and found and found.ready):
-                    fallbacks.apply_remedy(step, rejected.units if rejected else 0)
-                    outcome = None if ladder.climb(step) else self._send(step)
-            except CompressionError as error:
-                outcome = error
-            finally:
-                self._slot.stop_unless(self.state.job)
-            self._note_stored(request.transcript)
-            sent = outcome[1] if isinstance(outcome, tuple) else None
-            saving = (
-                self._sync.save(step, self.tip, sent, options.origin, ended=bool(outcome))
-                if self._sync
-                else None
-            )
-            if order.background or not outcome:  # after the save, since a lease needs its conversation's row
-                self._run_job(options, request)
-            outcome = outcome or self._slot.thread
-            assert outcome is not None
-            return outcome, saving
-
-    def _send(self, step: Step) -> tuple[View, Sent]:
-        request, sent = step.order.request, Sent.of(step)
-        self._feedback.sent(sent)
-        view, events = step.layout.view(request, step.rewrite), list(step.progress.events)
-        facts = {"estimated": request.estimated, "fold_due": step.progress.fold_due}
-        return View(request=view, tokens=sent.tokens, events=events, **facts), sent
-
-    def _end_turn(self, tag: int) -> None:
-        with self._lock:
-            if self._sync and self._sync.journal.left(tag):  # its caller gave up
-                self._amend()
-            self._turns -= 1
-            running = self._slot.thread and self._slot.thread.job.outcome is None
-            if running and not (self._services.background or self._turns):
-                self.state.job = None
-                self._slot.stop_unless(self.state.job)
-
-    def _run_job(self, options: Options, request: Request) -> None:
-        job, services = self.state.job, self._services
-        if job and not self._slot.thread:
-            summarizer = None if job.free else options.summarizer
-            name = _name(summarizer) if summarizer else ladder.DIGEST
-            writer = Writer(
-                summarizer or Digest(self._count),
-                name,
-                options.policy,
-                self._count,
-                self._leftovers,
-                request.transcript.redact,
-            )
-            finish = partial(self._finish, job, options.policy, name)
-            lease = self._sync and self._sync.lease(job)
-            self._slot.thread = services.job_thread(
-                job, writer, options.loop, finish, services.queue, lease, self._tracing, self.scope.tenant
-            )
-        if self._slot.thread:
-            self._slot.thread.start()
-
-    def _finish(
-        self, job: Job, policy: Policy, name: str, outcome: Written | Failure, seconds: float | None
-    ) -> None:
-        cancelled = isinstance(outcome, Failure) and not outcome.counts
-        if self._services.on_summary and seconds is not None and not cancelled:
-            self._services.on_summary(seconds, isinstance(outcome, Written))
-        with self._lock:
-            now = self._services.clock.now()
-            ladder.finish(self.state, job, outcome, policy, now)
-            if self._sync and outcome.spent and seconds is not None and not self._closed:
-                why = (outcome.reason, outcome.detail) if isinstance(outcome, Failure) else ()
-                self._sync.add_outcome(Summarized(now, name, outcome.spent, *why))
-            self._amend()
-
-    def _trim(self, transcript: Transcript) -> Waits[None]:
-        with self._lock:
-            self.state.drop_all_but(transcript)
-            self.state.archive = archive.Archive()
-            if self._sync:
-                self._sync.journal = Journal()
-        if self._sync:
-            yield from self._sync.trim()
-
-    def _tip_at(self, arrival: Arrival) -> Tip | None:
-        """The tip, unless the conversation has gone on since this request."""
-        tip = self.tip
-        return tip if tip and tip.settled.starts(arrival.request.transcript) else None
+            if self._stored:
+                self._stored.unsaved_pins = []
+                self._journal.clear()
 
     def _note_stored(self, transcript: Transcript) -> None:
+        """Tells the tip how far the request is stored or summarized, so that an edit there is noticed."""
         if tip := self.tip:
             shown = (seal.length for seal in self.state.seals()[:2] if seal.starts(transcript))
             tip.note_stored(transcript, max([self.state.furthest(transcript), *shown]))
 
     def _amend(self) -> None:
-        if self._sync and not self._closed:  # a job that ends after `close` must not open the store again
-            self._sync.amend(self.state, self.tip)
+        if self._stored and not self._closed:  # a job that ends after `close` must not open the store again
+            self._stored.amend(self.state.learned, self.tip, self._journal.dump_about())
 
     def _check_open(self) -> None:
         if self._closed:
@@ -453,8 +460,8 @@ class Driver:
             extra = {"session": self.id, "event": event}
             log.log(level, "%s [%s: %s]", event.message(), event.kind, event.reason, extra=extra)
         try:
-            if self._services.on_event:
-                self._services.on_event(event)
+            if on_event := self._runtime.config.on_event:
+                on_event(event)
         except Exception:
             log.exception("on_event raised; the turn goes on")
 

@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 
 from backfold.core.labels import Tip
+from backfold.providers.base import Format
+from backfold.session.config import Runtime
 from backfold.session.driver import Driver
-from backfold.session.inputs import Services
 from backfold.store.scope import Scope
-from backfold.transcript.request import Request
 from backfold.waiting import after_forks
 
 _CANDIDATES = 64  # conversations compared for each key; a common opening can have thousands
@@ -26,8 +26,8 @@ _SEVERAL = ""  # stands for more than one label
 
 
 class Named:
-    def __init__(self, services: Services, most_bytes: int, least_bytes: int) -> None:
-        self._services = services
+    def __init__(self, runtime: Runtime, most_bytes: int, least_bytes: int) -> None:
+        self._runtime = runtime
         self._most_bytes, self._least_bytes = most_bytes, least_bytes
         self._held: OrderedDict[Scope, tuple[Driver, int]] = OrderedDict()  # least recently used first
         # One that was forgotten is still found while a request or a job uses it.
@@ -41,11 +41,11 @@ class Named:
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()
 
-    def driver(self, scope: Scope, blank: Request) -> Driver:
+    def driver(self, scope: Scope, form: Format | None = None) -> Driver:
         with self._lock:
             driver = self._in_use.get(scope)
             if driver is None:
-                driver = self._in_use[scope] = Driver(scope.id, blank, self._services, scope)
+                driver = self._in_use[scope] = Driver(scope.id, self._runtime, scope, form)
                 if scope in self._pins:
                     driver.take_over_pins(self._pins[scope][0])
             return driver
@@ -93,6 +93,8 @@ class Held(Struct, eq=False):
 
 
 class Labelled:
+    """Its caller holds the pool's lock."""
+
     def __init__(self, most_bytes: int) -> None:
         self.by_label: OrderedDict[str, Held] = OrderedDict()  # least recently used first
         self._by_key: dict[tuple[Scope, bytes], dict[Held, None]] = {}  # in the same order

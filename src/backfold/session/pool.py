@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from bisect import bisect_left
@@ -20,12 +21,13 @@ from backfold import providers
 from backfold.core import labels
 from backfold.core.labels import Match, Sender, Tip
 from backfold.core.learned import Learned
-from backfold.session.driver import Driver
+from backfold.core.turn import Turn
+from backfold.providers.base import Format
+from backfold.session.config import Runtime
+from backfold.session.driver import Driver, is_heavy
 from backfold.session.held import Held, Labelled, Named
-from backfold.session.inputs import Arrival, Services, is_heavy
 from backfold.store import lookup, records, retention
-from backfold.store.collapsed import with_whole_keys
-from backfold.store.lookup import Candidates
+from backfold.store.lookup import Candidates, with_whole_keys
 from backfold.store.retention import Retention
 from backfold.store.scope import Scope
 from backfold.transcript.request import Request
@@ -45,13 +47,14 @@ class Caller(Struct, frozen=True):
     """Who is asking, as far as the front can tell."""
 
     scope: Scope  # requests are matched only within it
-    blank: Request  # an empty request with the caller's format and counter
+    form: Format
     size: int  # bytes, roughly
     # The id under which a new conversation is stored. It is given only where the scope is one user's.
     name: str | None = None
     on_loop: bool = False  # others share the caller's event loop, so heavy work is kept off it
     branches: bool = False  # subagents share the scope's name, and each needs a conversation of its own
-    kin: bytes | None = None  # the same for all tenants that may be this one under an earlier token
+    # Whom its access token says that it is for. This stays the same when the token is replaced.
+    token_subject: bytes | None = None
 
     @property
     def is_owned(self) -> bool:
@@ -60,15 +63,15 @@ class Caller(Struct, frozen=True):
     @property
     def wider_scope(self) -> Scope:
         """The scope with all its earlier tokens. Anyone can claim to be in it, so it grants nothing."""
-        return replace(self.scope, tenant=self.kin) if self.kin else self.scope
+        return replace(self.scope, tenant=self.token_subject) if self.token_subject else self.scope
 
 
 class Pool:
-    def __init__(self, services: Services, forget_after: float) -> None:
-        self.services = services
+    def __init__(self, runtime: Runtime, forget_after: float = math.inf) -> None:
+        self.runtime = runtime
         self._forget_after = forget_after
-        self._least_bytes = MOST_BYTES // _MOST_STORED if services.store_client else _LEAST_BYTES
-        self.named = Named(services, MOST_BYTES, self._least_bytes)
+        self._least_bytes = MOST_BYTES // _MOST_STORED if runtime.store_client else _LEAST_BYTES
+        self.named = Named(runtime, MOST_BYTES, self._least_bytes)
         self._start_empty()
         after_forks(self._start_empty)
 
@@ -78,9 +81,9 @@ class Pool:
         self._lock = threading.Lock()
         self._labelled = Labelled(MOST_BYTES)
 
-    def find(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Arrival]]:
+    def find(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Turn]]:
         """The request's conversation, which may be a new one. The request becomes that one's latest."""
-        store_client, scope = self.services.store_client, caller.scope
+        store_client, scope = self.runtime.store_client, caller.scope
         if scope.name:
             return (yield from self._find_named(caller, request))
         read, heavy = yield from self._read(caller, request)
@@ -104,7 +107,7 @@ class Pool:
         """A conversation in memory whose latest request these messages start with. Nothing changes."""
         if caller.scope.name:
             driver = yield from self._named(caller, request)
-            read, drivers = replace(driver.latest, given=caller.blank.given).read(request), [driver]
+            read, drivers = replace(driver.latest, given=caller.form).read(request), [driver]
         else:
             read, _ = yield from self._read(caller, request)
             keys = [read.transcript.keys[end] for end in turn_ends(read.transcript, 2)]
@@ -121,26 +124,26 @@ class Pool:
 
     def drain(self, seconds: float | None) -> Waits[bool]:
         """False if a summary is still running."""
-        elapsed = self.services.clock.elapsed
+        elapsed = self.runtime.clock.elapsed
         deadline = elapsed() + (seconds or 0)
         for driver in self._alive():
             if not (yield from driver.wait(None if seconds is None else max(deadline - elapsed(), 0))):
                 return False
-        if client := self.services.store_client:
+        if client := self.runtime.store_client:
             yield from client.flush()
         return True
 
     def delete(self, name: str, owner: str) -> Waits[int]:
         """An empty name stands for all of that owner's conversations."""
         held = self._erase(lambda scope, _: scope.is_of(name, owner))
-        if not (client := self.services.store_client):
+        if not (client := self.runtime.store_client):
             return held
         yield from client.flush()
         return len((yield from client.must(partial(retention.delete_of, name, owner))))
 
     def prune(self, limits: Retention) -> Waits[int]:
-        now = self.services.clock.now()
-        if not (client := self.services.store_client):
+        now = self.runtime.clock.now()
+        if not (client := self.runtime.store_client):
             return self._erase(lambda _, used_at: used_at < retention.oldest(limits.given, now))
         ids = set((yield from client.must(lambda store: retention.prune(store, limits, now))))
         self._forget_all({driver for driver in self._alive() if driver.id in ids})
@@ -154,10 +157,10 @@ class Pool:
     def close(self) -> Waits[None]:
         for driver in self._alive():
             driver.cancel(for_good=True)
-        self.named = Named(self.services, MOST_BYTES, self._least_bytes)
+        self.named = Named(self.runtime, MOST_BYTES, self._least_bytes)
         self._start_empty()
-        if self.services.store_client:
-            yield from self.services.store_client.close()
+        if self.runtime.store_client:
+            yield from self.runtime.store_client.close()
 
     def _alive(self) -> list[Driver]:
         with self._lock:
@@ -178,31 +181,27 @@ class Pool:
             driver.forget()
             self.named.forget(driver)
 
-    def _find_named(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Arrival]]:
+    def _find_named(self, caller: Caller, request: Any) -> Waits[tuple[Driver, Turn]]:
         driver = yield from self._named(caller, request)
-        arrival = yield from driver.read(
-            request, caller.blank.given, on_loop=caller.on_loop, size=caller.size
-        )
+        turn = yield from driver.read(request, caller.form, on_loop=caller.on_loop, size=caller.size)
         self.named.keep(driver, driver.size())
-        return driver, arrival
+        return driver, turn
 
     def _named(self, caller: Caller, request: Any) -> Waits[Driver]:
         """The first history that comes under a name has that name's conversation. Others are its branches."""
-        scope, form = caller.scope, caller.blank.transcript.form
-        driver = self.named.driver(scope, caller.blank)
+        scope, form = caller.scope, caller.form
+        driver = self.named.driver(scope, form)
         if not caller.branches:
             return driver
         entries = (read_entry(form, one, at)[0] for at, one in enumerate(providers.unpack(request, form)[1]))
         opening = next((entry.key for entry in entries if entry.message.role != "system"), b"")
         if (yield from driver.opening()) in (b"", opening):
             return driver
-        return self.named.driver(
-            Scope.named(scope.name, scope.owner, scope.tenant, opening.hex()[:16]), caller.blank
-        )
+        return self.named.driver(Scope.named(scope.name, scope.owner, scope.tenant, opening.hex()[:16]), form)
 
     def _read(self, caller: Caller, request: Any) -> Waits[tuple[Request, bool]]:
         """Returns the request, read with the likeliest earlier one as a cache, and whether it is heavy."""
-        form, messages = caller.blank.transcript.form, providers.unpack(request, caller.blank.given)[1]
+        form, messages = caller.form, providers.unpack(request, caller.form)[1]
         heavy = caller.on_loop and is_heavy(caller.size, len(messages))
 
         def keys(indexes: Iterable[int], wanted: Callable[[str], bool]) -> Iterator[bytes]:
@@ -218,7 +217,7 @@ class Pool:
                 if near := [one for one in near if one.given is form]:
                     best = max(near, key=lambda one: one.transcript.likeness(messages))
                     return best, best.transcript.differences(messages)
-            blank = caller.blank.blank_for("owner" if caller.is_owned else "anyone")
+            blank = self.runtime.config.blank(form).blank_for("owner" if caller.is_owned else "anyone")
             return blank, list(range(len(messages)))
 
         cache, changed = yield from aside(likeliest, heavy=heavy)
@@ -233,7 +232,7 @@ class Pool:
         sender: Sender,
         stored: Candidates,
         heavy: bool,
-    ) -> tuple[Driver, Arrival]:
+    ) -> tuple[Driver, Turn]:
         """Picks or makes the conversation under one lock, so that two requests never continue one tip."""
 
         def asked_under_another(key: bytes, label: str) -> bool:
@@ -262,29 +261,25 @@ class Pool:
                 self._labelled.drop(held)
             else:
                 scope = replace(caller.scope, id=caller.name or "")
-                driver = Driver(caller.name or label, caller.blank, self.services, scope)
+                driver = Driver(caller.name or label, self.runtime, scope, caller.form)
                 self._made.add(driver)
                 if not same:  # or else the conversation is in the store, and loads itself
                     self._inherit(driver, caller, request, recent, found, stored)
             driver.latest, driver.tip = request.as_cache(), tip
             self._keep(driver, tip, caller)
-        return driver, Arrival(
-            request,
-            number,
-            stored.heads.get(label),
-            trims=bool(
-                found and same and not caller.name and not found.tip.stored.starts(request.transcript)
-            ),
-            needs_reply=not tip.relayed or bool(found and found.edited),
-            heavy=heavy,
-        )
+        turn = Turn(request, heavy=heavy, number=number)
+        turn.stamp = stored.heads[label].stamp if label in stored.heads else None
+        turn.needs_reply = not tip.relayed or bool(found and found.edited)
+        if found and same and not caller.name:
+            turn.trims = not found.tip.stored.starts(request.transcript)
+        return driver, turn
 
     def _may_continue(self, caller: Caller, held: Held | None) -> bool:
         """With nothing `held`, the conversation is only in the store."""
         if held:
             return held.driver.scope.tenant == caller.scope.tenant
         # The process that has it could not be told that its request was answered again.
-        return not (self.services.store_client and self.services.store_client.problem)
+        return not (self.runtime.store_client and self.runtime.store_client.problem)
 
     def _near(self, caller: Caller, keys: Iterable[bytes]) -> list[Held]:
         """Another token counts once the provider has taken it, or a forged one could spoil a user's views."""
@@ -362,11 +357,11 @@ class Pool:
         turn = entries[last.settled - 1].key if entries else b""  # by which `_read` finds its cache
         keys = {(caller.wider_scope, key) for key in (last.opening, last.round, last.settled_key)}
         keys |= {(caller.scope, key) for key in (last.opening, turn, last.settled_key)}
-        size, now = max(caller.size, self._least_bytes), self.services.clock.now()
+        size, now = max(caller.size, self._least_bytes), self.runtime.clock.now()
         self._labelled.keep(Held(driver, tip, size, now, keys))
 
     def _forget(self) -> None:
-        self._labelled.forget(self.services.clock.now() - self._forget_after)
+        self._labelled.forget(self.runtime.clock.now() - self._forget_after)
 
 
 def _all_keys(recent: Recent) -> list[bytes]:

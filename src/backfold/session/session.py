@@ -12,19 +12,17 @@ from backfold.core import fold_tool
 from backfold.core.events import Event, View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
-from backfold.core.turn import Progress
 from backfold.errors import SettingError
 from backfold.providers.base import FormatName
 from backfold.providers.rejections import rejection, status_of
 from backfold.providers.usage import usage_of
 from backfold.recall import archive
+from backfold.session.config import Config, Runtime
 from backfold.session.driver import Driver
-from backfold.session.inputs import Options, Services
-from backfold.session.settings import IN_MEMORY, Setup
 from backfold.store.scope import Scope
 from backfold.summarizers.model import beside, is_own_model
 from backfold.summarizers.request import Summarizer
-from backfold.waiting import Clock, Waits, adrive, drive, running_loop
+from backfold.waiting import Waits, adrive, drive, running_loop
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -64,17 +62,24 @@ class Session:
         on_event: Callable[[Event], object] | None = None,
         redact: Callable[[str], str] | None = None,
     ) -> None:
-        self._setup = Setup(window, summarizer, format, policy, counter, on_event, redact)
+        self._config = Config.of(
+            window=window,
+            summarizer=summarizer,
+            format=format,
+            policy=policy,
+            store=store,
+            counter=counter,
+            on_event=on_event,
+            redact=redact,
+        )
+        self._summarizer = self._config.make_summarizer()
         self.id = id or os.urandom(8).hex()
-        self._store_client = None
-        if store not in IN_MEMORY:
-            from backfold.store.client import StoreClient
-
-            if not (isinstance(self.id, str) and self.id.isprintable() and len(self.id) <= 500):
-                raise SettingError("with a store, an id must be a printable string of at most 500 characters")
-            self._store_client = StoreClient(store)
-        services, scope = Services(self._store_client, Clock(), on_event), Scope(id=self.id)
-        self._driver = Driver(self.id, self._setup.blank(), services, scope, given=bool(id))
+        is_storable = isinstance(self.id, str) and self.id.isprintable() and len(self.id) <= 500
+        if self._config.store is not None and not is_storable:
+            raise SettingError("with a store, an id must be a printable string of at most 500 characters")
+        runtime = Runtime.open(self._config, shared=False)
+        self._store_client = runtime.store_client
+        self._driver = Driver(self.id, runtime, Scope(id=self.id), named=bool(id))
         self._driver.room = window  # until a request shows how much the frozen zone takes
 
     def prepare(self, request: R) -> View[R]:
@@ -181,17 +186,18 @@ class Session:
     def _take_turn(
         self, request: Any, loop: AbstractEventLoop | None, *, manual: bool = False, focus: str | None = None
     ) -> Waits[tuple[View[Any], Sent | None]]:
-        setup = self._setup
-        if providers.held_by_server(request, setup.form):
-            event = self._driver.passed_through("server_held")
+        config, driver = self._config, self._driver
+        if providers.held_by_server(request, config.form):
+            event = driver.pass_through("server_held")
             return View(request=providers.copied(*providers.unpack(request)), tokens=0, events=[event]), None
-        arrival = yield from self._driver.read(request, setup.form, on_loop=loop is not None)
-        envelope, form = arrival.request.envelope, arrival.request.transcript.form
-        own = is_own_model(setup.summarizer, form, envelope.model)
-        window = setup.window_of(envelope.model, served=envelope.window)
-        summarizer = beside(setup.summarizer, form, arrival.request.body)
-        options = Options(setup.policy, window, summarizer, manual, focus, loop, own_model=own)
-        return (yield from self._driver.turn(arrival, options, Progress()))
+        turn = yield from driver.read(request, config.form, on_loop=loop is not None)
+        envelope, form = turn.request.envelope, turn.request.transcript.form
+        turn.policy, turn.manual, turn.focus, turn.loop = config.policy, manual, focus, loop
+        turn.window = config.window_for(envelope.model, config.window, served=envelope.window)
+        if self._summarizer:
+            turn.summarizer = beside(self._summarizer, form, turn.request.body)
+            turn.own_model = is_own_model(self._summarizer, form, envelope.model)
+        return (yield from driver.take(turn))
 
     def _recall_result(self, call: Any) -> Waits[dict[str, Any]]:
         form = providers.of_call(call)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from backfold.core.events import Event, View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.errors import BackfoldError, SettingError
 from backfold.providers.base import FormatName
-from backfold.session.inputs import Services
+from backfold.session.config import Config, Runtime, name_from
 from backfold.session.pool import Pool
 from backfold.session.session import Session
-from backfold.session.settings import IN_MEMORY, Setup, name_from
 from backfold.store import retention
-from backfold.store.client import StoreClient
 from backfold.store.scope import Scope
 from backfold.summarizers.request import Summarizer
-from backfold.waiting import Clock, Waits, adrive, drive
+from backfold.waiting import Waits, adrive, drive
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -51,13 +49,23 @@ class Sessions:
         redact: Callable[[str], str] | None = None,
         background: bool = True,
     ) -> None:
-        self._setup = Setup(window, summarizer, format, policy, counter, on_event, redact)
         if not isinstance(background, bool):
             raise SettingError(f"background must be True or False, found {background!r}")
-        if self._setup.policy.never_wait and not background:
+        config = Config.of(
+            window=window,
+            summarizer=summarizer,
+            format=format,
+            policy=policy,
+            store=store,
+            counter=counter,
+            on_event=on_event,
+            redact=redact,
+            background=background,
+        )
+        if config.policy.never_wait and not background:
             raise SettingError("never_wait needs summaries in the background")
-        client = None if store in IN_MEMORY else StoreClient(store, shared=True, brief=not background)
-        self._pool = Pool(Services(client, Clock(), on_event, background=background), math.inf)
+        self._summarizer = config.make_summarizer()
+        self._pool = Pool(Runtime.open(config))
         self._closed = False
 
     def get(self, id: Name, *, owner: Name | None = None) -> Session:
@@ -65,7 +73,7 @@ class Sessions:
         if self._closed:
             raise BackfoldError("these sessions are closed")
         scope = Scope.named(name_from("" if id is None else id, "an id"), name_from(owner, "an owner"))
-        return _Borrowed(self._setup, self._pool, scope)
+        return _Borrowed(self._pool, scope, self._summarizer)
 
     def drain(self, timeout: float | None = None) -> bool:
         """Wait until the running summaries are finished and stored. False if some are still running."""
@@ -120,10 +128,15 @@ class Sessions:
 class _Borrowed(Session):
     """One request's hold on a conversation, which other requests may use at the same time."""
 
-    def __init__(self, setup: Setup, pool: Pool, scope: Scope) -> None:
-        self.id, self._setup, self._pool = scope.name, setup, pool
-        self._driver = pool.named.driver(scope, setup.blank())
-        self._driver.room = self._driver.room or setup.window
+    def __init__(self, pool: Pool, scope: Scope, summarizer: Summarizer | None) -> None:
+        self.id, self._pool, self._config, self._summarizer = (
+            scope.name,
+            pool,
+            pool.runtime.config,
+            summarizer,
+        )
+        self._driver = pool.named.driver(scope)
+        self._driver.room = self._driver.room or self._config.window
         self._sent: Sent | None = None
 
     def pin(self, text: str, *, key: str | None = None) -> None:
@@ -142,10 +155,30 @@ class _Borrowed(Session):
         return self._driver.rest()
 
 
-def shared(sessions: object, **own: object) -> tuple[Setup, Pool]:
-    """What a front takes from the `Sessions` that it is given. `own` are its arguments that those replace."""
+class FrontSettings(TypedDict, total=False):
+    """The keyword arguments that every adapter takes, beside its `summarizer`. `Session` explains them."""
+
+    window: int | None
+    policy: Policy | None
+    store: str | None
+    counter: Callable[[str], int] | None
+    on_event: Callable[[Event], object] | None
+    redact: Callable[[str], str] | None
+    sessions: Sessions | None  # whose conversations and settings are used
+
+
+def configured(summarizer: str | Summarizer | None, settings: FrontSettings) -> tuple[Config, Pool | None]:
+    """The config of an adapter or an HTTP client, and the pool of the `sessions` that it is given, if any."""
+    if unknown := sorted(settings.keys() - FrontSettings.__optional_keys__):
+        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+    own: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    if summarizer is not None:
+        own["summarizer"] = summarizer
+    if (sessions := own.pop("sessions", None)) is None:
+        return Config.of(**own), None
     if not isinstance(sessions, Sessions):
         raise SettingError(f"sessions must be a Sessions, found {type(sessions).__name__}")
-    if given := [name for name, value in own.items() if value is not None]:
-        raise SettingError(f"with sessions, give {' and '.join(given)} to the Sessions")
-    return sessions._setup, sessions._pool  # noqa: SLF001 (a method would be a public promise)
+    if taken := [name for name in ("store", "counter", "on_event", "redact") if name in own]:
+        raise SettingError(f"with sessions, give {' and '.join(taken)} to the Sessions")
+    pool = sessions._pool  # noqa: SLF001 (a method would be a public promise)
+    return replace(pool.runtime.config, **own), pool

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from backfold.errors import SettingError, StoreDownError
 from backfold.store.database import database_at
@@ -24,6 +24,8 @@ from backfold.waiting import Pending, Waits, after_forks, before_forks, joined
 log = logging.getLogger("backfold")
 
 T = TypeVar("T")
+# A read is made while the store can be read, a write while it can be written, and the last kind regardless.
+CallKind = Literal["read", "write", "always"]
 
 PATIENCE = 5.0  # seconds
 PING_SECONDS = 0.05  # enough for a store that is back, and little to lose on one that is not
@@ -33,10 +35,11 @@ _IDLE_SECONDS = 60.0  # an idle lane ends its thread and its connection after th
 
 
 class StoreCall(Pending, Generic[T]):
-    def __init__(self, work: Callable[[Store], T] | None, writes: bool | None) -> None:
+    def __init__(self, work: Callable[[Store], T] | None, kind: CallKind = "always") -> None:
+        """With no `work`, it only shows that the calls before it are done."""
         super().__init__()
         self.work = work
-        self.writes = writes  # None: the call is made even while the store is down
+        self.kind = kind
         self.value: T | None = None
         self.ok = False
 
@@ -82,11 +85,11 @@ class StoreClient:
         return call.value
 
     def read(self, lane: Lane, work: Callable[[Store], T]) -> Waits[T | None]:
-        return self.outcome(lane.submit(work, writes=False))
+        return self.outcome(lane.submit(work, "read"))
 
     def must(self, work: Callable[[Store], T]) -> Waits[T]:
         """For long work whose failure the caller has to know of."""
-        call = self.spare.submit(work, writes=None)
+        call = self.spare.submit(work, "always")
         yield call, None
         if self.brief:
             yield from self.spare.rest()
@@ -101,7 +104,7 @@ class StoreClient:
     def probe(self) -> Waits[None]:
         due = self.problem and not self._refused and self.now() >= self._retry_at
         if due and (self._ping is None or self._ping.done.is_set()):
-            self._ping = self.spare.submit(self._come_back, writes=None)
+            self._ping = self.spare.submit(self._come_back, "always")
             yield self._ping, PING_SECONDS
 
     def close(self) -> Waits[None]:
@@ -113,8 +116,11 @@ class StoreClient:
                 yield call, PATIENCE
 
     def allows(self, call: StoreCall[Any]) -> bool:
-        up = call.writes is None or (self.problem is None if call.writes else self.readable)
-        return up and not self._refused
+        if self._refused:
+            return False
+        if call.kind == "write":
+            return self.problem is None
+        return call.kind == "always" or self.readable
 
     def fail(self, error: Exception, *, reading: bool) -> None:
         refused = isinstance(error, SettingError)
@@ -161,8 +167,8 @@ class Lane:
         self._last_thread: threading.Thread | None = None  # it may still be ending
         self._store: Store | None = None
 
-    def submit(self, work: Callable[[Store], T], *, writes: bool | None) -> StoreCall[T]:
-        call = StoreCall(work, writes)
+    def submit(self, work: Callable[[Store], T], kind: CallKind) -> StoreCall[T]:
+        call = StoreCall(work, kind)
         if self._client.allows(call):
             self._put(call)
         else:
@@ -171,15 +177,15 @@ class Lane:
 
     def close(self) -> StoreCall[None] | None:
         self._closed = True
-        return self._put(StoreCall(None, None)) if self._thread or self._store else None
+        return self._put(StoreCall(None)) if self._thread or self._store else None
 
     def hang_up(self) -> StoreCall[None] | None:
-        return self._put(StoreCall(lambda _: self._disconnect(), None)) if self._store else None
+        return self._put(StoreCall(lambda _: self._disconnect())) if self._store else None
 
     def rest(self) -> Waits[None]:
         """Waits for the calls that are queued, and for a thread that has no more to do."""
         if self._thread and self._client.readable:
-            yield self._put(StoreCall(None, None)), PATIENCE
+            yield self._put(StoreCall(None)), PATIENCE
         if self._last_thread and not self._thread:
             yield from joined([self._last_thread], PATIENCE)
 
@@ -238,7 +244,7 @@ class Lane:
                 call.value = work(self._connected())
             call.ok = True
         except (StoreDownError, SettingError) as error:
-            self._client.fail(error, reading=call.writes is False or self._store is None)
+            self._client.fail(error, reading=call.kind == "read" or self._store is None)
             self._disconnect()
         except Exception as error:  # only the type is logged, since the text might quote a conversation
             log.warning("A record of the store could not be used (%s)", type(error).__name__)

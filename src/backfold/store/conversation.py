@@ -1,295 +1,456 @@
-"""One conversation's part of a store. Its methods block, and run in order on the conversation's lane."""
+"""Keeps one conversation's state and its store in step: each turn has a `load`, and each step a `save`.
+
+A method that yields takes the conversation's lock itself, and never holds it while it waits. A method that is
+given a `Store` blocks, and runs on the conversation's lane. All others are called with the lock held.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core.labels import Tip
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold, Rewrite
-from backfold.core.state import Ticket
-from backfold.memory.pins import key_of
+from backfold.core.state import Job, State, StoredRefs
+from backfold.core.turn import Turn
+from backfold.errors import RedactionError
+from backfold.memory import pins
+from backfold.providers.plain import plain
 from backfold.recall.archive import Archive
 from backfold.recall.reference import reference_of
-from backfold.store import originals, records, retention
-from backfold.store.contents import DamagedRecordError
-from backfold.store.journal import About, Outcome
-from backfold.store.records import DAMAGE, Inner, StoredMessage, StoredTurn
+from backfold.store import lookup, originals, records, retention
+from backfold.store.client import StoreCall, StoreClient
+from backfold.store.lease import Lease
+from backfold.store.loading import Known, Loading
+from backfold.store.records import DAMAGE, Bookmark, StoredMessage
 from backfold.store.scope import Scope
-from backfold.store.store import Batch, DeletedError, Head, Item, Mark, Store
+from backfold.store.store import Batch, DeletedError, Head, Item, LoggedOutcome, Mark, Store
 from backfold.text import Count
-from backfold.transcript.notes import refs_of
+from backfold.transcript.notes import is_edited, noted_in, refs_of
+from backfold.transcript.redaction import cleaned_original
 from backfold.transcript.request import Request
+from backfold.transcript.succession import Fingerprint
 from backfold.transcript.transcript import Transcript
+from backfold.waiting import Clock, Waits, aside
 
-Original = tuple[bytes, bytes, StoredMessage]  # with the prefix keys before and after it
+log = logging.getLogger("backfold")
 
+T = TypeVar("T")
+# The journal adds its part to a batch. It is also given the hash of the step's rewrite.
+Record = Callable[[Batch, bytes | None], None]
 
-class Line(Struct, frozen=True):
-    """What may be recalled, by the latest request that is stored."""
-
-    refs: set[str]
-    is_newer: bool  # that request is not our own last one
-
-
-class Found(Struct):
-    """What the store knows of a request's prefixes, and this process does not."""
-
-    rewrite: Rewrite | None = None  # the longest earlier request's; None if that was our own last request
-    ticket: Ticket | None = None
-    ready: bool = False  # the ticket's job has an outcome
-    fold: Fold | None = None  # one that reaches further than the rewrite's
-    news: bool = False  # that fold is this conversation's own, and was made beside its latest request
-    foreign: bool = False  # these come from another conversation
-    source: Learned | None = None  # what that conversation has learned
-
-
-class Saving(Struct, frozen=True):
-    """One turn, in objects that later turns do not change."""
-
-    batch: Batch  # with the originals and the pins
-    length: int
-    key: bytes
-    rewrite: Rewrite
-    tally: bytes | None  # its hash, if the fold is new to the store
-    edited: set[bytes]  # the prefix keys after the messages that the rewrite edits
-    ticket: Ticket | None
-    learned: bytes
-    tip: Tip | None
-    inner: Inner | None  # of its edits, if they are redacted
-    collapsible: Sequence[tuple[bytes, bytes]]  # a result's shape, and its message's key
-    turn: StoredTurn | None  # None while the turn is waiting
-    about: About
+_ORIGINALS_AT_ONCE = 200  # other conversations share the lane, so a large one is written in small calls
 
 
 class StoredConversation:
-    def __init__(self, id: str, scope: Scope, count: Count) -> None:
-        self.id = id
-        self.scope = scope
-        self.stamp = b""  # identifies our last save
-        self.reference_of: Callable[[bytes], str] | None = None
-        self.suffix_of: Callable[[bytes], str] | None = None
-        self._count = count
-        self._tenant = ""
-        self._created: float | None = None  # when its row was made; a change shows that it was deleted
-        self._deleted = False
-        self._forget()
-
-    def _forget(self) -> None:
-        """Assume that nothing is stored, so that the next save holds everything."""
-        self.reached: set[bytes] = set()  # prefix keys up to which the originals are stored
-        self.viewed: bytes | None = None  # the hash of the rewrite of the agent's latest view
-        self._mark: Mark | None = None
-        self._rewrite: tuple[Rewrite, bytes] | None = None
-        self._fold: tuple[Fold, bytes] | None = None
-        self._refs: dict[bytes, set[str]] = {}  # of each original that was read, by its prefix key
-        self.newest: bytes | None = None  # the hash of the conversation's newest fold that we know of
-        self._edited: set[bytes] = set()  # prefix keys whose suffixes are stored
-        self._read = {"pin": 0, "message": 0}  # the last item's number, which SQLite may give out again
-
-    def check(self, store: Store) -> tuple[Head | None, list[str], bool]:
-        """The conversation's row, the pins that are new to us, and whether it was deleted meanwhile."""
-        head, pins = store.head(self.id), []
-        deleted, self._deleted = self._deleted or self._created not in (None, head and head.created), False
-        if head is None or deleted:
-            self._forget()
-        self._created = head and head.created
-        if self.scope.tenant:
-            self._tenant = store.salted(self.scope.tenant).hex()
-            self.reference_of = partial(reference_of, self.scope.keys(store)(b"reference"))
-            self.suffix_of = store.suffixes(self._tenant)
-        if head and self.scope.id:
-            with suppress(*DAMAGE):
-                pins = [records.load(data, str) for _, data in self._new("pin", store)]
-        return head, pins, deleted
-
-    def load(
+    def __init__(
         self,
-        request: Request,
-        sent: Mark | None,
-        folded: tuple[int, Mark] | None,
-        newest: bytes | None,
-        store: Store,
-    ) -> Found:
-        """`sent` is the mark of the longest earlier request, and `folded` that of the longest fold."""
-        found, transcript = Found(), request.transcript
-        try:
-            if sent:
-                hash, found.ticket = records.load_mark(sent.value)
-                claim = found.ticket and store.lease(self.lease_key(found.ticket, store))
-                found.ready = bool(claim and claim.outcome)
-                if sent != self._mark:
-                    found.rewrite = self._load_rewrite(hash, transcript, store) if hash else Rewrite()
-            cut = found.rewrite.fold.cut if found.rewrite and found.rewrite.fold else 0
-            if folded and folded[0] > cut:
-                found.fold = self._load_fold(folded[1].value, store)
-            if newest and newest != self.newest and not found.fold:
-                used = self._fold
-                found.fold, found.news, self._fold = self._load_fold(newest, store), True, used
-            self.newest = newest or self.newest
-            source = sent or (folded[1] if folded else None)
-            found.foreign = bool(source and source.conversation != self.id)
-            if source and not self.scope.id:
-                self._replace_denied(found, source.conversation, request, store)
-            if source and found.foreign:
-                self._forget()  # store our own copy, so that deleting the other cannot harm this one
-                head = store.head(source.conversation)
-                found.source = records.load(head.state, Learned) if head and head.state else None
-        except DAMAGE:  # a record is damaged or was just deleted, so the conversation folds anew
-            self._forget()
-            return Found()
+        client: StoreClient,
+        id: str,
+        scope: Scope,
+        count: Count,
+        lock: AbstractContextManager[object],
+        clock: Clock,
+        on_deleted: Callable[[], None],
+    ) -> None:
+        self.client = client
+        self.unsaved_pins: list[str] = []
+        self._id = id
+        self._scope = scope
+        self._count = count
+        self._lock = lock
+        self._clock = clock
+        self._on_deleted = on_deleted
+        self._lane = client.lane()
+        self._known = Known()
+
+        # These come from the store's salt, so they are set when the row is first checked.
+        self._tenant = ""
+        self._key: Callable[[bytes], bytes] = bytes
+        self._reference_of: Callable[[bytes], str] | None = None
+        self._suffix_of: Callable[[bytes], str] | None = None
+
+        self._created: float | None = None  # when its row was made; a change shows that it was deleted
+        self._deleted = False  # a pin has found that it was, and the next check must act on that
+        self._loaded = False  # the last load worked. Saving without that could hide a fold that is stored
+        self._skipped = False  # the last step was not saved
+        self._saving: StoreCall[bool] | None = None  # the last save
+        self._stamp = b""  # identifies our last save that worked
+        self._bookmark = Bookmark()  # of the last save
+        self._settled = 0, b""  # the length and key of that save's request, up to its last model turn
+
+    @property
+    def _is_behind(self) -> bool:
+        """Whether the store has missed our last step."""
+        return self._skipped or bool(self._saving and self._saving.done.is_set() and not self._saving.ok)
+
+    # Loading
+
+    def load(self, turn: Turn, state: State, take_about: Callable[[bytes], None]) -> Waits[None]:
+        """Takes over what other processes did. `take_about` is given what their journal said."""
+        yield from self._catch_up(turn, state, take_about)
+        if self.client.database.lasting:  # other processes can recall only from such a store
+            turn.reference_of, turn.suffix_of = self._reference_of, self._suffix_of
+
+    def _catch_up(self, turn: Turn, state: State, take_about: Callable[[bytes], None]) -> Waits[None]:
+        transcript, saving = turn.request.transcript, self._saving
+        if self._goes_on_from(turn.stamp, state, transcript):
+            return
+        self._loaded, head = yield from self._check(state)
+        if not self._loaded:
+            return
+        newest = head.fold if head and self._scope.id else None
+        if (
+            head
+            and self._goes_on_from(head.stamp, state, transcript)
+            and newest in (None, self._known.newest)
+        ):
+            return
+
+        loading = Loading(self._id, self._scope, turn.request, head, ours=self._stamp)
+        if not (
+            (yield from loading.find_marks(state.learned, self._read))
+            and (yield from self._read(partial(self._read_records, loading, newest)))
+        ):
+            self._loaded = False
+            return
+        if head and any(is_edited(part) for entry in transcript.entries for part in entry.message.parts):
+            yield from self._load_originals(state, head)  # the caller stored a view, so a summary needs them
+        with self._lock:
+            loading.file_side_fold(state, self._bookmark)
+            if saving is not self._saving:  # another turn has saved meanwhile, so what we read is outdated
+                return
+            if loading.learned and head and head.about:
+                take_about(head.about)
+            loading.file(turn, state, self._known, is_behind=self._is_behind)
+
+    def _goes_on_from(self, stamp: bytes | None, state: State, transcript: Transcript) -> bool:
+        """Whether the save with this stamp was our own last, and the request continues what it saved."""
+        last, job = state.learned.last, state.job
+        if not (self._loaded and last and stamp == self._stamp) or (job and job.from_peer):
+            return False
+        return transcript.has(last.settled, last.settled_key)
+
+    def _read_records(self, loading: Loading, newest: bytes | None, store: Store) -> bool:
+        if not loading.read_records(self._known, newest, store):
+            self._known = Known()
+        return True
+
+    def _check(self, state: State) -> Waits[tuple[bool, Head | None]]:
+        """Whether the store answered, and the conversation's row. It takes over new pins, and a deletion."""
+        yield from self.client.probe()
+        return (yield from self._read(partial(self._check_row, state))) or (False, None)
+
+    def _check_row(self, state: State, store: Store) -> tuple[bool, Head | None]:
+        head, new_pins = store.head(self._id), []
+        created = head.created if head else None
+        deleted = self._deleted or self._created not in (None, created)
+        self._created, self._deleted = created, False
+        if head is None or deleted:
+            self._known = Known()
+        self._key = self._scope.keys(store)
+        if self._scope.tenant:
+            self._tenant = store.salted(self._scope.tenant).hex()
+            self._reference_of = partial(reference_of, self._key(b"reference"))
+            self._suffix_of = store.suffixes(self._tenant)
+        if head and self._scope.id:
+            with suppress(*DAMAGE):
+                new_pins = [records.load(data, str) for _, data in self._new_items("pin", store)]
+        # The state is changed here on the lane, so that nothing is lost if the caller gives up waiting. The
+        # lock is taken only for news, since a heavy turn may hold it and others share the lane.
+        if deleted or new_pins:
+            with self._lock:
+                if deleted:
+                    self._on_deleted()
+                    if self._scope.name:
+                        state.clear()
+                    else:  # a `Session` goes on, and stores itself again
+                        self.unsaved_pins = state.pins
+                state.pins = pins.merged(new_pins, state.pins, new_pins, self.unsaved_pins)
+        return True, head
+
+    def _new_items(self, kind: Literal["pin", "message"], store: Store) -> list[tuple[Item, bytes]]:
+        """The items that were stored since the last call, each with its content."""
+        read_up_to = self._known.read_up_to
+        items = store.items(self._id, kind, read_up_to.get(kind, 0))
+        found = list(zip(items, store.contents([item.hash for item in items]), strict=True))
+        if items:
+            read_up_to[kind] = items[-1].number
         return found
 
-    def _replace_denied(self, found: Found, source: str, request: Request, store: Store) -> None:
-        """Where the request may not use what was found, an earlier fold may still save it a summary."""
+    def _read(self, work: Callable[[Store], T]) -> Waits[T | None]:
+        return self.client.read(self._lane, work)
 
-        def admits(fold: Fold) -> bool:
-            return fold.seal.admits(request.transcript, request.preamble.hash)
+    # Saving
 
-        sent_with = found.rewrite.fold if found.rewrite else None
-        if sent_with and found.foreign and not admits(sent_with):
-            found.rewrite = None
-        if (furthest := found.fold or sent_with) and not admits(furthest):
-            keys = set(request.transcript.keys)
-            items = (item for item in reversed(store.items(source, "fold")) if item.parent in keys)
-            found.fold = next(filter(admits, (self._load_fold(item.hash, store) for item in items)), None)
+    def save(self, turn: Turn, tip: Tip | None, record: Record) -> StoreCall[bool] | None:
+        """Submits all that one step has changed, as one batch. None if the store cannot take it now."""
+        known, was_behind, self._skipped = self._known, self._is_behind, True
+        if not self._loaded or self.client.problem:
+            return None
+        try:
+            batch, on_written = self._batch_for(turn, tip, record, known, was_behind=was_behind)
+        except RedactionError as error:
+            log.warning("A turn was not stored, because %s", error, extra={"session": self._id})
+            return None
 
-    def originals(self, head: Head, store: Store) -> tuple[Archive, Line | None]:
-        """The originals that were stored since the last call. A conversation of version 1 has no line."""
-        new, archive = self._new("message", store), Archive()
-        entries = records.entries_of(records.load_message(data) for _, data in new)
-        for (item, _), entry in zip(new, entries, strict=True):
-            archive.add(entry)
-            self._refs[item.key] = refs_of([entry])
-        if not (line := head.state and records.load(head.state, Learned).line):
-            return archive, None
-        held = (self._refs.get(item.key, ()) for item in originals.held(store, self.id, line[0]))
-        return archive, Line({*line[1]}.union(*held), head.stamp != self.stamp)
+        def write(store: Store) -> bool:
+            if written := self._write(batch, known, store):
+                on_written()
+            return written
 
-    def latest(self, head: Head, store: Store) -> Rewrite:
-        """The fold of the latest request, as a rewrite with no edits. A stored view's is the newest one."""
-        hash = head.mark and records.load_mark(head.mark)[0]
-        fold = hash and records.load_rewrite(store.contents([hash])[0], self._count)[1]
-        line = head.state and records.load(head.state, Learned).line
-        if not fold and line and line[0] and head.fold:
-            fold = (originals.is_stored_view(store, self.id, line[0]) and head.fold) or b""
-        return Rewrite(records.load_fold(store.contents([fold])[0], self._count)[0] if fold else None)
+        settled = turn.state.learned.last.settled if turn.state.learned.last else 0
+        self._settled = settled, turn.request.transcript.keys[settled]
+        self._saving, self._skipped = self._submit_with_pins(write), False
+        return self._saving
 
-    def lease_key(self, ticket: Ticket, store: Store) -> bytes:
-        return self.scope.keys(store)(ticket.name)
+    def _batch_for(
+        self, turn: Turn, tip: Tip | None, record: Record, known: Known, *, was_behind: bool
+    ) -> tuple[Batch, Callable[[], None]]:
+        """The batch, and the function that notes what the store holds once it is written."""
+        key, layout, rewrite = self._key, turn.layout, turn.rewrite
+        transcript, job, reach = layout.transcript, turn.state.job, rewrite.reach
+        # The opening of a stored view holds our memory text, and is no original.
+        first_original = layout.frozen.end if layout.frozen.inherited else 0
+        start = self._stored_up_to(transcript, min(first_original, reach), reach)
+        batch = self._batch(turn.now, turn.request, range(start, reach), self.unsaved_pins)
 
-    def batch(self, now: float, originals: Iterable[Original] = (), pins: Sequence[str] = ()) -> Batch:
-        """Builds a batch without the store, so that work on large originals can be kept off the lane."""
-        batch = Batch(self.id, self._tenant, now)
-        for before, after, message in originals:
-            batch.add("message", records.dump_message(message), after, before)
-        for pin in pins:
-            batch.add("pin", records.dump(pin), parent=key_of(pin).encode())
+        fold_hash = self._add_fold(batch, rewrite.fold) if rewrite.fold else None
+        rewrite_hash = self._add_rewrite(batch, rewrite, fold_hash, transcript)
+        edited = {transcript.keys[index + 1] for index, _ in rewrite.edits}
+        if self._suffix_of:
+            batch.references += map(self._suffix_of, edited - known.edited)
+
+        ticket = job.ticket if job and job.plan.stands(layout) else None
+        mark = Mark(key(transcript.keys[-1]), "request", self._id, records.dump_mark(rewrite_hash, ticket))
+        batch.marks.append(mark)
+        shapes_from = self._settled[0] if not was_behind and transcript.has(*self._settled) else 0
+        for shape, index in lookup.shapes_of(transcript, range(shapes_from, len(transcript))).items():
+            batch.marks.append(Mark(key(shape), "collapsed", self._id, transcript.entries[index].key))
+
+        if self._scope.id:
+            end = max(reach, first_original)
+            self._bookmark = Bookmark(
+                (transcript.keys[end], noted_in(transcript.entries[end:])), known.newest
+            )
+        stamp, state = mark.key + os.urandom(8), records.dump_state(turn.state.learned, self._bookmark)
+        batch.columns |= {"stamp": stamp, "state": state, "mark": mark.value}
+        if tip:
+            batch.columns["tip"] = records.dump(tip)
+            batch.columns |= {"settled": key(tip.last.settled_key), "round": key(tip.last.round)}
+        record(batch, rewrite_hash)
+
+        def on_written() -> None:
+            self._stamp, known.mark, known.edited = stamp, mark, edited
+            known.newest = next(iter(batch.folds), known.newest)
+            known.rewrite = (rewrite, rewrite_hash) if rewrite_hash else None
+            if rewrite.fold and fold_hash:
+                known.fold = rewrite.fold, fold_hash
+
+        return batch, on_written
+
+    def _add_fold(self, batch: Batch, fold: Fold) -> bytes:
+        """Adds the fold unless it is stored, and returns its hash."""
+        if (stored := self._known.fold) and stored[0] is fold:
+            return stored[1]
+        tally = batch.add("tally", records.dump_tally(fold.tally))
+        hash = batch.add("fold", records.dump_fold(fold, tally), parent=fold.key)
+        batch.marks.append(Mark(self._key(fold.key), "fold", self._id, hash))
+        if fold.memory.reference:
+            batch.references.append(fold.memory.reference)
+        return hash
+
+    def _add_rewrite(
+        self, batch: Batch, rewrite: Rewrite, fold: bytes | None, transcript: Transcript
+    ) -> bytes | None:
+        """Adds the rewrite unless it is stored, and returns its hash. One that changes nothing has none."""
+        if not (rewrite or rewrite.stale):
+            return None
+        if (stored := self._known.rewrite) and stored[0] is rewrite:
+            return stored[1]
+        return batch.add("rewrite", records.dump_rewrite(rewrite, fold, transcript))
+
+    def save_ahead(self, request: Request, end: int) -> Waits[None]:
+        """Stores a large request's originals piece by piece, before the step that needs them."""
+        known = self._known
+        for start in range(self._stored_up_to(request.transcript, 0, end), end, _ORIGINALS_AT_ONCE):
+            if not self._loaded or self.client.problem:
+                return
+            indexes = range(start, min(start + _ORIGINALS_AT_ONCE, end))
+            try:
+                batch = yield from aside(
+                    partial(self._batch, self._clock.now(), request, indexes), heavy=True
+                )
+            except RedactionError:
+                return
+            yield from self.client.outcome(self._lane.submit(partial(self._write, batch, known), "write"))
+
+    def _stored_up_to(self, transcript: Transcript, least: int, end: int) -> int:
+        reached = self._known.reached
+        return next((at for at in range(end, least, -1) if transcript.keys[at] in reached), least)
+
+    def _batch(
+        self, now: float, request: Request | None, indexes: Sequence[int], new_pins: Sequence[str] = ()
+    ) -> Batch:
+        """A batch with the originals of these messages, and these pins."""
+        batch = Batch(self._id, self._tenant, now)
+        if request:
+            keys = request.transcript.keys
+            for at in indexes:
+                batch.add("message", records.dump_message(_original(request, at)), keys[at + 1], keys[at])
+        for pin in new_pins:
+            batch.add("pin", records.dump(pin), parent=pins.key_of(pin).encode())
         return batch
 
-    def add_tally(self, batch: Batch, fold: Fold | None) -> bytes | None:
-        """A tally is large, so it too is made ready off the lane. Returns its hash, unless it is stored."""
-        stored = self._fold
-        return (
-            batch.add("tally", records.dump_tally(fold.tally))
-            if fold and not (stored and stored[0] is fold)
-            else None
-        )
-
-    def write(self, batch: Batch, store: Store) -> bool:
+    def _write(self, batch: Batch, known: Known, store: Store) -> bool:
         """False if it was refused. A named conversation that is deleted stays so, whatever is in flight."""
-        batch.labels, batch.created = self.scope.labels(store), self._created if self.scope.name else None
+        batch.columns["owner"], batch.columns["name"] = self._scope.hashed_names(store)
+        batch.created = self._created if self._scope.name else None
         try:
             store.save(batch)
         except DeletedError:
             return False
-        self.reached.update([item.key for item in batch.items if item.kind == "message"][-1:])
-        if self._created is None:
-            self._created = (head := store.head(self.id)) and head.created
+        known.reached.update([item.key for item in batch.items if item.kind == "message"][-1:])
+        if self._created is None and (head := store.head(self._id)):
+            self._created = head.created
         return True
 
-    def pin(self, batch: Batch, store: Store) -> bool:
-        """A pin that is made after a deletion begins the conversation anew."""
-        if not self.write(batch, store):
-            self._created, self._deleted = None, True
-            self.write(batch, store)
-        return True
+    def _submit_with_pins(self, write: Callable[[Store], bool]) -> StoreCall[bool]:
+        """Submits a write that holds the unsaved pins."""
+        held = self.unsaved_pins
 
-    def save(self, saving: Saving, store: Store) -> bool:
-        batch, key = saving.batch, self.scope.keys(store)
-        rewrite, fold, new = self._rewrite, self._fold, saving.rewrite
-        if new.fold and saving.tally and not (fold and fold[0] is new.fold):
-            fold = new.fold, batch.add("fold", records.dump_fold(new.fold, saving.tally), parent=new.fold.key)
-            batch.references += filter(None, [new.fold.memory.reference])
-            batch.marks.append(Mark(key(new.fold.key), "fold", self.id, fold[1]))
-        if not (new or new.stale):
-            rewrite = None
-        elif not (rewrite and rewrite[0] is new):
-            data = records.dump_rewrite(new, fold[1] if fold and fold[0] is new.fold else None, saving.inner)
-            rewrite = new, batch.add("rewrite", data)
-        batch.mark = records.dump_mark(rewrite[1] if rewrite else None, saving.ticket)
-        mark = Mark(key(saving.key), "request", self.id, batch.mark)
-        batch.marks += [
-            mark,
-            *(Mark(key(shape), "collapsed", self.id, whole) for shape, whole in saving.collapsible),
-        ]
-        batch.length, batch.state, batch.stamp = saving.length, saving.learned, mark.key + os.urandom(8)
-        if tip := saving.tip:
-            batch.tip = records.dump(tip), key(tip.last.settled_key), key(tip.last.round)
-        if turn := saving.turn:
-            batch.turn = records.dump_turn(turn)
-            batch.tokens = (0, 0) if turn.refused else (turn.tokens, turn.original)
-            if not turn.side:
-                batch.latest, self.viewed = batch.turn, rewrite[1] if rewrite else None
-        batch.about, batch.side = self._dump(saving.about), saving.about.side
-        if self.suffix_of:
-            batch.references += map(self.suffix_of, saving.edited - self._edited)
-        if not self.write(batch, store):
-            return False
-        self._edited, self.newest = saving.edited, next(iter(batch.folds), self.newest)
-        self._mark, self._rewrite, self._fold, self.stamp = mark, rewrite, fold, batch.stamp
-        return True
+        def work(store: Store) -> bool:
+            if (written := write(store)) and held:
+                with self._lock:
+                    self.unsaved_pins = [pin for pin in self.unsaved_pins if pin not in held]
+            return written
 
-    def amend(self, learned: bytes, tip: Tip | None, about: About, store: Store) -> None:
-        store.amend(self.id, self.stamp, learned, records.dump(tip) if tip else None, self._dump(about))
+        return self._lane.submit(work, "write")
 
-    def add_outcome(self, outcome: Outcome, tokens: tuple[int, int], store: Store) -> None:
-        if self._created is not None:
-            store.add_outcome(self.id, self._created, records.dump(outcome), tokens)
+    def saved(self) -> Waits[None]:
+        if self._saving:
+            yield from self.client.outcome(self._saving)
 
-    def trim(self, store: Store) -> None:
-        with store.connection.transaction(alone=True):
-            aside = {item.hash for item in store.items(self.id, "trimmed")}
-            more = originals.added_by(store.items(self.id, "message"), aside)
-            retention.keep_only_trimmed(store, self.id, more)
-        self._forget()
+    def rest(self) -> Waits[None]:
+        if self.unsaved_pins or self.client.brief:
+            yield from self._lane.rest()
+        if self.client.brief:
+            yield from self.client.spare.rest()
 
-    def _dump(self, about: About) -> bytes:
-        return records.dump(replace(about, rewrite=self.viewed))
+    # Between turns. Nobody waits for these writes, but for `trim`.
 
-    def _new(self, kind: Literal["pin", "message"], store: Store) -> list[tuple[Item, bytes]]:
-        items = store.items(self.id, kind, self._read[kind])
-        found = list(zip(items, store.contents([item.hash for item in items]), strict=True))
-        self._read[kind] = items[-1].number if items else self._read[kind]
-        return found
+    def amend(self, learned: Learned, tip: Tip | None, about: bytes) -> None:
+        """Saves what a reply, an error or a summary's failure has taught since the last step."""
+        if self._saving:
+            values = records.dump_state(learned, self._bookmark), records.dump(tip) if tip else None, about
+            self._lane.submit(lambda store: store.amend(self._id, self._stamp, *values), "write")
 
-    def _load_rewrite(self, hash: bytes, transcript: Transcript, store: Store) -> Rewrite:
-        if transcript.redact or not (self._rewrite and self._rewrite[1] == hash):
-            rewrite, fold = records.load_rewrite(store.contents([hash])[0], self._count, transcript)
-            self._rewrite = replace(rewrite, fold=self._load_fold(fold, store) if fold else None), hash
-        return self._rewrite[0]
+    def add_outcome(self, outcome: LoggedOutcome | None) -> None:
+        def add(store: Store) -> None:
+            if outcome and self._created is not None:
+                store.add_outcome(self._id, self._created, outcome)
 
-    def _load_fold(self, hash: bytes, store: Store) -> Fold:
-        if not (self._fold and self._fold[1] == hash):
-            fold, tally = records.load_fold(store.contents([hash])[0], self._count)
-            with suppress(DamagedRecordError):  # only the newest folds keep their tallies
-                fold = replace(fold, tally=records.load_tally(store.contents([tally])[0]))
-            self._fold = fold, hash
-        return self._fold[0]
+        if outcome and self._saving:
+            self._lane.submit(add, "write")
+
+    def pin(self, pin: str) -> None:
+        self.unsaved_pins = pins.merged(self.unsaved_pins, [pin])
+        batch = self._batch(self._clock.now(), None, (), self.unsaved_pins)
+
+        def write(store: Store) -> bool:
+            if not self._write(batch, self._known, store):  # a pin that is made after a deletion begins anew
+                self._created, self._deleted = None, True
+                self._write(batch, self._known, store)
+            return True
+
+        self._submit_with_pins(write)
+
+    def trim(self) -> Waits[None]:
+        """For a client that has dropped its oldest messages. They are kept only for the export."""
+
+        def work(store: Store) -> None:
+            with store.connection.transaction(alone=True):
+                set_aside = {item.hash for item in store.items(self._id, "trimmed")}
+                more = originals.added_by(store.items(self._id, "message"), set_aside)
+                retention.keep_only_trimmed(store, self._id, more)
+            self._known = Known()
+
+        yield from self.client.outcome(self._lane.submit(work, "write"))
+
+    def lease(self, job: Job) -> Lease:
+        return Lease(self.client, self._lane, self._scope, self._id, job, self._count, self._clock.now)
+
+    # Reading back, outside a turn
+
+    def with_whole_keys(self, request: Request) -> Waits[Request]:
+        return lookup.with_whole_keys(request, self.client, self._lane, self._scope)
+
+    def last_request(self) -> Waits[Fingerprint | None]:
+        head = yield from self._read(lambda store: store.head(self._id))
+        with suppress(*DAMAGE):
+            return records.load(head.state, Learned).last if head and head.state else None
+        return None
+
+    def newer_rewrite(self, state: State) -> Waits[Rewrite | None]:
+        """If another process took the latest turn, a rewrite with that turn's fold and no edits."""
+        _, head = yield from self._check(state)
+        if not (head and head.stamp) or head.stamp == self._stamp or self._is_behind:
+            return None
+        return (yield from self._read(partial(self._read_fold, head)))
+
+    def _read_fold(self, head: Head, store: Store) -> Rewrite:
+        rewrite = head.mark and records.load_mark(head.mark)[0]
+        fold = rewrite and records.load_edits(store.contents([rewrite])[0])[1]
+        line = head.state and records.load(head.state, Bookmark).line
+        # A stored view is sent with no fold, and its memory text is that of the newest one.
+        if not fold and line and line[0] and originals.is_stored_view(store, self._id, line[0]):
+            fold = head.fold
+        return Rewrite(records.load_fold(store.contents([fold])[0], self._count)[0] if fold else None)
+
+    def load_originals(self, state: State) -> Waits[StoredRefs | None]:
+        """Loads the originals of a conversation with its own id. Any other's come with each request."""
+        head = (yield from self._check(state))[1] if self._scope.id else None
+        refs = (yield from self._load_originals(state, head)) if head else None
+        if refs is None or head is None:
+            return None
+        return StoredRefs(refs, is_newer=head.stamp != self._stamp and not self._is_behind)
+
+    def _load_originals(self, state: State, head: Head) -> Waits[set[str] | None]:
+        """Adds those that are new to the archive. Returns the refs that the latest request may recall."""
+        found = (yield from self._read(partial(self._read_originals, head))) if self._scope.id else None
+        if found is None:
+            return None
+        with self._lock:
+            state.archive.extend(found[0])
+        return found[1]
+
+    def _read_originals(self, head: Head, store: Store) -> tuple[Archive, set[str] | None]:
+        new, archive, refs = self._new_items("message", store), Archive(), self._known.refs
+        entries = records.entries_of(records.load_message(data) for _, data in new)
+        for (item, _), entry in zip(new, entries, strict=True):
+            archive.add(entry)
+            refs[item.key] = refs_of([entry])
+        if not (line := head.state and records.load(head.state, Bookmark).line):
+            return archive, None
+        key, noted = line
+        return archive, {*noted}.union(
+            *(refs.get(one.key, ()) for one in originals.held(store, self._id, key))
+        )
+
+
+def _original(request: Request, index: int) -> StoredMessage:
+    transcript = request.transcript
+    stored = StoredMessage(
+        transcript.form.name, transcript.entries[index].key, plain(request.messages[index])
+    )
+    if not transcript.redact:
+        return stored
+    clean = cleaned_original(stored.message, transcript.redact)
+    return replace(stored, message=clean, refs=transcript.redacted[index].refs)

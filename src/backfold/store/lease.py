@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from backfold.core.folding import Failure, Written
 from backfold.core.state import Job
 from backfold.store import records
-from backfold.store.client import Lane, StoreCall, StoreClient
+from backfold.store.client import CallKind, Lane, StoreCall, StoreClient
 from backfold.store.records import DAMAGE
+from backfold.store.scope import Scope
 from backfold.store.store import Claim, Store
 from backfold.text import Count
 from backfold.waiting import drive
@@ -34,7 +35,7 @@ class Lease:
         self,
         client: StoreClient,
         lane: Lane,
-        key: Callable[[Store], bytes],
+        scope: Scope,
         conversation: str,
         job: Job,
         count: Count,
@@ -42,13 +43,13 @@ class Lease:
     ) -> None:
         self._client = client
         self._lane = lane
-        self._key = key
+        self._scope = scope
         self._conversation = conversation
         self._job = job
         self._count = count
         self._now = now
         self._holder = os.urandom(12)
-        self._following = job.resumed
+        self._following = job.from_peer
         self._lock = threading.RLock()
         self._over = threading.Event()
         self._nudged = threading.Event()
@@ -70,9 +71,9 @@ class Lease:
         The lease is taken only with a `place` in this process's queue, so that nobody else waits for that.
         """
         while True:
-            if not (claim := self._call(self._standing, writes=False)):
+            if not (claim := self._call(self._standing, "read")):
                 with place():
-                    claim = self._call(self._claim, writes=False)
+                    claim = self._call(self._claim, "read")
                     if not claim or claim.holder == self._holder:
                         return self._write(write, spawn)
             if claim.outcome:
@@ -94,30 +95,35 @@ class Lease:
         if isinstance(written, Failure) and not written.counts:
             self.give_up()
         else:
-            self._call(partial(self._release, records.dump_outcome(written)), writes=True, last=True)
+            self._call(partial(self._release, records.dump_outcome(written)), "write", last=True)
         return written
 
     def give_up(self) -> None:
         """Releases the lease, so that another session may take over at once."""
-        self._submit(partial(self._release, None), writes=True, last=True)
+        self._submit(partial(self._release, None), "write", last=True)
 
     def withdraw(self) -> None:
         """Deletes the lease, so that nobody uses its summary, even a finished one."""
         self._end()
-        self._lane.submit(lambda store: store.withdraw(self._key(store)), writes=True)
+        self._lane.submit(lambda store: store.withdraw(self._key(store)), "write")
 
-    def _submit(self, work: Callable[[Store], T], *, writes: bool, last: bool = False) -> StoreCall[T] | None:
+    def _submit(
+        self, work: Callable[[Store], T], kind: CallKind, *, last: bool = False
+    ) -> StoreCall[T] | None:
         """Nothing is queued once the lease is over, since that would open a store that has been closed."""
         with self._lock:
             if self._over.is_set():
                 return None
             if last:
                 self._end()
-            return self._lane.submit(work, writes=writes)
+            return self._lane.submit(work, kind)
 
-    def _call(self, work: Callable[[Store], T], *, writes: bool, last: bool = False) -> T | None:
-        call = self._submit(work, writes=writes, last=last)
+    def _call(self, work: Callable[[Store], T], kind: CallKind, *, last: bool = False) -> T | None:
+        call = self._submit(work, kind, last=last)
         return drive(self._client.outcome(call)) if call else None
+
+    def _key(self, store: Store) -> bytes:
+        return self._scope.keys(store)(self._job.ticket.name)
 
     def _standing(self, store: Store) -> Claim | None:
         """Another's claim that this job must wait for, or whose outcome it can use."""
@@ -171,7 +177,7 @@ class Lease:
         while not self._over.wait(BEAT_SECONDS / 2):
             if client.now() >= client.renewed_at + BEAT_SECONDS:
                 client.renewed_at = client.now()
-                self._submit(self._extend, writes=True)
+                self._submit(self._extend, "write")
         client.leases.pop(self._holder, None)
 
     def _extend(self, store: Store) -> None:

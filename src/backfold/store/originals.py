@@ -8,22 +8,14 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold
-from backfold.recall import archive as core_recall
+from backfold.recall.archive import Archive, Original
 from backfold.recall.reference import suffix_in
-from backfold.store import reading, records
-from backfold.store.records import StoredMessage, StoredTurn
+from backfold.store import legacy, records
+from backfold.store.records import StoredMessage
 from backfold.store.store import Item, Store
-from backfold.text import printable
-from backfold.transcript.counting import estimate
 from backfold.transcript.notes import is_edited
 from backfold.transcript.transcript import hash_of_unkeyed, is_unkeyed, keys_of
-
-_FURTHER = (
-    "A reference reaches only as far as its own place in the conversation. If a later note says that an "
-    "output was cleared or shortened, give the last such note's ref as the conversation."
-)
 
 
 def exported(store: Store, id: str) -> list[StoredMessage]:
@@ -55,8 +47,10 @@ def held(store: Store, id: str, key: bytes) -> list[Item]:
     items = store.items(id, "message")
     found = _leading_to(key, items)
     roots = {found[0].parent if found else key}
+    if b"" in roots:  # it reaches back to the start, so it is no stored view
+        return found
     # Each stored view has another opening, and so a line of its own. Its last fold is the one that was kept.
-    for fold in reversed(store.items(id, "fold") if b"" not in roots else []):
+    for fold in reversed(store.items(id, "fold")):
         if b"" not in roots and (line := _leading_to(fold.parent, items)) and line[0].parent not in roots:
             roots.add(line[0].parent)
             found += line
@@ -69,8 +63,8 @@ def is_stored_view(store: Store, id: str, key: bytes) -> bool:
     return bool(line[0].parent if line else key)
 
 
-def recall(store: Store, reference: str, query: str) -> str | None:
-    """Answers a recall tool outside the session. None if the store does not know whose text is meant.
+def opened_by(store: Store, reference: str, query: str) -> tuple[str, list[Original]] | None:
+    """What a recall tool outside the session may search, and whose that is. None if the store does not know.
 
     `reference` is a fold's, or a long ref. It may be empty if the query is a long ref. Either opens only text
     that everyone who was shown it has sent, and so nothing that came later.
@@ -80,11 +74,10 @@ def recall(store: Store, reference: str, query: str) -> str | None:
             items = store.items(holder, "message")
             if end := _key_of(suffix, store.suffixes(store.tenant(holder)), items):
                 originals = _originals(store, _unerased(store, holder, _leading_to(end, items)))
-                return _answer(store, holder, _keyed(originals), query)
-    # Version 1 did not note who held a reference, and began it with its conversation's id.
-    for holder in store.holders(reference) or [printable(reference.rpartition("-")[0])]:
+                return holder, _keyed(originals)
+    for holder in store.holders(reference) or [legacy.holder_of(reference)]:
         if fold := _fold_with(reference, holder, store):
-            return _answer(store, holder, _replaced_by(fold, holder, store), query)
+            return holder, _replaced_by(fold, holder, store)
     return None
 
 
@@ -97,30 +90,25 @@ def _fold_with(reference: str, holder: str, store: Store) -> Fold | None:
     return None
 
 
-def _replaced_by(fold: Fold, holder: str, store: Store) -> list[core_recall.Original]:
+def _replaced_by(fold: Fold, holder: str, store: Store) -> list[Original]:
     line = _leading_to(fold.key, store.items(holder, "message"))[fold.start - fold.cut :]
     entries = records.entries_of(_loaded(store, _unerased(store, holder, line)))
-    originals = core_recall.Archive.of(entries).originals()
+    originals = Archive.of(entries).originals()
     # A label may have passed from one user to another, so the seal must vouch for the stored unkeyed text.
     unkeyed = hash_of_unkeyed([hash for entry in entries if (hash := keys_of(entry.message)[1])])
     is_vouched_for = unkeyed == fold.seal.zone if fold.seal.zone else store.is_owned(holder)
     return originals if is_vouched_for else _keyed(originals)
 
 
-def _keyed(originals: list[core_recall.Original]) -> list[core_recall.Original]:
+def _keyed(originals: list[Original]) -> list[Original]:
     """Without the text that prefix keys leave out, which may be another user's."""
     return [replace(one, author="") for one in originals if one.role != "system" and not is_unkeyed(one.part)]
-
-
-def _answer(store: Store, holder: str, originals: list[core_recall.Original], query: str) -> str:
-    found = core_recall.recall(originals, query, _result_tokens(reading.turns(store, holder)), estimate)
-    return f"{found} {_FURTHER}" if found.startswith("No ") else found
 
 
 def _unerased(store: Store, id: str, items: list[Item]) -> list[Item]:
     """A conversation with its own id goes on when its caller erases a message. Any other starts anew."""
     head = store.head(id)
-    if not (head and head.state and (line := records.load(head.state, Learned).line)):
+    if not (head and head.state and (line := records.load(head.state, records.Bookmark).line)):
         return items
     kept = {item.hash for item in held(store, id, line[0])}
     return [item for item in items if item.hash in kept]
@@ -131,12 +119,6 @@ def _key_of(secret: str, made_from: Callable[[bytes], str], items: list[Item]) -
     return next((key for key in keys if hmac.compare_digest(made_from(key).encode(), given)), None)
 
 
-def _result_tokens(turns: list[StoredTurn]) -> int:
-    """The size that a session would allow a recall result. Only events record the frozen zone's size."""
-    frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
-    return core_recall.result_tokens((turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0))
-
-
 def _leading_to(key: bytes, items: list[Item]) -> list[Item]:
     by_key, line = {item.key: item for item in items}, []
     while key in by_key:
@@ -145,8 +127,8 @@ def _leading_to(key: bytes, items: list[Item]) -> list[Item]:
     return line[::-1]
 
 
-def _originals(store: Store, items: list[Item]) -> list[core_recall.Original]:
-    return core_recall.Archive.of(records.entries_of(_loaded(store, items))).originals()
+def _originals(store: Store, items: list[Item]) -> list[Original]:
+    return Archive.of(records.entries_of(_loaded(store, items))).originals()
 
 
 def _lines(items: list[Item]) -> list[list[Item]]:
@@ -158,7 +140,8 @@ def _lines(items: list[Item]) -> list[list[Item]]:
             taken.add(item.key)
             line.append(item)
             item = next(iter(children[item.key]), item)
-        lines += [line] if line else []
+        if line:
+            lines.append(line)
     return sorted(lines, key=lambda line: min(item.number for item in line))
 
 

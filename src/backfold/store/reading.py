@@ -11,10 +11,10 @@ from backfold.core.rewrite import Fold
 from backfold.memory.text import Memory
 from backfold.store import records
 from backfold.store.contents import DamagedRecordError
-from backfold.store.journal import About
-from backfold.store.records import StoredEdit, StoredTurn
+from backfold.store.records import StoredEdit
 from backfold.store.store import Item, Store
 from backfold.transcript.transcript import Place
+from backfold.watch.journal import About, StoredTurn, load_turn
 
 Log = Literal["turns", "outcomes"]
 
@@ -86,7 +86,7 @@ def summarizing(store: Store, now: float) -> set[str]:
 
 def turns(store: Store, id: str) -> list[StoredTurn]:
     query = "SELECT value FROM backfold_turns WHERE conversation = ? ORDER BY number"
-    return [records.load_turn(value) for (value,) in store.run(query, id)]
+    return [load_turn(value) for (value,) in store.run(query, id)]
 
 
 def rows_after(store: Store, table: Log, id: str, number: int, limit: int) -> list[tuple[int, bytes]]:
@@ -146,6 +146,6 @@ def _only(side: bool | None) -> str:
 def _listed(row: Any) -> Listed:
     *facts, latest, state, about = row
     breaker = records.load(state, Learned).breaker if state else Breaker()
-    turn, about = latest and records.load_turn(latest), records.load(about, About) if about else About()
+    turn, about = latest and load_turn(latest), records.load(about, About) if about else About()
     values: Any = (*facts, turn, breaker, about)
     return Listed(*values)

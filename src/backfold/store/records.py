@@ -2,16 +2,14 @@
 
 A record has the fields of its Struct, in their order, so a change to one of those is a change of format.
 A test compares their bytes with a stored file's. Released records spell their keys in hex.
-Turns and outcomes are no items, so they are compressed here.
 """
 
 from __future__ import annotations
 
 import base64
-import dataclasses
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from operator import eq
@@ -19,23 +17,22 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, ValidationError, convert, to_builtins
 from msgspec.json import encode
-from msgspec.structs import replace
 
 from backfold import providers
-from backfold.core.events import Event
 from backfold.core.folding import Failure, Spent, Written
+from backfold.core.learned import Learned
 from backfold.core.rewrite import Edit, EditKind, Fold, Rewrite
 from backfold.core.state import Ticket
-from backfold.memory.names import Tally, Use, names_in
-from backfold.memory.names.uses import salience_among
+from backfold.memory.names import Tally, Use
 from backfold.memory.text import Memory
-from backfold.providers.prices import Lifetime
+from backfold.store import legacy
+from backfold.store.contents import DamagedRecordError
 from backfold.text import Count
 from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Entry, Place, Transcript
 
 T = TypeVar("T")
-Inner = Mapping[Place, tuple[int, str, int]]  # an edit's own text, between the lengths of the original's ends
+
 
 _HUGE = 1 << 20  # bytes
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ValidationError)  # what a damaged record raises
@@ -53,28 +50,13 @@ _USUAL_TURN = (
 )
 
 
-class StoredTurn(Struct, frozen=True, omit_defaults=True):
-    at: float
-    format: str
-    model: str
-    messages: int
-    tokens: int
-    original: int  # the tokens that the request itself has
-    budget: int
-    soft: int
-    hard: int
-    waited: float  # seconds
-    events: tuple[Event, ...]
-    fold: bytes | None  # the key of the fold that the view used
-    shadow: bool
-    # Version 1 has none of these.
-    tag: int = 0  # by which its answer names it
-    frozen: int = 0  # tokens, like `memory`
-    memory: int = 0
-    edited: tuple[Place, ...] = ()  # what this turn cleared or shortened
-    lifetime: Lifetime | None = None  # of the prompt cache, unless it is the usual one
-    side: bool = False  # not the agent's own request, but one for another model or without its tools
-    refused: bool = False
+class Bookmark(Struct, frozen=True):
+    """It is stored with what a conversation has learned, if that conversation has an id of its own."""
+
+    # The prefix key up to which its last request is stored, and the refs in the notes after that. They tell
+    # another process what may be recalled.
+    line: tuple[bytes, tuple[str, ...]] | None = None
+    known_fold: bytes | None = None  # the hash of the newest stored fold that its last turn knew of
 
 
 class StoredMessage(Struct, frozen=True):
@@ -91,7 +73,9 @@ class StoredEdit(Struct, frozen=True):
     tail: int
 
     def shown(self, original: str) -> str:
-        return original[: self.head] + self.text + (original.rstrip()[-self.tail :] if self.tail else "")
+        """The edit's whole text. `tail` does not count trailing space, which a client may change."""
+        end = original[len(original.rstrip()) - self.tail :] if self.tail else ""
+        return original[: self.head] + self.text + end
 
 
 class StoredOutcome(Struct, omit_defaults=True):
@@ -101,21 +85,26 @@ class StoredOutcome(Struct, omit_defaults=True):
     spent: Spent | None = None
 
 
-class _Mark(Struct):
+class _MarkRecord(Struct):
     rewrite: str | None  # its hash
     job: dict[str, Any] | None
 
 
-class _Rewrite(Struct, omit_defaults=True):
+class _RewriteRecord(Struct, omit_defaults=True):
     fold: str | None  # its hash
     edits: list[tuple[int, int, EditKind, str]]
     stale: int
-    ends: Sequence[
-        tuple[int, int]
-    ] = ()  # for each edit, the characters of the original that go around its text
+    ends: Sequence[tuple[int, int]] = ()  # each edit's `head` and `tail`, where they are not stored
+
+    def by_place(self) -> dict[Place, StoredEdit]:
+        ends = self.ends or [(0, 0)] * len(self.edits)
+        return {
+            (index, at): StoredEdit(kind, text, *kept)
+            for (index, at, kind, text), kept in zip(self.edits, ends, strict=True)
+        }
 
 
-class _Fold(Struct):
+class _FoldRecord(Struct):
     start: int
     cut: int
     carried: tuple[int, ...]
@@ -124,20 +113,13 @@ class _Fold(Struct):
     key: str
     tally: str  # its hash
     memory: Memory
-    shown: Seal | None = None  # before version 3, only a follow-up's fold has one
+    shown: Seal | None = None
 
 
-class _Tally(Struct):
+class _TallyRecord(Struct):
     clock: int
     names: list[str]
     columns: list[list[int]]  # one for each field of a use, since like numbers compress better together
-
-
-class _FirstTally(Struct):
-    """As version 1 wrote it: calls, mentions, salience, defined, changed, last and worth."""
-
-    clock: int
-    uses: dict[str, tuple[int, int, float, bool, bool, int, float]]
 
 
 def dump(record: object, **in_hex: bytes | None) -> bytes:
@@ -166,59 +148,57 @@ def _unhex(found: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return found | {name: found[name] and bytes.fromhex(found[name]) for name in names}
 
 
+def dump_state(learned: Learned, bookmark: Bookmark) -> bytes:
+    """One record, from which `load` reads either."""
+    return _json(to_builtins(learned) | to_builtins(bookmark))
+
+
 def dump_mark(rewrite: bytes | None, ticket: Ticket | None) -> bytes:
     job = to_builtins(ticket) | _hex({"name": ticket.name, "key": ticket.key}) if ticket else None
-    return dump(_Mark(rewrite.hex() if rewrite else None, job))
+    return dump(_MarkRecord(rewrite.hex() if rewrite else None, job))
 
 
 def load_mark(data: bytes) -> tuple[bytes, Ticket | None]:
     """The hash of its rewrite, if it has one, and its job."""
-    mark = load(data, _Mark)
+    mark = load(data, _MarkRecord)
     ticket = None
     if mark.job:
         job = _unhex(mark.job, ("name", "key"))
-        ticket = convert({"shown": (job["cut"], job["key"])} | job, Ticket)  # as for a fold with no seal
+        ticket = convert({"shown": to_builtins(legacy.seal_of(job["cut"], job["key"]))} | job, Ticket)
     return bytes.fromhex(mark.rewrite or ""), ticket
 
 
-def dump_rewrite(rewrite: Rewrite, fold: bytes | None, inner: Inner | None = None) -> bytes:
-    edits = [(*at, edit.kind, inner[at][1] if inner else edit.text) for at, edit in rewrite.edits.items()]
-    ends = [(inner[at][0], inner[at][2]) for at in rewrite.edits] if inner else ()
-    return dump(_Rewrite(fold.hex() if fold else None, edits, rewrite.stale, ends))
-
-
-def inner_of(rewrite: Rewrite, transcript: Transcript) -> Inner:
+def dump_rewrite(rewrite: Rewrite, fold: bytes | None, transcript: Transcript | None = None) -> bytes:
     """An edit keeps the ends of the caller's text. With redaction those are not stored, but only counted."""
-    inner = {}
+    edits, ends = [], []
     for place, edit in rewrite.edits.items():
-        original = _original(transcript, place)
-        head = _alike(original, edit.text)
-        rest = edit.text[head:].rstrip()
-        tail = _alike(reversed(original), reversed(rest))
-        inner[place] = head, transcript.cleaned(rest[: len(rest) - tail] if tail else edit.text[head:]), tail
-    return inner
+        text = edit.text
+        if transcript and transcript.redact:
+            original = _original(transcript, place)
+            head = _alike(original, text)
+            rest = text[head:].rstrip()
+            tail = _alike(reversed(original), reversed(rest))
+            text = transcript.cleaned(rest[:-tail] if tail else text[head:])
+            ends.append((head, tail))
+        edits.append((*place, edit.kind, text))
+    return dump(_RewriteRecord(fold.hex() if fold else None, edits, rewrite.stale, ends or ()))
 
 
 def load_rewrite(data: bytes, count: Count, transcript: Transcript | None = None) -> tuple[Rewrite, bytes]:
     """Returns the rewrite without its fold, and that fold's hash, which is empty if there is none."""
-    found, edits = load(data, _Rewrite), {}
-    for number, (index, at, kind, text) in enumerate(found.edits):
-        if found.ends and transcript:
-            (head, tail), whole = found.ends[number], transcript.entries[index].message.parts[at].text
-            text = whole[:head] + text + (whole[len(whole.rstrip()) - tail :] if tail else "")
-        edits[index, at] = Edit(kind, text, count(text))
+    found, edits = load(data, _RewriteRecord), {}
+    for (index, at), edit in found.by_place().items():
+        text = edit.text
+        if transcript and (edit.head or edit.tail):
+            text = edit.shown(transcript.entries[index].message.parts[at].text)
+        edits[index, at] = Edit(edit.kind, text, count(text))
     return Rewrite(None, edits, found.stale), bytes.fromhex(found.fold or "")
 
 
 def load_edits(data: bytes) -> tuple[dict[Place, StoredEdit], bytes]:
     """A rewrite's edits as they are stored, and its fold's hash."""
-    found = load(data, _Rewrite)
-    ends = found.ends or [(0, 0)] * len(found.edits)
-    edits = {
-        (index, at): StoredEdit(kind, text, *kept)
-        for (index, at, kind, text), kept in zip(found.edits, ends, strict=True)
-    }
-    return edits, bytes.fromhex(found.fold or "")
+    found = load(data, _RewriteRecord)
+    return found.by_place(), bytes.fromhex(found.fold or "")
 
 
 def _alike(one: Iterable[str], other: Iterable[str]) -> int:
@@ -233,7 +213,7 @@ def _original(transcript: Transcript, place: Place) -> str:
 
 def dump_fold(fold: Fold, tally: bytes) -> bytes:
     return dump(
-        _Fold(
+        _FoldRecord(
             fold.start,
             fold.cut,
             fold.carried,
@@ -249,9 +229,9 @@ def dump_fold(fold: Fold, tally: bytes) -> bytes:
 
 def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
     """Returns the fold with an empty tally, and the hash under which its tally is stored."""
-    it = load(data, _Fold)
+    it = load(data, _FoldRecord)
     key, tokens = bytes.fromhex(it.key), (count(it.texts[0]), count(it.texts[1]))
-    seal = it.shown or Seal(it.cut, key)
+    seal = it.shown or legacy.seal_of(it.cut, key)
     fold = Fold(it.start, it.cut, key, it.carried, it.memory, it.texts, tokens, Tally(), it.budget, seal)
     return fold, bytes.fromhex(it.tally)
 
@@ -260,58 +240,44 @@ def dump_tally(tally: Tally) -> bytes:
     tally = tally.read()
     uses = dict(sorted(tally.uses.items()))  # like names compress better together too
     columns = [list(map(int, column)) for column in zip(*uses.values(), strict=True)]
-    return dump(_Tally(tally.clock, list(uses), columns))
+    return dump(_TallyRecord(tally.clock, list(uses), columns))
 
 
 def load_tally(data: bytes) -> Tally:
     def read() -> Tally:
         with suppress(*DAMAGE):
-            if data.startswith(b'{"uses"'):
-                return _upgraded(load(data, _FirstTally))
-            found = load(data, _Tally)
+            if (old := legacy.tally_in(data)) is not None:
+                return old
+            found = load(data, _TallyRecord)
             return Tally(dict(zip(found.names, map(Use, *found.columns), strict=True)), found.clock)
         return Tally()  # the fold's own index stands in for it
 
     return Tally(unread=read)
 
 
-def _upgraded(old: _FirstTally) -> Tally:
-    uses = {}
-    for name, (calls, mentions, salience, _, _, last, _) in old.uses.items():
-        if name in names_in(name):  # version 1 took more for a name
-            stood_out = salience_among(round(1 / max(salience, 1e-6)))
-            uses[name] = Use(calls, calls, mentions, 0, stood_out, last)
-    return Tally(uses, old.clock)
-
-
 def dump_outcome(outcome: Written | Failure) -> bytes:
     if isinstance(outcome, Failure):
         return dump(StoredOutcome(failure=outcome))
-    return _packed(dump(StoredOutcome(None, outcome.memory.summaries, outcome.summarizer, outcome.spent)))
+    return packed(dump(StoredOutcome(None, outcome.memory.summaries, outcome.summarizer, outcome.spent)))
 
 
 def load_outcome(data: bytes) -> StoredOutcome:
-    return load(_unpacked(data), StoredOutcome)
+    return load(unpacked(data), StoredOutcome)
 
 
-def dump_turn(turn: StoredTurn) -> bytes:
-    events = tuple(dataclasses.replace(event, conversation=None) for event in turn.events)
-    return _packed(dump(replace(turn, events=events), fold=turn.fold))
-
-
-def load_turn(data: bytes) -> StoredTurn:
-    return load(_unpacked(data), StoredTurn, "fold")
-
-
-def _packed(data: bytes) -> bytes:
+def packed(data: bytes) -> bytes:
+    """Compresses a record that is no item, such as a turn of the journal."""
     packing = zlib.compressobj(zdict=_USUAL_TURN)
     return packing.compress(data) + packing.flush()
 
 
-def _unpacked(data: bytes) -> bytes:
-    with suppress(zlib.error):  # version 1 wrote plain JSON
+def unpacked(data: bytes) -> bytes:
+    if legacy.is_plain(data):
+        return data
+    try:
         return zlib.decompressobj(zdict=_USUAL_TURN).decompress(data)
-    return data
+    except zlib.error:
+        raise DamagedRecordError("a stored record is damaged") from None
 
 
 def dump_message(stored: StoredMessage) -> bytes:

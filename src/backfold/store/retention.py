@@ -42,7 +42,7 @@ def remember(store: Store, retention: Retention) -> None:
 
 
 def _remembered(store: Store) -> dict[str, float]:
-    """An earlier release could store a limit such as "False". That is deleted, so the default applies."""
+    """A stored limit that is no number from 0 is deleted, so that the default applies."""
     limits = {}
     for name, text in store.run("SELECT name, value FROM backfold_meta WHERE name IN (?, ?)", *_DEFAULTS):
         if _is_limit(text):
@@ -90,7 +90,7 @@ def prune(store: Store, retention: Retention, now: float) -> list[str]:
 def delete_of(name: str, owner: str, store: Store) -> list[str]:
     """Deletes an owner's conversations with this name, or with no name all. Returns their ids."""
     scope, query = Scope.named(name, owner), "SELECT id FROM backfold_conversations WHERE"
-    of_owner, of_name = scope.labels(store)
+    of_owner, of_name = scope.hashed_names(store)
     rows = (
         store.run(f"{query} name = ? OR id = ?", of_name, printable(scope.id))
         if name

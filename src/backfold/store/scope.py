@@ -38,15 +38,15 @@ class Scope(Struct, frozen=True):
         """An empty name stands for all of that owner's."""
         return owner == self.owner and name in ("", self.name)
 
-    def labels(self, store: Store) -> tuple[bytes | None, bytes | None]:
-        """By these the rows of an owner, and of one name, are found."""
+    def hashed_names(self, store: Store) -> tuple[bytes | None, bytes | None]:
+        """The columns `owner` and `name`, by which the rows to delete are found."""
         owner = store.salted(ascii(("owner", self.owner)).encode()) if self.owner else None
         return owner, store.salted(ascii(("name", self.owner, self.name)).encode()) if self.name else None
 
     def keys(self, store: Store) -> Callable[[bytes], bytes]:
         """Keys are hashed with their scope, so no request can reach another scope's rows."""
         whose = b"id:" + self.id.encode() if self.id else (self.tenant or b"") + self.owner.encode()
-        secret = store.salted(whose + b"shadow" * self.shadow)
+        secret = store.salted(whose + b"shadow" if self.shadow else whose)
         return lambda key: sha256(secret + key).digest()[:20]
 
     def marks(self, places: Mapping[bytes, int], store: Store) -> list[tuple[int, Mark]]:

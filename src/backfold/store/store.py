@@ -1,8 +1,8 @@
 """What sessions read from a store and write to it.
 
-A *mark* hangs on a prefix key, and says how that prefix was sent or folded. An *item* is something larger
-that a conversation owns; its content is stored once for each tenant, however many items have it. Folds are
-never shared, since one builds on another, nor are tallies and keyed pins, which are deleted early.
+`schema.py` explains the tables. An item's content is stored once for each tenant, however many conversations
+have it. Folds are never shared, since one builds on another. Nor are tallies and keyed pins, which are
+deleted early.
 """
 
 from __future__ import annotations
@@ -30,22 +30,6 @@ _HEADS = 128  # the most conversations that one request is compared with
 _HOLDERS = 16  # the most holders read for one reference; a common opening can have thousands
 _OUTCOME_FOLDS = 2  # a summary's outcome outlasts this many folds, for replicas that still wait for it
 ROW_BYTES = 150  # a row's keys and index entries
-_IF_GIVEN = ", ".join(
-    f"{column} = COALESCE(excluded.{column}, old.{column})"
-    for column in (
-        "stamp",
-        "state",
-        "latest",
-        "mark",
-        "tip",
-        "settled",
-        "round",
-        "fold",
-        "owner",
-        "name",
-        "about",
-    )
-)
 
 
 class DeletedError(Exception):
@@ -68,21 +52,30 @@ class Item(NamedTuple):
 
 
 class Head(NamedTuple):
-    """A conversation's own row."""
+    """The columns of a conversation's row that a turn needs."""
 
     id: str
     created: float
     requests: int
     stamp: bytes | None  # the key of its latest request's mark, and 8 random bytes that identify the save
-    state: bytes | None
+    state: bytes | None  # what it has learned, and its `Bookmark`
     mark: bytes | None  # a copy of that mark's value, since another conversation may overwrite the mark
     tip: bytes | None  # only a pool's conversations have one
     settled: bytes | None  # the tip's `settled_key`, hashed with its scope
     fold: bytes | None  # the hash of the newest fold, which the latest request may not have known of
-    about: bytes | None
+    about: bytes | None  # the journal's
+
+
+class LoggedOutcome(NamedTuple):
+    """A row of the journal's second log."""
+
+    value: bytes
+    tokens: tuple[int, int] = (0, 0)  # its change to the conversation's totals
 
 
 class Claim(NamedTuple):
+    """A lease as it is stored. One that is released has expired at 0."""
+
     holder: bytes
     expires: float
     outcome: bytes | None
@@ -95,21 +88,11 @@ class Batch:
     conversation: str
     tenant: str
     now: float
-    length: int = 0  # messages
-    stamp: bytes | None = None
-    state: bytes | None = None
-    mark: bytes | None = None
-    # The tip's record, and the two keys by which it is looked up.
-    tip: tuple[bytes, bytes, bytes] | tuple[None, None, None] = (None, None, None)
-    labels: tuple[bytes | None, bytes | None] = (None, None)  # of its owner, and of its name
-    created: float | None = (
-        None  # if given, the batch is refused unless the row is the one that was made then
-    )
-    turn: bytes | None = None
-    latest: bytes | None = None  # the same turn, unless it is a side request's
-    about: bytes | None = None
-    side: bool = False  # it counts only with `about`
-    tokens: tuple[int, int] = (0, 0)  # sent, and without backfold
+    created: float | None = None  # if set, `save` raises `DeletedError` unless the row was made at that time
+    # New values for the conversation's row. A column that is left out, or None, keeps its value.
+    columns: dict[str, bytes | int | None] = field(default_factory=dict)
+    turn: bytes | None = None  # a row for the journal's log of turns
+    tokens: tuple[int, int] = (0, 0)  # that turn's: as sent, and without backfold
     # What it starts to use: a fold's reference, and the suffixes of long refs.
     references: list[str] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
@@ -118,11 +101,9 @@ class Batch:
     folds: dict[bytes, bytes] = field(default_factory=dict)  # compressed on saving, against the latest one
 
     def add(self, kind: ItemKind, data: bytes, key: bytes = b"", parent: bytes = b"") -> bytes:
-        owner = (
-            f"{self.tenant}\0{self.conversation}\0"
-            if kind in ("fold", "tally") or (kind == "pin" and parent)
-            else self.tenant
-        )
+        """Adds an item, and returns its hash. Items with one hash share their content."""
+        is_shared = kind not in ("fold", "tally") and not (kind == "pin" and parent)
+        owner = self.tenant if is_shared else f"{self.tenant}\0{self.conversation}\0"
         hash = sha256(owner.encode() + data).digest()[:20]
         self.items.append(Item(kind, key or hash, parent, hash))
         if kind == "fold":
@@ -225,19 +206,8 @@ class Store:
 
     def save(self, batch: Batch) -> None:
         id = batch.conversation
-        size = _size([batch.turn or b"", *(mark.value for mark in batch.marks), *batch.contents.values()])
         with self.connection.transaction():
-            self.run(
-                "INSERT INTO backfold_conversations AS old"
-                " VALUES (?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-                " ON CONFLICT (id) DO UPDATE SET updated = excluded.updated,"
-                " requests = old.requests + excluded.requests, sent = old.sent + excluded.sent,"
-                " original = old.original + excluded.original, size = old.size + excluded.size,"
-                f" side = CASE WHEN excluded.about IS NULL THEN old.side ELSE excluded.side END, {_IF_GIVEN}",
-                *(id, batch.tenant, batch.now, batch.now, batch.length, int(batch.turn is not None)),
-                *(*batch.tokens, size, batch.stamp, batch.state, batch.latest, batch.mark, *batch.tip),
-                *(next(iter(batch.folds), None), *batch.labels, batch.about, int(batch.side)),
-            )
+            self._save_row(batch)
             made = "SELECT 1 FROM backfold_conversations WHERE id = ? AND created = ?"
             if batch.created is not None and not self.run(made, id, batch.created):
                 raise DeletedError
@@ -246,13 +216,10 @@ class Store:
                 self._add_with_folds(batch)
             elif batch.items:
                 self.add_items(id, batch.items, batch.contents)
-            for pin in (item for item in batch.items if item.kind == "pin" and item.parent):
-                older = (
-                    one.key
-                    for one in self.items(id, "pin")
-                    if one.parent == pin.parent and one.key != pin.key
-                )
-                self._drop(id, "pin", list(older))
+            for item in batch.items:
+                if item.kind == "pin" and item.parent:  # it replaces the pins that have its key
+                    same = {one.key for one in self.items(id, "pin") if one.parent == item.parent}
+                    self._drop(id, "pin", sorted(same - {item.key}))
             for mark in sorted(batch.marks):
                 self.run(
                     "INSERT INTO backfold_marks VALUES (?, ?, ?, ?) ON CONFLICT (key, kind)"
@@ -265,6 +232,27 @@ class Store:
                 held = sorted((self._hash(reference), id) for reference in batch.references)
                 insert = "INSERT INTO backfold_references VALUES (?, ?) ON CONFLICT DO NOTHING"
                 self.connection.run_many(insert, held)
+
+    def _save_row(self, batch: Batch) -> None:
+        values = [batch.turn or b"", *(mark.value for mark in batch.marks), *batch.contents.values()]
+        first = {"id": batch.conversation, "tenant": batch.tenant, "created": batch.now}
+        given = {"updated": batch.now, "fold": next(iter(batch.folds), None), **batch.columns}
+        replaced = {column: value for column, value in given.items() if value is not None}
+        sent, original = batch.tokens
+        added = {
+            "requests": 1 if batch.turn else 0,
+            "sent": sent,
+            "original": original,
+            "size": _size(values),
+        }
+        row: dict[str, object] = {**first, **replaced, **added}
+        changes = [f"{column} = excluded.{column}" for column in replaced]
+        changes += [f"{column} = old.{column} + excluded.{column}" for column in added]
+        self.run(
+            f"INSERT INTO backfold_conversations AS old ({', '.join(row)})"
+            f" VALUES ({', '.join('?' * len(row))}) ON CONFLICT (id) DO UPDATE SET {', '.join(changes)}",
+            *row.values(),
+        )
 
     def add_items(self, id: str, items: Sequence[Item], rows: dict[bytes, bytes]) -> None:
         many = self.connection.run_many
@@ -289,10 +277,9 @@ class Store:
         grown = _size([*folds.values()]) - freed
         self.run("UPDATE backfold_conversations SET size = size + ? WHERE id = ?", grown, id)
 
-        # A finished lease has expired at 0, and counts the folds since then downwards.
         finished = "conversation = ? AND outcome IS NOT NULL"
-        self.run(f"DELETE FROM backfold_leases WHERE {finished} AND expires <= ?", id, -_OUTCOME_FOLDS)
-        self.run(f"UPDATE backfold_leases SET expires = expires - 1 WHERE {finished}", id)
+        self.run(f"DELETE FROM backfold_leases WHERE {finished} AND folds_since >= ?", id, _OUTCOME_FOLDS)
+        self.run(f"UPDATE backfold_leases SET folds_since = folds_since + 1 WHERE {finished}", id)
 
     def _drop(self, id: str, kind: ItemKind, hashes: Sequence[bytes]) -> int:
         """Returns the bytes that they took."""
@@ -301,7 +288,7 @@ class Store:
             self.run(
                 "DELETE FROM backfold_items WHERE conversation = ? AND kind = ? AND key = ?", id, kind, hash
             )
-            self.run(  # version 1 did share tallies
+            self.run(
                 "DELETE FROM backfold_contents"
                 " WHERE hash = ? AND NOT EXISTS (SELECT 1 FROM backfold_items WHERE hash = ?)",
                 *(hash, hash),
@@ -316,19 +303,19 @@ class Store:
         update = "UPDATE backfold_conversations SET state = ?, tip = ?, about = ? WHERE id = ? AND stamp = ?"
         self.run(update, state, tip, about, conversation, stamp)
 
-    def add_outcome(self, conversation: str, created: float, value: bytes, tokens: tuple[int, int]) -> None:
-        """`tokens` changes the totals. Nothing is added if the row that was made then has been deleted."""
+    def add_outcome(self, conversation: str, created: float, outcome: LoggedOutcome) -> None:
+        """Nothing is added if the row that was made then has been deleted."""
         row = "WHERE id = ? AND created = ?"
         with self.connection.transaction():
             self.run(
                 "UPDATE backfold_conversations"
                 f" SET sent = sent + ?, original = original + ?, size = size + ? {row}",
-                *(*tokens, _size([value]), conversation, created),
+                *(*outcome.tokens, _size([outcome.value]), conversation, created),
             )
             self.run(
                 "INSERT INTO backfold_outcomes (conversation, value)"
                 f" SELECT id, ? FROM backfold_conversations {row}",
-                *(value, conversation, created),
+                *(outcome.value, conversation, created),
             )
 
     def lease(self, key: bytes) -> Claim | None:
@@ -338,11 +325,11 @@ class Store:
     def claim(self, key: bytes, conversation: str, seen: Claim | None, new: Claim) -> Claim | None:
         """Replace the lease that was `seen`, unless it has changed since. Returns the one that stands."""
         if seen is None:
-            insert = "INSERT INTO backfold_leases VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            insert = "INSERT INTO backfold_leases VALUES (?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING"
             self.run(insert, key, conversation, *new)
         else:
             self.run(
-                "UPDATE backfold_leases SET holder = ?, expires = ?, outcome = ?"
+                "UPDATE backfold_leases SET holder = ?, expires = ?, outcome = ?, folds_since = 0"
                 " WHERE key = ? AND holder = ? AND expires = ?",
                 *(*new, key, seen.holder, seen.expires),
             )

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 
 from backfold.core.events import Event
 from backfold.providers.plain import Json
-from backfold.store.journal import Answered, Outcome, Summarized
 from backfold.store.reading import Listed
-from backfold.store.records import StoredTurn
 from backfold.watch.chart import Chart, Point, thinned
 from backfold.watch.health import answer_text, states_of
+from backfold.watch.journal import Answered, Outcome, StoredTurn, Summarized
 from backfold.watch.paging import Paging
 from backfold.watch.reader import Reader, iso
 from backfold.watch.savings import savings_of, was_taken

@@ -10,7 +10,7 @@ from itertools import islice
 
 from backfold.providers.plain import Json
 from backfold.recall.reference import REF
-from backfold.store.records import StoredTurn
+from backfold.watch.journal import StoredTurn
 from backfold.watch.paging import Paging
 from backfold.watch.reader import Reader, iso
 from backfold.watch.texts import Text, Texts

@@ -15,8 +15,7 @@ from backfold.providers.models import window_of
 from backfold.providers.price_list import prices_of
 from backfold.providers.prices import CACHE_LEAST, Lifetime, Prices
 from backfold.providers.usage import Usage
-from backfold.store.journal import Answered, Summarized
-from backfold.store.records import StoredTurn
+from backfold.watch.journal import Answered, StoredTurn, Summarized
 
 
 @dataclass(slots=True)

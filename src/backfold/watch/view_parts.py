@@ -11,9 +11,9 @@ from backfold.memory import names, pins, working
 from backfold.memory.text import Memory, said_lines
 from backfold.providers.plain import Json
 from backfold.store.reading import StoredFold
-from backfold.store.records import StoredTurn
 from backfold.text import headline
 from backfold.transcript.counting import estimate
+from backfold.watch.journal import StoredTurn
 from backfold.watch.reader import Reader
 
 _TOPIC = 90  # characters, for the request and again for the work
