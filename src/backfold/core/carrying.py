@@ -1,4 +1,7 @@
-"""The messages that a fold keeps in view, since the memory text could not stand for them."""
+"""The messages that a fold *carries*: it keeps them in view, since the memory text cannot stand for them.
+
+These are system messages, the current request's pictures, calls that are still open, and loaded tools.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _LEAST_REPORT = 60  # tokens
 
 
 def system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> list[int]:
-    """Folding one would cancel its effect.
+    """The system messages before `cut` that stay in view, since folding one would cancel its effect.
 
     Those with settings always stay. The others stay while they fit the share, the newest first, and each text
     only once.
@@ -52,7 +55,10 @@ def pictured(layout: Layout, rewrite: Rewrite, pieces: Sequence[Piece], share: i
     before = [piece for index in earlier for piece in layout.voices.read(_round(layout, index)[0], index + 1)]
     kept: dict[int, int] = {}
     for index in reversed(pictures.of_current_request([*before, *pieces])):
-        for indexes in (_with_lead(layout, index), [index] * entries[index].message.starts_turn):
+        choices = [_with_lead(layout, index)]
+        if entries[index].message.starts_turn:
+            choices.append([index])
+        for indexes in choices:
             sizes = {i: _carried_tokens(layout, i) for i in indexes if i not in kept}
             if sizes and sum(sizes.values()) <= share:
                 kept, share = kept | sizes, share - sum(sizes.values())
@@ -118,7 +124,7 @@ def needed(layout: Layout, cut: int) -> set[int]:
 
 
 def answers(layout: Layout, cut: int, carried: Collection[int]) -> list[int]:
-    """A carried call that was answered in a later, folded round must not seem to be open still."""
+    """The folded results that end a carried call. Without them, that call would seem to be open still."""
     return [
         call.results[-1][0]
         for call in layout.transcript.open_calls.values()
@@ -141,7 +147,10 @@ def _loaders(layout: Layout, cut: int) -> list[int]:
 
 
 def _may_open(layout: Layout, index: int) -> bool:
-    """A turn from before thinking was switched on cannot come first, where a turn must open with thinking."""
+    """Whether this round may be the first after the frozen zone.
+
+    Some providers demand thinking there, which a round from before thinking was switched on lacks.
+    """
     transcript = layout.transcript
     if not (layout.needs_lead and transcript.signed) or transcript.form.item_per_message:
         return True
@@ -178,7 +187,7 @@ def _round(layout: Layout, index: int) -> list[int]:
 
 
 def _carried_tokens(layout: Layout, index: int) -> int:
-    """Its outputs will be cleared."""
+    """A message's tokens once it is carried, when its outputs are cleared."""
     tokens, parts = layout.transcript.tokens_at(index), layout.transcript.entries[index].message.parts
     outputs = (part for part in parts if part.kind == "result" and not part.fixed)
     return tokens - sum(max(part.tokens - _CLEARED_TOKENS, 0) for part in outputs)

@@ -28,9 +28,9 @@ def _can_follow_up(turn: Turn) -> bool:
         and length > turn.layout.active(turn.rewrite)
         and turn.rewrite is turn.arrived
         and turn.state.learned.cache.serves_summaries
-        # A client that edits its history would void this fold sooner than another.
+        # A follow-up is made from more messages, so a client that edits its history would void it sooner.
         and not turn.state.learned.waste.count
-        # With no owner, so would one that changes its system text, since a follow-up is shown that too.
+        # It is made from the system text too. If the user is unidentified, a change there voids the fold.
         and not (request.transcript.whose == "anyone" and turn.state.learned.cache.unsteady)
         and request.body is not None
         and not _loses_reasoning(turn.layout, length)
@@ -65,6 +65,7 @@ def follow_up(turn: Turn, cut: int, max_tokens: int) -> FollowUp | None:
 
 
 def _hides_originals(layout: Layout, rewrite: Rewrite, cut: int) -> bool:
+    """Whether the view has cleared or shortened some of the zone. A summarizer must read the originals."""
     first, entries = layout.active(rewrite), layout.transcript.entries
     return any(
         first <= index < cut and edit.kind != "restored" for (index, _), edit in rewrite.edits.items()
@@ -90,29 +91,27 @@ def freed(turn: Turn) -> int:
 def is_paid_for(turn: Turn) -> bool:
     """Adds this request's rent, and says whether a fold has been paid for."""
     layout, use, warmth = turn.layout, turn.state.learned.cache, turn.warmth
-    prices, tokens, shares = (
-        turn.prices_of(layout.transcript.model),
-        layout.scale.tokens,
-        layout.shares,
-    )
+    prices, tokens, shares = turn.prices_of(layout.transcript.model), layout.scale.tokens, layout.shares
     kept = turn.size - freed(turn)
     now, then, frozen = tokens(turn.size), tokens(kept), tokens(layout.frozen.tokens)
     if now <= then:
         return False
 
     def rate(prompt: int, hits: float) -> float:
+        """Dollars for each token of a prompt of this size, if that share of it is cached."""
         rates = prices.at(prompt, warmth.lifetime)
         missed = rates.cache_write if warmth.in_use else rates.input
         return (hits * rates.cache_read + (1 - hits) * missed) / 1e6
 
-    hits = use.hits * warmth.in_use
-    paid = hits * bool(warmth.length)
-    use.rent += now * rate(now, paid) - then * rate(then, paid)
+    hits = use.hits if warmth.in_use else 0
+    hits_now = hits if warmth.length else 0  # after a pause, this request finds nothing cached
+    use.rent += now * rate(now, hits_now) - then * rate(then, hits_now)
+    # A fold costs one cold prompt, what the agent then reads again, and its summary.
     price = (then - frozen) * (rate(then, 0) - rate(then, hits)) + _REREADS * rate(then, 0)
     if turn.summarizer_name or turn.own_model:
         cached = _can_follow_up(turn)
         named = turn.prices_of((turn.summarizer_name or "").partition(":")[2])
         writer = named if named.listed else prices
         prompt, output = now if cached else now - then, tokens(shares.summary_of(turn.size - kept))
-        price += writer.summary(prompt + INSTRUCTION, output, cached=round(now * hits * cached))
+        price += writer.summary(prompt + INSTRUCTION, output, cached=round(now * hits) if cached else 0)
     return use.rent >= price

@@ -6,7 +6,7 @@ back what a fold has hidden too early. Each returns the edits, and the ladder de
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -37,9 +37,10 @@ _AGAIN = "[That earlier result is no longer in view, so here it is again]"
 
 
 def clear(layout: Layout, rewrite: Rewrite) -> Edits:
+    """Clears old outputs, but for the newest few, protected ones, and those that the working state needs."""
     transcript = layout.transcript
     pieces = layout.voices.read(layout.active(rewrite), len(transcript))
-    found = outputs(pieces)
+    found = _outputs(pieces)
     newest = transcript.newest_round()
     fresh = transcript.starts[-_FRESH_ROUNDS:][0] if transcript.starts else 0
     texts = [piece for piece in found if piece.part.kind != "media"]
@@ -53,17 +54,17 @@ def clear(layout: Layout, rewrite: Rewrite) -> Edits:
         and not (is_our_tool(piece.call.name, RECALL_TOOL) and piece.place[0] >= fresh)
     ]
     old += _stale_notes(pieces, old)
-    return placeholders(layout, rewrite, (piece for piece in old if is_unprotected(layout, piece)))
+    return _placeholders(layout, rewrite, (piece for piece in old if _is_unprotected(layout, piece)))
 
 
 def of_carried(layout: Layout, rewrite: Rewrite, fold: Fold) -> Edits:
-    """A round that a fold carries has been summarized, so even protected outputs are not needed."""
+    """Clears the rounds that a fold carries. They are summarized, so even protected outputs may go."""
     runs = [
         [index for _, index in run]
         for _, run in groupby(enumerate(fold.carried), lambda pair: pair[1] - pair[0])
     ]
     pieces = (piece for run in runs for piece in layout.voices.read(run[0], run[-1] + 1))
-    return placeholders(layout, rewrite, filter(is_editable, outputs(pieces))) | _progress(layout, fold)
+    return _placeholders(layout, rewrite, filter(_is_editable, _outputs(pieces))) | _progress(layout, fold)
 
 
 def _progress(layout: Layout, fold: Fold) -> Edits:
@@ -81,15 +82,15 @@ def _progress(layout: Layout, fold: Fold) -> Edits:
             continue
         if (place != newest and text.strip()) or layout.part(place).tokens > most:
             text = head_and_tail(text, most, transcript.count, lambda n: f"[{n} characters left out]")
-            edits[place] = new_edit(layout, "restored", f"{_NEWEST}\n{text.removeprefix(_NEWEST).lstrip()}")
+            edits[place] = _new_edit(layout, "restored", f"{_NEWEST}\n{text.removeprefix(_NEWEST).lstrip()}")
     return edits
 
 
-def outputs(pieces: Iterable[Piece]) -> list[Piece]:
+def _outputs(pieces: Iterable[Piece]) -> list[Piece]:
     return [piece for piece in pieces if piece.voice == "tool"]
 
 
-def placeholders(layout: Layout, rewrite: Rewrite, found: Iterable[Piece]) -> Edits:
+def _placeholders(layout: Layout, rewrite: Rewrite, found: Iterable[Piece]) -> Edits:
     edits, calls = {}, layout.transcript.open_calls.values()
     running = {place for call in calls if not call.ended for place in call.results[-1:]}
     for piece in found:
@@ -97,19 +98,20 @@ def placeholders(layout: Layout, rewrite: Rewrite, found: Iterable[Piece]) -> Ed
         if tokens < layout.policy.min_clear_tokens or piece.place in running or _is_placeholder(piece):
             continue
         if part.kind == "media":
-            edit = new_edit(layout, "media", MEDIA_NOTE)
+            edit = _new_edit(layout, "media", MEDIA_NOTE)
         else:
-            edit = new_edit(layout, "cleared", around(piece, f"{CLEARED} ref:{layout.ref(piece.place)}"))
+            edit = _new_edit(layout, "cleared", _around(piece, f"{CLEARED} ref:{layout.ref(piece.place)}"))
         if edit.tokens < tokens:
             edits[piece.place] = edit
     return edits
 
 
 def remove_media(layout: Layout, rewrite: Rewrite) -> Edits:
+    """For a request that has too many bytes. The newest round keeps its media."""
     entries, carried = layout.transcript.entries, rewrite.fold.carried if rewrite.fold else ()
     old = [*carried, *range(layout.active(rewrite), layout.transcript.newest_round())]
     return {
-        (index, position): new_edit(layout, "media", with_media_note(part, part.text))
+        (index, position): _new_edit(layout, "media", _with_media_note(part, part.text))
         for index in old
         if entries[index].message.role == "user"
         for position, part in enumerate(entries[index].message.parts)
@@ -118,39 +120,42 @@ def remove_media(layout: Layout, rewrite: Rewrite) -> Edits:
     }
 
 
-def is_unprotected(layout: Layout, output: Piece) -> bool:
-    return may_clear(layout.policy, output.call.name or output.part.name) and is_editable(output)
+def _is_unprotected(layout: Layout, output: Piece) -> bool:
+    return may_clear(layout.policy, output.call.name or output.part.name) and _is_editable(output)
 
 
-def is_editable(output: Piece) -> bool:
-    """An output that is made of the user's words has no span."""
+def _is_editable(output: Piece) -> bool:
+    """An output that holds only the user's words has an empty span, and is left alone."""
     part = output.part
     return not part.fixed and (output.span != (0, 0) or not part.text)
 
 
-def around(output: Piece, text: str) -> str:
+def _around(output: Piece, text: str) -> str:
     """The part with this text in the output's place. Its wrapper and the user's words stay."""
     whole = output.part.text
     rest = whole[output.span[1] :]
-    return whole[: output.span[0]] + text + "\n" * (rest[:1] not in ("", "\n")) + rest
+    if rest and not rest.startswith("\n"):
+        rest = f"\n{rest}"
+    return whole[: output.span[0]] + text + rest
 
 
-def with_media_note(part: Part, text: str) -> str:
+def _with_media_note(part: Part, text: str) -> str:
     return f"{text}\n{MEDIA_NOTE}".lstrip() if part.kind == "result" else MEDIA_NOTE
 
 
-def new_edit(layout: Layout, kind: EditKind, text: str) -> Edit:
+def _new_edit(layout: Layout, kind: EditKind, text: str) -> Edit:
     return Edit(kind, text, layout.transcript.count(text))
 
 
 def _spared(layout: Layout, rewrite: Rewrite, pieces: list[Piece]) -> set[Place]:
+    """The outputs that the working state is made from, as far as they fit, and those that only point back."""
     known = working.read(rewrite.fold.memory.working if rewrite.fold else "")
     spared, room = set(), layout.limits.room * _SPARED
     for place in working.places(working.updated(known, pieces, layout.given(redacted=False))):
         if place[0] >= layout.active(rewrite) and (tokens := layout.part_tokens(place, rewrite)) <= room:
             spared.add(place)
             room -= tokens
-    return spared | {piece.place for piece in outputs(pieces) if pointers.is_pointer(piece.text)}
+    return spared | {piece.place for piece in _outputs(pieces) if pointers.is_pointer(piece.text)}
 
 
 def _stale_notes(pieces: list[Piece], old: list[Piece]) -> list[Piece]:
@@ -178,21 +183,16 @@ def shorten(layout: Layout, rewrite: Rewrite, least: int, most: int, *, pastes: 
     newest, pieces = transcript.newest_round(), layout.voices.read(layout.active(rewrite), len(transcript))
     found = {
         piece.place: piece
-        for piece in outputs(pieces)
-        if piece.part.kind != "media" and is_editable(piece)
-        if piece.place[0] >= newest or is_unprotected(layout, piece)
+        for piece in _outputs(pieces)
+        if piece.part.kind != "media" and _is_editable(piece)
+        if piece.place[0] >= newest or _is_unprotected(layout, piece)
     }
-    large = layout.limits.room * _PASTE
-    for piece in pieces if pastes else ():
-        part = layout.part(piece.place)
-        pasted = piece.voice == "user" or (piece.voice in ("client", "unsure") and piece.place not in found)
-        typed = part.kind != "other" and piece.entry.message.role == "user"
-        if pasted and typed and part.text and not part.fixed and part.tokens > large:
-            found[piece.place] = replace(piece, voice="user", span=(0, len(part.text)))
+    if pastes:
+        found |= _pastes(layout, pieces, outputs=found)
     sizes = {place: layout.part_tokens(place, rewrite) for place in found}
     rest = layout.size(rewrite) - sum(sizes.values())
     room = max(least - rest, (most - rest) // 2)
-    cap = 0
+    cap = 0  # the largest size to which all can be cut; a smaller text leaves its share to the others
     for done, size in enumerate(sorted(sizes.values())):
         cap = max(room // (len(sizes) - done), _LEAST_KEPT)
         if size > cap:
@@ -202,18 +202,30 @@ def shorten(layout: Layout, rewrite: Rewrite, least: int, most: int, *, pastes: 
     return {place: edit for place, edit in edits.items() if edit.tokens < sizes[place]}
 
 
+def _pastes(layout: Layout, pieces: list[Piece], outputs: Container[Place]) -> dict[Place, Piece]:
+    """The large texts in the user's role that are no outputs, each as one piece."""
+    found: dict[Place, Piece] = {}
+    for piece in pieces:
+        part, is_taken = layout.part(piece.place), piece.place in outputs or piece.place in found
+        pasted = piece.voice == "user" or (piece.voice in ("client", "unsure") and not is_taken)
+        typed = part.kind != "other" and piece.entry.message.role == "user"
+        if pasted and typed and part.text and not part.fixed and part.tokens > layout.limits.room * _PASTE:
+            found[piece.place] = replace(piece, voice="user", span=(0, len(part.text)))
+    return found
+
+
 def _shortened(layout: Layout, piece: Piece, tokens: int) -> Edit:
     part, count, ref = piece.part, layout.transcript.count, layout.ref(piece.place)
     text = part.text[piece.span[0] : piece.span[1]]
-    text = with_media_note(part, text) if part.media and part.kind == "result" else text
+    text = _with_media_note(part, text) if part.media and part.kind == "result" else text
     what = "Tool output" if piece.voice == "tool" else "This text"
 
     def note(characters: int) -> str:
         return f"[{what} {SHORTENED}: {characters} characters left out] ref:{ref}"
 
-    tokens = max(tokens - count(around(piece, "")), _LEAST_KEPT)
+    tokens = max(tokens - count(_around(piece, "")), _LEAST_KEPT)
     kind: EditKind = "shortened" if piece.voice == "tool" else "paste"
-    return new_edit(layout, kind, around(piece, head_and_tail(text, tokens, count, note)))
+    return _new_edit(layout, kind, _around(piece, head_and_tail(text, tokens, count, note)))
 
 
 def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edits:
@@ -228,7 +240,7 @@ def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edit
         return edits
     room = min(round(layout.limits.room * _RESTORED), ceiling - layout.size(rewrite))
     found = [
-        one for one in outputs(layout.voices.read(start, len(transcript))) if pointers.is_pointer(one.text)
+        one for one in _outputs(layout.voices.read(start, len(transcript))) if pointers.is_pointer(one.text)
     ]
     targets = {piece.place: pointers.target(transcript.entries, piece) for piece in found}
     shown = {place for at, place in targets.items() if at in rewrite.edits}
@@ -252,7 +264,7 @@ def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edit
         content = head_and_tail(
             original, room - transcript.count(lead), transcript.count, lambda n: f"[{n} characters left out]"
         )
-        edits[piece.place] = edit = new_edit(layout, "restored", lead + content)
+        edits[piece.place] = edit = _new_edit(layout, "restored", lead + content)
         room -= edit.tokens
         shown.add(place)
     return edits

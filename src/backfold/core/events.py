@@ -57,9 +57,11 @@ class Event:
         known = catalogue(lang)
         reason, _, number = (self.reason or "").partition(":")
         cause = phrase(f"cause.{reason}", lang, count=number) if f"cause.{reason}" in known else reason
-        overflow = self.kind == "failed" and 0 < self.budget < self.tokens_after
-        shortened = self.kind == "failed" and self.tokens_after < self.tokens_before
-        outcome = "overflow" if overflow else "failed_but_shortened" if shortened else self.kind
+        outcome = self.kind
+        if self.kind == "failed" and 0 < self.budget < self.tokens_after:
+            outcome = "overflow"
+        elif self.kind == "failed" and self.tokens_after < self.tokens_before:
+            outcome = "failed_but_shortened"
         keys = (f"event.{self.kind}.{reason}", f"event.{outcome}", "event.other")
 
         def tokens(count: int) -> str:

@@ -35,6 +35,7 @@ def too_many(pins: list[str], room: int, count: Count) -> bool:
 
 
 def apply_pins(turn: Turn) -> None:
+    """Rewrites the memory text if the pins have changed."""
     pins, fold = turn.state.pins, turn.rewrite.fold
     with suppress(RedactionError):  # the next turn tries again
         fold = fold or (folding.inherited(turn.layout) if pins else None)
@@ -44,19 +45,21 @@ def apply_pins(turn: Turn) -> None:
 
 
 def restore_calls(turn: Turn) -> None:
+    """Brings a folded call back into view once its result has come, or the view would be invalid."""
     layout, old = turn.layout, turn.rewrite
     if old.fold and (fold := folding.with_needed(layout, old.fold)) is not old.fold:
         turn.change(layout.revised(old, fold, of_carried(layout, old, fold)), "restored", "open_call")
 
 
 def restore(turn: Turn) -> None:
+    """Brings back what a result of the newest round only points to."""
     layout, old = turn.layout, turn.rewrite
     if old and (edits := restored(layout, old, layout.transcript.newest_round(), turn.limits.hard - 1)):
         turn.change(layout.revised(old, edits=edits), "restored", None)
 
 
 def clear_after(turn: Turn, pause: float) -> None:
-    """Once the provider's cache has gone cold, clearing costs nothing."""
+    """Clears after a long pause. The provider's cache has gone cold by then, so that costs nothing."""
     policy, warmth = turn.policy, turn.warmth
     if warmth.in_use and warmth.lifetime.is_long and pause < warmth.lifetime.most:
         return
@@ -152,7 +155,7 @@ def _shortened(turn: Turn, rewrite: Rewrite) -> Rewrite:
 
 
 def _without_index(turn: Turn, rewrite: Rewrite) -> Rewrite:
-    """The next fold builds it again."""
+    """The rewrite without its fold's index of names, which the next fold builds again."""
     if not (rewrite.fold and rewrite.fold.memory.names):
         return rewrite
     memory = replace(rewrite.fold.memory, names=())

@@ -38,7 +38,7 @@ class Sent(Struct):
             - layout.transcript.tokens(0, layout.frozen.end)
         )
         original = layout.scale.tokens(whole if rewritten else turn.size)
-        warm = turn.warmth.length * (rewrite is turn.arrived)
+        warm = turn.warmth.length if rewrite is turn.arrived else 0  # a changed view misses the cache
         cached = warm and layout.scale.tokens(turn.size - layout.tokens_from(warm, rewrite))
         limit = turn.request.envelope.output_limit
         return cls(layout, rewrite, turn.size, limit, rewritten, original, cached, turn.tag)
@@ -100,7 +100,8 @@ class Feedback:
         if view is None:
             self._early = rejection if rejection.kind == "overflow" and not self.passed_through else None
             return self._early is not None
-        self._rejections += not view.answered
+        if not view.answered:
+            self._rejections += 1
         view.answered = True
         return self._rejections <= _RETRIES and _adjust(learned, view, rejection)
 
@@ -111,10 +112,12 @@ class Feedback:
             return view
         if tokens == self._usage:
             return None
+        # The usage belongs to whichever of the two it is nearer to, by ratio.
         return before if tokens**2 > before.tokens * view.tokens and not before.answered else view
 
 
 def _adjust(learned: Learned, view: Sent, rejection: Rejection) -> bool:
+    """Notes what the next view must do differently. False if no view would fare better."""
     layout = view.layout
     calibration = learned.calibration(layout.transcript.model)
     if rejection.kind == "signature":

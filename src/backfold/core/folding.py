@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -39,7 +40,7 @@ class FollowUp(Struct, frozen=True):
     room: int  # the tokens that the window leaves for the instruction and the answer
     length: int  # the transcript's messages that it stands for
     turns: int  # the model's turns at its end that stay in view
-    landmark: Piece | None  # of the first of those
+    landmark: Piece | None  # a text or call in the first of those, which tells the model where to stop
 
 
 class Plan(Struct, frozen=True):
@@ -52,8 +53,8 @@ class Plan(Struct, frozen=True):
     pieces: Sequence[Piece]  # the zone's, with the originals of outputs that a stored view lacks
     active: Sequence[Entry]
     later: Sequence[Piece]  # the active zone's
-    news: int  # the first message that the memory text does not already cover
-    opening: str
+    first_unsummarized: int  # the first message that the memory text does not already cover
+    opening: str  # the user's first request
     memory: Memory  # the one that this fold adds to
     tally: Tally
     sections: Callable[[], Sections]  # the working state that it adds to
@@ -61,8 +62,8 @@ class Plan(Struct, frozen=True):
     shares: Shares
     tokens: int  # of the zone
     max_tokens: int
-    window: int  # units
-    budget: int  # tokens
+    window: int  # the budget in units, which bounds the chunks of a summary
+    budget: int  # in tokens
     focus: str | None
     seal: Seal
     follow_up: FollowUp | None = None
@@ -84,7 +85,7 @@ class Spent(Struct, frozen=True, array_like=True):
     output_tokens: int = 0
     cached_tokens: int = 0
     estimated: bool = False
-    written: int = 0  # tokens, to the cache
+    written: int = 0  # the tokens that it wrote to the cache
 
 
 class Failure(Struct, frozen=True):
@@ -99,7 +100,9 @@ class Failure(Struct, frozen=True):
 
 
 class Written(Struct, frozen=True):
-    summarizer: str | None  # who wrote it; a store of version 1 does not say
+    """A finished summary, with all of its fold that can be made before that lands."""
+
+    summarizer: str | None  # who wrote it, if that is known
     tally: Tally
     memory: Memory  # the part of the new memory text that later turns cannot change
     shown: frozenset[str]  # the names in it
@@ -115,8 +118,8 @@ class Written(Struct, frozen=True):
             names.found_in(entry)
         tally = names.tally(plan.tally, plan.memory.names, plan.zone, plan.shares.names, count)
         base, shares = plan.memory, plan.shares
-        news = [piece for piece in plan.pieces if piece.place[0] >= plan.news]
-        said, sections = words.said_in(news, base.words), working.updated(plan.sections(), news, plan.given)
+        added = [piece for piece in plan.pieces if piece.place[0] >= plan.first_unsummarized]
+        said, sections = words.said_in(added, base.words), working.updated(plan.sections(), added, plan.given)
         needed = working.still_needed(sections, plan.later, plan.given)
         taken = sum(count(summary_lines(summary)) for summary in summaries)
         parts = divide(shares, taken, said, needed, _names_wanted(base, plan.tokens, count), count)
@@ -125,7 +128,7 @@ class Written(Struct, frozen=True):
             base.pins,
             words=tuple(words.bounded(one, shares.total, count) for one in parts.words),
             left_out=base.left_out + len(said) - len(parts.words),
-            opening_past=base.opening_past or words.asks_anew(news),
+            opening_past=base.opening_past or words.asks_anew(added),
             working=parts.working,
         )
         shown = frozenset(names.names_in(memory.render(recall=False)))
@@ -133,7 +136,10 @@ class Written(Struct, frozen=True):
 
 
 def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str]) -> tuple[int, int]:
-    """Where the active zone starts, and how large the view is expected to be then."""
+    """Where the active zone starts, and how large the view is expected to be then.
+
+    It adds up what any fold would keep, then takes rounds from the end while the view stays under `target`.
+    """
     transcript, first = layout.transcript, layout.active(rewrite)
     cuts = transcript.cuts(first)
     if not cuts:
@@ -198,7 +204,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
     transcript, frozen, first = layout.transcript, layout.frozen, layout.active(rewrite)
     zone, limits = transcript.redacted[first:cut], layout.limits
     shares = layout.shares
-    fold, given, news = rewrite.fold, layout.given(), _news(layout)
+    fold, given = rewrite.fold, layout.given()
     tracked = fold.tracked.sections if fold else None
     return Plan(
         start=frozen.end,
@@ -208,7 +214,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         pieces=layout.redacted.read(first, cut, archive.restore),
         active=transcript.redacted[cut:],
         later=layout.redacted.read(cut, len(transcript)),
-        news=news,
+        first_unsummarized=_first_unsummarized(layout),
         opening="\n".join(piece.text for piece in layout.opening() if piece.voice == "user" and piece.text),
         memory=memory_of(layout, rewrite),
         tally=fold.tally if fold else Tally(),
@@ -242,11 +248,18 @@ def make_fold(
     carried = {*rounds, *carrying.system_messages(layout, rewrite, plan.cut, plan.shares.system)}
     memory, asked_since = written.memory, words.asks_anew(later)
     quoted = any(said.purpose == "request" for said in memory.words)
+    current: Literal["below", "quoted", "opening"] | None = None  # where the user's current request stands
+    if asked_since:
+        current = "below"
+    elif quoted:
+        current = "quoted"
+    elif plan.opening:
+        current = "opening"
     memory = replace(
         memory,
         pins=standing(memory.pins, pins),
         opening_past=bool(plan.opening) and (memory.opening_past or quoted or asked_since),
-        current="below" if asked_since else "quoted" if quoted else "opening" if plan.opening else None,
+        current=current,
         reference=reference_of(plan.key + plan.seal.zone) if reference_of else "",
         kept=len(layout.shown(plan.cut, carried)) if rounds else 0,
     )
@@ -271,7 +284,7 @@ def make_fold(
 
 
 def with_needed(layout: Layout, fold: Fold) -> Fold:
-    """An open call that was too much to carry comes back when it is answered."""
+    """The fold with the calls that have been answered since. An open call may have been too much to carry."""
     if not (missing := carrying.needed(layout, fold.cut).difference(fold.carried)):
         return fold
     return _carrying(layout, fold, missing.union(fold.carried))
@@ -332,12 +345,12 @@ def _memory_tokens(
 ) -> int:
     """About the size of the memory text, if the fold were to end at `cut`."""
     count, memory, shares = layout.transcript.count, memory_of(layout, rewrite), layout.shares
-    folded, first = layout.transcript.tokens(layout.active(rewrite), cut), _news(layout)
-    news = [piece for piece in pieces if first <= piece.place[0] < cut]
+    folded, first = layout.transcript.tokens(layout.active(rewrite), cut), _first_unsummarized(layout)
+    added = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
     # What the last fold shows is enough to go by, and is the same after a restart.
-    sections = working.updated(working.read(memory.working), news, layout.given())
-    said, wanted = words.said_in(news, memory.words), _names_wanted(memory, folded, count)
+    sections = working.updated(working.read(memory.working), added, layout.given())
+    said, wanted = words.said_in(added, memory.words), _names_wanted(memory, folded, count)
     divided = divide(shares, min(shares.summaries, summaries), said, sections, wanted, count).tokens
     return (
         count(_FRAME)
@@ -347,11 +360,12 @@ def _memory_tokens(
     )
 
 
-def _news(layout: Layout) -> int:
+def _first_unsummarized(layout: Layout) -> int:
     """A stored view repeats the messages that its fold carried, and they are older than its memory text."""
     return layout.frozen.end + layout.inherited().kept
 
 
 def _tracked_anew(layout: Layout, end: int) -> Sections:
+    """The working state up to `end`, for a fold that did not keep its own, such as a stored one."""
     inherited = working.read(layout.inherited().working)
-    return working.updated(inherited, layout.redacted.read(_news(layout), end), layout.given())
+    return working.updated(inherited, layout.redacted.read(_first_unsummarized(layout), end), layout.given())

@@ -31,6 +31,8 @@ _CALM = 10  # calm turns after which wasted summaries are forgotten
 
 
 class Calibration(Struct):
+    """How one model counts, and how much it takes."""
+
     # (units, tokens) of the smallest and the latest observation. Two are needed to tell a denser
     # tokenizer from text that we never see, such as the tools beside a bare message list.
     smallest: tuple[int, int] | None = None
@@ -91,6 +93,8 @@ def plausible(slope: float) -> float:
 
 
 class CacheUse(Struct, array_like=True):
+    """How well the provider's prompt cache has served the conversation."""
+
     sent_at: float = 0
     setup: bytes = b""  # a hash of the last request's model, system text and tools
     unsteady: bool = False  # those have changed between two turns, or a change has cost it a fold
@@ -140,7 +144,7 @@ class Breaker(Struct, frozen=True):
     open_until: float = 0
 
     def is_open(self, now: float) -> bool:
-        """A clock that was set back to before the failure cannot time the cool-down, so a probe is due."""
+        """If the clock was set back to before the failure, the cool-down counts as over."""
         return self.failed_at <= now < self.open_until
 
     def failed(self, now: float, before: int, policy: Policy) -> Breaker:
@@ -156,17 +160,21 @@ class Waste(Struct, frozen=True, array_like=True):
     latest: Seal | None = None  # of the latest paid summary
     count: int = 0
     calm: int = 0  # turns since the last waste, or since the last edit once summaries have stopped
-    told: bool = False
+    told: bool = False  # the user has had the event that says so
 
     @property
     def stops_summaries(self) -> bool:
         return self.count >= _UNUSED
 
     def after(self, transcript: Transcript, preamble: bytes, *, edited: bool, chunked: bool) -> Waste:
+        """After one more turn. `edited` says that the client has changed its history."""
         if edited and self.latest and not self.latest.admits(transcript, preamble):
-            return Waste(None, self.count + 1 + chunked, 0, self.told)
+            lost = 2 if chunked else 1  # a summary in chunks took several calls
+            return Waste(None, self.count + lost, 0, self.told)
+        if not self.count:
+            return self
         calm = 0 if edited and self.stops_summaries else self.calm + 1
-        return replace(self, calm=calm, count=self.count * (calm < _CALM)) if self.count else self
+        return replace(self, calm=calm, count=self.count if calm < _CALM else 0)
 
 
 class Learned(Struct):

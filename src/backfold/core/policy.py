@@ -1,7 +1,5 @@
 """The settings of a session."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from inspect import iscoroutinefunction

@@ -1,4 +1,4 @@
-"""Everything by which a view differs from its request, and how the view is built from that."""
+"""A `Rewrite` says how a view differs from its request. A `Layout` measures one, and builds its view."""
 
 from __future__ import annotations
 
@@ -60,6 +60,13 @@ class Fold(Struct, frozen=True, eq=False):
     seal: Seal
     tracked: Tracked = field(default_factory=Tracked)
 
+    def text_for(self, *, recall: bool) -> str:
+        """The memory text for a request that offers the recall tool, or does not."""
+        return self.texts[1] if recall else self.texts[0]
+
+    def tokens_for(self, *, recall: bool) -> int:
+        return self.tokens[1] if recall else self.tokens[0]
+
     def stands(self, transcript: Transcript, frozen: Frozen) -> bool:
         return stands(transcript, frozen, self.start, self.cut, self.seal)
 
@@ -74,6 +81,8 @@ def in_view(place: Place, fold: Fold | None) -> bool:
 
 
 class Rewrite(Struct, frozen=True):
+    """All by which a view differs from its request. It is false if it has neither a fold nor an edit."""
+
     fold: Fold | None = None
     edits: Mapping[Place, Edit] = field(default_factory=dict)
     stale: int = 0  # reasoning before this message was signed over another prefix
@@ -96,9 +105,9 @@ class Layout(Struct, frozen=True):
 
     transcript: Transcript
     frozen: Frozen
-    binds_reasoning: bool
-    needs_lead: bool
-    has_recall: bool
+    binds_reasoning: bool  # a change to the view makes the reasoning after it invalid
+    needs_lead: bool  # see `lead`
+    has_recall: bool  # the request offers the recall tool
     scale: Scale
     limits: Limits
     policy: Policy
@@ -139,7 +148,7 @@ class Layout(Struct, frozen=True):
         return parse(block) if block else Memory()
 
     def opening(self, *, redacted: bool = True) -> list[Piece]:
-        """Users with one opening may share a fold, so a fold may use only what is in its key."""
+        """The frozen zone's user messages. Unkeyed text is left out, since other users may share the fold."""
         pieces = (self.redacted if redacted else self.voices).read(self.frozen.live, self.frozen.end)
         return [one for one in pieces if one.entry.message.role == "user" and not is_unkeyed(one.part)]
 
@@ -214,11 +223,15 @@ class Layout(Struct, frozen=True):
         return length if within(self.transcript.signed, max(first_change, stale), length) else stale
 
     def size(self, rewrite: Rewrite) -> int:
+        """The units of the view."""
         transcript, fold = self.transcript, rewrite.fold
         size = self.frozen.tokens + transcript.tokens(self.active(rewrite))
         if fold:
-            size += fold.tokens[self.has_recall] + sum(map(transcript.tokens_at, fold.carried))
-            size += transcript.form.framing[1] if self.frozen.host is None else -self.inherited_tokens()
+            size += fold.tokens_for(recall=self.has_recall) + sum(map(transcript.tokens_at, fold.carried))
+            if self.frozen.host is None:  # the memory text gets a message of its own
+                size += transcript.form.framing[1]
+            else:  # it takes the place of any that the host already has
+                size -= self.inherited_tokens()
             size -= self._trimmed_tokens(fold, rewrite)
         size -= sum(self.part(place).tokens - edit.tokens for place, edit in rewrite.edits.items())
         for index in self.stripped(rewrite):
@@ -231,10 +244,10 @@ class Layout(Struct, frozen=True):
             self.transcript.tokens_at(at) for at in range(fold.start, fold.cut) if at not in fold.carried
         )
         sums = accumulate(hidden, initial=self.inherited_tokens())
-        return any(tokens > fold.tokens[self.has_recall] for tokens in sums)
+        return any(tokens > fold.tokens_for(recall=self.has_recall) for tokens in sums)
 
     def tokens_from(self, start: int, rewrite: Rewrite) -> int:
-        """Of the messages from `start` on, which are all in view."""
+        """The units of the messages from `start` on, which must all be in view."""
         edited = (self.part(at).tokens - edit.tokens for at, edit in rewrite.edits.items() if at[0] >= start)
         return self.transcript.tokens(start) - sum(edited)
 
@@ -329,7 +342,8 @@ class Layout(Struct, frozen=True):
         for index in reversed(range(fold.start, len(transcript))):
             if transcript.entries[index].message.starts_turn:
                 break
-            tokens += 0 if in_view((index, 0), fold) else transcript.tokens_at(index)
+            if not in_view((index, 0), fold):
+                tokens += transcript.tokens_at(index)
         return round(tokens * self.scale.density)
 
     def _messages(self, messages: list[Any], rewrite: Rewrite) -> list[Any]:
@@ -352,7 +366,7 @@ class Layout(Struct, frozen=True):
         # providers require longer lifetimes to come first.
         marked = within(self.transcript.marked, frozen.end, fold.cut)
         marker = self.transcript.entries[marked[0]].message.marker if marked else None
-        text = fold.texts[self.has_recall]
+        text = fold.text_for(recall=self.has_recall)
         between = list(map(form.without_markers, self._carried(view, fold)))
         if frozen.host is None:
             between.insert(0, form.user_message(text, marker))

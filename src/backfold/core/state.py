@@ -31,6 +31,8 @@ TALLIES = 3  # only this many folds keep their large tally; older ones fall back
 
 
 class History(Struct):
+    """Which originals the caller's history still holds. What it has erased is not recalled."""
+
     layout: Layout | None = None  # of the latest request
     replaced: set[str] = set()  # the refs of what the memory text of a stored view stands for
 
@@ -118,14 +120,15 @@ class State(Struct):
         self.sent, self.folds = kept.sent, kept.folds
 
     def seals(self) -> list[Seal]:
-        """Of its job and its folds, the newest first."""
+        """The seals of its job and its folds, the newest first."""
         job, folds = self.job, [fold.seal for fold in self._folds()]
         return [job.ticket.seal, *folds] if job else folds
 
     def furthest(self, transcript: Transcript) -> int:
         """How many leading messages the newest fold, the edits or the job cover."""
         made = [(fold.cut, fold.key) for fold in self._folds()[:1]]
-        made += [(self.job.ticket.cut, self.job.ticket.key)] if self.job else []
+        if self.job:
+            made.append((self.job.ticket.cut, self.job.ticket.key))
         filed = self.sent.get(transcript.keys[-1])
         return max(
             [filed.rewrite.reach if filed else 0, *(cut for cut, key in made if transcript.has(cut, key))]
@@ -142,7 +145,7 @@ class State(Struct):
             return ""
         wanted, has_recall = standing(memory.pins, self.pins), bool(layout and layout.has_recall)
         if fold and wanted == memory.pins:
-            return fold.texts[has_recall]
+            return fold.text_for(recall=has_recall)
         return replace(memory, pins=wanted).render(recall=has_recall)
 
     def recallable(self, view: tuple[Layout, Rewrite] | None, stored: StoredRefs | None) -> list[Original]:
@@ -198,6 +201,7 @@ class State(Struct):
         keys, last = transcript.keys, self.learned.last
         seen = next((length for length in range(len(transcript), 0, -1) if keys[length] in self.sent), 0)
         old = self.sent[keys[seen]].rewrite if seen else Rewrite()
+        # In step, the request simply extends the last one, so no other fold needs to be looked at.
         in_step = bool(last and succession and succession.whole and seen == last.length)
         moved_on = succession and succession.turns and not succession.edited
         if last and moved_on and seen < last.settled and last.key in self.sent:
@@ -215,7 +219,7 @@ class State(Struct):
             for at, edit in old.edits.items()
             if at[0] >= frozen.end and in_view(at, fold) and layout.holds_source(at, edit)
         }
-        first_change = len(transcript)
+        first_change = len(transcript)  # where the view starts to differ from what the model has answered
         if fold is not old.fold or len(edits) != len(old.edits):
             first_change = 0
         # Only the first reply after `seen` is known to answer a view made with `old`.

@@ -20,6 +20,8 @@ _SCALED = 0.75  # above a large frozen zone, a threshold takes this much of its 
 
 
 class Frozen(Struct, frozen=True):
+    """The frozen zone of one request."""
+
     end: int
     live: int  # where the server's last compaction is; it reads nothing before that
     tokens: int  # with the system text and the tools
@@ -32,7 +34,7 @@ class Frozen(Struct, frozen=True):
 def frozen_zone(transcript: Transcript, policy: Policy, preamble: Preamble) -> Frozen:
     entries = transcript.entries
     live = transcript.compactions[-1] if transcript.compactions else 0
-    after = live + bool(transcript.compactions)
+    after = live + 1 if transcript.compactions else 0
     usual = end = _usual_end(transcript, after)
     if policy.frozen_messages is not None:
         end = _chosen_end(transcript, max(policy.frozen_messages, after))
@@ -132,7 +134,7 @@ def limits(
     budget: int, frozen: int, scale: Scale, policy: Policy, *, estimated: bool, compacts_at: int = 0
 ) -> Limits:
     taken = scale.tokens(frozen)
-    # The client's limit moves the thresholds, but not what may be sent. One that no fold can meet is ignored.
+    # If the client compacts by itself, the thresholds are shares of that limit, unless no fold could meet it.
     full = min(budget, compacts_at) if taken < 0.9 * compacts_at else budget
 
     def at(share: float) -> int:
@@ -141,9 +143,10 @@ def limits(
 
     units = scale.units(budget)
     margin = min(units // 20, (units - frozen) // 4) if estimated else 0
-    soft, recent = at(policy.soft), max(scale.units(policy.keep_recent), 1) * policy.economy
+    soft = at(policy.soft)
+    recent = max(scale.units(policy.keep_recent), 1) if policy.economy else 0
     room = scale.units(full) - frozen
-    # A summary needs as long beside a large frozen zone, so the thresholds stay as far apart as they can.
+    # A large frozen zone makes a summary no quicker, so the hard threshold keeps its distance where it can.
     apart = scale.units(scale.tokens(soft) + (policy.hard - policy.soft) * full)
     hard = max(at(policy.hard), min(apart, units - margin, frozen + room - room // 8))
     return Limits(budget, units, room, at(policy.target), soft, hard, max(hard, units - margin), full, recent)

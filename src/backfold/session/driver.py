@@ -22,7 +22,6 @@ from backfold.core import fallbacks, ladder
 from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Feedback, Sent
 from backfold.core.folding import Failure, Written
-from backfold.core.labels import Tip
 from backfold.core.policy import Policy
 from backfold.core.state import Job, State
 from backfold.core.turn import Turn
@@ -41,6 +40,7 @@ from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.summarizers.writer import Leftovers, Writer
+from backfold.transcript.labels import Tip
 from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Transcript
 from backfold.waiting import Waits, after_forks, aside
@@ -95,7 +95,7 @@ class Driver:
         after_forks(self._start_afresh)
 
     def _start_afresh(self) -> None:
-        """A forked process does so too, since it has its parent's locks and job but not their threads."""
+        """A forked process runs this again, since it has its parent's locks and job but not their threads."""
         runtime, before = self._runtime, self._stored
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._slot, self.state.job = JobSlot(keeps_stopped=not runtime.config.background), None

@@ -13,11 +13,11 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from backfold.core.labels import Tip
 from backfold.providers.base import Format
 from backfold.session.config import Runtime
 from backfold.session.driver import Driver
 from backfold.store.scope import Scope
+from backfold.transcript.labels import Tip
 from backfold.waiting import after_forks
 
 _CANDIDATES = 64  # conversations compared for each key; a common opening can have thousands

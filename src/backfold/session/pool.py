@@ -1,4 +1,4 @@
-"""Holds many conversations, and finds a request's: by its name, or else by the rules in `core/labels.py`."""
+"""Holds many conversations, and finds a request's: by its name, or else by the rules in `labels.py`."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.core import labels
-from backfold.core.labels import Match, Sender, Tip
 from backfold.core.learned import Learned
 from backfold.core.turn import Turn
 from backfold.providers.base import Format
@@ -30,6 +28,8 @@ from backfold.store import lookup, records, retention
 from backfold.store.lookup import Candidates, with_whole_keys
 from backfold.store.retention import Retention
 from backfold.store.scope import Scope
+from backfold.transcript import labels
+from backfold.transcript.labels import Match, Sender, Tip
 from backfold.transcript.request import Request
 from backfold.transcript.seal import Seal
 from backfold.transcript.succession import Recent, opened, turn_ends
@@ -76,7 +76,7 @@ class Pool:
         after_forks(self._start_empty)
 
     def _start_empty(self) -> None:
-        """A forked process does so too, since another thread may have held the lock."""
+        """A forked process also starts empty, since another thread may have held the lock."""
         self._made: WeakSet[Driver] = WeakSet()  # also those that are forgotten, while their jobs run
         self._lock = threading.Lock()
         self._labelled = Labelled(MOST_BYTES)
@@ -263,7 +263,7 @@ class Pool:
                 scope = replace(caller.scope, id=caller.name or "")
                 driver = Driver(caller.name or label, self.runtime, scope, caller.form)
                 self._made.add(driver)
-                if not same:  # or else the conversation is in the store, and loads itself
+                if not same:  # with the same label, it loads itself from the store
                     self._inherit(driver, caller, request, recent, found, stored)
             driver.latest, driver.tip = request.as_cache(), tip
             self._keep(driver, tip, caller)
@@ -275,14 +275,17 @@ class Pool:
         return driver, turn
 
     def _may_continue(self, caller: Caller, held: Held | None) -> bool:
-        """With nothing `held`, the conversation is only in the store."""
+        """Whether the caller may keep the label. With nothing `held`, only the store has it."""
         if held:
             return held.driver.scope.tenant == caller.scope.tenant
-        # The process that has it could not be told that its request was answered again.
+        # With the store down, the process that holds it would never learn that we have answered it too.
         return not (self.runtime.store_client and self.runtime.store_client.problem)
 
     def _near(self, caller: Caller, keys: Iterable[bytes]) -> list[Held]:
-        """Another token counts once the provider has taken it, or a forged one could spoil a user's views."""
+        """The conversations under these keys, also those of the caller's earlier tokens.
+
+        Another token counts only once the provider has taken it. Else a forged one could spoil views.
+        """
         near = self._labelled.near(caller.wider_scope, keys)
         return [
             one for one in near if one.driver.was_answered or one.driver.scope.tenant == caller.scope.tenant

@@ -15,7 +15,6 @@ from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
-from backfold.core.labels import Tip
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Job, State, StoredRefs
@@ -33,6 +32,7 @@ from backfold.store.records import DAMAGE, Bookmark, StoredMessage
 from backfold.store.scope import Scope
 from backfold.store.store import Batch, DeletedError, Head, Item, LoggedOutcome, Mark, Store
 from backfold.text import Count
+from backfold.transcript.labels import Tip
 from backfold.transcript.notes import is_edited, noted_in, refs_of
 from backfold.transcript.redaction import cleaned_original
 from backfold.transcript.request import Request

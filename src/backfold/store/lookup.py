@@ -12,11 +12,11 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.core.labels import Tip
 from backfold.store import records
 from backfold.store.client import Lane, StoreClient
 from backfold.store.scope import Scope
 from backfold.store.store import Head, Store
+from backfold.transcript.labels import Tip
 from backfold.transcript.request import Request
 from backfold.transcript.succession import Recent, turn_ends
 from backfold.transcript.transcript import Transcript

@@ -73,11 +73,16 @@ def follow_up(policy: Policy, focus: str | None, max_tokens: int, view: FollowUp
     if view.turns:
         end = f"before your last {view.turns} turns" if view.turns > 1 else "before your last turn"
         if landmark:
-            what = spelled(landmark.call) if landmark.voice == "call" else f'"{landmark.text}'
-            end += f", the first of which has: {quote(line(what, 160))}" + '"' * (landmark.voice != "call")
+            end += f", the first of which has: {_named(landmark)}"
         end += ".\nWhat comes from there on stays in view, so leave it out"
     start = "after the opening request" if first else f"after the {MEMORY_TAG} block, which you keep"
     return _instructions(_FOLLOW_UP.format(start=start, end=end), _OWN_DATA, policy, focus, max_tokens)
+
+
+def _named(landmark: Piece) -> str:
+    if landmark.voice == "call":
+        return quote(line(spelled(landmark.call), 160))
+    return quote(line(f'"{landmark.text}', 160)) + '"'
 
 
 def _instructions(task: str, data: str, policy: Policy, focus: str | None, max_tokens: int) -> str:
@@ -97,12 +102,16 @@ def blocks(pieces: Iterable[Piece]) -> Iterator[Block]:
         media = part.media if voice == "tool" or (part.kind == "media" and voice != "client") else ()
         text = "\n".join(filter(None, [piece.text, *(f"[{one.mime} {one.source[:200]}]" for one in media)]))
         if voice in ("call", "tool"):
-            state = " failed" * piece.failed + " running" * part.stays_open if voice == "tool" else ""
-            yield _TAGS[voice], f' tool="{_name(piece.call.name or part.name)}"{state}', quote(text)
+            attributes = f' tool="{_name(piece.call.name or part.name)}"'
+            if voice == "tool" and piece.failed:
+                attributes += " failed"
+            if voice == "tool" and part.stays_open:
+                attributes += " running"
+            yield _TAGS[voice], attributes, quote(text)
         elif text.strip():
             voice = "client" if voice == "user" and media else voice  # a note on a picture is not typed
             author = piece.entry.message.author if voice in ("user", "model") else ""
-            yield _TAGS.get(voice, f"turn_{voice}"), f' name="{_name(author)}"' * bool(author), quote(text)
+            yield _TAGS.get(voice, f"turn_{voice}"), f' name="{_name(author)}"' if author else "", quote(text)
 
 
 def written(block: Block) -> str:

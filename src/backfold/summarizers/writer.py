@@ -40,6 +40,8 @@ _LEAST_CHUNK = 100
 
 
 class Meter:
+    """Adds up what the calls of one job use."""
+
     def __init__(self, ask: Callable[[SummaryRequest], object], count: Count | None) -> None:
         """`count` estimates the calls that report no usage. With None, calls are free."""
         self._ask, self._count = ask, count
@@ -130,7 +132,8 @@ class Writer(Struct):
         old = len(summaries)
         while old > 2 and sum(sizes[old - 1 :]) + plan.max_tokens + shares.summary <= shares.summaries * 0.6:
             old -= 1
-        old *= sum(sizes[:old]) > shares.summary
+        if sum(sizes[:old]) <= shares.summary:  # merging them would save nothing
+            return (), summaries
         return summaries[:old], summaries[old:]
 
     def _new(self, plan: Plan, ask: Ask) -> tuple[str, bool | None]:
@@ -180,6 +183,7 @@ class Writer(Struct):
             blocks, merge = _earlier(parts), True
 
     def _pieces(self, plan: Plan, ask: Ask, blocks: list[Block], tokens: int, *, merge: bool) -> list[str]:
+        """A summary of each chunk. If the summarizer's window overflows, it tries smaller chunks."""
         while True:
             window = self._window(plan)
             most = max(20, min(tokens, window // 16))
@@ -211,6 +215,7 @@ class Writer(Struct):
         return min(window, self.leftovers.narrowed or window)
 
     def _known(self, plan: Plan, tokens: int) -> str:
+        """The background for a chunk: the opening request and the latest summary."""
         texts = [
             head(text, min(tokens, 3000), self.count) for text in (plan.opening, *plan.memory.summaries[-1:])
         ]
@@ -246,6 +251,7 @@ class Writer(Struct):
 
 
 def _most(plan: Plan, tokens: int) -> int:
+    """The longest answer that is accepted where `tokens` were asked for."""
     return 2 * max(tokens, min(plan.shares.summary, 256)) + 32
 
 

@@ -22,8 +22,7 @@ from backfold.transcript.transcript import Transcript
 class Seal(Struct, frozen=True, array_like=True):
     """All that a summary was made from, also through the earlier summaries that it builds on.
 
-    With no `zone`, only the owner may use the summary, since its sources cannot be checked. That is so for
-    the folds of store versions 1 and 2.
+    With no `zone`, only the owner may use the summary, since its sources cannot be checked.
     """
 
     # The messages that the summarizer was shown, as a prefix. It may reach past the fold's cut.

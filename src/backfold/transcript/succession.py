@@ -86,10 +86,10 @@ def turn_ends(transcript: Transcript, most: int, after: int = 0) -> list[int]:
 
 
 def _hash_of_round(transcript: Transcript, end: int, before: int) -> bytes:
-    """Of a model turn and the one before it. What answered it counts only if the turn alone tells little."""
+    """A hash of a model turn and the one before. Its answer is added if the turn is as common as "Done."."""
     earlier, turn, answer = (transcript.entries[index] for index in (before - 1, end - 1, end))
     common = all(part.kind != "call" and len(part.text) < _COMMON for part in turn.message.parts)
-    return sha256(earlier.key + turn.key + answer.key * common).digest()
+    return sha256(earlier.key + turn.key + (answer.key if common else b"")).digest()
 
 
 def opened(transcript: Transcript) -> int:

@@ -53,6 +53,8 @@ class OpenCall(Struct, frozen=True):
 
 
 class Entry(Struct, gc=False):
+    """One message of a transcript."""
+
     message: Message
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
@@ -215,8 +217,8 @@ class Transcript:
     def identifies(self, part: Part) -> bool:
         """Whether a result that the client has collapsed may stand for the whole one.
 
-        It lacks the whole one's text, so that takes an owner. Two of an owner's conversations may have calls
-        that are alike in all else, so there it also takes an id of its own.
+        Only an owner's may, since the request no longer holds the whole text. Where an owner has several
+        conversations, their calls may look alike, so the result must also have a call id of its own.
         """
         if part.kind != "result" or self.whose == "anyone":
             return False
@@ -262,9 +264,13 @@ class Transcript:
             part.name = part.name or tools.get(part.id, "")
         for indexes, member in self._listings(entry):
             at = bisect_left(indexes, index)
-            indexes[at : at + (indexes[at : at + 1] == [index])] = [index] if member else []
+            if indexes[at : at + 1] == [index]:
+                del indexes[at]
+            if member:
+                indexes.insert(at, index)
 
     def _listings(self, entry: Entry) -> tuple[tuple[list[int], object], ...]:
+        """Each list of indexes, and whether this entry belongs in it."""
         return (
             (self.compactions, entry.message.compaction),
             (self.signed, entry.message.signed),
@@ -284,7 +290,8 @@ class Transcript:
             self.starts.append(index)
         if entry.unkeyed or message.marker or message.signed or message.compaction or message.loads:
             for indexes, member in self._listings(entry):
-                indexes += [index] if member else []
+                if member:
+                    indexes.append(index)
         for position, part in enumerate(message.parts):
             if part.kind == "call":
                 self._calls[part.id] = index, part.name, self._calls.get(part.id)
@@ -297,7 +304,10 @@ class Transcript:
                 self._answer(called_at, part, (index, position))
 
     def _pair(self, index: int, message: Message) -> None:
-        for part in message.parts if self.form.pairs_loosely else ():
+        """Gives each result its call's id, in a format where it need not have that."""
+        if not self.form.pairs_loosely:
+            return
+        for part in message.parts:
             if part.kind == "result":
                 self.form.pair(part, (self.entries[at].message for at in reversed(range(index))))
 
@@ -312,6 +322,7 @@ class Transcript:
             self.open_calls[called_at, result.id] = answered
 
     def _tie(self, called_at: int, index: int) -> None:
+        """Forbids a cut between a call and this later message, which needs it."""
         if self.starts and called_at < self.starts[-1]:
             self._late.append((called_at, index))
 
@@ -322,6 +333,7 @@ class Transcript:
         return self.entries[index - 1].message.role if index else ""
 
     def _unindex(self, start: int) -> None:
+        """Undoes `_index` for the messages from `start` on."""
         if start == len(self):
             return
         for entry in self.entries[start:]:
@@ -373,8 +385,9 @@ def read_entry(form: Format, message: Any, index: int) -> tuple[Entry, Any]:
         raise NestingError(place) from None
     if (length := sum([len(part.text) for part in read.parts])) > _LONGEST:
         raise InvalidRequestError(f"{place}: {length:,} characters of text; the limit is {_LONGEST:,}")
-    for part in read.parts if form.collapses_results else ():
-        part.collapsed = part.kind == "result" and COLLAPSED in part.text
+    if form.collapses_results:
+        for part in read.parts:
+            part.collapsed = part.kind == "result" and COLLAPSED in part.text
     return Entry(read, *keys_of(read)), private
 
 
@@ -413,7 +426,7 @@ def is_unkeyed(part: Part) -> bool:
 
 def _spelled(part: Part) -> bytes:
     """Each field follows its length in bytes, so that different parts never give the same bytes."""
-    fields = part.kind, part.name, part.id, "!" * part.failed, part.text.rstrip()
+    fields = part.kind, part.name, part.id, "!" if part.failed else "", part.text.rstrip()
     kind, name, id, failed, text = fields
     spelled = f"{len(kind)}:{kind}{len(name)}:{name}{len(id)}:{id}{len(failed)}:{failed}{len(text)}:{text}"
     if spelled.isascii() and not part.media:  # the usual case, where characters are bytes

@@ -270,7 +270,7 @@ def _stored_turn(turn: Turn, sent: Sent | None, *, side: bool, shadow: bool) -> 
         shadow=shadow,
         tag=turn.tag,
         frozen=layout.scale.tokens(layout.frozen.tokens - inherited),
-        memory=layout.scale.tokens(fold.tokens[layout.has_recall] if fold else inherited),
+        memory=layout.scale.tokens(fold.tokens_for(recall=layout.has_recall) if fold else inherited),
         edited=tuple(place for place, edit in rewrite.edits.items() if old.get(place) != edit),
         lifetime=None if lifetime == Lifetime() else lifetime,
         side=side,

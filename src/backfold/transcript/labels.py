@@ -1,6 +1,6 @@
 """Which label a request with no id of its own is listed under.
 
-A label groups requests for the page, `backfold sessions` and the breaker. It grants nothing: `access.py`
+A label groups requests for the page, `backfold sessions` and the breaker. It grants nothing: `seal.py`
 decides what a request may use. So a new label costs no summary, and in doubt a request gets one.
 
 A request keeps the label of the one that it follows, unless
@@ -152,7 +152,8 @@ class Match(Struct, frozen=True):
             return False
         if self.relayed or not (tip.asked_before or asked_under_another(tip.last.key, tip.label)):
             return True
-        # Or a recording that is played twice would be stored once more on every turn. New text ends this.
+        # A recording that is played again keeps its label until it sends new text. Otherwise each of its
+        # turns would get a new label, and be stored once more.
         return tip.asked_before >= _RERUN and asked_under_another(self.key, tip.label)
 
 
@@ -210,7 +211,8 @@ def next_tip(
     if found.turns:
         more = {change: before.habits.get(change, 0) + 1 for change in found.changes}
         tip.habits = before.habits | more
-        tip.asked_before += before.asked_before if asked_before else 0
+        if asked_before:
+            tip.asked_before += before.asked_before
     elif same_label or not found.changes:
         tip.habits = before.habits
     if same_label:
