@@ -80,7 +80,7 @@ def test_a_model_summary_and_its_failure(tmp_path):
     assert "No such key" in result.stderr and "Nothing was written" in result.stderr
 
 
-@pytest.mark.parametrize("options", [[], ["--strict"], ["-o", "earlier.json"]])
+@pytest.mark.parametrize("options", [[], ["-o", "earlier.json"]])
 def test_a_failed_summary_is_an_error_although_outputs_could_be_cleared(options, saved, monkeypatch):
     file, earlier = saved(grown("openai", 3_500).request()), saved(b"good", "earlier.json")
     monkeypatch.chdir(file.parent)

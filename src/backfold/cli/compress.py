@@ -1,16 +1,20 @@
-"""`backfold compress`"""
+"""`backfold compress`: folds one request now, and writes it out only if that worked."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from backfold.cli import shared
 from backfold.phrases import phrase
 
-_A_DAY = 86_400
+if TYPE_CHECKING:
+    from backfold import ModelSummarizer, View
+
+_A_DAY = 86_400  # seconds
 
 
 @click.command()
@@ -22,7 +26,6 @@ _A_DAY = 86_400
 @click.option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's server.")
 @click.option("--focus", metavar="TEXT", help="What the summary should give most room to.")
 @click.option("-o", "--output", metavar="FILE", default="-", help="Write here. Default: standard output.")
-@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # what it asks for is the default
 @shared.format_option
 @shared.lang_option
 def compress(
@@ -43,15 +46,8 @@ def compress(
     \b
         backfold compress request.json --window 48000 -o smaller.json
     """
-    from backfold import CompressionError, Event, ModelSummarizer, Policy, providers
+    from backfold import ModelSummarizer
     from backfold.clients.logs.unread import strings
-    from backfold.core.turn import Progress
-    from backfold.errors import InvalidRequestError
-    from backfold.session.driver import Driver
-    from backfold.session.inputs import Options, Services
-    from backfold.summarizers.model import beside
-    from backfold.transcript.request import Request
-    from backfold.waiting import drive
 
     shared.refuse_overwriting(output, file)
     if summarizer_url and summarizer == "digest":
@@ -60,33 +56,16 @@ def compress(
         click.echo("Warning: the digest ignores --focus. Name a model with --summarizer.", err=True)
     with shared.blaming(None):
         model = None if summarizer == "digest" else ModelSummarizer(summarizer, base_url=summarizer_url)
-
-    def tell(event: Event) -> None:
-        if event.kind == "degraded":  # a session would go on with cleared outputs, but this command stops
-            event = replace(event, kind="failed", tokens_after=event.tokens_before, budget=0)
-        click.echo(event.message(lang), err=True)
-
     with shared.blaming(file):
         loaded = shared.loaded(file, format)
-        request, form = loaded.request, providers.named(format) if format else None
-        if providers.held_by_server(request, form):
-            raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
-        driver = Driver("compress", Request.blank(form), Services(on_event=tell))
-        arrival = drive(driver.read(request, driver.latest.given))
-        listed = shared.window(arrival.request.envelope, window, lang)
-        # There is no next turn, so it waits for all of a long job. Each call still has its timeout.
-        suited = beside(model, arrival.request.transcript.form, arrival.request.body)
-        options = Options(Policy(), listed, suited, manual=True, focus=focus, patience=_A_DAY)
-        try:
-            view, _ = drive(driver.turn(arrival, options, Progress()))
-        except CompressionError:
-            view = None
-    kinds = {event.kind for event in view.events} if view else set()
-    if view is None or kinds & {"failed", "degraded"}:
+        view = _folded(loaded.request, format, window, model, focus, lang)
+    if view is None or any(event.kind in ("failed", "degraded") for event in view.events):
         click.echo(phrase("compress.unwritten", lang), err=True)
         raise SystemExit(1)
+    was_shortened = any(event.kind == "shortened" for event in view.events)
+    # Text that the log's reader did not understand is lost if it was folded, since no summary saw it.
     unseen_and_folded = loaded.unseen.difference(text for _, text in strings(view.request))
-    incomplete = loaded.incomplete or unseen_and_folded or "shortened" in kinds
+    incomplete = loaded.incomplete or unseen_and_folded or was_shortened
     if incomplete and output != "-" and os.path.isfile(output) and os.path.getsize(output):
         click.echo(phrase("compress.kept", lang, file=shared.shown(output)), err=True)
         raise SystemExit(1)
@@ -94,3 +73,45 @@ def compress(
     if incomplete:
         click.echo(phrase("compress.incomplete", lang), err=True)
         raise SystemExit(shared.INCOMPLETE)
+
+
+def _folded(
+    request: Any,
+    format: str | None,
+    window: int | None,
+    model: ModelSummarizer | None,
+    focus: str | None,
+    lang: str,
+) -> View | None:
+    """The folded request, or None if it cannot be made to fit. Events go to standard error.
+
+    A `Session` would give up after one call's timeout. There is no next turn here, so this waits for all the
+    calls of a long summary, while each of them keeps its own timeout.
+    """
+    from backfold import CompressionError, Event, Policy, providers
+    from backfold.core.turn import Progress
+    from backfold.errors import InvalidRequestError
+    from backfold.session.driver import Driver
+    from backfold.session.inputs import Options, Services
+    from backfold.summarizers.model import beside
+    from backfold.transcript.request import Request
+    from backfold.waiting import drive
+
+    def tell(event: Event) -> None:
+        if event.kind == "degraded":  # A session would go on with cleared outputs, but this command stops.
+            event = replace(event, kind="failed", tokens_after=event.tokens_before, budget=0)
+        click.echo(event.message(lang), err=True)
+
+    form = providers.named(format) if format else None
+    if providers.held_by_server(request, form):
+        raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
+    driver = Driver("compress", Request.blank(form), Services(on_event=tell))
+    arrival = drive(driver.read(request, driver.latest.given))
+    listed = shared.window(arrival.request.envelope, window, lang)
+    suited = beside(model, arrival.request.transcript.form, arrival.request.body)
+    options = Options(Policy(), listed, suited, manual=True, focus=focus, patience=_A_DAY)
+    try:
+        view, _ = drive(driver.turn(arrival, options, Progress()))
+    except CompressionError:
+        return None
+    return view
