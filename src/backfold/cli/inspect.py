@@ -1,11 +1,12 @@
-"""`backfold inspect`"""
+"""`backfold inspect`: measures a request's zones and tokens, and prints them as JSON or draws them."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,8 +15,13 @@ from backfold.errors import InvalidRequestError
 from backfold.providers import held_by_server, named
 from backfold.text import one_line
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 _ZONES = (("frozen", "█", "blue"), ("compress", "▒", "yellow"), ("active", "▓", "green"))
-_KINDS = (("call", "tool calls"), ("result", "tool outputs"), ("reasoning", "reasoning"), ("media", "media"))
+_KINDS = MappingProxyType(
+    {"call": "tool calls", "result": "tool outputs", "reasoning": "reasoning", "media": "media"}
+)
 
 
 @click.command()
@@ -59,8 +65,9 @@ def _facts(request: Any, window: int | None, format: str | None) -> dict[str, An
     tools: Counter[str] = Counter()
     for entry in transcript.entries[frozen.live :]:
         for part in entry.message.parts:
-            kinds[dict(_KINDS).get(part.kind, entry.message.role)] += part.tokens
-            tools[part.name or "unknown"] += part.tokens * (part.kind == "result")
+            kinds[_KINDS.get(part.kind, entry.message.role)] += part.tokens
+            if part.kind == "result":
+                tools[part.name or "unknown"] += part.tokens
     kinds["framing"] = size - kinds.total()
     bounds = {"frozen": (0, frozen.end), "compress": (frozen.end, cut), "active": (cut, len(transcript))}
     sizes = {name: transcript.tokens(*bound) for name, bound in bounds.items()} | {"frozen": frozen.tokens}
@@ -88,19 +95,16 @@ def _facts(request: Any, window: int | None, format: str | None) -> dict[str, An
 
 
 def _scaled(units: dict[str, int], tokens: Callable[[int], int]) -> dict[str, int]:
-    """Running totals are scaled, since parts rounded one by one would not add up to the whole."""
+    """Turns units into tokens by their running total, since parts rounded one by one would not add up."""
     totals = map(tokens, accumulate(units.values(), initial=0))
     return {name: end - start for name, (start, end) in zip(units, pairwise(totals), strict=True)}
 
 
 def _draw(name: str, facts: dict[str, Any]) -> None:
     from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
     console = Console(markup=False, highlight=False, emoji=False)
-    plain = console.options.ascii_only
-    total, budget, zones = max(facts["tokens"], 1), facts["budget"], facts["zones"]
+    total, budget = max(facts["tokens"], 1), facts["budget"]
     model = f", {one_line(facts['model'])}" if facts["model"] else ""
     client = f"{facts['client']} log, " if facts["client"] else ""
     console.print(
@@ -109,28 +113,54 @@ def _draw(name: str, facts: dict[str, Any]) -> None:
         soft_wrap=True,
     )
     console.print(f"About {total:,} tokens: {total / budget:.0%} of a budget of {budget:,}\n")
-    width, scale = min(console.width, 80) - 2, max(total, budget)
+    _draw_zones(console, facts)
+    _draw_shares(console, "where the tokens go", list(facts["by_kind"].items())[:10], total)
+    _draw_shares(console, "largest tool outputs", list(facts["outputs_by_tool"].items())[:5], total)
+
+
+def _draw_zones(console: Console, facts: dict[str, Any]) -> None:
+    """Draws a bar of the zones, with the thresholds and a legend below it."""
+    from rich.table import Table
+    from rich.text import Text
+
+    width, scale = min(console.width, 80) - 2, max(facts["tokens"], facts["budget"])
     bar, legend = Text(), Table(box=None, pad_edge=False)
-    for heading in ("zone", "messages", "rounds", "tokens"):
-        legend.add_column(heading, justify="left" if heading == "zone" else "right")
-    for zone, block, colour in _ZONES:
-        found, mark = zones[zone], zone[0].upper() if plain else block
-        bar.append(mark * (found["tokens"] and max(1, round(width * found["tokens"] / scale))), colour)
-        counts = (found["end"] - found["start"], found["rounds"], found["tokens"])
-        legend.add_row(Text(f"{mark} {zone}", colour), *(f"{count:,}" for count in counts))
+    legend.add_column("zone")
+    for heading in ("messages", "rounds", "tokens"):
+        legend.add_column(heading, justify="right")
+    for name, block, colour in _ZONES:
+        zone = facts["zones"][name]
+        mark = name[0].upper() if console.options.ascii_only else block
+        if zone["tokens"]:
+            bar.append(mark * max(1, round(width * zone["tokens"] / scale)), colour)
+        counts = (zone["end"] - zone["start"], zone["rounds"], zone["tokens"])
+        legend.add_row(Text(f"{mark} {name}", colour), *(f"{count:,}" for count in counts))
     bar.append("." * (width - len(bar)), "dim")
     console.print(bar)
-    marks = {"soft": facts["thresholds"]["soft"], "hard": facts["thresholds"]["hard"], "budget": budget}
+    marks = {
+        "soft": facts["thresholds"]["soft"],
+        "hard": facts["thresholds"]["hard"],
+        "budget": facts["budget"],
+    }
     for label, tokens in marks.items():
         at, text = min(width - 1, round(width * tokens / scale)), f"{label} {tokens:,}"
         console.print(f"{' ' * at}^ {text}" if at < width // 2 else f"{text} ^".rjust(at + 1), style="dim")
     console.print("", legend, sep="\n")
-    for heading, rows in (("where the tokens go", "by_kind"), ("largest tool outputs", "outputs_by_tool")):
-        table = Table(box=None, pad_edge=False)
-        for column, justify in ((heading, "left"), ("tokens", "right"), ("share", "right"), ("", "left")):
-            table.add_column(column, justify="right" if justify == "right" else "left")
-        for label, tokens in list(facts[rows].items())[: 10 if rows == "by_kind" else 5]:
-            share = Text(("#" if plain else "█") * round(30 * tokens / total), "cyan")
-            table.add_row(Text(one_line(label, 28)), f"{tokens:,}", f"{tokens / total:.0%}", share)
-        if table.row_count:
-            console.print("", table, sep="\n")
+
+
+def _draw_shares(console: Console, heading: str, rows: list[tuple[str, int]], total: int) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False)
+    table.add_column(heading)
+    table.add_column("tokens", justify="right")
+    table.add_column("share", justify="right")
+    table.add_column("")
+    block = "#" if console.options.ascii_only else "█"
+    for label, tokens in rows:
+        bar = Text(block * round(30 * tokens / total), "cyan")
+        table.add_row(Text(one_line(label, 28)), f"{tokens:,}", f"{tokens / total:.0%}", bar)
+    console.print("", table, sep="\n")
