@@ -18,11 +18,9 @@ from support.fronts import summaries, turns
 from support.provider import Provider, Raw, Reply
 
 import backfold
-from backfold.agents.errors import AgentError
-from backfold.agents.folder import Folder
+from backfold.agents.display import AgentError
 from backfold.agents.model import Model
-from backfold.agents.tools import run_call
-from backfold.agents.workspace import Workspace
+from backfold.agents.tools import Folder, Workspace, run_call
 from backfold.cli import main
 from backfold.providers.calling.client import Client
 from backfold.providers.calling.endpoint import resolve
@@ -351,7 +349,7 @@ def test_neither_a_search_nor_a_page_tells_anything_of_a_masked_value(tool, fold
 
 
 def test_a_private_key_is_masked_wherever_a_page_or_a_block_starts(tool, folder, monkeypatch):
-    monkeypatch.setattr("backfold.agents.workspace._BLOCK", 1000)
+    monkeypatch.setattr("backfold.agents.tools._BLOCK", 1000)
     key = ["-----BEGIN " + "PRIVATE KEY-----", *["HIDDEN" * 11] * 20, "-----END PRIVATE KEY-----"]
     (folder / "notes").write_text("\n".join(["first", *key, "last"]))
     page = tool("read_file", path="notes", start_line=20)

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from support import agents
 from support.screens import ANSWER, shown, written
 
-from backfold.agents.chat.pacing import Paced
+from backfold.agents.chat.markdown import Paced
 from backfold.cli import main
 
 folder, model = agents.folder, agents.model

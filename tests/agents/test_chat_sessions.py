@@ -11,7 +11,7 @@ from support.fronts import summaries, turns
 from support.provider import Raw, Reply
 
 from backfold import Event
-from backfold.agents.chat.screen import Screen
+from backfold.agents.chat.terminal import Screen
 from backfold.cli import main
 
 folder, model = agents.folder, agents.model
@@ -256,7 +256,7 @@ def test_an_overflow_teaches_the_real_window(chat, model, format):
 def test_a_failure_in_the_background_is_not_shown_as_a_stop(capsys):
     screen = Screen("en")
     screen.event(Event(kind="failed", reason="error", detail=DOWN.body["error"]["message"]))
-    screen.settle()
+    screen.tell_held_failure()
     assert capsys.readouterr().out.startswith("In the background: Compression failed")
 
 

@@ -9,7 +9,7 @@ from support.fronts import turns
 from support.provider import Reply
 from support.reviews import commit, file_of, outputs, sent, statuses, task, write
 
-from backfold.agents.review.skipping import Skipping
+from backfold.agents.review.selection import Skipping
 
 folder, model, review = agents.folder, agents.model, reviews.review
 

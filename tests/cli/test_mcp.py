@@ -21,7 +21,7 @@ from support.scenes import Scene
 from support.views import grown, text_of
 
 from backfold.cli import main
-from backfold.cli.mcp_protocol import Tool, serve
+from backfold.cli.mcp import McpTool, serve
 from backfold.store.database import database_at
 from backfold.store.store import Store
 from backfold.transcript.counting import estimate
@@ -192,7 +192,7 @@ def test_the_server_outlives_bad_messages_and_its_own_faults():
         [request("ping"), request("tools/call", name="a", arguments={"say": "对"})],
         request("initialize", protocolVersion="2099-01-01"),
     ]
-    tools = [Tool({"name": "a"}, lambda given: given["say"]), Tool({"name": "b"}, lambda given: 1 / 0)]
+    tools = [McpTool({"name": "a"}, lambda given: given["say"]), McpTool({"name": "b"}, lambda given: 1 / 0)]
     lines, output = [b"\xff{", b"\r\n", *(json.dumps(one).encode() for one in messages)], io.BytesIO()
     serve(tools, lines, output)
     *errors, batch, hello = map(json.loads, output.getvalue().splitlines())

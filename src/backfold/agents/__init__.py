@@ -1,1 +1,5 @@
-"""Two agents on one loop. They compress through the public names only: start at `loop.py`."""
+"""`backfold review` and `backfold chat`: two agents that compress through backfold's public names only.
+
+Start at `loop.py`, which both run. `choice.py` says which model to use, `model.py` connects to it, and
+`tools.py` lets it read the project. All text from the project passes through `secrets/` on its way.
+"""

@@ -10,10 +10,10 @@ import msgspec
 import platformdirs
 from msgspec.structs import asdict, replace
 
-from backfold.agents.errors import AgentError
+from backfold.agents.display import AgentError
 from backfold.files import write_private
 
-# A password, or any query but Azure's version.
+# A URL may hold a credential in its user part, or in any query other than Azure's API version.
 _CREDENTIAL = re.compile(r"://[^/]*@|[?&](?!api-version=)")
 
 
@@ -35,15 +35,18 @@ class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
         return any(_CREDENTIAL.search(url or "") for url in (self.base_url, self.summarizer_url))
 
     def over(self, earlier: Choice) -> Choice:
-        """Fills in what still applies of an earlier choice. No server gets another format's key."""
+        """This choice, with its gaps filled by those options of an earlier one that still apply.
+
+        A server is never kept for a model of another format, since it would get that format's key.
+        """
         if self.model and self.format != earlier.format:
             return self
         if self.base_url and self.base_url != earlier.base_url:
             earlier = Choice(earlier.model)
         if self.model and self.model != earlier.model:
-            earlier = replace(
-                earlier, window=None, summarizer_url=earlier.summarizer and earlier.summarizer_url
-            )
+            earlier = replace(earlier, window=None)
+            if not earlier.summarizer:  # The earlier model wrote its own summaries, at that URL.
+                earlier = replace(earlier, summarizer_url=None)
         if self.summarizer and self.summarizer != earlier.summarizer:
             earlier = replace(earlier, summarizer_url=None)
         return replace(earlier, **{name: value for name, value in asdict(self).items() if value})
@@ -54,7 +57,7 @@ def default_file() -> Path:
 
 
 def default() -> Choice:
-    """It has no model if none was saved."""
+    """The saved choice, or an empty one if none was saved."""
     try:
         return msgspec.json.decode(default_file().read_bytes().decode("utf-8-sig"), type=Choice)
     except (FileNotFoundError, NotADirectoryError):

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from backfold import Event, Policy, Session, View
-from backfold.agents.model import ModelError
-from backfold.agents.setup import Setup
+from backfold.agents.model import AgentSetup, ModelError
 from backfold.agents.tools import Tool, run_call
 from backfold.providers import prompt_tokens
 from backfold.providers.plain import Json
@@ -20,31 +19,38 @@ from backfold.providers.turns.base import Reply, ToolCall
 from backfold.text import quote
 from backfold.transcript.counting import estimate
 
-TOO_LARGE = ("frozen_zone", "newest_round")  # reasons for a failure that no summary could have prevented
-_PROMPTLY = 0.25  # seconds; enough for the store, which is awaited too
+TOO_LARGE = ("frozen_zone", "newest_round")  # No summary could have prevented a failure for these reasons.
+_NOTICEABLE_WAIT = 0.25  # A view that takes fewer seconds may only be waiting for the store.
 _NO_ANSWER = "[This answer was not finished.]"
 _NO_RESULT = "[The user interrupted this call.]"
 
 
-class Listener(Protocol):
-    def event(self, event: Event) -> None: ...
+class Listener:
+    """Is told what an agent does. A subclass overrides the methods that it needs."""
+
+    def event(self, event: Event) -> None:
+        """The session reports an event."""
 
     def waiting(self) -> None:
         """The turn cannot go on until a summary is written."""
 
-    def sending(self, view: View) -> None: ...
+    def sending(self, view: View) -> None:
+        """A view is about to go to the model."""
 
-    def text(self, piece: str) -> None: ...
+    def text(self, piece: str) -> None:
+        """A piece of the answer has come."""
 
-    def answered(self, view: View, reply: Reply) -> None: ...
+    def answered(self, view: View, reply: Reply) -> None:
+        """The model's whole reply has come."""
 
-    def calling(self, call: ToolCall) -> None: ...
+    def calling(self, call: ToolCall) -> None:
+        """A tool is about to run."""
 
 
 class Agent:
     def __init__(
         self,
-        setup: Setup,
+        setup: AgentSetup,
         system: str,
         policy: Policy,
         listener: Listener,
@@ -66,7 +72,7 @@ class Agent:
             on_event=self._event,
         )
         self._tools = [*setup.workspace.tools(), *tools]
-        self._waiting = False
+        self._told_of_wait = False
         self._cleared_outputs = self._last_summary_failed = False
         self.messages: list[Json] = []
         self.unanswered = False  # the model has yet to answer the last message
@@ -83,13 +89,13 @@ class Agent:
         return self._cleared_outputs or self._last_summary_failed
 
     def say(self, text: str) -> None:
-        if self.unanswered:  # some providers insist that the two sides alternate
+        if self.unanswered:  # Some providers insist that the two sides alternate.
             self.messages.append(self._unfinished(""))
         self.messages.append(self._turns.form.user_message(self._model.endpoint.without_key(quote(text))))
         self.unanswered = True
 
     async def run(self, max_rounds: int) -> Reply | None:
-        """Go on until the model answers with no tool call. None if `max_rounds` came first."""
+        """Goes on until the model answers with no tool call. Gives None if `max_rounds` came first."""
         for _ in range(max_rounds):
             reply = await self._ask()
             if not reply.calls:
@@ -124,7 +130,7 @@ class Agent:
             try:
                 reply = await self._model.ask(view.request, show)
             except asyncio.CancelledError:
-                if shown:  # the user has read it, and may refer to it
+                if shown:  # The user has read this text, and may refer to it.
                     self.messages.append(self._unfinished("".join(shown)))
                     self.unanswered = False
                 raise
@@ -138,15 +144,16 @@ class Agent:
                 return reply
 
     async def _view(self, preparing: Coroutine[Any, Any, View]) -> View:
-        """No event tells of a wait for a summary that was already running, so the task is watched."""
-        self._waiting = False
+        """Awaits a view. It polls, since no event tells of a wait for a summary that was already running."""
+        self._told_of_wait = False
         task = asyncio.create_task(preparing)
         try:
-            while not (await asyncio.wait([task], timeout=_PROMPTLY))[0]:
-                if self.summarizing:
-                    self._wait()
+            while not task.done():
+                await asyncio.wait([task], timeout=_NOTICEABLE_WAIT)
+                if not task.done() and self.summarizing:
+                    self._tell_of_wait()
         finally:
-            task.cancel()  # ends the wait only: the summary goes on, and a later round uses it
+            task.cancel()  # This ends only the wait. The summary goes on, and a later round uses it.
         view = task.result()
         self.tokens = view.tokens
         return view
@@ -170,11 +177,11 @@ class Agent:
         elif event.kind == "failed" and event.reason not in TOO_LARGE:
             self._last_summary_failed = True
         if event.kind == "started" and event.reason != "soft":
-            self._wait()
+            self._tell_of_wait()
         else:
             self._listener.event(event)
 
-    def _wait(self) -> None:
-        if not self._waiting:
-            self._waiting = True
+    def _tell_of_wait(self) -> None:
+        if not self._told_of_wait:
+            self._told_of_wait = True
             self._listener.waiting()

@@ -1,14 +1,28 @@
-"""The agents' model: the shared client, with errors that can be told in the user's language."""
+"""Connects an agent to its model.
+
+`connect` turns the command's options into an `AgentSetup`: the model, its window, the summarizer and the
+tools. `Model` wraps the shared client, so that its errors can be told in the user's language.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
+import click
 import httpx2
 
-from backfold.agents.errors import AgentError
+from backfold import ModelSummarizer
+from backfold.agents.choice import Choice
+from backfold.agents.display import AgentError
+from backfold.agents.tools import Files, Workspace
 from backfold.phrases import Notice
+from backfold.providers.calling import client
 from backfold.providers.calling.client import CallError, Client
 from backfold.providers.calling.endpoint import Endpoint, EndpointError, resolve
 from backfold.providers.calling.lookup import window_for
@@ -22,7 +36,7 @@ from backfold.text import one_line
 
 
 class ModelError(AgentError):
-    """`said` is the server's own error, for `Session.observe_error`."""
+    """A call failed. `said` is the server's own error, for `Session.observe_error`."""
 
     said: object = None
 
@@ -63,7 +77,7 @@ class Model:
         return reply
 
     async def window(self, tell: Callable[[Notice], None]) -> int:
-        """What a local server states, the model table lists or the provider states, or else the family's."""
+        """Asks a local server, then the table of models, then the provider, and last the model's family."""
         url, headers, model = httpx2.URL(self.endpoint.url), self.endpoint.headers, self.endpoint.model
         try:
             if stated := await ask_window(self._client.send, url, headers, model):
@@ -79,9 +93,8 @@ class Model:
         return found.input_limit
 
     async def _stated_window(self) -> Window | None:
-        path, _ = self.endpoint.form.summary_call(
-            self.endpoint.model, "", "", 1
-        )  # models are listed beside it
+        # A provider lists its models beside the path that takes its calls.
+        path, _ = self.endpoint.form.summary_call(self.endpoint.model, "", "", 1)
         like = httpx2.Request("POST", self.endpoint.url_for(path), headers=self.endpoint.headers)
         with suppress(httpx2.TransportError):  # The first turn will meet this error, and report it.
             return await ask_provider(
@@ -94,3 +107,73 @@ class Model:
         error = ModelError(f"model.{kind}", host=host, detail=one_line(detail), variable=variable)
         error.said = said
         return error
+
+
+@dataclass(frozen=True)
+class AgentOptions:
+    """The options that both commands take."""
+
+    choice: Choice
+    summary_timeout: float
+    lang: str
+
+    @property
+    def model(self) -> str:
+        return self.choice.model or ""
+
+
+@dataclass(frozen=True)
+class AgentSetup:
+    """What all the conversations of one command share."""
+
+    options: AgentOptions
+    model: Model
+    window: int
+    budget: int  # the window, less the room for the answer
+    summarizer: ModelSummarizer | None  # None is the digest
+    workspace: Workspace
+
+
+@asynccontextmanager
+async def connect(options: AgentOptions, output_share: float, files: Files) -> AsyncIterator[AgentSetup]:
+    """`output_share` is how much of the budget one tool output may take."""
+
+    def tell(notice: Notice) -> None:
+        click.echo(notice.message(options.lang), err=True)
+
+    choice = options.choice
+    async with client.connect(endpoint_of(options.model, choice.base_url)) as connected:
+        model = Model(connected)
+        window = choice.window or await model.window(tell)
+        budget = window - model.turns.output_limit(window)
+        workspace = Workspace(files, int(budget * output_share), model.endpoint.without_key)
+        yield AgentSetup(options, model, window, budget, _summarizer(choice, window), workspace)
+
+
+def check(choice: Choice) -> None:
+    """Raises for a bad name, a bad URL or a missing key. It calls no server."""
+    endpoint_of(choice.model or "", choice.base_url)
+    _summarizer(choice, choice.window)
+
+
+def _summarizer(choice: Choice, window: int | None) -> ModelSummarizer | None:
+    if choice.summarizer == "digest":
+        return None
+    name = choice.summarizer or choice.model or ""
+    endpoint = endpoint_of(name, choice.summarizer_url or choice.base_url)
+    return ModelSummarizer(name, base_url=endpoint.url, window=window if name == choice.model else None)
+
+
+def cancel_on_signals(on_signal: Callable[[int], object] = lambda number: None) -> None:
+    """Lets SIGTERM and a closed terminal cancel this task, as Ctrl-C does, so that its work can be kept."""
+    task = asyncio.current_task()
+    if task is None or sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        return
+
+    def cancel(number: int) -> None:
+        on_signal(number)
+        task.cancel()
+
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
+            asyncio.get_running_loop().add_signal_handler(number, cancel, number)

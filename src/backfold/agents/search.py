@@ -1,7 +1,8 @@
-"""The search tool's process. It is given masked text only, so no pattern can tell anything of a secret.
+"""The search tool's own process, which can be killed if a pattern backtracks for too long.
 
-Each line in is a file's name and text as JSON, after a first line with the pattern. Each line out is a file's
-hits. It needs the standard library only.
+It is given masked text only, so no pattern can tell anything of a secret. Input and output are lines of JSON.
+The first line in has the pattern and the time limit, and each later one has a file's name and text. Each line
+out has one file's hits. The process starts with the standard library only.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ def hits(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, str]]:
 
 def main() -> None:
     pattern, seconds = json.loads(sys.stdin.readline())
-    if hasattr(signal, "alarm"):  # in case the agent is killed before it can stop this process
+    if hasattr(signal, "alarm"):  # The agent may be killed before it can stop this process.
         signal.alarm(seconds + 5)
     try:
         compiled = re.compile(pattern)

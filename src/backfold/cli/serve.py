@@ -1,4 +1,4 @@
-"""`backfold serve`"""
+"""`backfold serve`: starts the proxy, and says where its page is without leaking the page's token."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def serve(**flags: Any) -> None:
         "Listening on %s for %s. Conversations are kept in %s and shown at %s",
         url,
         values["upstream"],
-        database and database.name,
+        database.name if database else None,
         _page_address(url, page, values["log_format"]),
     )
     if page and page.problem:
@@ -97,7 +97,7 @@ def _page_token(*, keep: bool) -> _PageToken:
 
 
 def _page_address(url: str, page: _PageToken | None, log_format: str) -> str:
-    """The token is left out of a log that others may read. JSON is meant to be shipped, so it is one."""
+    """The token is left out if others may read the log. That is assumed of JSON, which is often shipped."""
     if page is None:
         return f"{url}/TOKEN/_backfold/ (TOKEN is the operator token)"
     if log_format == "text" and _is_private(sys.stderr):

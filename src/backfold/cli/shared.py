@@ -7,10 +7,10 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from backfold.providers.models import Window
     from backfold.replay.files import Loaded
 
+Command = TypeVar("Command", bound=Callable[..., Any])
+
 INCOMPLETE = 3  # the exit code when there is a result, but it lacks some of the input's text
-# What json.dumps leaves unescaped: more control codes, marks that break or reorder a line, lone surrogates.
+# `json.dumps` leaves these unescaped: some control codes, marks that break or reorder a line, and surrogates.
 _UNSAFE_IN_JSON = r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 _STREAMS = MappingProxyType({"-": "standard input", "/dev/stdout": "standard output"})
 _CURES = MappingProxyType(
@@ -59,8 +61,19 @@ class Number(click.FloatRange):
 
 
 def locale() -> str:
-    names = ("LC_ALL", "LC_MESSAGES", "LANG")
-    return "zh" if next(filter(None, map(os.environ.get, names)), "").startswith("zh") else "en"
+    name = os.environ.get("LC_ALL") or os.environ.get("LC_MESSAGES") or os.environ.get("LANG", "")
+    return "zh" if name.startswith("zh") else "en"
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """One decorator for several options, which `--help` lists in this order."""
+
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
 
 
 window_option = click.option("--window", type=Tokens(), help="Context size in tokens. Default: the model's.")
@@ -101,9 +114,8 @@ def loaded(file: str, format: str | None = None) -> Loaded:
 
     data = bytearray()
     with click.open_file(file, "rb") as source:
-        while len(data) <= files.MAX_FILE and (
-            piece := source.read(1 << 20)
-        ):  # a huge file is not read whole
+        # A file that is too large is not read to its end.
+        while len(data) <= files.MAX_FILE and (piece := source.read(1 << 20)):
             data += piece
     return files.read(
         data,
@@ -135,11 +147,13 @@ def encoded(value: Any) -> bytes:
 
 
 def refuse_overwriting(output: str | None, *inputs: str) -> None:
-    for file in inputs if output and os.path.isfile(output) else ():
+    if not output or not os.path.isfile(output):
+        return
+    for file in inputs:
         with suppress(OSError):
-            if os.path.samestat(os.stat(str(output)), os.stat(sys.stdin.fileno() if file == "-" else file)):
+            if os.path.samestat(os.stat(output), os.stat(sys.stdin.fileno() if file == "-" else file)):
                 raise click.ClickException(
-                    f"{shown(str(output))}: this is the input, which is never overwritten. Name another file"
+                    f"{shown(output)}: this is the input, which is never overwritten. Name another file"
                 )
 
 

@@ -1,4 +1,4 @@
-"""The prompt of `backfold chat`, and its commands."""
+"""The prompt of `backfold chat`: it picks the conversation to resume, reads lines, and runs the /commands."""
 
 from __future__ import annotations
 
@@ -8,49 +8,91 @@ import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
+import click
 
 from backfold import BackfoldError
-from backfold.agents.chat import resuming, usage
-from backfold.agents.chat.conversation import Conversation
-from backfold.agents.chat.keyboard import Keyboard, Pipe
-from backfold.agents.chat.resuming import Resumed
-from backfold.agents.chat.saved import SavedChats
-from backfold.agents.chat.screen import Screen
+from backfold.agents.chat.conversation import ChatConversation
+from backfold.agents.chat.saved import SavedChat, SavedChats
+from backfold.agents.chat.terminal import Keyboard, Pipe, Screen
 from backfold.agents.choice import Choice
-from backfold.agents.display import gauge, inert_line
-from backfold.agents.errors import AgentError
-from backfold.agents.folder import Folder
-from backfold.agents.setup import Options, Setup, cancel_on_signals, check, connect
+from backfold.agents.display import AgentError, explain, gauge, inert_line
+from backfold.agents.model import AgentOptions, AgentSetup, cancel_on_signals, check, connect
+from backfold.agents.tools import Folder
 from backfold.phrases import phrase
 from backfold.text import one_line
 
-_OUTPUT_SHARE = 0.2  # the gap between the thresholds, so that no one output crosses both
+_OUTPUT_SHARE = 0.2  # This is the gap between the thresholds, so that no single output crosses both.
 _RECAP_MESSAGES = 4
-_COMMAND = re.compile(r"(/session\s+\w+|/[a-z]+|/$)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts?" is a message
+_COMMANDS = (
+    *("/compress", "/context", "/model", "/pin", "/unpin", "/recall"),
+    *("/session new", "/session list", "/session resume", "/help", "/exit"),
+)
+# A line such as "/etc/hosts?" does not match, and so is a message.
+_COMMAND = re.compile(r"(/session\s+\w+|/[a-z]+|/$)(?:\s+(.*))?", re.DOTALL)
 
-ReadChoice = Callable[[str], Choice]
+ReadChoice = Callable[[str], Choice]  # It parses the words after /model.
+Resumed = tuple[str, SavedChat]  # a saved chat with its id
+
+
+def latest_here(chats: SavedChats, screen: Screen) -> Resumed:
+    """The newest conversation that was held in the working folder."""
+    here = str(Path().resolve())
+    for id, _ in reversed(chats.ids()):
+        try:
+            saved = chats.open(id)
+        except AgentError as error:  # The damaged file may be the one that the user wants.
+            screen.line(explain(error, screen.lang), "yellow")
+        else:
+            if saved.folder == here:
+                return id, saved
+    raise AgentError("saved.none_here" if chats.ids() else "saved.none_to_resume")
+
+
+def picked(chats: SavedChats, screen: Screen, start: str) -> Resumed:
+    """The conversation whose id starts like this. With no `start`, the user picks one from a list."""
+    id = chats.find(start) if start else _ask_which(chats, screen)
+    return id, chats.open(id)
+
+
+def _ask_which(chats: SavedChats, screen: Screen) -> str:
+    if not (found := chats.ids()):
+        raise AgentError("saved.none_to_resume")
+    for line in chats.listing(screen.lang):
+        screen.line(line)
+    if not sys.stdin.isatty():
+        raise AgentError("saved.which_on_pipe")
+    newest, _ = found[-1]
+    while True:
+        start = click.prompt(phrase("saved.which", screen.lang), default=newest).strip()
+        try:
+            return chats.find(start)
+        except AgentError as error:
+            screen.error(error)
 
 
 async def chat(
-    options: Options, chats: SavedChats, screen: Screen, resumed: Resumed | None, read_choice: ReadChoice
+    options: AgentOptions, chats: SavedChats, screen: Screen, resumed: Resumed | None, read_choice: ReadChoice
 ) -> int:
-    """The exit code: 1 if the input is not a terminal and something failed."""
+    """Runs the chat. The exit code is 1 if something failed and the input is not a terminal."""
     cancel_on_signals()
     with suppress(asyncio.CancelledError):
         async with AsyncExitStack() as connections:
             setup = await connections.enter_async_context(connect(options, _OUTPUT_SHARE, Folder()))
             chats.make_folder()
-            return await Chat(setup, chats, screen, connections, read_choice).run(resumed)
+            return await ChatPrompt(setup, chats, screen, connections, read_choice).run(resumed)
     return 130
 
 
-class Chat:
+class ChatPrompt:
+    """Reads lines until the user leaves. Each line is a command, or a message in the current conversation."""
+
     def __init__(
         self,
-        setup: Setup,
+        setup: AgentSetup,
         chats: SavedChats,
         screen: Screen,
         connections: AsyncExitStack,
@@ -59,10 +101,8 @@ class Chat:
         self._setup, self._chats, self._screen = setup, chats, screen
         self._connections, self._read_choice = connections, read_choice
         self._interactive = sys.stdin.isatty()
-        self._input = (
-            Keyboard(chats.history, usage.COMMANDS, self._without_key) if self._interactive else Pipe()
-        )
-        self._now = Conversation(setup, chats, screen)
+        self._input = Keyboard(chats.history, _COMMANDS, self._without_key) if self._interactive else Pipe()
+        self._current = ChatConversation(setup, chats, screen)
         self._failed = False
 
     async def run(self, resumed: Resumed | None) -> int:
@@ -71,18 +111,18 @@ class Chat:
             self._screen.tell("chat.welcome", model=setup.options.model, window=f"{setup.window:,}")
         try:
             if resumed:
-                await self._resume(resumed)
+                await self._resume(*resumed)
             with suppress(EOFError):
                 while (line := (await self._input.read(f"{self._gauge()} > ")).strip()) != "/exit":
                     await self._handle(line)
         finally:
-            await self._now.agent.session.aclose()
-        if self._interactive and self._now.is_saved:
-            self._screen.tell("chat.goodbye", id=self._now.id)
-        return int(self._failed and not self._interactive)
+            await self._current.agent.session.aclose()
+        if self._interactive and self._current.is_saved:
+            self._screen.tell("chat.goodbye", id=self._current.id)
+        return 1 if self._failed and not self._interactive else 0
 
     def _without_key(self, line: str) -> str:
-        if line.lstrip().startswith("/model"):  # its URL may hold a key that is not yet known as one
+        if line.lstrip().startswith("/model"):  # Its URL may hold a key that is not yet known as one.
             line = one_line(line, len(line))
         return self._setup.model.endpoint.without_key(line)
 
@@ -92,13 +132,13 @@ class Chat:
                 await self._command(" ".join(command[1].split()), command[2] or "")
             except BackfoldError as error:
                 self._fail(error)
-        elif line or self._now.unfinished:
+        elif line or self._current.unfinished:
             await self._interruptibly(self._turn(line))
-            if self._now.unfinished:
+            if self._current.unfinished:
                 self._screen.tell("chat.kept")
 
     async def _turn(self, text: str) -> None:
-        if not await self._now.turn(text):
+        if not await self._current.turn(text):
             self._failed = True
 
     async def _interruptibly(self, work: Coroutine[Any, Any, object]) -> None:
@@ -108,9 +148,10 @@ class Chat:
 
         def interrupt() -> None:
             nonlocal interrupted
-            if not interrupted:  # a second cancellation would cut the first one's tidying short
+            if not interrupted:  # A second cancellation would cut the first one's tidying short.
                 interrupted = True
-                asyncio.get_running_loop().call_soon(task.cancel)  # once it has taken the user's message
+                # The task must start before it is cancelled, so that it takes the user's message.
+                asyncio.get_running_loop().call_soon(task.cancel)
 
         try:
             with self._input.listening(interrupt):
@@ -118,18 +159,20 @@ class Chat:
         except asyncio.CancelledError:
             if not interrupted:
                 raise
-            self._screen.tell("chat.interrupted_wait" if self._now.agent.summarizing else "chat.interrupted")
+            self._screen.tell(
+                "chat.interrupted_wait" if self._current.agent.summarizing else "chat.interrupted"
+            )
         except BackfoldError as error:
             self._fail(error)
         finally:
             self._save()
-        if self._now.agent.degraded:
+        if self._current.agent.degraded:
             self._failed = True
-        self._screen.settle()
+        self._screen.tell_held_failure()
         self._screen.end_line()
 
     def _save(self) -> None:
-        if not self._now.save():
+        if not self._current.save():
             self._failed = True
 
     def _fail(self, error: BackfoldError) -> None:
@@ -137,68 +180,68 @@ class Chat:
         self._screen.error(error)
 
     async def _command(self, name: str, text: str) -> None:
-        now, screen = self._now, self._screen
+        current, screen = self._current, self._screen
         match name, text:
             case "/help", _:
                 screen.tell("chat.help", None)
             case "/context", _:
                 self._context()
-            case "/compress", _ if not now.agent.messages:
+            case "/compress", _ if not current.agent.messages:
                 screen.tell("chat.empty")
             case "/compress", _:
-                await self._interruptibly(now.agent.compress(text or None))
+                await self._interruptibly(current.agent.compress(text or None))
             case "/model", "":
                 self._tell_model()
             case "/model", _:
                 await self._interruptibly(self._change_model(self._read_choice(text)))
-            case "/pin" | "/unpin", "" if not now.saved.pins:
+            case "/pin" | "/unpin", "" if not current.saved.pins:
                 screen.tell("chat.no_pins", None)
             case "/pin" | "/unpin", "":
-                for number, pin in enumerate(now.saved.pins, 1):
+                for number, pin in enumerate(current.saved.pins, 1):
                     screen.line(f"{number}. {pin}")
                 screen.tell("chat.how_to_unpin")
             case "/unpin", _:
-                removed = await now.unpin(text)
+                removed = await current.unpin(text)
                 self._save()
                 screen.tell("chat.unpinned", text=inert_line(removed))
             case "/pin", _:
                 try:
-                    now.pin(text)
+                    current.pin(text)
                 except ValueError:
                     raise AgentError("chat.pin_too_long") from None
                 self._save()
                 screen.tell("chat.pinned")
             case "/recall", _ if text:
-                found = await now.agent.session.arecall(text)  # a header line, then the hits
+                found = await current.agent.session.arecall(text)  # Any hits follow a header line.
                 screen.line(found if "\n" in found else phrase("chat.no_hits", screen.lang))
             case "/session new", "":
-                await self._switch(Conversation(self._setup, self._chats, screen))
+                await self._switch(ChatConversation(self._setup, self._chats, screen))
                 screen.tell("chat.new")
             case "/session list", "":
-                lines = self._chats.listing(screen.lang, now.id)
+                lines = self._chats.listing(screen.lang, current.id)
                 screen.line("\n".join(lines) or phrase("saved.none", screen.lang))
             case "/session resume", _ if text:
                 await self._resume_by_id(self._chats.find(text))
             case _:
-                raise usage.error(name, text, screen.lang)
+                raise _usage_error(name, text, screen.lang)
 
     def _gauge(self) -> str:
-        return gauge(self._now.agent.tokens, self._now.agent.budget)
+        return gauge(self._current.agent.tokens, self._current.agent.budget)
 
     def _context(self) -> None:
-        now, agent = self._now, self._now.agent
+        current, agent = self._current, self._current.agent
         self._screen.tell(
             "chat.context",
             None,
-            id=now.id,
+            id=current.id,
             model=self._setup.options.model,
             gauge=self._gauge(),
             tokens=f"{agent.tokens:,}",
             budget=f"{agent.budget:,}",
-            soft=f"{now.policy.soft:.0%}",
-            hard=f"{now.policy.hard:.0%}",
+            soft=f"{current.policy.soft:.0%}",
+            hard=f"{current.policy.hard:.0%}",
             messages=len(agent.messages),
-            pins=len(now.saved.pins),
+            pins=len(current.saved.pins),
         )
         if agent.summarizing:
             self._screen.tell("chat.summarizing", None)
@@ -210,43 +253,60 @@ class Chat:
 
     async def _change_model(self, given: Choice) -> None:
         """Nothing changes unless the new model can be set up."""
-        old, options = self._now, self._setup.options
+        old, options = self._current, self._setup.options
         choice = given.over(options.choice)
         check(choice)
         if old.saved.messages and choice.format != options.choice.format:
             raise AgentError("chat.model_format", format=options.choice.format)
-        connecting = connect(replace(options, **asdict(choice)), _OUTPUT_SHARE, Folder())
+        connecting = connect(replace(options, choice=choice), _OUTPUT_SHARE, Folder())
         setup = await self._connections.enter_async_context(connecting)
-        self._now = Conversation(setup, self._chats, self._screen, old.id, old.saved)
+        self._current = ChatConversation(setup, self._chats, self._screen, old.id, old.saved)
         self._setup = setup
         self._tell_model()
         await old.agent.session.aclose()
 
     async def _resume_by_id(self, id: str) -> None:
-        if id == self._now.id:
-            return self._tell_resumed()
-        resumed = resuming.named(self._chats, id)
-        if Choice(resumed.saved.model).format != self._setup.options.choice.format:
-            raise AgentError("saved.format", id=id, model=resumed.saved.model)
-        await self._resume(resumed)
+        if id == self._current.id:
+            self._tell_resumed()
+            return
+        saved = self._chats.open(id)
+        if Choice(saved.model).format != self._setup.options.choice.format:
+            raise AgentError("saved.format", id=id, model=saved.model)
+        await self._resume(id, saved)
 
-    async def _resume(self, resumed: Resumed) -> None:
-        if resumed.saved.folder != str(self._setup.workspace.root):
-            self._screen.tell("saved.elsewhere", "yellow", path=inert_line(resumed.saved.folder))
-        await self._switch(Conversation(self._setup, self._chats, self._screen, resumed.id, resumed.saved))
+    async def _resume(self, id: str, saved: SavedChat) -> None:
+        if saved.folder != str(self._setup.workspace.root):
+            self._screen.tell("saved.elsewhere", "yellow", path=inert_line(saved.folder))
+        await self._switch(ChatConversation(self._setup, self._chats, self._screen, id, saved))
         self._tell_resumed()
 
     def _tell_resumed(self) -> None:
-        now = self._now
-        self._screen.tell("chat.resumed", id=now.id, messages=len(now.agent.messages))
+        current = self._current
+        self._screen.tell("chat.resumed", id=current.id, messages=len(current.agent.messages))
         if self._interactive:
-            said = now.last_said(_RECAP_MESSAGES)
-            self._screen.recap([*said, ("user", now.saved.unsent)] if now.saved.unsent else said)
-        if now.unfinished:
+            said = current.last_said(_RECAP_MESSAGES)
+            if current.saved.unsent:
+                said.append(("user", current.saved.unsent))
+            self._screen.recap(said)
+        if current.unfinished:
             self._screen.tell("chat.kept")
 
-    async def _switch(self, conversation: Conversation) -> None:
-        old, self._now = self._now, conversation
+    async def _switch(self, conversation: ChatConversation) -> None:
+        old, self._current = self._current, conversation
         await old.agent.session.aclose()
         if old.is_saved:
             self._screen.tell("chat.left", id=old.id)
+
+
+def _usage_error(name: str, text: str, lang: str) -> AgentError:
+    """The error for a line that is no whole command. It quotes the help of those that may be meant."""
+    typed = inert_line(f"{name} {text}".strip()[:60])
+    meant = (
+        [command for command in _COMMANDS if command.startswith(name) or command.endswith(f" {name[1:]}")]
+        or [command for command in _COMMANDS if command.split()[0] == name.split()[0]]
+        or get_close_matches(name, _COMMANDS, 1)
+    )
+    lines = [f"  {line}" for line in phrase("chat.help", lang).splitlines() if line.startswith(tuple(meant))]
+    if not lines:
+        return AgentError("chat.unknown", line=typed)
+    return AgentError("chat.usage", line=typed, usage="\n".join(lines))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 
 from backfold import ContextOverflowError, Policy
-from backfold.agents.chat.saved import Saved, SavedChats, new_id
-from backfold.agents.chat.screen import Screen
-from backfold.agents.errors import AgentError
+from backfold.agents.chat.saved import SavedChat, SavedChats, new_id
+from backfold.agents.chat.terminal import Screen
+from backfold.agents.display import AgentError
 from backfold.agents.loop import TOO_LARGE, Agent
-from backfold.agents.model import ModelError
-from backfold.agents.setup import Setup
+from backfold.agents.model import AgentSetup, ModelError
 from backfold.providers.message import Role
 
 _MAX_ROUNDS = 100
@@ -20,13 +19,18 @@ _SYSTEM = (
 )
 
 
-class Conversation:
+class ChatConversation:
     def __init__(
-        self, setup: Setup, chats: SavedChats, screen: Screen, id: str = "", saved: Saved | None = None
-    ):
+        self,
+        setup: AgentSetup,
+        chats: SavedChats,
+        screen: Screen,
+        id: str = "",
+        saved: SavedChat | None = None,
+    ) -> None:
         self._setup, self._chats, self._screen = setup, chats, screen
         self.id = id or new_id()
-        self.saved = saved or Saved(model="", folder="", session=self.id)
+        self.saved = saved or SavedChat(model="", folder="", session=self.id)
         self.saved.model, self.saved.folder = setup.options.model, str(setup.workspace.root)
         self.saved.choice = None if setup.options.choice.has_credential else setup.options.choice
         self.policy = Policy(stop_on_failure=True, timeout=setup.options.summary_timeout)
@@ -41,7 +45,7 @@ class Conversation:
         for text in saved.keyed:
             if text not in saved.pins:
                 agent.session.unpin(text)
-        with suppress(ValueError):  # a smaller window may refuse some
+        with suppress(ValueError):  # A smaller window may have no room for some pins.
             for text in saved.pins:
                 agent.session.pin(text, key=text if text in saved.keyed else None)
         return agent
@@ -51,26 +55,27 @@ class Conversation:
         return bool(self.saved.unsent) or self.agent.unanswered
 
     async def turn(self, text: str) -> bool:
-        """Whether the model answered. With no text, the last turn is taken up again."""
+        """Gives whether the model answered. With no text, it takes the last turn up again."""
         agent, saved = self.agent, self.saved
         text, saved.unsent = self._setup.model.endpoint.without_key(text) or saved.unsent, ""
-        length = len(agent.messages)
+        length_before = len(agent.messages)
         before = agent.unanswered, agent.tokens, saved.pins_said, saved.withdrawn
         if text:
-            # A pin stands in every memory text, but there is none before the first fold.
+            # Pins go into the message too, since no memory text holds them before the first fold.
             notes = [f"This no longer applies: {pin}" for pin in saved.withdrawn]
             notes += [f"Keep in mind: {pin}" for pin in saved.pins[saved.pins_said :]]
             agent.say("\n\n".join([*notes, text]))
             saved.pins_said, saved.withdrawn = len(saved.pins), []
-            saved.title = saved.title if length else text[:200]
-        said = len(agent.messages)
+            if not length_before:
+                saved.title = text[:200]
+        length_sent = len(agent.messages)
         try:
             reply = await agent.run(_MAX_ROUNDS)
         except (ModelError, ContextOverflowError) as error:
-            suspect = isinstance(error, ModelError) or error.event.reason in TOO_LARGE
+            may_be_the_message = isinstance(error, ModelError) or error.event.reason in TOO_LARGE
             # The message is taken back, since it could make every later turn fail too.
-            if text and suspect and len(agent.messages) == said:
-                del agent.messages[length:]
+            if text and may_be_the_message and len(agent.messages) == length_sent:
+                del agent.messages[length_before:]
                 agent.unanswered, agent.tokens, saved.pins_said, saved.withdrawn = before
                 saved.unsent = text
             raise
@@ -85,7 +90,8 @@ class Conversation:
         if text not in self.saved.pins:
             self.agent.session.pin(text, key=text)
             self.saved.pins.append(text)
-            self.saved.keyed += [text] * (text not in self.saved.keyed)
+            if text not in self.saved.keyed:
+                self.saved.keyed.append(text)
 
     async def unpin(self, which: str) -> str:
         """Removes the pin with this number, or the only one with these words, and gives its text."""
@@ -102,7 +108,7 @@ class Conversation:
         saved.pins.remove(text)
         if text in saved.keyed:
             self.agent.session.unpin(text)
-        else:  # A session keeps such a pin for ever, so a new one takes over, and folds afresh.
+        else:  # A pin with no key cannot be removed from its session, so a new session takes over.
             await self.agent.session.aclose()
             saved.session, saved.keyed = new_id(), [*saved.pins]
             saved.unanswered, saved.tokens = self.agent.unanswered, self.agent.tokens
@@ -121,7 +127,7 @@ class Conversation:
         return said
 
     def save(self) -> bool:
-        """False if it could not be written, which the user is told."""
+        """Tells the user, and gives False, if the file could not be written."""
         saved = self.saved
         if not (saved.messages or saved.pins or self.is_saved):
             return True

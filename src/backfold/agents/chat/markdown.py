@@ -6,7 +6,9 @@ writes control sequences: the text is made `inert` before parsing, and again aft
 
 from __future__ import annotations
 
+import asyncio
 import re
+import time
 from collections import Counter
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -20,13 +22,14 @@ from rich.text import Text
 
 from backfold.agents.display import inert
 
-_LONGEST_STYLED_DRAFT = 2000  # characters; a longer one is shown plain, since every piece redraws it
+_LONGEST_STYLED_DRAFT = 2000  # A draft with more characters is shown plain, since each piece redraws it.
+_REST = 3  # A rest lasts this many times as long as the last drawing took.
 _FENCE = re.compile(r"(?:```|~~~)[\w+#-]*$", re.MULTILINE)
 
 
 class _Code(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """With no margin or background, so that it can be copied."""
+        """Code gets no margin or background, so that it can be copied."""
         code = str(self.text).rstrip()
         yield Syntax(code, self.lexer_name, theme="ansi_dark", word_wrap=True, background_color="default")
 
@@ -36,7 +39,7 @@ class _Markdown(Markdown):
 
 
 def _parser() -> MarkdownIt:
-    """Without the rules that hide text, such as the `<T>` of `List<T>`."""
+    """A parser without the rules that hide text, such as the `<T>` of `List<T>`."""
     return (
         MarkdownIt(options_update={"html": False}).enable("table").disable(["entity", "image", "reference"])
     )
@@ -90,14 +93,17 @@ class MarkdownWriter:
         self._draft = lines
 
     def _styled(self, text: str) -> list[str]:
-        markdown = _Markdown("", hyperlinks=False)  # so a link shows where it leads
+        markdown = _Markdown("", hyperlinks=False)  # A link then shows where it leads.
         markdown.parsed = self._parser.parse(text)
-        for token in (inner for outer in markdown.parsed for inner in outer.children or ()):
-            token.type = "hardbreak" if token.type == "softbreak" else token.type
+        for block in markdown.parsed:
+            for token in block.children or ():
+                if token.type == "softbreak":  # The model's own line breaks are kept.
+                    token.type = "hardbreak"
         lines = self._console.render_lines(markdown, pad=False)
         drawn = "".join(segment.text for line in lines for segment in line)
-        # A wide table or a deep list can lose words in the drawing.
-        return self._plain(text) if _letters(_FENCE.sub("", text)) - _letters(drawn) else self._encoded(lines)
+        if _letters(_FENCE.sub("", text)) - _letters(drawn):  # A wide table or a deep list has lost words.
+            return self._plain(text)
+        return self._encoded(lines)
 
     def _plain(self, text: str) -> list[str]:
         return self._encoded(self._console.render_lines(Text(text, overflow="fold"), pad=False))
@@ -113,3 +119,38 @@ class MarkdownWriter:
             encoded.append(captured.get())
         block = "\n".join(encoded).strip("\n")
         return block.split("\n") if block else []
+
+
+class Paced:
+    """Rests after each drawing, since a fast model sends pieces quicker than Markdown can be redrawn.
+
+    The pieces that come during a rest are drawn together when it ends.
+    """
+
+    def __init__(self, writer: MarkdownWriter) -> None:
+        self._writer = writer
+        self._pieces: list[str] = []
+        self._resting: asyncio.TimerHandle | None = None
+
+    def write(self, piece: str) -> None:
+        self._pieces.append(piece)
+        if self._resting is None:
+            self._draw()
+
+    def finish(self) -> None:
+        if self._resting:
+            self._resting.cancel()
+        self._flush()
+        self._writer.finish()
+
+    def _draw(self) -> None:
+        began = time.monotonic()
+        if self._flush():
+            rest = (time.monotonic() - began) * _REST
+            self._resting = asyncio.get_running_loop().call_later(rest, self._draw)
+
+    def _flush(self) -> str:
+        text, self._pieces, self._resting = "".join(self._pieces), [], None
+        if text:
+            self._writer.write(text)
+        return text

@@ -1,4 +1,7 @@
-"""Whole conversations on disk, readable by their owner only."""
+"""SavedChat chats: one file for each, which only its owner can read.
+
+`SavedChat` is the file's format. `SavedChats` writes, lists and opens the files.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,8 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from backfold.agents.choice import Choice
-from backfold.agents.display import inert_line
-from backfold.agents.errors import AgentError, explain
+from backfold.agents.choice import Choice, default
+from backfold.agents.display import AgentError, explain, inert_line
 from backfold.files import write_private
 from backfold.providers.plain import Json, get
 from backfold.text import printable
@@ -30,7 +32,7 @@ def new_id() -> str:
 
 
 @dataclass(kw_only=True)
-class Saved:
+class SavedChat:
     model: str
     folder: str
     session: str  # the id of its folds in the store
@@ -42,16 +44,28 @@ class Saved:
     pins_said: int = 0  # how many of them the transcript holds
     tokens: int = 0
     choice: Choice | None = None  # None if a URL held a credential, and in the first release's files
-    # Every text that was ever pinned with a key. The first release gave its pins none.
+    # This lists every text that was ever pinned with a key. Pins in the first release's files have no key.
     keyed: list[str] = field(default_factory=list)
-    withdrawn: list[str] = field(default_factory=list)  # pins that the transcript has yet to take back
+    withdrawn: list[str] = field(default_factory=list)  # removed pins that the model is yet to be told of
+
+    def choice_to_resume(self, given: Choice) -> Choice:
+        """The model and the server that this chat had, unless the flags in `given` say otherwise."""
+        held, earlier = Choice(self.model), self.choice
+        if given.model and given.format != held.format:
+            raise AgentError("saved.other_format", format=held.format, model=held.model)
+        if earlier is None and not (given.model or given.base_url):
+            # A guess at its server could send a local conversation to a provider.
+            earlier = default()
+            if earlier.model != held.model:
+                raise AgentError("saved.no_server", model=held.model)
+        return given.over(earlier or held)
 
 
 class SavedChats:
     def __init__(self) -> None:
         self.folder = platformdirs.user_data_path("backfold", appauthor=False).absolute() / "chat"
         self.history, self.store = self.folder / "history", self.folder / "sessions.db"
-        self._seen: dict[str, tuple[int, int] | None] = {}
+        self._seen: dict[str, tuple[int, int] | None] = {}  # each file's stamp when it was last used here
 
     def make_folder(self) -> None:
         try:
@@ -60,7 +74,7 @@ class SavedChats:
         except OSError as error:
             raise AgentError("saved.folder", path=self.folder, detail=error.strerror) from None
 
-    def save(self, id: str, saved: Saved) -> str:
+    def save(self, id: str, saved: SavedChat) -> str:
         """Gives the id, which is a new one if another chat has written to this one in the meantime."""
         if self._stamp(id) not in (None, self._seen.get(id)):
             id = new_id()
@@ -69,19 +83,19 @@ class SavedChats:
         self._seen[id] = self._stamp(id)
         return id
 
-    def open(self, id: str) -> Saved:
-        """Reads a conversation to go on with, and notes its version, to notice another chat's writes."""
+    def open(self, id: str) -> SavedChat:
+        """Reads a conversation to go on with, and notes its stamp, to notice another chat's writes."""
         stamp = self._stamp(id)
         saved = self.read(id)
         self._seen[id] = stamp
         return saved
 
-    def read(self, id: str) -> Saved:
+    def read(self, id: str) -> SavedChat:
         try:
             found = json.loads(self.path(id).read_bytes())
             if get(found, "version") > VERSION:
                 raise AgentError("saved.newer", id=id)
-            return msgspec.convert(found, Saved)
+            return msgspec.convert(found, SavedChat)
         except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError):
             raise AgentError("saved.damaged", path=self.path(id)) from None
 
@@ -93,7 +107,10 @@ class SavedChats:
 
     def listing(self, lang: str, current: str = "", most: int | None = None) -> Iterator[str]:
         """A line for each of the `most` newest conversations, the newest last."""
-        for id, saved_at in self.ids()[-most if most else 0 :]:
+        found = self.ids()
+        if most:
+            found = found[-most:]
+        for id, saved_at in found:
             try:
                 saved = self.read(id)
                 title = " ".join(printable(saved.title).split())[:50]
@@ -104,6 +121,7 @@ class SavedChats:
             yield inert_line(f"{'*' if id == current else ' '} {id}  {when}  {about}")
 
     def find(self, start: str) -> str:
+        """The only id that starts like this."""
         matching = [id for id, _ in self.ids() if id.startswith(start)]
         if len(matching) != 1:
             raise AgentError("saved.several" if matching else "saved.unknown", id=start)
@@ -113,6 +131,7 @@ class SavedChats:
         return self.folder / f"{id}.json"
 
     def _stamp(self, id: str) -> tuple[int, int] | None:
+        """A value that changes whenever the file is replaced."""
         try:
             found = self.path(id).stat()
         except OSError:

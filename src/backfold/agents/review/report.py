@@ -1,30 +1,88 @@
-"""The result of a review, as text, JSON or SARIF."""
+"""What the user sees of a review.
+
+`ReviewProgress` shows each running file's round, context use and compression state on standard error. At the
+end, `as_text`, `as_json` or `as_sarif` writes out the `ReviewResult`.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from urllib.parse import quote
 
+from rich.console import Console
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
 from backfold import __version__
-from backfold.agents.display import inert, inert_line
-from backfold.agents.review.comparison import INDEX, WORKING_TREE, Revision
-from backfold.agents.review.findings import Finding
-from backfold.agents.review.plan import Plan
-from backfold.agents.review.reviewer import FileReview
-from backfold.agents.review.skipping import KINDS
-from backfold.agents.review.spending import Spending
+from backfold.agents.display import gauge, inert, inert_line
+from backfold.agents.review.git import INDEX, WORKING_TREE, Revision
+from backfold.agents.review.plan import ReviewPlan
+from backfold.agents.review.reviewer import FileReview, Finding, Spending
+from backfold.agents.review.selection import SKIPPED_BY_DEFAULT
 from backfold.phrases import phrase
 from backfold.providers.plain import Json
 
-_SHORT_ID = 10
+_SHORT_ID = 10  # characters of a commit's id
+
+
+class ReviewProgress:
+    """A terminal gets a live table. A log gets a line whenever a file's state changes."""
+
+    def __init__(self, total: int, lang: str) -> None:
+        self._total, self._lang = total, lang
+        self._console = Console(stderr=True)
+        self._live = sys.stderr.isatty() and self._console.is_interactive
+        self._states: dict[FileReview, str] = {}
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if not self._live:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._table, transient=True):
+            yield
+
+    def update(self, review: FileReview) -> None:
+        state, before = self._state(review), self._states.get(review)
+        self._states[review] = state
+        # Nothing is printed before a file's first answer, so that a server's failure stands alone.
+        if not self._live and state != before and (review.rounds > 1 or review.status != "running"):
+            print("  ".join(filter(None, self._cells(review))), file=sys.stderr)
+
+    def warn(self, review: FileReview, text: str) -> None:
+        self._console.print(Text(inert_line(f"{review.change.path}: {text}"), style="yellow"), soft_wrap=True)
+
+    def _state(self, review: FileReview) -> str:
+        running = review.status == "running"
+        return phrase(f"state.{review.compression}" if running else f"status.{review.status}", self._lang)
+
+    def _cells(self, review: FileReview) -> tuple[str, str, str, str]:
+        part = f" ({review.part}/{review.parts})" if review.parts > 1 else ""
+        rounds = phrase("review.round", self._lang, number=review.rounds) if review.rounds else ""
+        used = gauge(review.tokens, review.budget) if review.rounds else ""
+        return inert_line(review.change.path) + part, rounds, used, self._state(review)
+
+    def _table(self) -> Table:
+        reviews = list(self._states)  # This is a copy, since the table is drawn on another thread.
+        running = [review for review in reviews if review.status == "running"]
+        columns = (Column(overflow="fold"), *(Column(no_wrap=True) for _ in range(3)))
+        done = phrase("review.progress", self._lang, done=len(reviews) - len(running), total=self._total)
+        table = Table.grid(*columns, padding=(0, 2))
+        for review in running:
+            table.add_row(*map(Text, self._cells(review)))
+        table.add_row(Text(done, style="dim"))
+        return table
 
 
 @dataclass(frozen=True)
-class Result:
-    plan: Plan
+class ReviewResult:
+    plan: ReviewPlan
     reviews: Sequence[FileReview]
     spending: Spending
     lang: str
@@ -38,35 +96,36 @@ class Result:
         return sorted({finding for review in self.reviews for finding in review.findings.found})
 
 
-def as_text(result: Result) -> str:
+def as_text(result: ReviewResult) -> str:
     reviews, lang = result.reviews, result.lang
     compared = "\n".join(map(inert_line, _compared(result)))
     if not reviews:
         return f"{compared}\n\n{phrase('review.nothing', lang)}"
     found = [
-        f"{inert_line(one.file)}:{one.line}: {phrase(f'severity.{one.severity}', lang)}: {_hung(one.message)}"
+        f"{inert_line(one.file)}:{one.line}: {phrase(f'severity.{one.severity}', lang)}: "
+        + _indented(one.message)
         for one in result.findings
     ]
     # A model that never calls the tool may still name a problem here.
-    concluded = [f"{_name(review)}: {_hung(text)}" for review in reviews for text in review.conclusions]
-    warned = [f"{_name(review)}: {_hung(text)}" for review in reviews for text in review.warnings]
+    concluded = [f"{_name(review)}: {_indented(text)}" for review in reviews for text in review.conclusions]
+    warned = [f"{_name(review)}: {_indented(text)}" for review in reviews for text in review.warnings]
     missed = [
-        f"{_name(review)}: {phrase(f'status.{review.status}', lang)}: {_hung(reason)}"
+        f"{_name(review)}: {phrase(f'status.{review.status}', lang)}: {_indented(reason)}"
         for review in reviews
         for reason in review.reasons
     ]
-    if any(review.change.obstacle in KINDS[1:] for review in reviews):
+    if any(review.change.obstacle in SKIPPED_BY_DEFAULT for review in reviews):
         missed.append(phrase("review.how_to_include", lang))
     sections = {"conclusions": concluded, "findings": found, "warnings": warned, "missed": missed}
     blocks = [
         "\n".join([phrase(f"review.{name}", lang), *lines]) for name, lines in sections.items() if lines
     ]
-    done = sum(review.status == "reviewed" for review in reviews)
+    done = [review.status for review in reviews].count("reviewed")
     total = phrase("review.total", lang, done=done, total=len(reviews), findings=len(result.findings))
     return "\n\n".join([compared, *blocks, "\n".join([total, *_spent(result.spending, lang)])])
 
 
-def as_json(result: Result) -> str:
+def as_json(result: ReviewResult) -> str:
     files = [
         {
             "file": review.change.path,
@@ -86,43 +145,40 @@ def as_json(result: Result) -> str:
     ]
     findings = list(map(asdict, result.findings))
     return json.dumps(
-        {"complete": result.complete, **_facts(result), "findings": findings, "files": files}, indent=2
+        {"complete": result.complete, **_run_facts(result), "findings": findings, "files": files}, indent=2
     )
 
 
-def as_sarif(result: Result) -> str:
+def as_sarif(result: ReviewResult) -> str:
     def note(level: str, text: str, file: str, line: int = 0) -> Json:
         # Code scanning services look for paths relative to the repository.
         place: Json = {"artifactLocation": {"uri": quote(os.fsencode(result.plan.prefix + file))}}
-        place |= {"region": {"startLine": line}} if line else {}
+        if line:
+            place["region"] = {"startLine": line}
         return {"level": level, "message": {"text": text}, "locations": [{"physicalLocation": place}]}
 
     results = [
         {"ruleId": "review"} | note(one.severity, one.message, one.file, one.line) for one in result.findings
     ]
-    notes = [
-        note(level, text, review.change.path)
-        for review in result.reviews
-        for level, texts in (
-            ("error" if review.missed else "note", review.reasons),
-            ("warning", review.warnings),
-        )
-        for text in texts
-    ]
+    notes = []
+    for review in result.reviews:
+        level = "error" if review.missed else "note"
+        notes += [note(level, text, review.change.path) for text in review.reasons]
+        notes += [note("warning", text, review.change.path) for text in review.warnings]
     run = {
         "tool": {"driver": {"name": "backfold", "version": __version__, "rules": [{"id": "review"}]}},
         "invocations": [{"executionSuccessful": result.complete, "toolExecutionNotifications": notes}],
         "results": results,
-        "properties": _facts(result),
+        "properties": _run_facts(result),
     }
     schema = "https://json.schemastore.org/sarif-2.1.0.json"
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2)
 
 
-def _facts(result: Result) -> Json:
+def _run_facts(result: ReviewResult) -> Json:
     plan, comparison, cost = result.plan, result.plan.comparison, result.spending.cost
     compared = {
-        "base": comparison.base and comparison.base.id,
+        "base": comparison.base.id if comparison.base else None,
         "head": comparison.head.id,
         "commits": plan.commits,
         "untracked": comparison.untracked,
@@ -134,21 +190,19 @@ def _facts(result: Result) -> Json:
     return {
         "degraded": any(review.degraded for review in result.reviews),
         "compared": compared,
-        "usage": asdict(result.spending) | {"cost": cost and round(cost, 6)},
+        "usage": asdict(result.spending) | {"cost": None if cost is None else round(cost, 6)},
     }
 
 
-def _compared(result: Result) -> Iterator[str]:
+def _compared(result: ReviewResult) -> Iterator[str]:
     plan, comparison, lang = result.plan, result.plan.comparison, result.lang
     base, head = _revision(comparison.base, lang), _revision(comparison.head, lang)
-    head = phrase("compared.untracked", lang) if comparison.untracked else head
-    yield phrase(
-        "compared.with_commits" if plan.commits else "compared.sides",
-        lang,
-        base=base,
-        head=head,
-        count=plan.commits,
-    )
+    if comparison.untracked:
+        head = phrase("compared.untracked", lang)
+    if plan.commits:
+        yield phrase("compared.with_commits", lang, base=base, head=head, count=plan.commits)
+    else:
+        yield phrase("compared.sides", lang, base=base, head=head)
     if comparison.base and comparison.head.id == WORKING_TREE and not comparison.untracked:
         yield phrase("compared.since", lang, name=comparison.base.name)
     if plan.undone:
@@ -162,28 +216,29 @@ def _compared(result: Result) -> Iterator[str]:
 
 
 def _revision(revision: Revision | None, lang: str) -> str:
-    if revision is None or revision.id in (INDEX, WORKING_TREE):
-        return phrase(f"compared.{revision.id if revision else 'empty'}", lang)
+    if revision is None:
+        return phrase("compared.empty", lang)
+    if revision.id in (INDEX, WORKING_TREE):
+        return phrase(f"compared.{revision.id}", lang)
     short = revision.id[:_SHORT_ID]
     return short if revision.id.startswith(revision.name) else f"{revision.name} ({short})"
 
 
 def _spent(spending: Spending, lang: str) -> Iterator[str]:
-    if spending.calls:
-        counts = {name: f"{value:,}" for name, value in asdict(spending).items() if name.endswith("_tokens")}
-        yield phrase("review.estimated_tokens" if spending.estimated else "review.tokens", lang, **counts)
-        cost = spending.cost
-        yield (
-            phrase("review.no_cost", lang)
-            if cost is None
-            else phrase("review.cost", lang, cost=f"{cost:,.4f}")
-        )
+    if not spending.calls:
+        return
+    counts = {name: f"{value:,}" for name, value in asdict(spending).items() if name.endswith("_tokens")}
+    yield phrase("review.estimated_tokens" if spending.estimated else "review.tokens", lang, **counts)
+    if spending.cost is None:
+        yield phrase("review.no_cost", lang)
+    else:
+        yield phrase("review.cost", lang, cost=f"{spending.cost:,.4f}")
 
 
 def _name(review: FileReview) -> str:
     return inert_line(review.change.path)
 
 
-def _hung(text: str) -> str:
+def _indented(text: str) -> str:
     """Later lines are indented, so that none can pass for a finding."""
     return inert(text).replace("\n", "\n    ")

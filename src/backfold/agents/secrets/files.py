@@ -9,7 +9,7 @@ from typing import Literal
 
 from pathspec import GitIgnoreSpec
 
-HEAD_BYTES = 8000  # of a file, by which its kind is told
+HEAD_BYTES = 8000  # A file's kind is told from this much of its start.
 Syntax = Literal["code", "prose", "settings", "translations"]
 
 _DATA = ("json", "yaml", "yml", "toml", "ini", "cfg", "conf", "properties", "xml", "csv", "txt")
@@ -64,4 +64,6 @@ def syntax_of(name: str, text: str) -> Syntax:
         return "code"
     if _TRANSLATIONS.search(name):
         return "translations"
-    return "prose" if not name or _PROSE.search(name) else "settings"
+    if not name or _PROSE.search(name):
+        return "prose"
+    return "settings"

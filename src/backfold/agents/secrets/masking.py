@@ -1,7 +1,7 @@
 """Finds the secrets in a text, and masks them.
 
-Give it a file's whole text, before any of it is cut, numbered or searched: a secret is often told by an
-earlier line, and a piece of one is not told at all.
+Give it a file's whole text, before any of it is cut, numbered or searched. Often only an earlier line shows
+that a value is a secret, and a piece of a secret may not be recognised at all.
 """
 
 from __future__ import annotations
@@ -9,13 +9,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from backfold.agents.secrets.assignments import Span, assigned_secrets
 from backfold.agents.secrets.files import syntax_of
-from backfold.agents.secrets.values import could_be_secret, is_random
+from backfold.agents.secrets.values import Span, assigned_secrets, could_be_secret, is_random
 
-MASK = "[secret withheld]"  # the same for every secret, so it does not tell the length
+MASK = "[secret withheld]"  # It is the same for every secret, so it does not tell the length.
 
-# Each has a pattern of its own, since one that starts with fixed text is searched for much faster.
+# Each kind of token has its own pattern, since a search is much faster if it starts with fixed text.
 _TOKENS = tuple(
     re.compile(rf"{start}(?<![A-Za-z0-9]{start}){rest}")
     for start, rest in (
@@ -63,7 +62,7 @@ _CREDENTIALS = tuple(
         ),
     )
 )
-# The same, where the text around it is common in prose too, so the value must look like a token.
+# The text around these groups is common in prose too, so the value must also look random.
 _SCHEMES = tuple(
     map(
         re.compile,
@@ -77,11 +76,12 @@ _SCHEMES = tuple(
 _KEY_BLOCK = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----((?:(?!-----[BE]).){0,16000})", re.S
 )
-# A line of a key, also in quotes, in a comment, or between the `\n` of a string. The last may be short.
+# This matches a line of a private key, also in quotes, in a comment, or between the `\n` of a string.
 _KEY_LINE = re.compile(
     r"(?<![\\A-Za-z0-9+/])(?:\\[nr])*+([A-Za-z0-9+/]++={0,2})|\\[nr]([A-Za-z0-9+/]++={0,2})"
 )
-_SHORTEST_KEY_LINE = 40
+_SHORTEST_KEY_LINE = 40  # Only a key's last line may be shorter.
+_ON_ONE_LINE = re.compile(r"\S(?:[^\r\n]*\S)?")
 
 
 def find_secrets(text: str, name: str = "") -> list[Span]:
@@ -92,8 +92,7 @@ def find_secrets(text: str, name: str = "") -> list[Span]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
             merged.append((start, end))
-    on_one_line = re.compile(r"\S(?:[^\r\n]*\S)?")
-    return [piece.span() for span in merged for piece in on_one_line.finditer(text, *span)]
+    return [piece.span() for span in merged for piece in _ON_ONE_LINE.finditer(text, *span)]
 
 
 def masked(text: str, name: str = "") -> str:
@@ -102,8 +101,11 @@ def masked(text: str, name: str = "") -> str:
 
 
 def mask(text: str, secrets: list[Span]) -> str:
-    edges = [0, *(edge for span in secrets for edge in span), len(text)]
-    return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    kept, at = [], 0
+    for start, end in secrets:
+        kept.append(text[at:start])
+        at = end
+    return MASK.join([*kept, text[at:]])
 
 
 def _by_shape(text: str) -> Iterator[Span]:
@@ -120,7 +122,7 @@ def _by_shape(text: str) -> Iterator[Span]:
 
 
 def _key_lines(text: str, block: re.Match[str]) -> Iterator[Span]:
-    """Code that only names the markers stays readable, since it has no long run of base64 between them."""
+    """The base64 between a key's BEGIN and END. Code that only mentions these markers stays readable."""
     follows_key_line = False
     for run in _KEY_LINE.finditer(text, *block.span(1)):
         start, end = run.span(run.lastindex or 0)
