@@ -12,11 +12,11 @@ from pathlib import Path
 import httpx2
 
 from backfold import BackfoldError, Session
-from backfold.agents.review import changes, parts
+from backfold.agents.review import changes
 from backfold.agents.review.git import git
-from backfold.agents.review.skipping import Skipping
+from backfold.agents.review.selection import Skipping
 from backfold.agents.secrets.masking import masked
-from backfold.cli import mcp_protocol, mcp_server
+from backfold.cli import mcp
 from backfold.providers import FORMATS
 from backfold.relay import bodies, frames, settings, tokens
 from backfold.relay.tap import LINES, Tap
@@ -118,7 +118,7 @@ def wire(value):
         with suppress(BackfoldError):
             settings.settings_from(settings.read_toml(data.decode("latin-1")), {})
     elif kind == "mcp":
-        mcp_protocol.serve([mcp_server.fold()], io.BytesIO(data), answers := io.BytesIO())
+        mcp.serve([mcp.fold()], io.BytesIO(data), answers := io.BytesIO())
         assert b"A fault in backfold" not in answers.getvalue()
     else:
         with suppress(BackfoldError):
@@ -142,7 +142,7 @@ def patch(value):
     lines = new.decode().split("\n")
     for change in (change for change in (*found, *alone) if change.hunks):
         assert masked(change.hunks).count("\n") == change.hunks.count("\n")
-        shown = "\n".join(parts.split(change, 10**6))
+        shown = "\n".join(changes.split(change, 10**6))
         assert all(lines[int(number) - 1] == line for number, line in re.findall(r"(?m)^(\d+)\t.(.*)", shown))
     Skipping().reason(compared[-1], new)
     with suppress(BackfoldError):
