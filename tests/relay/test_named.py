@@ -13,7 +13,7 @@ from support.views import grow, grown, text_of
 from support.web import WINDOW, stored_text
 
 from backfold import Sessions, http_client
-from backfold.cli.mcp_server import recall_in
+from backfold.cli.mcp import recall_in
 from backfold.relay import server
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy

@@ -9,7 +9,7 @@ from support.provider import Provider, Raw
 from support.users import User, examples, faithful, prose, said
 from support.views import text_of
 
-from backfold.cli.mcp_server import recall_in
+from backfold.cli.mcp import recall_in
 from backfold.errors import StoreDownError
 from backfold.store.database import database_at
 from backfold.store.store import Store

@@ -11,7 +11,7 @@ from support.views import grown, text_of
 from support.watching import id_of
 
 from backfold import Session
-from backfold.cli.mcp_server import recall_in
+from backfold.cli.mcp import recall_in
 from backfold.providers.turns import TURNS
 from backfold.store import originals, retention
 from backfold.store.database import database_at

@@ -19,7 +19,7 @@ from support.replicas import kill_one
 from support.views import grown, text_of, with_messages
 
 import backfold
-from backfold.cli.mcp_server import recall_in
+from backfold.cli.mcp import recall_in
 from backfold.cli.sessions import sessions
 from backfold.store.database import database_at, default_url
 from backfold.store.store import Store

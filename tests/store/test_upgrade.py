@@ -18,7 +18,7 @@ from support.views import text_of
 from support.watching import id_of
 
 import backfold
-from backfold.cli.mcp_server import recall_in
+from backfold.cli.mcp import recall_in
 from backfold.core.learned import Learned
 from backfold.store import legacy, originals, reading, records
 from backfold.store.database import database_at

@@ -7,7 +7,7 @@ import re
 from contextlib import nullcontext
 from string import ascii_uppercase
 
-from backfold.cli.mcp_server import recall_in
+from backfold.cli.mcp import recall_in
 from backfold.store import originals, reading
 from backfold.store.database import database_at
 from backfold.store.store import Store
