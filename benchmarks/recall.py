@@ -13,7 +13,8 @@ from pathlib import Path
 
 from common import print_table, read, read_file
 
-from backfold.recall.archive import Archive, recall
+from backfold.recall.answering import recall
+from backfold.recall.archive import Archive
 from backfold.transcript.counting import estimate
 
 ALLOWANCES = (2_500, 600)  # tokens: the most, and what a window of about 6,000 gives

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support.users import prose, said
 
 from backfold.providers.message import Part
-from backfold.recall.archive import Archive, Original, recall
+from backfold.recall.answering import recall
+from backfold.recall.archive import Archive, Original
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request
 

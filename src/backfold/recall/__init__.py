@@ -1,1 +1,4 @@
-"""The originals of what a view leaves out, and searching them."""
+"""Recall gives the agent back what a view leaves out.
+
+`archive.py` keeps the originals, `search.py` ranks them for a query, and `answering.py` is the tool itself.
+"""

@@ -1,4 +1,9 @@
-"""Ranking texts for a query: exact strings first, then BM25 over passages and their neighbours."""
+"""Ranks texts for a query: those with the exact string first, then by BM25.
+
+`terms_of` splits a query into terms, and each `Term` finds its places in a text. `Search` cuts the texts
+into passages, and scores each passage by the terms in it and in its neighbours. A text ranks by its best
+passage. Every query scans the texts anew, because a scan is quick and an index would be larger than they are.
+"""
 
 from __future__ import annotations
 
@@ -7,36 +12,148 @@ import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 
 from msgspec import Struct
 
-from backfold.recall.terms import PASSAGE, Term, is_edge, lowered, terms_of
+_PASSAGE = 600  # characters
+
+# A query's terms
+
+_MOST_TERMS = 32
+_MOST_TRIES = 8  # A term is checked this often in one passage, so that a repetitive text is not slow.
+_PARTIAL_WORTH = 0.3  # the worth of a term inside a longer word, as "limit" is in "ratelimit"
+_SHORTEST_PARTIAL = 4  # characters
+_CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_TOKEN = rf"[{_CJK}]+|[^\W_{_CJK}]+"  # This is slow to compile, so that waits for the first query.
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # a word, or one hump of a name in camel case
+_QUOTED = re.compile(r'"([^"\n]+)"|`([^`\n]+)`|“([^”\n]+)”')
+_NAME = re.compile(r"\w+(?:(?:[./\\-]|::)\w+)*", re.ASCII)
+# fmt: off
+_STOP_WORDS = frozenset({
+    "a", "about", "after", "again", "all", "also", "am", "an", "and", "any", "are", "as", "at", "be",
+    "because", "been", "before", "being", "both", "but", "by", "can", "could", "did", "didn", "do", "does",
+    "doesn", "doing", "don", "during", "each", "for", "from", "had", "hadn", "has", "hasn", "have", "having",
+    "he", "her", "here", "hers", "herself", "him", "himself", "his", "how", "i", "if", "in", "into", "is",
+    "isn", "it", "its", "itself", "just", "ll", "many", "me", "might", "more", "most", "much", "must", "my",
+    "no", "nor", "not", "of", "off", "on", "only", "or", "other", "our", "ours", "out", "over", "own", "re",
+    "same", "shall", "she", "should", "so", "some", "such", "than", "that", "the", "their", "theirs", "them",
+    "then", "there", "these", "they", "this", "those", "through", "to", "too", "under", "until", "up", "us",
+    "ve", "very", "was", "wasn", "we", "were", "what", "when", "where", "which", "while", "who", "whom",
+    "whose", "why", "will", "with", "would", "you", "your", "yours",
+})
+# fmt: on
+
+
+class Term(Struct, frozen=True):
+    """A literal string or, if it has `stem_of`, an English word in any of its forms."""
+
+    text: str  # the string or the word's stem, in lower case
+    stem_of: Callable[[str], str] | None = None
+
+    def places(self, text: str, lower: str) -> Iterator[tuple[int, float]]:
+        """Yields each place where the text has this term, with its worth. `lower` is the lowered text."""
+        # A stem's last "i" is not looked for, because the stem "happi" also stands for "happy".
+        root = self.text[:-1] if self.stem_of and self.text[2:].endswith("i") else self.text
+        at, passage, tries = lower.find(root), 0, 0
+        while at >= 0:
+            tries = tries + 1 if at // _PASSAGE == passage else 1
+            passage = at // _PASSAGE
+            if self._is_whole(text, at):
+                yield at, 1.0
+            elif len(self.text) >= _SHORTEST_PARTIAL and lower.startswith(self.text, at):
+                yield at, _PARTIAL_WORTH
+            resume = at + len(root) if tries < _MOST_TRIES else (passage + 1) * _PASSAGE
+            at = lower.find(root, resume)
+
+    def _is_whole(self, text: str, at: int) -> bool:
+        if not _is_edge(text, at):
+            return False
+        if not self.stem_of:
+            return _is_edge(text, at + len(self.text))
+        word = _WORD.match(text, at, at + 40)
+        return bool(word and self.stem_of(word[0].lower()) == self.text)
+
+
+def terms_of(query: str) -> list[Term]:
+    """Returns the quoted phrases and the names as literal terms, and then the words."""
+    import Stemmer
+
+    # Each query makes its own stemmer, because a stemmer is not thread-safe.
+    stem_of = cache(Stemmer.Stemmer("english", 0).stemWord)
+    phrases = ["".join(groups) for groups in _QUOTED.findall(query)]
+    names = [name for name in _NAME.findall(query) if len(_words(name)) > 1]
+    words = [word for word in map(_lowered, _words(query)) if len(word) > 1 or not word.isascii()]
+    telling = [word for word in words if word not in _STOP_WORDS] or words
+    terms = [Term(_lowered(literal)) for literal in (*phrases, *names)]
+    terms += [Term(stem_of(word), stem_of) if _is_english(word) else Term(word) for word in telling]
+    return list(dict.fromkeys(terms))[:_MOST_TERMS]
+
+
+def _lowered(text: str) -> str:
+    """Keeps each character in its place. `lower` alone would turn a dotted capital I into two."""
+    return text.replace("\u0130", "i").lower()
+
+
+def _is_edge(text: str, at: int) -> bool:
+    """Whether a word can start or end here."""
+    if not 0 < at < len(text):
+        return True
+    before, after = text[at - 1], text[at]
+    if not (before.isalnum() and after.isalnum()):
+        return True
+    if max(before, after) >= "\u0e00":  # Scripts such as Thai and Chinese put no spaces between words.
+        return True
+    hump = after.isupper() and (before.islower() or text[at + 1 : at + 2].islower())
+    return hump or text[max(at - 2, 0) : at] in ("\\n", "\\t")  # a line break, as JSON spells it
+
+
+def _words(text: str) -> list[str]:
+    """Splits a text into words. In a script with no spaces, each pair of characters counts as a word."""
+    words: list[str] = []
+    for token in re.findall(_TOKEN, text):
+        if len(token) > 2 and re.match(f"[{_CJK}]", token):
+            words += [token[at : at + 2] for at in range(len(token) - 1)]
+        elif _is_english(token):
+            words += _WORD.findall(token)
+        else:
+            words.append(token)
+    return words
+
+
+def _is_english(word: str) -> bool:
+    return word.isascii() and word.isalpha()
+
+
+# Ranking
 
 _SATURATION, _LENGTH = 0.6, 0.3  # BM25's k1 and b
-# The share of a term's score that passages at these distances get. An answer seldom repeats the words of
-# its question, or an output those of its call, so more passes forward than back.
+# Passages at these distances from a term get these shares of its score. Later ones get more than earlier
+# ones, because an answer seldom repeats the words of its question, or an output those of its call.
 _NEIGHBOURS = ((-2, 0.3), (-1, 0.4), (0, 1.0), (1, 0.6), (2, 0.4))
-# A question's words say more about the message that answers it than about its own.
-_ASKED = ((-2, 0.3), (-1, 0.4), (0, 0.7), (1, 1.0), (2, 0.4))
+# A term in a question says more about the passage that answers it than about its own.
+_NEIGHBOURS_OF_QUESTION = ((-2, 0.3), (-1, 0.4), (0, 0.7), (1, 1.0), (2, 0.4))
 _QUESTION = re.compile(r"[^.!?\n。！？]{0,200}(?:(?<!\s)\?(?!\S)|？)")
-_SPEAKER = 1.5  # the factor for what was said by someone whom the query names
-_PLACES = 50  # of an exact string in one text
-_SPOTS = 4
-_CLOSE = 60  # characters
+_NAMED_SPEAKER = 1.5  # A text's score is multiplied by this if the query names its speaker.
+_MOST_EXACT_PLACES = 50  # in one text
+_MOST_SPOTS = 4
+_CLOSE = 60  # characters; a term at this distance adds half its worth to a spot
 
 Span = tuple[int, int]
 
 
 class Hit(Struct, frozen=True):
     index: int  # of its text
-    exact: int  # 0 if the text lacks the query as a string; a whole word and the same case each add one
+    # This is 0 if the text lacks the query as a string, and otherwise 1. A match of whole words adds one, and
+    # so does a match in the same case.
+    exactness: int
     score: float
 
 
-class _Tally(Struct):
-    """One term's occurrences."""
+class _Occurrences(Struct):
+    """The passages that have one term."""
 
     counts: dict[int, float] = {}  # by passage
     stated: set[int] = set()  # the passages that have it outside a question
@@ -48,92 +165,99 @@ class _Tally(Struct):
 
 
 class Search:
-    """One query over texts in the order of their conversation. Passages are numbered through all of them."""
+    """One query over the texts of a conversation, in order. Passage numbers run on from text to text."""
 
     def __init__(self, texts: Sequence[str], speakers: Sequence[str], query: str) -> None:
         self._texts, self._speakers = texts, speakers
+        # The query is also looked for as JSON spells it, which is how a call's arguments hold it.
         self._needles = tuple(dict.fromkeys((query, json.dumps(query, ensure_ascii=False)[1:-1])))
         self._terms = terms_of(query)
-        self._firsts = [0, *accumulate(len(text) // PASSAGE + 1 for text in texts)]
-        self._exact: dict[int, list[tuple[int, Span]]] = {}  # by text
+        self._first_passages = [0, *accumulate(len(text) // _PASSAGE + 1 for text in texts)]
+        self._exact: dict[int, list[tuple[int, Span]]] = {}  # by text; the most exact place first
         self._rarities: list[float] = []  # by term
         self._scores: defaultdict[int, float] = defaultdict(float)  # by passage
-        self._named = {name for name in set(speakers) if any(_has(name, term) for term in self._terms)}
-        for tally in self._scan():
-            self._score(tally)
+        self._named_speakers = {
+            name for name in set(speakers) if any(_is_named_by(name, term) for term in self._terms)
+        }
+        for occurrences in self._scan():
+            self._score(occurrences)
 
     def hits(self) -> list[Hit]:
-        """The best first, and the newest in a tie. A text that occurs twice counts once."""
+        """Returns the best hit first, and the newest in a tie. A text that occurs twice counts once."""
         best = dict.fromkeys(self._exact, 0.0)
         for passage, score in self._scores.items():
             index = self._text_of(passage)
             best[index] = max(best.get(index, 0.0), score)
-        hits = [
-            Hit(
-                index,
-                self._exact[index][0][0] if index in self._exact else 0,
-                score * (_SPEAKER if self._speakers[index] in self._named else 1),
-            )
-            for index, score in best.items()
-        ]
+        hits = []
+        for index, score in best.items():
+            exactness = self._exact[index][0][0] if index in self._exact else 0
+            if self._speakers[index] in self._named_speakers:
+                score *= _NAMED_SPEAKER
+            hits.append(Hit(index, exactness, score))
         distinct: dict[tuple[str, str], Hit] = {}
-        for hit in sorted(hits, key=lambda hit: (hit.exact, hit.score, hit.index), reverse=True):
+        for hit in sorted(hits, key=lambda hit: (hit.exactness, hit.score, hit.index), reverse=True):
             distinct.setdefault((self._speakers[hit.index], self._texts[hit.index]), hit)
         return list(distinct.values())
 
     def spots(self, index: int) -> list[Span]:
-        """The few places in a text that answer the query best, the best first."""
+        """Returns the few places in a text that answer the query best, the best first."""
         if index in self._exact:
             spans = [span for _, span in self._exact[index]]
         else:
-            first = self._firsts[index]
-            scores = [self._scores.get(passage, 0.0) for passage in range(first, self._firsts[index + 1])]
-            ranked = sorted(range(len(scores)), key=lambda number: -scores[number])[: 2 * _SPOTS]
+            first = self._first_passages[index]
+            scores = [
+                self._scores.get(passage, 0.0) for passage in range(first, self._first_passages[index + 1])
+            ]
+            ranked = sorted(range(len(scores)), key=lambda number: -scores[number])[: 2 * _MOST_SPOTS]
             good = (number for number in ranked if scores[number] >= 0.7 * scores[ranked[0]])
             spans = [span for number in good for span in self._densest(self._texts[index], number)]
         apart: list[Span] = []
         for span in spans:
-            apart += [span] if all(abs(span[0] - other[0]) > PASSAGE // 2 for other in apart) else []
-        return apart[:_SPOTS] or [(0, 0)]
+            if all(abs(span[0] - other[0]) > _PASSAGE // 2 for other in apart):
+                apart.append(span)
+        return apart[:_MOST_SPOTS] or [(0, 0)]
 
-    def _scan(self) -> list[_Tally]:
+    def _scan(self) -> list[_Occurrences]:
         """Notes the exact matches, and returns how often each term is in each passage."""
-        tallies = [_Tally() for _ in self._terms]
-        naming = {name: [_has(name, term) for term in self._terms] for name in self._named}
+        by_term = [_Occurrences() for _ in self._terms]
+        naming = {name: [_is_named_by(name, term) for term in self._terms] for name in self._named_speakers}
         for index, text in enumerate(self._texts):
-            lower, first = lowered(text), self._firsts[index]
-            if exact := [found for needle in self._needles for found in _exactly(needle, text, lower)]:
+            lower, first = _lowered(text), self._first_passages[index]
+            if exact := [found for needle in self._needles for found in _exact_places(needle, text, lower)]:
                 self._exact[index] = sorted(exact, key=lambda found: -found[0])
-            for term, tally in zip(self._terms, tallies, strict=True):
+            for term, occurrences in zip(self._terms, by_term, strict=True):
                 for at, worth in term.places(text, lower):
-                    asked = len(text) - at < PASSAGE and bool(_QUESTION.match(text, at))
-                    tally.add(first + at // PASSAGE, worth, asked=asked)
-            for tally, named in zip(tallies, naming.get(self._speakers[index], ()), strict=False):
+                    asked = len(text) - at < _PASSAGE and bool(_QUESTION.match(text, at))
+                    occurrences.add(first + at // _PASSAGE, worth, asked=asked)
+            # A term that names the speaker counts as if the text began with it.
+            for occurrences, named in zip(by_term, naming.get(self._speakers[index], ()), strict=False):
                 if named:
-                    tally.add(first, 1, asked=False)
-        return tallies
+                    occurrences.add(first, 1, asked=False)
+        return by_term
 
-    def _score(self, tally: _Tally) -> None:
-        total, counts = self._firsts[-1], tally.counts
+    def _score(self, occurrences: _Occurrences) -> None:
+        total, counts = self._first_passages[-1], occurrences.counts
         having = sum(min(count, 1) for count in counts.values())
         rarity = math.log(1 + (total - having + 0.5) / (having + 0.5))
         self._rarities.append(rarity)
-        # Each term counts once for a passage, so neighbours add only what it lacks.
+        # A passage keeps only its best score for a term, so neighbours mostly supply terms that it lacks.
         best: dict[int, float] = {}
         for passage, count in counts.items():
-            length = min(len(self._texts[self._text_of(passage)]) / PASSAGE, 1)
+            length = min(len(self._texts[self._text_of(passage)]) / _PASSAGE, 1)
             own = rarity * count / (count + _SATURATION * (1 - _LENGTH + _LENGTH * length))
-            for distance, share in _NEIGHBOURS if passage in tally.stated else _ASKED:
-                if 0 <= (near := passage + distance) < total and own * share > best.get(near, 0):
+            shares = _NEIGHBOURS if passage in occurrences.stated else _NEIGHBOURS_OF_QUESTION
+            for distance, share in shares:
+                near = passage + distance
+                if 0 <= near < total and own * share > best.get(near, 0):
                     best[near] = own * share
         for passage, score in best.items():
             self._scores[passage] += score
 
     def _densest(self, text: str, passage: int) -> list[Span]:
-        """The place in a passage that has the rarest terms around it, if it has any."""
-        start = max(passage * PASSAGE - _CLOSE, 0)
-        piece = text[start : (passage + 1) * PASSAGE + _CLOSE]
-        lower = lowered(piece)
+        """Returns the one place in a passage with the rarest terms around it, or none if it has no term."""
+        start = max(passage * _PASSAGE - _CLOSE, 0)
+        piece = text[start : (passage + 1) * _PASSAGE + _CLOSE]
+        lower = _lowered(piece)
         places = [list(term.places(piece, lower)) for term in self._terms]
 
         def around(middle: int) -> float:
@@ -151,23 +275,28 @@ class Search:
         return [(start + best[0], start + best[1])] if best else []
 
     def _text_of(self, passage: int) -> int:
-        return bisect_right(self._firsts, passage) - 1
+        return bisect_right(self._first_passages, passage) - 1
 
 
-def _has(name: str, term: Term) -> bool:
-    return any(worth == 1 for _, worth in term.places(name, lowered(name)))
+def _is_named_by(speaker: str, term: Term) -> bool:
+    return any(worth == 1 for _, worth in term.places(speaker, _lowered(speaker)))
 
 
-def _exactly(needle: str, text: str, lower: str) -> Iterator[tuple[int, Span]]:
-    """Places of the needle, each with its `Hit.exact`."""
-    small = lowered(needle)
+def _exact_places(needle: str, text: str, lower: str) -> Iterator[tuple[int, Span]]:
+    """Yields the places of the needle, each with its `Hit.exactness`."""
+    small = _lowered(needle)
     if small not in lower:
         return
-    # Each is looked for by itself, since many in another case could hide the one in the same case.
+    # The same case gets a pass of its own, because matches in another case could use up all the places.
     for wanted, within in ((needle, text), (small, lower)):
         end = 0
-        for _ in range(_PLACES):
+        for _ in range(_MOST_EXACT_PLACES):
             if (at := within.find(wanted, end)) < 0:
                 break
             end = at + len(wanted)
-            yield 1 + text.startswith(needle, at) + (is_edge(text, at) and is_edge(text, end)), (at, end)
+            exactness = 1
+            if text.startswith(needle, at):
+                exactness += 1
+            if _is_edge(text, at) and _is_edge(text, end):
+                exactness += 1
+            yield exactness, (at, end)
