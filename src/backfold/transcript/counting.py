@@ -1,6 +1,12 @@
-"""Token counts with no vocabulary: a linear model over pairs of neighbouring bytes."""
+"""Counts the tokens of texts, messages and requests, with no tokenizer.
+
+`estimate` adds up a cost for each pair of neighbouring bytes, and for a few longer runs. `weights.py` holds
+those costs. The functions after it add what a provider bills beside the text, such as framing and media.
+"""
 
 from __future__ import annotations
+
+import math
 
 from backfold.providers.base import Format
 from backfold.providers.message import Envelope, Message
@@ -8,7 +14,7 @@ from backfold.providers.plain import plain
 from backfold.text import Count
 from backfold.transcript import weights
 
-_PIECE = 1 << 18
+_PIECE = 1 << 18  # characters
 _ASCII = bytes(range(0x80))
 
 
@@ -16,38 +22,40 @@ def estimate(text: str) -> int:
     """Estimates a text's tokens. The result is close to o200k_base's count."""
     if not text:
         return 0
-    if len(text) > _PIECE:  # in pieces, so that other threads get their turn
+    if len(text) > _PIECE:  # A huge text is counted in pieces, so that other threads get their turn.
         return sum(estimate(text[at : at + _PIECE]) for at in range(0, len(text), _PIECE))
     data = text.encode("utf-8", "surrogatepass")
-    pairs = _pairs(data)
+    pairs = pairs_in(data)
     cost = (
         sum(pairs.translate(weights.PAIRS))
-        + _runs(pairs, *weights.DIGITS)
-        + _runs(pairs, *weights.CAPITALS)
-        + _runs(data.translate(weights.SPACING), *weights.PADDING)
+        + pairs.count(weights.DIGIT_RUN) * weights.DIGIT_RUN_COST
+        + pairs.count(weights.CAPITAL_RUN) * weights.CAPITAL_RUN_COST
+        + data.translate(weights.SPACING).count(weights.PADDING) * weights.PADDING_COST
     )
     if not text.isascii():
-        cost += _beyond_ascii(text, data.translate(None, _ASCII))
-    return -(-cost // 100) or 1  # up, so that joined lines never cost more than their sum and a token each
+        cost += _cost_beyond_ascii(text, data)
+    # The count is rounded up, so that joined lines never cost more than their own counts and a token each.
+    return math.ceil(cost / 100) or 1
 
 
-def _pairs(data: bytes) -> bytes:
-    """For each byte, its class plus 16 times the class of the one before. A text starts as a line does."""
+def pairs_in(data: bytes) -> bytes:
+    """Returns each byte's class, plus 16 times the class of the byte before. A text starts as a line does."""
     classes = (b"\n" + data).translate(weights.CLASSES)
-    # One multiplication adds each class to its neighbour, many times faster than a loop.
+    # Read as one number, the classes times 0x1001 are the classes plus a copy that is shifted by a byte and
+    # a half. That joins each class to its neighbour many times faster than a loop.
     return (int.from_bytes(classes, "little") * 0x1001).to_bytes(len(classes) + 1, "little")[1:-1]
 
 
-def _runs(data: bytes, run: bytes, cost: int) -> int:
-    return cost * data.count(run)
-
-
-def _beyond_ascii(text: str, wide: bytes) -> int:
+def _cost_beyond_ascii(text: str, data: bytes) -> int:
+    """Returns what the characters beyond ASCII add, in hundredths of a token. `data` is the text in UTF-8."""
+    wide = data.translate(None, _ASCII)
     cost = sum(wide.translate(weights.SCRIPTS))
-    if b"\xe2" in wide:
-        cost -= sum(_runs(wide, *symbol) for symbol in weights.SYMBOLS)
-        chars, saving = weights.LINES
-        cost -= saving * sum(text.count(char * 2) for char in chars if char in text)
+    if b"\xe2" in wide:  # All the symbols that have a discount start with this byte.
+        for start, discount in weights.SYMBOL_DISCOUNTS.items():
+            cost -= wide.count(start) * discount
+        for char in weights.LINE_CHARACTERS:
+            if char in text:
+                cost -= text.count(char * 2) * weights.LINE_DISCOUNT
     return cost
 
 
@@ -56,16 +64,22 @@ def message_tokens(message: Message, form: Format, model: str, count: Count) -> 
     _, tokens, per_call = form.framing
     for part in message.parts:
         part.tokens = count(part.text) if part.text else 0
-        # The readable text only summarizes the encrypted reasoning, so the two are not added up.
-        part.tokens = max(part.tokens, part.hidden) if part.kind == "reasoning" else part.tokens + part.hidden
+        if part.kind == "reasoning":
+            # The readable text only summarizes the encrypted reasoning, so the two are not added up.
+            part.tokens = max(part.tokens, part.hidden)
+        else:
+            part.tokens += part.hidden
         part.tokens += sum(form.media_tokens(media, model) for media in part.media)
-        tokens += part.tokens + (per_call if part.kind in ("call", "result") else 0)
-        tokens += count(part.name) if part.kind == "call" else 0
+        tokens += part.tokens
+        if part.kind == "call":
+            tokens += per_call + count(part.name)
+        elif part.kind == "result":
+            tokens += per_call
     return tokens
 
 
 def envelope_tokens(envelope: Envelope, form: Format, count: Count) -> tuple[int, int]:
-    """The tokens of the system text, with the request's framing, and of the tools."""
+    """Returns the tokens of the system text, with the request's framing, and the tokens of the tools."""
     system = form.framing[0] + sum(map(count, form.system_texts(plain(envelope.system))))
     if not envelope.tools:
         return system, 0

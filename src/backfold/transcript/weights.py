@@ -1,12 +1,15 @@
-"""What text costs, in hundredths of a token. docs/counting.md tells how the weights were fitted."""
+"""The costs that `counting.estimate` adds up, in hundredths of a token.
+
+`benchmarks/fit_weights.py` fits them to a tokenizer, as docs/counting.md describes.
+"""
 
 import string
 
-# Sixteen classes of bytes, so that a pair of them fits in one byte.
+# Bytes fall in sixteen classes, so that a pair of classes fits in one byte. The first match counts.
 _MEMBERS = (
     "aeiouy",
     "cdfghlmnprstx",
-    "bjkqvwz",  # rare letters tell random text from words
+    "bjkqvwz",  # Rare letters tell random text from words.
     string.ascii_uppercase,
     string.digits,
     " ",
@@ -23,7 +26,8 @@ _MEMBERS = (
 )
 CLASSES = bytes(next(i for i, members in enumerate(_MEMBERS) if chr(byte) in members) for byte in range(256))
 
-# A byte of the column's class after one of the row's: roughly the chance that a token starts there.
+# A cell is the cost of a byte of the column's class after a byte of the row's class. It is roughly the
+# chance, in percent, that a token starts there.
 # fmt: off
 PAIRS = bytes((
   # vow  con  rar  cap  dig  spc  tab   nl  dot   sl  rul  bsl  stp  brk  ctl  wid
@@ -46,16 +50,19 @@ PAIRS = bytes((
 ))
 # fmt: on
 
-# Runs of pairs, each written as the two classes' numbers in hex.
-DIGITS = b"\x44" * 3, 100  # a token holds at most three digits
-CAPITALS = b"\x33" * 11, 298  # too long for a word
+# These are runs of pairs. A pair's two hex digits are its classes, so 0x44 is a digit after a digit.
+DIGIT_RUN = b"\x44" * 3  # A token holds at most three digits.
+DIGIT_RUN_COST = 100
+CAPITAL_RUN = b"\x33" * 11  # So many capitals are seldom a word.
+CAPITAL_RUN_COST = 298
 
-# Indentation and padding are one token, whatever their length.
+# Indentation and padding are one token, whatever their length. `SPACING` turns all but white space into "x".
 SPACING = bytes(byte if chr(byte) in " \t\r\n" else ord("x") for byte in range(256))
-PADDING = b"  x", 105
+PADDING = b"  x"
+PADDING_COST = 105
 
-# A character beyond ASCII, from the first byte of UTF-8 at which each range starts.
-_SCRIPTS = (
+# A character beyond ASCII costs by its first byte in UTF-8. Each row gives the byte at which a range starts.
+SCRIPT_RANGES = (
     (0x00, 0),
     (0xC2, 86),  # Latin-1
     (0xC4, 121),  # other Latin
@@ -72,8 +79,16 @@ _SCRIPTS = (
     (0xEF, 73),  # full-width forms, the replacement character
     (0xF0, 250),  # emoji
 )
-SCRIPTS = bytes(next(cost for first, cost in reversed(_SCRIPTS) if byte >= first) for byte in range(256))
+SCRIPTS = bytes(next(cost for first, cost in reversed(SCRIPT_RANGES) if byte >= first) for byte in range(256))
 
-# What common symbols cost less: punctuation, arrows, then boxes and bars.
-SYMBOLS = ((b"\xe2\x80", 130), (b"\xe2\x86", 130), (b"\xe2\x94", 90), (b"\xe2\x95", 90), (b"\xe2\x96", 90))
-LINES = "─━═█", 235  # for two in a row, since long lines of these have tokens of their own
+# Common symbols cost less than the others. They are known by their first two bytes.
+SYMBOL_DISCOUNTS = {
+    b"\xe2\x80": 130,  # punctuation
+    b"\xe2\x86": 130,  # arrows
+    b"\xe2\x94": 90,  # boxes
+    b"\xe2\x95": 90,  # more boxes
+    b"\xe2\x96": 90,  # bars
+}
+# Long lines of these characters have tokens of their own, so each two in a row get a further discount.
+LINE_CHARACTERS = "─━═█"
+LINE_DISCOUNT = 235
