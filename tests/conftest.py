@@ -2,36 +2,72 @@ import gc
 import json
 import logging
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import psycopg
 import pytest
 from support.provider import Provider
+from support.validator import FORMATS
 
 CORPUS = Path(os.environ.get("BACKFOLD_CORPUS") or Path(__file__).parents[2] / "shared" / "corpus")
-ONE_IN = 5  # of a broad test's cases. As a prime, it does not fall in step with the usual parameters.
+# A broad test runs one case in this many. The number is prime, so that it varies each of the parameters.
+ONE_IN = 5
 
 # The SDKs and frameworks are millions of objects, which the collector would walk again and again.
 gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="run every case of the tests marked broad")
+    parser.addoption("--all-cases", action="store_true", help="run all cases of broad and one_format tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "one_format: each case runs in one format, or with --all-cases in all")
 
 
 def pytest_collection_modifyitems(config, items):
     gc.freeze()
     if config.getoption("--all-cases"):
         return
-    seen, kept, left_out = Counter(), [], []
+    left_out = in_other_formats(items)
+    left_out |= beyond_the_sample([item for item in items if item not in left_out])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def name_of(item):
+    """The test's name, without its parameters."""
+    return item.nodeid.partition("[")[0]
+
+
+def in_other_formats(items):
+    """Returns the items that `one_format` leaves out. The formats take turns over the cases of a file."""
+    cases, seen = defaultdict(list), Counter()
     for item in items:
-        test, broad = item.nodeid.partition("[")[0], item.get_closest_marker("broad")
-        wanted = not broad or (not broad.kwargs.get("only_in_full") and seen[test] % ONE_IN == 0)
-        (kept if wanted else left_out).append(item)
-        seen[test] += 1
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = kept
+        if item.get_closest_marker("one_format") and "format" in item.fixturenames:
+            # A test's nth item in one format is the same case as its nth item in any other.
+            test, format = name_of(item), item.callspec.params["format"]
+            cases[test, seen[test, format]].append(item)
+            seen[test, format] += 1
+    left_out, turns = set(), Counter()
+    for twins in cases.values():
+        file = twins[0].path
+        kept = twins[turns[file] % len(twins)]
+        turns[file] += 1
+        left_out.update(item for item in twins if item is not kept)
+    return left_out
+
+
+def beyond_the_sample(items):
+    """Returns the items that `broad` leaves out."""
+    left_out, seen = set(), Counter()
+    for item in items:
+        if broad := item.get_closest_marker("broad"):
+            if broad.kwargs.get("only_in_full") or seen[name_of(item)] % ONE_IN:
+                left_out.add(item)
+            seen[name_of(item)] += 1
+    return left_out
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +84,13 @@ def no_real_provider(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))  # where the default store is
     monkeypatch.delenv("BACKFOLD_STORE", raising=False)
+    # Many tests start Python anew. With no cache of bytecode, each would compile the package again.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 
-@pytest.fixture(params=["openai", "responses", "anthropic", "gemini"])
+@pytest.fixture(params=FORMATS)
 def format(request):
+    """Each format that `Provider` serves. A file that needs no server overrides this with `ALL_FORMATS`."""
     return request.param
 
 

@@ -91,6 +91,7 @@ def test_respelling_a_prefix_is_not_an_edit():
 
 
 @every_format
+@pytest.mark.one_format
 def test_generated_conversations_are_valid_and_hold_their_markers(format):
     for seed in range(60):
         agent = Agent(format, seed)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.scenes import Scene, down, said, state
-from support.validator import messages_of, validate
+from support.validator import ALL_FORMATS, messages_of, validate
 from support.views import CLEARED, kinds, memory_of, text_of
 
 from backfold import Policy, Session
@@ -17,11 +17,19 @@ from backfold.memory.skills import SKILLS
 from backfold.memory.tasks import TASKS
 from backfold.transcript.counting import estimate
 
+# These tests are about what happens after a request is parsed, which is the same in every format.
+pytestmark = pytest.mark.one_format
+
 STEPS = {"rename the column": "completed", "backfill old rows": "in_progress", "tell the team": "pending"}
 LISTED = [f"[{status}] {text}" for text, status in STEPS.items()]
 SKILL = "# Release notes\nWrite every entry in the past tense.\n" + "Name the user who gains from it. " * 12
 BLUEPRINT = "1. Move the totals into a view.\n2. Leave the old table for a week."
 UNCHANGED = "File unchanged since last read. Refer to the earlier Read tool_result."
+
+
+@pytest.fixture(params=ALL_FORMATS)
+def format(request):
+    return request.param
 
 
 def items(text, status="status"):
@@ -103,7 +111,8 @@ def test_a_skill_is_whole_or_named(format, load):
     scene = load(Scene(format)).work()
     assert SKILL.strip() in state(scene.folded(), SKILLS)["notes"]
     assert said(scene.folded()) == []
-    assert state(scene.folded(1_000), SKILLS) == {"notes": ""}
+    small = 1_700 if format == "converse" else 1_000  # A Converse request must also define its tools.
+    assert state(scene.folded(small), SKILLS) == {"notes": ""}
 
 
 PATCH = "*** Begin Patch\n*** Update File: src/a.py\n@@\n-x\n+y\n*** End Patch"
@@ -212,6 +221,16 @@ def busy(format):
             "Command running in background with ID: b7",
         )
     )
+
+
+def test_every_format_gives_the_same_working_state():
+    def sections(format):
+        view = busy(format).work().folded()
+        return [state(view, section) for section in (TASKS, PLAN, SKILLS, CHANGED, RUNNING)]
+
+    expected = sections("openai")
+    assert all(expected)
+    assert {format: sections(format) for format in ALL_FORMATS} == dict.fromkeys(ALL_FORMATS, expected)
 
 
 def test_clearing_spares_the_working_state(format):

@@ -5,10 +5,14 @@ import json
 import pytest
 from support.commands import run
 from support.conversations import Agent
+from support.validator import ALL_FORMATS
 
 from backfold.replay.recording import Recording
 from backfold.replay.score import Scorer
 from backfold.replay.text import flat
+
+# These tests are about what happens after a request is parsed, which is the same in every format.
+pytestmark = pytest.mark.one_format
 
 FIRST, SECOND = 'Rename the "größe" column', "Backfill the old rows"
 QUESTION = {"questions": [{"question": "Closed accounts?", "options": [{"label": "Archive them all"}]}]}
@@ -16,6 +20,11 @@ OLD = 'def total(cart):\n\treturn sum(cart["prices"])  # in €\n'
 NUMBERED = "".join(f"{number:6}→{line}\n" for number, line in enumerate(OLD.splitlines(), 7))
 PATCH = "*** Begin Patch\n*** Update File: a.py\n@@ class Till\n {}\n-{}\n+\treturn nothing\n*** End Patch"
 PATCH = PATCH.format(*OLD.splitlines())
+
+
+@pytest.fixture(params=ALL_FORMATS)
+def format(request):
+    return request.param
 
 
 def played(format, *calls):
@@ -140,6 +149,22 @@ def test_edited_text_is_in_view_only_with_all_its_lines(format, read, edit):
     assert not any(moment.edits for moment in moments(played(format, ("change", edit, read))))
 
 
+def test_every_format_gives_the_same_needs():
+    def needs(format):
+        agent = played(
+            format,
+            ("todowrite", {"todos": [{"content": FIRST, "status": "pending"}]}, "Saved."),
+            ("ask_user", QUESTION, "Archive them all"),
+            ("read", {"path": "a.py"}, NUMBERED),
+            ("edit", {"old_str": OLD, "new_str": ""}, "Done."),
+        )
+        before_the_edit = moments(agent)[3]
+        return before_the_edit.open_tasks, before_the_edit.answers, len(before_the_edit.edits)
+
+    expected = (FIRST,), ("Archive them all",), 1
+    assert {format: needs(format) for format in ALL_FORMATS} == dict.fromkeys(ALL_FORMATS, expected)
+
+
 def test_a_patch_as_free_text():
     call = {"type": "custom_tool_call", "call_id": "a", "name": "apply_patch", "input": PATCH}
     assert len(Recording({"input": [{"role": "user", "content": OLD}, call]}, 9000).moments[0].edits) == 1
@@ -166,7 +191,6 @@ def test_odd_arguments_are_passed_over(odd):
     assert not any(moment.open_tasks or moment.edits for moment in moments(played("openai", *calls)))
 
 
-@pytest.mark.broad
 def test_the_table_the_json_and_the_page_have_them(format, saved, tmp_path):
     agent = played(
         format,

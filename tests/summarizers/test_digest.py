@@ -2,7 +2,9 @@
 
 import re
 
+import pytest
 from support.scenes import Scene
+from support.validator import ALL_FORMATS
 from support.views import kinds, memory_of, play
 
 from backfold import Policy, Session
@@ -18,6 +20,7 @@ def digest(scene):
     return re.sub(r" ref:\w+", "", summary).splitlines()
 
 
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_it_tells_what_was_asked_changed_run_and_concluded(format):
     scene = Scene(format).talk("Ready.", "Now fix the parser.")
     scene.call("bash", {"command": "pytest -q 2>&1 | tail -5"}, "Traceback:\nKeyError: 'port'\n1 failed")
