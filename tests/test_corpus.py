@@ -29,6 +29,7 @@ def play(format, request, window, **quirks):
     return changed
 
 
+@pytest.mark.one_format
 def test_every_view_of_a_generated_transcript_is_valid_and_fits(format):
     assert play(format, Agent(format, plain=True).run(60).request(), 6_000) > 4
 

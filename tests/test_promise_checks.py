@@ -334,6 +334,7 @@ def play(fault, format):
     return record(tour(format), lambda **arguments: fault(shared, **arguments))
 
 
+@pytest.mark.one_format
 def test_with_no_fault_every_check_passes(format):
     check_all(play(Faulty, format))
 

@@ -139,6 +139,7 @@ def test_a_return_to_a_branch_that_went_on_without_the_session():
 
 
 @pytest.mark.parametrize(("number", "fault"), list(enumerate(FAULTS)))
+@pytest.mark.broad
 def test_each_summarizer_fault(number, fault):
     run = record(tour(ALL_FORMATS[number % len(ALL_FORMATS)], fault))
     check_all(run)
@@ -147,6 +148,7 @@ def test_each_summarizer_fault(number, fault):
 
 @pytest.mark.parametrize("shape", TAG_SHAPES)
 @pytest.mark.parametrize("digest", [False, True])
+@pytest.mark.one_format
 def test_forged_tags_reach_the_memory_text_escaped(format, shape, digest):
     steps = [Step("forge", shape), Step("inject", shape, 8), Step("fold")]
     run = record(Case(format, steps, window=30_000, policy={"target": 0.01}, digest=digest))

@@ -56,6 +56,7 @@ def marks(text):
         ("zh", "正在等待对话摘要", r"对话已压缩：从 约 ([\d,]+) 降至 约 ([\d,]+)"),
     ],
 )
+@pytest.mark.broad
 def test_it_says_that_it_waits_and_then_that_it_compressed(chat, model, lang, waiting, words):
     burst(model)
     model.gate.clear()
@@ -77,6 +78,7 @@ def test_it_says_that_it_waits_and_then_that_it_compressed(chat, model, lang, wa
         ("zh", ("轻量模式", "已清除 4 条", "运行 /compress")),
     ],
 )
+@pytest.mark.broad
 def test_light_mode(chat, model, lang, words):
     burst(model)
     model.summary = lambda call: DOWN
@@ -91,6 +93,7 @@ def test_light_mode(chat, model, lang, words):
     ("locale", "words"),
     [("C.UTF-8", ("Compression failed", "message is kept")), ("zh_CN.UTF-8", ("压缩失败", "消息已保留"))],
 )
+@pytest.mark.broad
 def test_a_failure_stops_the_turn_and_keeps_the_message(chat, model, monkeypatch, locale, words):
     monkeypatch.setenv("LC_ALL", locale)
     working, model.summary = model.summary, lambda call: DOWN
@@ -133,6 +136,7 @@ def test_the_open_breaker_and_then_a_manual_compress(chat, model):
 
 
 @pytest.mark.parametrize("format", ["openai", "gemini"])  # Gemini demands that the two sides alternate
+@pytest.mark.one_format
 def test_esc_during_a_summary_leaves_it_running(chat, model, format):
     model.gate.clear()
     model.script += [prose(1300, "first"), prose(1600, "second")]

@@ -23,6 +23,7 @@ from backfold.cli import main
 folder, model, review = agents.folder, agents.model, reviews.review
 
 
+@pytest.mark.one_format
 def test_thirty_rounds_pass_through_background_folds_with_no_pause(
     review, model, folder, format, monkeypatch
 ):
@@ -315,6 +316,7 @@ def test_a_failed_summary_that_is_made_good_in_time_leaves_the_review_complete(
     assert (result.exit_code, report["complete"], report["degraded"]) == (0, True, False)
 
 
+@pytest.mark.one_format
 def test_the_totals_are_what_the_provider_counted(review, model, folder, format, monkeypatch):
     long_review(model, folder)
     asked = Agent._ask  # noqa: SLF001

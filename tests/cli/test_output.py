@@ -22,6 +22,7 @@ def with_little_room():
 
 
 @pytest.mark.parametrize("command", [("compress", EXAMPLE, "-o"), ("replay", EXAMPLE, "--html")])
+@pytest.mark.broad
 def test_a_file_is_private_and_outlives_a_failed_write(command, tmp_path):
     (folder := tmp_path / "out").mkdir()
     file = folder / "file"
@@ -62,6 +63,7 @@ def test_a_closed_standard_output_is_no_success():
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
+@pytest.mark.broad
 def test_a_reader_that_has_left_gets_no_complaint(options):
     reading, writing = os.pipe()
     os.close(reading)

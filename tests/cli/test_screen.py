@@ -68,6 +68,7 @@ def on_a_terminal(command):
     ("lang", "notice", "closing"),
     [("en", "is unknown", "requests: 1. All passed through"), ("zh", "窗口大小未知", "已全部原样转发")],
 )
+@pytest.mark.broad
 def test_a_notice_is_printed_while_the_program_runs(command, lang, notice, closing):
     before, after = on_a_terminal(command("agent", "--lang", lang))
     assert notice in before and "\x1b" not in before

@@ -24,6 +24,7 @@ def run_of(provider, format, turns, **policy):
 
 
 @pytest.mark.parametrize("format", ["anthropic", "responses"])
+@pytest.mark.one_format
 def test_a_long_session_costs_less_by_the_providers_bill(provider, format):
     run, _ = run_of(provider, format, 60, economy=True)
     with Provider() as other:

@@ -24,6 +24,7 @@ def told(view):
         ("exec", {"input": "text(await tools.mcp__backfold__fold_context({focus: `the billing schema`}))"}),
     ],
 )
+@pytest.mark.one_format
 def test_a_call_starts_one_fold_in_the_background(format, call):
     scene, summarizer = Scene(format).work(60), Recorder(gated=True)
     session = Session(window=1_000_000, summarizer=summarizer)

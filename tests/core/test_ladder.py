@@ -79,6 +79,7 @@ def test_a_rewind_and_a_fork_use_the_folds_that_stand(format):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.one_format
 def test_a_failed_summary_degrades_to_clearing(format, fault, caplog):
     agent = grown(format, 16_100)
     with caplog.at_level(logging.INFO, "backfold"):

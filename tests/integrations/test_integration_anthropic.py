@@ -98,6 +98,7 @@ def test_an_agent_outlives_its_window(cloud, is_async, stream):
 @both_replies
 @both_clients
 @every_cloud
+@pytest.mark.broad
 def test_an_overflow_is_cured_unseen(cloud, is_async, stream):
     with Cloud(signed=cloud in SIGNED, window=6_000, reply=reply, late_errors=True) as provider:
         sdk = claude_client(cloud, provider.url, is_async=is_async, middleware=[BackfoldMiddleware()])

@@ -64,6 +64,7 @@ def outcome(response):
 
 @methods
 @pytest.mark.parametrize("model", ["global.anthropic.claude-opus-5-5", "us.meta.llama3-3-70b-instruct-v1:0"])
+@pytest.mark.broad
 def test_a_long_run_is_folded_before_it_is_signed(bedrock, method, model):
     agent = Agent("converse", model=model, plain=True, cache=True, thinking="claude" in model and "adaptive")
     with backfold.Sessions(window=8_000) as sessions:

@@ -37,6 +37,7 @@ def test_the_task_list_and_an_answer_outlast_a_fold(framework):
 
 @each_framework
 @pytest.mark.parametrize("format", MODELS)
+@pytest.mark.one_format
 def test_observations_are_cleared_and_a_paste_is_shortened(framework, format):
     script = ['<tool_call>\n{"name": "read"}\n</tool_call>'] * 9 + ["Done.", "Because."]
     with serving(lambda call: Reply(script.pop(0))) as provider:

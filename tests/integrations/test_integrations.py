@@ -180,6 +180,7 @@ def test_a_restart_with_thinking_signed_over_a_fold_that_is_not_yet_due(framewor
 @pytest.mark.parametrize(
     ("format", "how"), [("openai", "arun"), ("anthropic", "run"), ("responses", "stream")]
 )
+@pytest.mark.one_format
 def test_an_overflow_is_recovered_from(framework, format, how):
     with serving(Errand(8), WINDOW) as provider:
         outcome = getattr(framework(framework.model(format), window=100_000), how)(RULE)
@@ -244,6 +245,7 @@ def test_an_unknown_window_is_asked_of_the_adapter(framework):
 
 @pytest.mark.parametrize("framework", [LangChain, PydanticAI])
 @pytest.mark.parametrize("listed", [2000, 100_000])
+@pytest.mark.broad
 def test_a_summary_request_fits_both_the_summarizers_profile_and_the_given_window(framework, listed):
     profile = {"max_input_tokens" if framework is LangChain else "context_window": listed}
     errand = Errand(20, outage=range(12))
@@ -272,6 +274,7 @@ def failures(framework, answer, summarizer):
     [*product(FRAMEWORKS, ["openai", "responses"]), (LangChain, "anthropic"), (PydanticAI, "anthropic")],
 )
 @pytest.mark.parametrize(("finish", "reason"), [("length", "cut_off"), ("refusal", "refused")])
+@pytest.mark.one_format
 def test_a_summary_that_stopped_early_is_not_used(framework, format, finish, reason):
     # This one hides the reason, so only the open tag tells.
     hidden = (framework, format, finish) == (OpenAIAgents, "openai", "length")

@@ -138,6 +138,7 @@ def test_the_index_sees_what_happened_while_the_summary_was_written():
 
 
 @pytest.mark.parametrize("store", [False, True])
+@pytest.mark.one_format
 def test_every_original_can_be_recalled(format, store):
     agent, summarizer = Agent(format, plain=True), Recorder()
     session = Session(window=8_000, summarizer=summarizer)

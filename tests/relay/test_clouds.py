@@ -193,6 +193,7 @@ def test_tuned_gemini_models_are_read(base, resource, flash):
 
 
 @pytest.mark.parametrize("model", ["gemini-2.5-pro", "projects/p/locations/us-east5/endpoints/12"])
+@pytest.mark.broad
 def test_gemini_on_vertex_keeps_its_fold_under_the_next_token(front, model):
     history = [{"role": "user", "parts": [{"text": "Start."}]}]
     with Cloud(reply=faithful) as provider, front(provider, window=6_000) as (url, client):
@@ -255,6 +256,7 @@ def test_a_summarizers_base_url_may_have_a_query():
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("name", ["prod", "gpt-4.1"])
+@pytest.mark.broad
 def test_a_deployments_window_is_that_of_the_model_that_answers(front, name, stream):
     with (
         Cloud(deployments={name: "gpt-4"}, window=8_192) as provider,

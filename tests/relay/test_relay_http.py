@@ -68,6 +68,7 @@ def test_a_rewritten_request_keeps_every_other_value(provider, client):
 
 @pytest.mark.parametrize("status", [307, 401, 429, 529])
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.broad
 def test_statuses_bodies_and_headers_arrive_unchanged(provider, client, status, stream):
     headers = {"retry-after": "9", "anthropic-ratelimit-unified-status": "rejected", "location": "/elsewhere"}
     provider.reply = Raw(status, b'{"error":  "slow down"}', headers)
@@ -171,6 +172,7 @@ def test_a_signature_that_our_edit_broke_is_cured(provider, client, monkeypatch)
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.one_format
 def test_a_failed_ladder_gives_the_providers_own_overflow(provider, client, format, stream):
     response = post(client, Agent(format, plain=True).step(calls=HUGE_CALL), stream=stream)
     assert response.status_code == (200 if stream and format == "responses" else 400)

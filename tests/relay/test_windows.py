@@ -159,6 +159,7 @@ def test_a_models_name_cannot_choose_the_path(model):
     assert [question.url.raw_path for question in questions] == expected
 
 
+@pytest.mark.one_format
 def test_the_familys_window_is_assumed_and_an_overflow_lowers_it_for_all(provider, caplog, format):
     provider.window = 5_000
     with proxy(provider.url, summarizer="digest") as client:

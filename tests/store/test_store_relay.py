@@ -48,6 +48,7 @@ def command(*arguments, code=0):
     return json.loads(result.stdout) if "--json" in arguments and not code else result.output
 
 
+@pytest.mark.one_format
 def test_another_process_sends_the_same_bytes_with_no_new_summary(provider, start, format):
     agent = grown(format, 5_500)
     first = post(start(), agent)
@@ -61,6 +62,7 @@ def test_another_process_sends_the_same_bytes_with_no_new_summary(provider, star
     ("format", "change"),
     [("anthropic", claude_code), ("responses", codex), ("openai", opencode), ("gemini", gemini_cli)],
 )
+@pytest.mark.one_format
 def test_what_real_clients_change_across_a_restart_costs_no_summary(provider, start, format, change):
     agent = grown(format, 5_500, call_ids=True)
     first, second = start(), start()

@@ -165,6 +165,7 @@ def test_a_cleared_outputs_reference_opens_after_a_restart(start):
     assert agent.messages[3]["content"][:200] in start().recall(reference)
 
 
+@pytest.mark.one_format
 def test_the_originals_are_the_callers_messages_unchanged(start, store, format):
     agent = Agent(format, 1, images=True, unknown=True, wide=True, cache=False)
     agent.step(say="A lone surrogate \ud83d, a NUL \0, and the same twice.").step(say="Go.").step(say="Go.")

@@ -216,6 +216,7 @@ def test_a_summary_that_saw_one_users_text_never_reaches_another(provider, secre
     assert not any(b"SECRET" in call.raw for call in provider.calls[first:])
 
 
+@pytest.mark.one_format
 def test_it_is_the_default_in_the_transport_and_survives_a_restart(provider, format, tmp_path):
     provider.reply, agent = answer, caching_agent(format, tools=False, system=False)
 

@@ -207,6 +207,7 @@ def test_cancel_closes_the_connection():
 
 
 @pytest.mark.parametrize("told", [True, False])
+@pytest.mark.one_format
 def test_a_small_summarizer_reads_everything_in_chunks(provider, format, told):
     provider.window = 3_000
     agent = grown("openai", 8_000).step(output_chars=40_000).step()

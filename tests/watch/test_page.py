@@ -41,6 +41,7 @@ def test_one_replica_shows_what_another_told_the_agent(provider, store):
     assert KEY not in repr((listed, shown, folds))
 
 
+@pytest.mark.one_format
 def test_text_stays_text_in_every_format_and_language(provider, format):
     with watched(provider.url) as client:
         id, _ = talk(client, format)

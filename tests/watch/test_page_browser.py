@@ -146,6 +146,7 @@ def test_chinese_and_dark_on_a_phone(client, visit):
 
 
 @pytest.mark.parametrize("hold", ["hover", "focus"])
+@pytest.mark.broad
 def test_rows_hold_still_under_the_pointer_and_the_keyboard(visit, sqlite, hold):
     fill(sqlite, [(id, stored_turn(time.time() - age, 10)) for age, id in enumerate(["one", "two", "three"])])
     page = visit()
@@ -186,6 +187,7 @@ def test_on_a_phone_the_chart_keeps_its_axis_and_legend_readable(client, visit):
 
 
 @pytest.mark.parametrize("lang", ["en", "zh"])
+@pytest.mark.broad
 def test_the_replay_page_fits_a_phone_and_a_dot_opens_its_fold(browser, saved, tmp_path, lang):
     file = tmp_path / "replay.html"
     run("replay", saved(with_a_long_paste("openai")), "--window", 16_000, "--lang", lang, "--html", file)

@@ -9,7 +9,7 @@ from backfold.clients.our_tools import FOLD_TOOL, RECALL_TOOL
 from backfold.core import fold_tool
 from backfold.errors import SettingError, StoreDownError
 from backfold.providers.plain import Json
-from backfold.recall.archive import QUERY_DESCRIPTION, TOOL_DESCRIPTION
+from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
 from backfold.store import originals, records
 from backfold.store.database import Database
 from backfold.store.store import Store

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from backfold.core import carrying
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.memory import names, words, working
+from backfold.memory.name_finding import found_in, names_in
 from backfold.memory.names import Tally
 from backfold.memory.pins import standing
 from backfold.memory.section import Given
@@ -112,7 +113,7 @@ class Written(Struct, frozen=True):
     def of(cls, plan: Plan, summaries: Sequence[str], summarizer: str | None, count: Count) -> Written:
         """Does the slow part of a fold, so that the turn on which it lands need not."""
         for entry in plan.active:
-            names.found_in(entry)
+            found_in(entry)
         tally = names.tally(plan.tally, plan.memory.names, plan.zone, plan.shares.names, count)
         base, shares = plan.memory, plan.shares
         news = [piece for piece in plan.pieces if piece.place[0] >= plan.news]
@@ -128,7 +129,7 @@ class Written(Struct, frozen=True):
             opening_past=base.opening_past or words.asks_anew(news),
             working=parts.working,
         )
-        shown = frozenset(names.names_in(memory.render(recall=False)))
+        shown = frozenset(names_in(memory.render(recall=False)))
         return cls(summarizer, tally, memory, shown, parts.names, sections)
 
 
@@ -254,7 +255,7 @@ def make_fold(
     in_view = [
         entry for index, entry in enumerate(transcript.redacted[plan.cut :], plan.cut) if index not in edited
     ]
-    shown = written.shown.union(names.names_in(" ".join(pins)))
+    shown = written.shown.union(names_in(" ".join(pins)))
     memory = replace(memory, names=names.index(written.tally, in_view, shown, written.names, count))
     return Fold(
         plan.start,

@@ -21,7 +21,7 @@ from backfold.integrations._translator import Json, Translated, Translator
 from backfold.providers.calling.lookup import window_for
 from backfold.providers.rejections import Rejection, rejection, status_of
 from backfold.providers.usage import Usage
-from backfold.recall import archive
+from backfold.recall import answering, archive
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options, Services
 from backfold.session.pool import Caller, Pool
@@ -150,7 +150,7 @@ class Adapter:
         self._unread = Driver("", Request.blank(), self.pool.services)  # speaks for no conversation
         self._redact = redact
         self.window_of = lru_cache(256)(window_for)
-        self.recall_tool = archive.tool(providers.ANTHROPIC)
+        self.recall_tool = answering.tool(providers.ANTHROPIC)
         self._window = window
         self._windows = frozenset([window])  # every window that a call has used
         self.policy = policy or Policy()
@@ -195,8 +195,8 @@ class Adapter:
         try:
             originals = archive.Archive.of(transcript.redacted[start:end]).originals()
         except RedactionError as error:
-            return archive.UNAVAILABLE.format(error)
-        return archive.recall(originals, query, archive.result_tokens(room), transcript.count)
+            return answering.UNAVAILABLE.format(error)
+        return answering.recall(originals, query, answering.result_tokens(room), transcript.count)
 
     def _caller(
         self, translator: Translator, who: Who, entries: Sequence[Translated], window: int | None

@@ -24,7 +24,7 @@ from backfold.integrations._translator import Json
 from backfold.providers import prompt_tokens
 from backfold.providers.rejections import rejection
 from backfold.providers.usage import Usage
-from backfold.recall.archive import BAD_ARGUMENTS
+from backfold.recall.answering import BAD_ARGUMENTS
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

@@ -20,7 +20,7 @@ from backfold.core.calibration import Calibration
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.errors import InvalidRequestError
-from backfold.memory.names import strings
+from backfold.memory.name_finding import strings
 from backfold.providers.base import Format
 from backfold.providers.calling.lookup import window_for
 from backfold.providers.message import Part

@@ -11,7 +11,7 @@ from backfold.core.folding import Failure
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Progress
-from backfold.memory.names.reading import Found, found_in
+from backfold.memory.name_finding import MessageNames, found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
 from backfold.providers.usage import Usage
@@ -28,7 +28,7 @@ from backfold.transcript.counting import estimate
 from backfold.waiting import Clock, drive
 
 STRATEGIES = ("backfold", "economy", "blocking-only", "clearing-only", "no compression")
-_Names = dict[int, Found]  # by message
+_Names = dict[int, MessageNames]  # by message
 _FILLER = "the agent went on with its work and looked at some more of what was there before it made a change"
 
 

@@ -33,7 +33,7 @@ from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
 from backfold.providers.rejections import Rejection
 from backfold.providers.usage import Usage
-from backfold.recall import archive
+from backfold.recall import answering, archive
 from backfold.session import readback
 from backfold.session.inputs import Arrival, Options, Services, is_heavy
 from backfold.session.job_slot import JobSlot
@@ -287,8 +287,8 @@ class Driver:
             with self._lock:
                 kept = readback.recallable(self.state, sent, line)
         except RedactionError as error:
-            return archive.UNAVAILABLE.format(error)
-        return archive.recall(kept, query, archive.result_tokens(self.room or 0), self._count)
+            return answering.UNAVAILABLE.format(error)
+        return answering.recall(kept, query, answering.result_tokens(self.room or 0), self._count)
 
     def size(self) -> int:
         """About the bytes that it holds."""

@@ -17,7 +17,7 @@ from backfold.errors import SettingError
 from backfold.providers.base import FormatName
 from backfold.providers.rejections import rejection, status_of
 from backfold.providers.usage import usage_of
-from backfold.recall import archive
+from backfold.recall import answering
 from backfold.session.driver import Driver
 from backfold.session.inputs import Options, Services
 from backfold.session.settings import IN_MEMORY, Setup
@@ -127,7 +127,7 @@ class Session:
 
     def recall_tool(self, format: FormatName) -> dict[str, Any]:
         """The definition of the `recall` tool, for a request's list of tools."""
-        return archive.tool(providers.named(format))
+        return answering.tool(providers.named(format))
 
     def recall_result(self, call: Any) -> dict[str, Any]:
         """Answer a model's call of `recall` with its format's tool result: a message, item, block or part."""
@@ -198,7 +198,7 @@ class Session:
         try:
             text = yield from self._recall(json.loads(form.read_call(call).text)["query"])
         except (ValueError, LookupError, TypeError):  # the model's mistake, so the model is told
-            text = archive.BAD_ARGUMENTS
+            text = answering.BAD_ARGUMENTS
         return form.tool_result(call, text)
 
     def _recall(self, query: str) -> Waits[str]:

@@ -16,8 +16,7 @@ from backfold.core.labels import Tip
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Learned, Ticket
 from backfold.memory.pins import key_of
-from backfold.recall.archive import Archive
-from backfold.recall.reference import reference_of
+from backfold.recall.archive import Archive, reference_of
 from backfold.store import originals, records, retention
 from backfold.store.contents import DamagedRecordError
 from backfold.store.journal import About, Outcome

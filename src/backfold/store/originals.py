@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from backfold.core.clearing import is_edited
 from backfold.core.rewrite import Fold
 from backfold.core.state import Learned
+from backfold.recall import answering
 from backfold.recall import archive as core_recall
-from backfold.recall.reference import suffix_in
+from backfold.recall.archive import suffix_in
 from backfold.store import reading, records
 from backfold.store.records import StoredMessage, StoredTurn
 from backfold.store.store import Item, Store
@@ -113,7 +114,7 @@ def _keyed(originals: list[core_recall.Original]) -> list[core_recall.Original]:
 
 
 def _answer(store: Store, holder: str, originals: list[core_recall.Original], query: str) -> str:
-    found = core_recall.recall(originals, query, _result_tokens(reading.turns(store, holder)), estimate)
+    found = answering.recall(originals, query, _result_tokens(reading.turns(store, holder)), estimate)
     return f"{found} {_FURTHER}" if found.startswith("No ") else found
 
 
@@ -134,7 +135,7 @@ def _key_of(secret: str, made_from: Callable[[bytes], str], items: list[Item]) -
 def _result_tokens(turns: list[StoredTurn]) -> int:
     """The size that a session would allow a recall result. Only events record the frozen zone's size."""
     frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
-    return core_recall.result_tokens((turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0))
+    return answering.result_tokens((turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0))
 
 
 def _leading_to(key: bytes, items: list[Item]) -> list[Item]:

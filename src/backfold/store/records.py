@@ -26,8 +26,8 @@ from backfold.core.events import Event
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.rewrite import Edit, EditKind, Fold, Rewrite
 from backfold.core.state import Ticket
-from backfold.memory.names import Tally, Use, names_in
-from backfold.memory.names.uses import salience_among
+from backfold.memory.name_finding import Use, names_in, salience_among
+from backfold.memory.names import Tally
 from backfold.memory.text import Memory
 from backfold.providers.prices import Lifetime
 from backfold.text import Count

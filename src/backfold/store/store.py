@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, Self
 
 from backfold.core.state import TALLIES
 from backfold.errors import SettingError
-from backfold.recall.reference import suffix_of
+from backfold.recall.archive import suffix_of
 from backfold.store import contents, schema
 from backfold.store.database import Database
 

@@ -6,8 +6,8 @@ import re
 
 from backfold.clients.calls import written_calls
 from backfold.providers.stops import stop_of
+from backfold.summarizers.digest import INTENT
 from backfold.summarizers.request import SummaryError
-from backfold.summarizers.steps import INTENT
 from backfold.text import Count
 
 _PREAMBLE = re.compile(r"\A\s*(?:<(think|thinking|analysis)>.*?(?:</\1>|\Z)\s*)+", re.DOTALL)

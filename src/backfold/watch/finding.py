@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from backfold.providers.plain import Json
-from backfold.recall.reference import REF
+from backfold.recall.archive import REF
 from backfold.store.records import StoredTurn
 from backfold.watch.paging import Paging
 from backfold.watch.reader import Reader, iso
