@@ -22,7 +22,7 @@ from backfold.cli import shared
 from backfold.clients.our_tools import FOLD_TOOL, RECALL_TOOL
 from backfold.errors import SettingError, StoreDownError
 from backfold.providers.plain import Json, get
-from backfold.recall.archive import QUERY_DESCRIPTION, TOOL_DESCRIPTION
+from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
 from backfold.store.database import Database, database_at, default_url
 from backfold.text import MEMORY_TAG
 
@@ -145,7 +145,7 @@ def _recall(database: Database, arguments: Json) -> str:
 
 def recall_in(store: Store, reference: str, query: str) -> str | None:
     """Searches what the reference opens. None if the store does not know whose text is meant."""
-    from backfold.recall import archive
+    from backfold.recall import answering
     from backfold.store import originals, reading
     from backfold.transcript.counting import estimate
 
@@ -156,7 +156,7 @@ def recall_in(store: Store, reference: str, query: str) -> str | None:
     turns = reading.turns(store, conversation)
     frozen = [event.frozen_tokens for turn in turns for event in turn.events if event.frozen_tokens]
     room = (turns[-1].budget if turns else 0) - (frozen[-1] if frozen else 0)
-    text = archive.recall(found, query, archive.result_tokens(room), estimate)
+    text = answering.recall(found, query, answering.result_tokens(room), estimate)
     return f"{text} {_FURTHER}" if text.startswith("No ") else text
 
 

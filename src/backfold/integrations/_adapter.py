@@ -17,7 +17,7 @@ from backfold.errors import RedactionError, UnknownWindowError
 from backfold.integrations._translator import Json, Translated, Translator
 from backfold.providers.rejections import Rejection, rejection, status_of
 from backfold.providers.usage import Usage
-from backfold.recall import archive
+from backfold.recall import answering, archive
 from backfold.session.config import Runtime, check_function, name_from
 from backfold.session.driver import Driver
 from backfold.session.pool import Caller, Pool
@@ -132,7 +132,7 @@ class Adapter:
         self.summarizer = self.config.make_summarizer()
         self.in_sessions = pool is not None
         self.pool = pool or Pool(Runtime.open(self.config))
-        self.recall_tool = archive.tool(providers.ANTHROPIC)
+        self.recall_tool = answering.tool(providers.ANTHROPIC)
         self._owner = owner
         self._copied = copied
         self._unread = Driver("", self.pool.runtime)  # speaks for no conversation
@@ -181,8 +181,8 @@ class Adapter:
         try:
             originals = archive.Archive.of(transcript.redacted[start:end]).originals()
         except RedactionError as error:
-            return archive.UNAVAILABLE.format(error)
-        return archive.recall(originals, query, archive.result_tokens(room), transcript.count)
+            return answering.UNAVAILABLE.format(error)
+        return answering.recall(originals, query, answering.result_tokens(room), transcript.count)
 
     def _caller(
         self, translator: Translator, who: Who, entries: Sequence[Translated], window: int | None

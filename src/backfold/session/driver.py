@@ -32,7 +32,7 @@ from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
 from backfold.providers.rejections import Rejection
 from backfold.providers.usage import Usage
-from backfold.recall import archive
+from backfold.recall import answering, archive
 from backfold.session.config import Runtime
 from backfold.session.jobs import JobSlot, JobThread
 from backfold.store.scope import Scope
@@ -397,8 +397,8 @@ class Driver:
             with self._lock:
                 kept = self.state.recallable((sent.layout, sent.rewrite) if sent else None, stored)
         except RedactionError as error:
-            return archive.UNAVAILABLE.format(error)
-        return archive.recall(kept, query, archive.result_tokens(self.room or 0), self._count)
+            return answering.UNAVAILABLE.format(error)
+        return answering.recall(kept, query, answering.result_tokens(self.room or 0), self._count)
 
     # For the pool and the fronts
 

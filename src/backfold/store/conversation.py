@@ -22,8 +22,7 @@ from backfold.core.turn import Turn
 from backfold.errors import RedactionError
 from backfold.memory import pins
 from backfold.providers.plain import plain
-from backfold.recall.archive import Archive
-from backfold.recall.reference import reference_of
+from backfold.recall.archive import Archive, reference_of
 from backfold.store import lookup, originals, records, retention
 from backfold.store.client import StoreCall, StoreClient
 from backfold.store.lease import Lease

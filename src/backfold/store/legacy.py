@@ -9,8 +9,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from backfold.memory.names import Tally, Use, names_in
-from backfold.memory.names.uses import salience_among
+from backfold.memory.name_finding import Use, names_in, salience_among
+from backfold.memory.names import Tally
 from backfold.text import printable
 from backfold.transcript.seal import Seal
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from backfold.core.rewrite import Fold
-from backfold.recall.archive import Archive, Original
-from backfold.recall.reference import suffix_in
+from backfold.recall.archive import Archive, Original, suffix_in
 from backfold.store import legacy, records
 from backfold.store.records import StoredMessage
 from backfold.store.store import Item, Store

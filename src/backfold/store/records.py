@@ -23,7 +23,8 @@ from backfold.core.folding import Failure, Spent, Written
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Edit, EditKind, Fold, Rewrite
 from backfold.core.state import Ticket
-from backfold.memory.names import Tally, Use
+from backfold.memory.name_finding import Use
+from backfold.memory.names import Tally
 from backfold.memory.text import Memory
 from backfold.store import legacy
 from backfold.store.contents import DamagedRecordError
