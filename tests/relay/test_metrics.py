@@ -18,11 +18,11 @@ from support.watching import event, id_of, summarize, talk, watched
 from backfold.core.events import Event
 from backfold.phrases import REASONS
 from backfold.relay.channel import AsyncChannel
-from backfold.relay.metrics import Metrics
 from backfold.relay.pipeline import Relay
 from backfold.relay.proxy import Proxy
 from backfold.relay.settings import ModelSettings, Settings
 from backfold.waiting import drive
+from backfold.watch.metrics import Metrics
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_degrading_and_an_open_breaker_show_in_the_metrics_and_on_the_page(provi
             id = id_of(post(client, agent.step(output_chars=2_000)))
             settle(client.relay)
         found, page = scrape(client), client.get("/_backfold/", params={"id": id}).text
-        client.relay.now = lambda: 1e12  # long after the cool-down
+        client.relay.clock.now = lambda: 1e12  # long after the cool-down
         assert scrape(client)["open_breakers"] == 0
     assert (found["open_breakers"], found["summary_seconds_count failed"]) == (1, 3)
     assert found["events_total degraded circuit_breaker"] > 0
@@ -140,7 +140,7 @@ def test_every_known_reason_is_counted_under_its_own_name():
 
 
 def test_a_folder_for_another_programs_metrics_is_left_alone(tmp_path):
-    script = "from backfold.relay.metrics import Metrics; Metrics().summary(1, written=True)"
+    script = "from backfold.watch.metrics import Metrics; Metrics().summary(1, written=True)"
     variables = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=variables, timeout=60, check=True)
     assert list(tmp_path.iterdir()) == []
@@ -169,7 +169,7 @@ def test_nothing_is_loaded_before_somebody_looks():
     script = """
 import sys, backfold
 backfold.http_client().close()
-assert not {"prometheus_client", "backfold.watch.live"} & set(sys.modules)
+assert not {"prometheus_client", "backfold.watch.page"} & set(sys.modules)
 from backfold.relay.proxy import Proxy, Relay
 from backfold.relay.settings import Settings
 Proxy(Relay(Settings(store="memory")), {})

@@ -12,7 +12,6 @@ from support.views import grown, text_of
 from support.watching import MARKUP, api, event, fill, id_of, stored_turn, summarize, talk, watched
 
 from backfold import Session
-from backfold.relay import page_data
 from backfold.store.database import database_at
 from backfold.store.store import Store
 
@@ -116,7 +115,7 @@ def test_many_conversations_and_many_turns_make_small_pages(provider, sqlite):
 
 def test_a_huge_output_is_shown_by_its_start(provider, store):
     agent = grown("openai", 1_000)
-    for text in ("Huge. " + "0123456789" * 300_000, "Large. " + "word " * 10_000):
+    for text in ("Huge. " + "0123456789" * 300_000 + "\ud800", "Large. " + "word " * 10_000):
         agent.step(output_chars=10).messages[-1]["content"] = text
     with Session(window=6_000, store=store, id="huge") as session:
         session.compress(agent.step(output_chars=10).request())
@@ -125,12 +124,13 @@ def test_a_huge_output_is_shown_by_its_start(provider, store):
         *_, huge, _, large = api(client, id="huge", fold=fold["key"])["messages"]["rows"]
         assert len(client.get("/_backfold/", params={"id": "huge", "fold": fold["key"]}).text) < 80_000
     assert (huge["too_large"], "Huge. 0123" in huge["parts"][0]["text"]) == (True, True)
+    assert huge["parts"][0]["text"].startswith('{"role":"tool"')
     assert (large["too_large"], large["parts"][0]["left_out"]) == (False, 30_007)
 
 
 def test_a_busy_store_stops_the_page_and_not_the_turns(provider, sqlite, monkeypatch):
     gate = threading.Event()
-    monkeypatch.setattr(page_data, "PATIENCE", 0)
+    monkeypatch.setattr("backfold.watch.page.PATIENCE", 0)
     with watched(provider.url, sqlite) as client:
         client.relay.store_client.spare.submit(lambda store: gate.wait(20), writes=False)
         busy = api(client, 503)

@@ -7,7 +7,7 @@ from support.views import grow
 from support.watching import PAGE_TOKEN, api, id_of, summarize, talk, titled, watched
 
 from backfold import BackfoldError
-from backfold.relay.access import Access, Sight
+from backfold.watch.monitor import Access, Sight
 
 ROUTES = ("/_backfold/", "/_backfold/api", "/_backfold/metrics")
 AFAR = {"host": "proxy.example:8787"}

@@ -1,25 +1,22 @@
-"""`backfold sessions`"""
+"""`backfold sessions`. What it prints of a conversation comes from `watch/listing.py`."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from backfold.cli import shared
 from backfold.errors import NoStoreError, SettingError
 from backfold.store import retention
-from backfold.text import one_line, printable
+from backfold.text import one_line
 
 if TYPE_CHECKING:
-    from backfold.store.reading import Listed
     from backfold.store.store import Store
-
-_COLUMNS = ("id", "last request", "model", "requests", "context", "tokens saved", "breaker")
+    from backfold.watch.reading import Listed
 
 
 @click.group()
@@ -38,33 +35,21 @@ def sessions() -> None:
 @shared.json_option
 def list_(limit: int | None, store: str | None, as_json: bool) -> None:
     """List conversations, the most recently used first."""
-    from backfold.store import reading
+    from backfold.agents.chat.saved import SavedChats
+    from backfold.watch import listing, reading
 
     with _opened(store) as opened:
-        found = list(map(_facts, reading.conversations(opened, limit or 10**9))) if opened else []
-    chats = [] if store else _saved_chats(limit)
+        found = list(map(listing.summary, reading.conversations(opened, limit or 10**9))) if opened else []
+    chats = [] if store else list(SavedChats().listing("en", most=limit))
     if as_json:
         _print_json(found)
     elif found:
-        _print_table(found)
+        click.echo("\n".join(listing.table(found)))
     else:
         click.echo("No conversation of the proxy is stored." if chats else "No conversation is stored.")
-    if chats:  # apart from the rows that a script may read
+    if chats:  # They go to standard error whenever a script may be reading rows from the output.
         title = "Saved by backfold chat, to go on with by backfold chat --resume ID:"
         click.echo("\n".join([title, *reversed(chats)]), err=as_json or bool(found))
-
-
-def _saved_chats(limit: int | None) -> list[str]:
-    from backfold.agents.chat.saved import SavedChats
-
-    return list(SavedChats().listing("en", most=limit))
-
-
-def _print_table(found: list[dict[str, Any]]) -> None:
-    rows = [_COLUMNS, *map(_row, found)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    click.echo("\n".join(lines))
 
 
 @sessions.command()
@@ -74,24 +59,14 @@ def _print_table(found: list[dict[str, Any]]) -> None:
 @shared.lang_option
 def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
     """Show one conversation's events and memory texts."""
-    from backfold.store import reading
+    from backfold.watch import listing
 
     with _conversation(store, id) as (opened, listed):
-        facts, turns, folds = _facts(listed), reading.turns(opened, id), reading.folds(opened, id)
-    events = [(turn.at, event) for turn in turns for event in turn.events]
+        details = listing.details(opened, listed, lang)
     if as_json:
-        facts["events"] = [{"time": _iso(at), "message": e.message(lang), **vars(e)} for at, e in events]
-        facts["folds"] = [{"first": fold.first, "cut": fold.cut, "memory": fold.memory} for fold in folds]
-        return _print_json(facts)
-    for name, value in zip(_COLUMNS, _row(facts), strict=True):
-        click.echo(f"{name:14}{value}")
-    click.echo("\nEvents" if events else "\nNo events.")
-    for at, event in events:
-        click.echo(f"  {_local(_iso(at))}  {one_line(event.message(lang), 600)}")
-    for number, fold in enumerate(folds, 1):
-        click.echo(f"\nFold {number}, of messages {fold.first + 1} to {fold.cut}")
-        for line in fold.memory.split("\n"):
-            click.echo("  " + printable(line))
+        _print_json(details)
+    else:
+        click.echo("\n".join(listing.lines(details)))
 
 
 @sessions.command()
@@ -116,13 +91,14 @@ def export(id: str, store: str | None, as_json: bool) -> None:
 @shared.json_option
 def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) -> None:
     """Delete one conversation and its originals, or all of one owner's."""
-    from backfold.store import reading
+    from backfold.watch import reading
 
     if not (id or owner) or "" in (id, owner):
         raise click.UsageError("say what to delete: an ID, an --owner, or both")
     with _opened(store) as opened:
         deleted = retention.delete_of(id or "", owner or "", opened) if opened else []
-        if opened and id and not owner and reading.conversation(opened, id):  # as `list` shows it
+        # The id may be one that `list` shows, rather than one that an application gave.
+        if opened and id and not owner and reading.conversation(opened, id):
             retention.delete(opened, [id])
             deleted.append(id)
     if id and not deleted:
@@ -157,7 +133,7 @@ def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
 
 @contextmanager
 def _opened(url: str | None) -> Iterator[Store | None]:
-    """None where the default store has not been made yet."""
+    """Gives None if the default store has not been made yet."""
     from backfold.store.database import database_at, default_url
     from backfold.store.records import DAMAGE
     from backfold.store.store import Store
@@ -184,7 +160,7 @@ def _opened(url: str | None) -> Iterator[Store | None]:
 
 @contextmanager
 def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
-    from backfold.store import reading
+    from backfold.watch import reading
 
     with _opened(url) as store:
         listed = store and reading.conversation(store, id)
@@ -196,49 +172,13 @@ def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
 def _unknown(id: str) -> click.ClickException:
     from backfold.agents.chat.saved import SavedChats
 
-    if id in dict((chats := SavedChats()).ids()):
+    chats = SavedChats()
+    if id in dict(chats.ids()):
         return click.ClickException(
             f"{id} is a saved chat. Its transcript is the file {chats.path(id)}, and for its folds and "
             f"originals add --store sqlite:///{chats.store}"
         )
     return click.ClickException(f"no conversation has the id {one_line(id)!r}: see backfold sessions list")
-
-
-def _facts(listed: Listed) -> dict[str, Any]:
-    latest = listed.latest
-    return {
-        "id": listed.id,
-        "tenant": listed.tenant or None,
-        "created": _iso(listed.created),
-        "updated": _iso(listed.updated),
-        **{name: getattr(latest, name, None) for name in ("format", "model", "messages", "tokens", "budget")},
-        "requests": listed.requests,
-        "tokens_saved": listed.original - listed.sent,
-        "bytes": listed.size,
-        "failures": listed.breaker.failures,
-        "breaker_open": listed.breaker.is_open(time.time()),
-    }
-
-
-def _row(facts: dict[str, Any]) -> tuple[str, ...]:
-    context = facts["budget"] and f"{facts['tokens']:,} of {facts['budget']:,}"
-    return (
-        printable(facts["id"]),
-        _local(facts["updated"]),
-        one_line(facts["model"] or "", 40) or "-",
-        f"{facts['requests']:,}",
-        context or "-",
-        f"{facts['tokens_saved']:,}",
-        "open" if facts["breaker_open"] else "closed",
-    )
-
-
-def _iso(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
-
-
-def _local(iso: str) -> str:
-    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def _tell_deleted(ids: list[str], as_json: bool) -> None:

@@ -1,7 +1,7 @@
 """What a stored conversation cost, and what it would have cost without backfold.
 
-A request is billed by the usage that its provider reported, and one that failed not at all. The rest is
-estimated as `replay` does.
+A request is billed by the usage that its provider reported, and one that failed is not billed. Where no usage
+was reported, the cost is estimated from the same prices that `replay` uses.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from backfold.store.records import StoredTurn
 
 @dataclass(slots=True)
 class Savings:
-    """In dollars."""
+    """The amounts are in dollars."""
 
-    without: float = 0  # the prompts
+    without: float = 0  # what the prompts would have cost without backfold
     prompts: float = 0
     summaries: float = 0
     answers: float = 0  # where they were reported; they cost about the same either way
@@ -38,43 +38,44 @@ class Savings:
 
     @property
     def estimated(self) -> bool:
-        """Whether what was paid is. What would have been paid is always an estimate."""
+        """Whether the amount paid is an estimate. The amount `without` always is."""
         return self.reported < self.billed or self.summaries_estimated or not self.listed_prices
 
 
 @dataclass(slots=True)
-class _Cache:
+class _PromptCache:
     """One model's prompt cache, as its last request left it."""
 
     turn: StoredTurn
-    prompt: int
-    removed: int  # tokens that its view had fewer than its request
-    hits: float  # of what it should have held lately, the share that it did
+    prompt: int  # the tokens of that request's view
+    removed: int  # the tokens that backfold had taken out of that request
+    hit_rate: float  # the share of the repeated tokens that were read from the cache, when last seen
     changed: bool = False  # the view has changed since
 
 
 def was_taken(turn: StoredTurn, answer: Answered | None) -> bool:
-    """With no word of the answer, a request that was sent counts as taken."""
-    return answer.error is None if answer else not turn.refused and turn.tokens <= turn.budget
+    """Whether the provider took the request. If no answer is recorded, any that was sent and fits counts."""
+    if answer:
+        return answer.error is None
+    return not turn.refused and turn.tokens <= turn.budget
 
 
 def savings_of(
-    turns: Sequence[StoredTurn],
-    answers: Mapping[int, Answered] | None = None,
-    summaries: Sequence[Summarized] = (),
+    turns: Sequence[StoredTurn], answers: Mapping[int, Answered], summaries: Sequence[Summarized]
 ) -> Savings:
-    total, windows, caches = Savings(), cache(window_of), dict[str, _Cache]()
+    """The turns are in order of time, and the answers are keyed by their turns' tags."""
+    total, windows = Savings(), cache(window_of)
+    caches: dict[str, _PromptCache] = {}  # by model
     for turn in turns:
         if any(event.success or event.kind == "pinned" for event in turn.events):
             for one in caches.values():
                 one.changed = True
-        if was_taken(turn, answer := (answers or {}).get(turn.tag)):
+        if was_taken(turn, answer := answers.get(turn.tag)):
             # Tokens that the model could not have taken at all do not count as saved.
             window = windows(turn.model)
             most = max(turn.budget, window.input_limit if window else 0)
-            caches[turn.model] = _add_turn(
-                total, turn, answer.usage if answer else Usage(), most, caches.get(turn.model)
-            )
+            usage = answer.usage if answer else Usage()
+            caches[turn.model] = _add_turn(total, turn, usage, most, caches.get(turn.model))
     model = turns[-1].model if turns else ""
     for summarizer, spent in [*_unrecorded(turns), *((one.summarizer, one.spent) for one in summaries)]:
         if spent.input_tokens:
@@ -87,50 +88,44 @@ def savings_of(
     return total
 
 
-def _add_turn(total: Savings, turn: StoredTurn, usage: Usage, most: int, before: _Cache | None) -> _Cache:
+def _add_turn(
+    total: Savings, turn: StoredTurn, usage: Usage, most: int, before: _PromptCache | None
+) -> _PromptCache:
+    """Bills one request twice: its view as `prompt` tokens, and its whole history as `whole` tokens."""
     prices, lifetime, prompt = prices_of(turn.model), turn.lifetime or Lifetime(), usage.prompt or turn.tokens
-    steady = bool(before and not before.changed and before.turn.fold == turn.fold)
-    original = _original(turn, prompt, before if usage.prompt else None, steady=steady)
-    whole, hits = max(min(original, most), prompt), before.hits if before else 1.0
-    in_view = in_whole = 0  # the tokens that repeat the last request
-    if before and (usage.cached or turn.at - before.turn.at <= lifetime.least):
-        in_view = min(before.prompt, prompt) if steady else _frozen(turn)
+    only_grew = bool(before and not before.changed and before.turn.fold == turn.fold)
+    original = round(turn.original * prompt / max(turn.tokens, 1))
+    # Two reported prompts show how much the history grew, which is more exact than our estimate of it all.
+    if usage.prompt and before and turn.original > turn.tokens and turn.messages >= before.turn.messages:
+        unshrunk = [event.tokens_before for event in turn.events if event.success]
+        if only_grew or unshrunk:
+            original = before.removed + max(unshrunk, default=prompt)
+    whole, cached = max(min(original, most), prompt), usage.cached or 0
+    hit_rate = before.hit_rate if before else 1.0
+    view_repeats = whole_repeats = 0  # the tokens that also opened the request before
+    if before and (cached or turn.at - before.turn.at <= lifetime.least):
+        view_repeats = min(before.prompt, prompt) if only_grew else _frozen(turn)
         added = max(original - before.prompt - before.removed, 0)
-        in_whole = max(whole - added, 0)
-        if usage.prompt and steady and in_view >= CACHE_LEAST:
-            hits = min((usage.cached or 0) / in_view, 1)
+        whole_repeats = max(whole - added, 0)
+        if usage.prompt and only_grew and view_repeats >= CACHE_LEAST:
+            hit_rate = min(cached / view_repeats, 1)
     if usage.prompt:
-        cached = usage.cached or 0
-        paid = _prompt(prices, usage, prompt, cached, lifetime)
+        total.reported += 1
+        total.prompts += _prompt_cost(prices, usage, prompt, cached, lifetime)
         total.answers += usage.output * prices.at(prompt).output / 1e6
-        # Without backfold the cache would have worked as well or as badly, over the longer prompt.
-        cached = max(cached, round(hits * in_whole)) if whole > prompt else cached
-        total.without += _prompt(prices, usage, whole, cached, lifetime)
+        if whole > prompt:  # The cache would have worked as well or as badly on the longer prompt.
+            cached = max(cached, round(hit_rate * whole_repeats))
+        total.without += _prompt_cost(prices, usage, whole, cached, lifetime)
     else:
-        paid = prices.turn(prompt, repeated=in_view, lifetime=lifetime)
-        total.without += prices.turn(whole, repeated=in_whole, lifetime=lifetime)
-    total.prompts += paid
+        total.prompts += prices.turn(prompt, repeated=view_repeats, lifetime=lifetime)
+        total.without += prices.turn(whole, repeated=whole_repeats, lifetime=lifetime)
     total.billed += 1
-    total.reported += bool(usage.prompt)
     total.listed_prices &= prices.listed
-    return _Cache(turn, prompt, original - prompt, hits)
+    return _PromptCache(turn, prompt, original - prompt, hit_rate)
 
 
-def _original(turn: StoredTurn, prompt: int, before: _Cache | None, *, steady: bool) -> int:
-    """The request's own tokens. Reported prompts show how it grew, which beats an estimate of the whole."""
-    shrunk = [event.tokens_before for event in turn.events if event.success]
-    if (
-        before
-        and turn.original > turn.tokens
-        and turn.messages >= before.turn.messages
-        and (steady or shrunk)
-    ):
-        return before.removed + max(shrunk, default=prompt)
-    return round(turn.original * prompt / max(turn.tokens, 1))
-
-
-def _prompt(prices: Prices, usage: Usage, tokens: int, cached: float, lifetime: Lifetime) -> float:
-    """Of what is not read from the cache, as large a share is written to it as in the real request."""
+def _prompt_cost(prices: Prices, usage: Usage, tokens: int, cached: float, lifetime: Lifetime) -> float:
+    """The uncached tokens are written to the cache in the same proportion as in the real request."""
     share = usage.written / max(usage.prompt - (usage.cached or 0), 1)
     return prices.billed(tokens, 0, cached=cached, written=share * (tokens - cached), lifetime=lifetime)
 
@@ -141,7 +136,7 @@ def _frozen(turn: StoredTurn) -> int:
 
 
 def _unrecorded(turns: Sequence[StoredTurn]) -> list[tuple[str, Spent]]:
-    """Version 1 kept no summary's usage. Each that started is taken to be about as long as it may be."""
+    """Version 1 of the store kept no usage for summaries, so each is taken to be as long as was allowed."""
     found, folded = [], 0  # tokens that the last fold took out
     for turn, event in ((one, event) for one in turns if not one.tag for event in one.events):
         if event.kind == "started" and event.summarizer != "digest":

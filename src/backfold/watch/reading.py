@@ -1,4 +1,4 @@
-"""A store as its operator sees it."""
+"""The queries by which the page and `backfold sessions` read a store. None of them writes."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ from backfold.core.rewrite import Fold
 from backfold.core.state import Breaker, Learned
 from backfold.memory.text import Memory
 from backfold.store import records
-from backfold.store.contents import DamagedRecordError
 from backfold.store.journal import About
 from backfold.store.records import StoredEdit, StoredTurn
 from backfold.store.store import Item, Store
 from backfold.transcript.open_calls import Place
 
-Log = Literal["turns", "outcomes"]
+LogTable = Literal["turns", "outcomes"]
 
-_PACKED_START = 1 << 20  # bytes
 _LISTED = (
     "SELECT id, tenant, created, updated, requests, sent, original, size, latest, state, about"
     " FROM backfold_conversations"
@@ -27,23 +25,19 @@ _LISTED = (
 
 @dataclass(frozen=True, slots=True)
 class Listed:
+    """One conversation, as far as its own row describes it."""
+
     id: str
     tenant: str  # a salted hash; empty for the library's sessions
     created: float
     updated: float
     requests: int
     sent: int  # tokens, over all requests
-    original: int
+    original: int  # tokens that they had before backfold
     size: int  # bytes, roughly
     latest: StoredTurn | None
     breaker: Breaker
     about: About
-
-    def breaker_state(self, now: float) -> Literal["closed", "open", "half_open"]:
-        """After its cool-down it is half open, until a summary succeeds."""
-        if self.breaker.is_open(now):
-            return "open"
-        return "half_open" if self.breaker.open_until else "closed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,29 +46,42 @@ class StoredFold:
     first: int  # the first message that no earlier fold had replaced
     cut: int
     memory: str
-    originals: tuple[Item, ...]
+    originals: list[Item]  # the messages from `first` to `cut`
     parts: Memory
 
 
+@dataclass(frozen=True, slots=True)
+class LatestView:
+    """How the agent's latest request was rewritten."""
+
+    fold: Fold | None
+    edits: dict[Place, StoredEdit]
+    reach: tuple[int, bytes]  # the length and key of the prefix whose messages are stored
+
+
 def count(store: Store, *, side: bool | None = None) -> int:
-    """`side` picks those that have had only side requests, or the others."""
+    """`side` picks the conversations that have had only side requests, or the others. None picks all."""
     return int(store.run(f"SELECT COUNT(*) FROM backfold_conversations {_only(side)}")[0][0])
 
 
 def conversations(store: Store, limit: int, offset: int = 0, *, side: bool | None = None) -> list[Listed]:
-    """The most recently used first."""
+    """The most recently used come first."""
     rows = store.run(f"{_LISTED} {_only(side)} ORDER BY updated DESC LIMIT ? OFFSET ?", limit, offset)
     return list(map(_listed, rows))
 
 
 def conversation(store: Store, id: str) -> Listed | None:
-    return next(map(_listed, store.run(f"{_LISTED} WHERE id = ?", id)), None) if id.isprintable() else None
+    if id.isprintable() and (rows := store.run(f"{_LISTED} WHERE id = ?", id)):
+        return _listed(rows[0])
+    return None
 
 
 def named(store: Store, start: str) -> list[Listed]:
-    """The conversation with this id, or else up to two whose ids start so."""
-    if (exact := conversation(store, start)) or not (start and start.isprintable()):
-        return [exact] if exact else []
+    """The conversation with this id, or else up to two whose ids start with it."""
+    if exact := conversation(store, start):
+        return [exact]
+    if not start.isprintable():
+        return []
     return list(map(_listed, store.run(f"{_LISTED} WHERE substr(id, 1, {len(start)}) = ? LIMIT 2", start)))
 
 
@@ -84,59 +91,51 @@ def summarizing(store: Store, now: float) -> set[str]:
     return {id for (id,) in store.run(query, now + store.connection.skew)}
 
 
-def turns(store: Store, id: str) -> list[StoredTurn]:
-    query = "SELECT value FROM backfold_turns WHERE conversation = ? ORDER BY number"
-    return [records.load_turn(value) for (value,) in store.run(query, id)]
-
-
-def rows_after(store: Store, table: Log, id: str, number: int, limit: int) -> list[tuple[int, bytes]]:
+def rows_after(store: Store, table: LogTable, id: str, number: int, limit: int) -> list[tuple[int, bytes]]:
     """The turns or outcomes after `number`, each with its own number and not yet parsed."""
     query = f"SELECT number, value FROM backfold_{table} WHERE conversation = ? AND number > ?"
     return store.run(f"{query} ORDER BY number LIMIT ?", id, number, limit)
 
 
-def rows_up_to(store: Store, table: Log, id: str, number: int) -> int:
+def count_up_to(store: Store, table: LogTable, id: str, number: int) -> int:
     query = f"SELECT COUNT(*) FROM backfold_{table} WHERE conversation = ? AND number <= ?"
     return int(store.run(query, id, number)[0][0])
 
 
 def fold_keys(store: Store, id: str) -> list[bytes]:
-    """The oldest first."""
+    """The oldest comes first."""
     return list(dict.fromkeys(item.parent for item in store.items(id, "fold")))
 
 
 def folds(store: Store, id: str, only: Collection[str] | None = None) -> list[StoredFold]:
     """The folds, oldest first, or `only` those with these hex keys. Each has its latest memory text."""
-    latest = {item.parent: item.hash for item in store.items(id, "fold")}
+    hashes = {item.parent: item.hash for item in store.items(id, "fold")}
     messages = {item.key: item for item in store.items(id, "message")}
     found = []
-    for data in store.contents([hash for key, hash in latest.items() if only is None or key.hex() in only]):
+    for data in store.contents([hash for key, hash in hashes.items() if only is None or key.hex() in only]):
         fold, _ = records.load_fold(data, len)
         items: list[Item] = []
         key = fold.key
-        while key in messages and len(items) < fold.cut - fold.start and not (items and key in latest):
+        while key in messages and len(items) < fold.cut - fold.start:
             items.append(messages[key])
             key = messages[key].parent
+            if key in hashes:  # An earlier fold ends here.
+                break
         first = fold.cut - len(items)
-        found.append(StoredFold(fold.key, first, fold.cut, fold.texts[0], (*items[::-1],), fold.memory))
+        found.append(StoredFold(fold.key, first, fold.cut, fold.texts[0], items[::-1], fold.memory))
     return found
 
 
-def viewed(store: Store, listed: Listed) -> tuple[Fold | None, dict[Place, StoredEdit]]:
-    """The fold and the edits of the agent's latest view. Where only its text is known, the newest fold."""
-    about = listed.about
+def latest_view(store: Store, listed: Listed) -> LatestView:
+    about, predates_journal = listed.about, listed.about.last is None
     edits, hash = records.load_edits(store.contents([about.rewrite])[0]) if about.rewrite else ({}, b"")
-    if not hash and (about.inherited or not about.last):
+    # A view that the caller stored has only its fold's text, so the newest fold is taken to be that one.
+    if not hash and (about.inherited or predates_journal):
         hash = next((item.hash for item in reversed(store.items(listed.id, "fold"))), b"")
-    return records.load_fold(store.contents([hash])[0], len)[0] if hash else None, edits
-
-
-def packed_start(store: Store, hash: bytes) -> bytes:
-    """The start of an original, still compressed, so that a huge one takes no longer than any other."""
-    rows = store.run(f"SELECT substr(data, 1, {_PACKED_START}) FROM backfold_contents WHERE hash = ?", hash)
-    if not rows:
-        raise DamagedRecordError("a stored text is missing")
-    return bytes(rows[0][0])
+    if not hash:
+        return LatestView(None, edits, about.reach)
+    fold, _ = records.load_fold(store.contents([hash])[0], len)
+    return LatestView(fold, edits, (fold.cut, fold.key) if predates_journal else about.reach)
 
 
 def _only(side: bool | None) -> str:
@@ -144,8 +143,8 @@ def _only(side: bool | None) -> str:
 
 
 def _listed(row: Any) -> Listed:
-    *facts, latest, state, about = row
+    id, tenant, created, updated, requests, sent, original, size, latest, state, about = row
+    turn = records.load_turn(latest) if latest else None
     breaker = records.load(state, Learned).breaker if state else Breaker()
-    turn, about = latest and records.load_turn(latest), records.load(about, About) if about else About()
-    values: Any = (*facts, turn, breaker, about)
-    return Listed(*values)
+    about = records.load(about, About) if about else About()
+    return Listed(id, tenant, created, updated, requests, sent, original, size, turn, breaker, about)

@@ -26,8 +26,8 @@ _SECONDS = (0, 0.1, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 120, 300)
 
 class Metrics:
     def __init__(self) -> None:
-        # These two hold for the whole process, which is the proxy's own. Without the second, the library
-        # would write into a PROMETHEUS_MULTIPROC_DIR that was set for another program.
+        # These two settings affect the whole process, which the proxy owns. Without the second, the
+        # library would write into a PROMETHEUS_MULTIPROC_DIR that was set for another program.
         disable_created_metrics()  # type: ignore[no-untyped-call]
         values.ValueClass = values.MutexValue
 
@@ -64,6 +64,7 @@ class Metrics:
     def request(
         self, outcome: str, events: Iterable[Event], tokens: tuple[int, int] | None, waited: float
     ) -> None:
+        """`tokens` are those of the request and of its view."""
         self._requests.labels(outcome).inc()
         self._waits.observe(waited)
         for event in events:
