@@ -8,7 +8,7 @@ from support.commands import run
 from support.conversations import Agent
 from support.logs import with_a_long_paste
 
-from backfold.replay.losses import finds
+from backfold.replay.score import finds
 from backfold.replay.typed import Typed, Words, missing
 
 

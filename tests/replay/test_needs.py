@@ -6,9 +6,9 @@ import pytest
 from support.commands import run
 from support.conversations import Agent
 
+from backfold.replay.readers import flat
 from backfold.replay.recording import Recording
 from backfold.replay.score import Scorer
-from backfold.replay.text import flat
 
 FIRST, SECOND = 'Rename the "größe" column', "Backfill the old rows"
 QUESTION = {"questions": [{"question": "Closed accounts?", "options": [{"label": "Archive them all"}]}]}

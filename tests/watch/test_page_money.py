@@ -9,7 +9,7 @@ from support.watching import api, event, id_of, page_of, stored_turn, watched
 from backfold.providers.price_list import prices_of
 from backfold.providers.prices import Prices
 from backfold.replay.recording import Recording
-from backfold.replay.simulation import Setup, simulate
+from backfold.replay.simulation import ReplaySetup, simulate_all
 from backfold.watch.savings import savings_of
 
 
@@ -73,9 +73,8 @@ def test_with_no_usage_it_says_estimate_and_agrees_with_replay(provider):
         post(client, agent)
         money, page = api(client, id=(id := work(client, agent)))["dollars"], page_of(client, id=id)
     recording = Recording(agent.request(), 20_000)
-    ours, none = (
-        simulate(recording, one, Setup(summary_seconds=1)).score for one in ("backfold", "no compression")
-    )
+    runs = simulate_all(recording, ("backfold", "no compression"), ReplaySetup(summary_seconds=1))
+    ours, none = runs["backfold"].score, runs["no compression"].score
     answers = (
         sum(moment.reply_tokens for moment in recording.moments) * prices_of(agent.model).at(0).output / 1e6
     )
@@ -86,6 +85,10 @@ def test_with_no_usage_it_says_estimate_and_agrees_with_replay(provider):
 
 
 # The rest is about turns that a store of version 1 holds.
+def savings(stored_turns):
+    return savings_of(stored_turns, {}, ())
+
+
 def folding(summarizer, more_turns):
     return [
         stored_turn(0, 60_000, None, event("started", 60_000, summarizer=summarizer, frozen_tokens=5_000)),
@@ -95,21 +98,21 @@ def folding(summarizer, more_turns):
 
 
 def test_a_fold_costs_its_summary_and_a_cold_cache_before_it_pays():
-    price, money = Prices(), savings_of(folding("openai:in-house", 0))
+    price, money = Prices(), savings(folding("openai:in-house", 0))
     assert money.without == pytest.approx(price.turn(120_000, repeated=60_000))
     assert money.prompts == pytest.approx(price.turn(90_000, repeated=5_000))
     assert money.summaries == pytest.approx(price.summary(55_000, 2_500))
     assert (money.saved < 0, money.listed_prices) == (True, False)
-    assert savings_of(folding("openai:in-house", 50)).saved > 0
+    assert savings(folding("openai:in-house", 50)).saved > 0
 
 
 def test_a_summary_is_billed_at_its_own_models_price():
     cheap = prices_of("claude-haiku-4-5").summary(55_000, 2_500)
-    assert savings_of(folding("anthropic:claude-haiku-4-5", 0)).summaries == pytest.approx(cheap)
-    assert savings_of(folding("digest", 0)).summaries == 0
+    assert savings(folding("anthropic:claude-haiku-4-5", 0)).summaries == pytest.approx(cheap)
+    assert savings(folding("digest", 0)).summaries == 0
 
 
 def test_no_saving_is_claimed_for_an_unchanged_request_or_beyond_the_window():
-    assert savings_of([stored_turn(n * 200 + n // 2 * 900, 500 + 900 * n) for n in range(9)]).saved == 0
-    huge = savings_of([stored_turn(0, 30_000, 10**7)])
+    assert savings([stored_turn(n * 200 + n // 2 * 900, 500 + 900 * n) for n in range(9)]).saved == 0
+    huge = savings([stored_turn(0, 30_000, 10**7)])
     assert huge.without == pytest.approx(Prices().turn(100_000))

@@ -1,19 +1,13 @@
-"""`backfold replay`"""
+"""`backfold replay`. The work is in `replay_work.py`, which is too slow to import for every command."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import click
 
 from backfold.cli import shared
 from backfold.phrases import phrase
-
-if TYPE_CHECKING:
-    from backfold.cli.replay_work import Work
-    from backfold.replay.comparison import Result
 
 _SECONDS = shared.Number(0, 86_400)
 _FEW = 3  # skipped logs that are named
@@ -74,23 +68,20 @@ def replay(
         backfold replay
         backfold replay session.jsonl --window 64000 --html replay.html
     """
-    from backfold.cli import replay_screen
-    from backfold.cli.replay_work import Work
+    from backfold.cli.replay_work import Replayer
     from backfold.core.policy import Policy
     from backfold.replay import export
-    from backfold.replay.comparison import OURS
     from backfold.replay.report import Report
-    from backfold.replay.simulation import STRATEGIES, Setup
+    from backfold.replay.simulation import OURS, STRATEGIES, UNCOMPRESSED, ReplaySetup
 
     chosen = files or _found(last, lang)
     shared.refuse_overwriting(html, *chosen)
     policy = Policy(never_wait=never_wait, keep_recent=keep_recent)
-    setup = Setup(summary_seconds=summary_seconds, blank=summarizer == "blank", policy=policy)
+    setup = ReplaySetup(summary_seconds=summary_seconds, blank=summarizer == "blank", policy=policy)
     if turn_seconds is not None:
         setup = replace(setup, turn_seconds=turn_seconds, as_logged=False)
-    outcomes = _run(
-        Work(window, format, STRATEGIES if files else (*OURS, STRATEGIES[-1]), setup), chosen, lang
-    )
+    strategies = STRATEGIES if files else (*OURS, UNCOMPRESSED)
+    outcomes = Replayer(window, format, strategies, setup).run(chosen, lang)
     results = [outcome for outcome in outcomes if not isinstance(outcome, str)]
     problems = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if results:
@@ -100,8 +91,15 @@ def replay(
         if as_json:
             shared.write("-", shared.encoded(export.as_json(report, problems)))
         elif html != "-":
-            replay_screen.draw(report, brief=not (files or full))
-    _tell(problems, lang, named=bool(files), most=None if full or not results else _FEW)
+            export.draw(report, brief=not (files or full))
+    if files:
+        for problem in problems:
+            click.ClickException(problem).show()
+    elif problems:
+        abridged = len(problems) > _FEW and results and not full
+        named = [*problems[:_FEW], "…"] if abridged else problems
+        heading = phrase("replay.skipped", lang, count=len(problems))
+        click.echo("\n  ".join([f"\n{heading}", *named]), err=True)
     if (problems and files) or not results:
         raise SystemExit(1)
     if files and any(result.incomplete for result in results):
@@ -115,24 +113,3 @@ def _found(most: int, lang: str) -> list[str]:
         places = ", ".join(shared.shown(str(folder)) for folder, _ in history.places())
         raise click.ClickException(phrase("replay.no_logs", lang, places=places))
     return files
-
-
-def _run(work: Work, files: Sequence[str], lang: str) -> list[Result | str]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console, label = Console(stderr=True), phrase("replay.working", lang)
-    shown = console.is_terminal
-    return list(
-        track(work.each(files), label, len(files), console=console, transient=True, disable=not shown)
-    )
-
-
-def _tell(problems: list[str], lang: str, *, named: bool, most: int | None) -> None:
-    if named:
-        for problem in problems:
-            click.ClickException(problem).show()
-    elif problems:
-        heading = phrase("replay.skipped", lang, count=len(problems))
-        more = ["…"] * (len(problems) > len(problems[:most]))
-        click.echo("\n  ".join([f"\n{heading}", *problems[:most], *more]), err=True)

@@ -1,4 +1,4 @@
-"""One file under each strategy. A result holds no recording, so that a hundred of them take little memory."""
+"""One file under each strategy. The result drops the recording, so that a hundred take little memory."""
 
 from __future__ import annotations
 
@@ -11,19 +11,23 @@ from typing import NamedTuple
 from backfold.core.zones import Thresholds
 from backfold.errors import InvalidRequestError
 from backfold.providers.price_list import prices_of
-from backfold.replay.alone import alone
 from backfold.replay.files import Loaded
 from backfold.replay.recording import Recording
-from backfold.replay.score import Score, total
-from backfold.replay.simulation import ReplayedTurn, Run, Setup, simulate_all
+from backfold.replay.simulation import (
+    OURS,
+    UNCOMPRESSED,
+    ReplayedTurn,
+    ReplaySetup,
+    Run,
+    client_alone,
+    simulate_all,
+)
 from backfold.text import one_line
 
-OURS = ("backfold", "economy")
-ALONE = "client alone"
 _EXCERPT = 160  # characters
 
 
-class Line(NamedTuple):
+class MessageExcerpt(NamedTuple):
     """One message, in brief."""
 
     speaker: str  # user, model, tool, or client for all else
@@ -37,7 +41,7 @@ class Replaced(NamedTuple):
 
     request: int
     turn: ReplayedTurn
-    lines: Sequence[Line]
+    lines: Sequence[MessageExcerpt]
 
     @property
     def tokens(self) -> int:
@@ -53,7 +57,7 @@ class Replaced(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class FileResult:
     name: str
     format: str
     model: str
@@ -65,12 +69,12 @@ class Result:
     folder: str | None
     time: datetime | None
     title: str
-    compacts_at: int  # where the client does, or 0
+    compacts_at: int  # the tokens at which the client compacts, or 0 if unknown
     assumed_window: bool
     logged_cost: float | None  # of the usage that the log states
     by_hand: int  # compactions that the user asked for
     times: Sequence[float | None]  # of the requests, where the log has them
-    lines: Sequence[Line]  # as far as any fold reaches
+    lines: Sequence[MessageExcerpt]  # one for each message, as far as any fold reaches
     incomplete: bool  # some of the file was not read
 
     def folds(self, strategy: str) -> list[Replaced]:
@@ -82,41 +86,33 @@ class Result:
 
 
 def compare(
-    name: str, loaded: Loaded, recording: Recording, strategies: Sequence[str], setup: Setup
-) -> Result:
+    name: str, loaded: Loaded, recording: Recording, strategies: Sequence[str], setup: ReplaySetup
+) -> FileResult:
     moments, window = recording.moments, recording.client_window
     if not moments:
         raise InvalidRequestError("it holds no request to replay")
-    runs = dict(zip(strategies, simulate_all(recording, [(one, setup) for one in strategies]), strict=True))
+    runs = simulate_all(recording, strategies, setup)
     models = {moment.logged.model or recording.model for moment in moments}
-    return Result(
-        name,
-        recording.form.name,
-        recording.model,
-        recording.thresholds,
-        all(prices_of(model).listed for model in models),
-        runs,
-        alone(recording, setup) if window else runs["no compression"],
-        loaded.client,
-        loaded.folder,
-        loaded.time,
-        next((one_line(one.text, _EXCERPT) for one in recording.user_messages), ""),
-        window.compacts_at if window else 0,
-        bool(recording.listed and recording.listed.assumed_from),
-        _logged_cost(recording) if recording.counted else None,
-        sum(moment.logged.by_hand for moment in moments) if window else 0,
-        [moment.logged.at if setup.as_logged else None for moment in moments],
-        _lines(recording, max(turn.replaced.stop for one in OURS for turn in runs[one].turns)),
-        loaded.incomplete,
+    return FileResult(
+        name=name,
+        format=recording.form.name,
+        model=recording.model,
+        thresholds=recording.thresholds,
+        listed_prices=all(prices_of(model).listed for model in models),
+        runs=runs,
+        baseline=client_alone(recording, setup) if window else runs[UNCOMPRESSED],
+        client=loaded.client,
+        folder=loaded.folder,
+        time=loaded.time,
+        title=next((one_line(one.text, _EXCERPT) for one in recording.user_messages), ""),
+        compacts_at=window.compacts_at if window else 0,
+        assumed_window=bool(recording.model_window and recording.model_window.assumed_from),
+        logged_cost=_logged_cost(recording) if recording.has_usage else None,
+        by_hand=sum(moment.logged.by_hand for moment in moments) if window else 0,
+        times=[moment.logged.at if setup.as_logged else None for moment in moments],
+        lines=_excerpts(recording, max(turn.replaced.stop for one in OURS for turn in runs[one].turns)),
+        incomplete=loaded.incomplete,
     )
-
-
-def totals(results: Sequence[Result]) -> dict[str, Score]:
-    return {name: total(result.runs[name].score for result in results) for name in results[0].runs}
-
-
-def baseline(results: Sequence[Result]) -> Score:
-    return total(result.baseline.score for result in results)
 
 
 def _logged_cost(recording: Recording) -> float:
@@ -128,19 +124,19 @@ def _logged_cost(recording: Recording) -> float:
     )
 
 
-def _lines(recording: Recording, end: int) -> list[Line]:
+def _excerpts(recording: Recording, end: int) -> list[MessageExcerpt]:
     typed, lines = {one.at: one.text for one in reversed(recording.user_messages)}, []
     for at, entry in enumerate(recording.entries[:end]):
-        parts, role = entry.message.parts, entry.message.role
-        other = "tool" if any(part.kind == "result" for part in parts) else "client"
+        parts = entry.message.parts
+        if entry.message.role == "model":
+            speaker = "model"
+        elif at in typed:
+            speaker = "user"
+        else:
+            speaker = "tool" if any(part.kind == "result" for part in parts) else "client"
         shown = [part for part in parts if part.kind != "reasoning"] or parts
         text = " ".join(f"{part.name} {part.text[: 4 * _EXCERPT]}" for part in shown)
-        lines.append(
-            Line(
-                "model" if role == "model" else "user" if at in typed else other,
-                recording.scale.tokens(sum(part.tokens for part in parts)),
-                tuple(part.name for part in parts if part.kind == "call"),
-                one_line(typed.get(at, text), _EXCERPT),
-            )
-        )
+        tokens = recording.scale.tokens(sum(part.tokens for part in parts))
+        tools = tuple(part.name for part in parts if part.kind == "call")
+        lines.append(MessageExcerpt(speaker, tokens, tools, one_line(typed.get(at, text), _EXCERPT)))
     return lines

@@ -1,4 +1,4 @@
-"""A report as JSON, and as a page."""
+"""A report in its three forms: `as_json` for scripts, `as_html` for a browser, and `draw` in a terminal."""
 
 from __future__ import annotations
 
@@ -7,39 +7,47 @@ from dataclasses import asdict
 from itertools import accumulate, pairwise
 from typing import Any
 
-from backfold.replay.comparison import ALONE, OURS, Replaced, Result
-from backfold.replay.report import Report
-from backfold.watch import Pages
-from backfold.watch.chart import Chart, Point, thinned
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
-_PAUSE = 300  # seconds; a chart shows no more of one, or a night would leave no room for the work
+from backfold.replay.comparison import FileResult, Replaced
+from backfold.replay.report import ALONE, Report
+from backfold.replay.score import KINDS, Score
+from backfold.replay.simulation import OURS
+from backfold.text import one_line
+from backfold.watch.drawing import Chart, Point, Templates, thinned
+
+_LONGEST_PAUSE = 300  # seconds on a chart; a whole night would leave no room for the work
+_FEW = 10  # files, and losses of a strategy, in a brief report
 
 
 def as_json(report: Report, skipped: Sequence[str]) -> dict[str, Any]:
-    setup, verdict = report.setup, report.verdict
+    setup, recommended = report.setup, report.recommended
     return {
         "answer": report.answer(),
-        "saved": {name: verdict.base.cost - report.scores[name].cost for name in OURS},
-        "recommended": verdict.strategy and {"strategy": verdict.strategy, "flags": verdict.flags},
+        "saved": {name: report.base.cost - report.scores[name].cost for name in OURS},
+        "recommended": {"strategy": recommended, "flags": report.flags()} if recommended else None,
         "turn_seconds": setup.turn_seconds,
         "summary_seconds": setup.summary_seconds,
         "summarizer": "blank" if setup.blank else "digest",
         "never_wait": setup.policy.never_wait,
         "keep_recent": setup.policy.keep_recent,
         "estimated": True,
-        "baseline": _baseline(report),
+        "baseline": _baseline_json(report.base),
         "total": {name: asdict(score) for name, score in report.scores.items() if name != ALONE},
-        "files": [_file(report.of(result), result) for result in report.results],
+        "files": list(map(_file_json, report.results)),
         "skipped": list(skipped),
     }
 
 
-def _baseline(report: Report) -> dict[str, float]:
+def _baseline_json(score: Score) -> dict[str, float]:
     names = ("requests", "oversized", "cost", "waiting_seconds", "folds", "tokens_sent")
-    return {name: getattr(report.verdict.base, name) for name in names}
+    return {name: getattr(score, name) for name in names}
 
 
-def _file(report: Report, result: Result) -> dict[str, Any]:
+def _file_json(result: FileResult) -> dict[str, Any]:
     return {
         "file": result.name,
         "format": result.format,
@@ -52,17 +60,17 @@ def _file(report: Report, result: Result) -> dict[str, Any]:
         "compacts_at": result.compacts_at or None,
         "listed_prices": result.listed_prices,
         "logged_cost": result.logged_cost,
-        "baseline": _baseline(report),
+        "baseline": _baseline_json(result.baseline.score),
         "strategies": {name: asdict(run.score) for name, run in result.runs.items()},
         "losses": {
             name: [asdict(loss) | {"at": result.times[loss.request - 1]} for loss in result.runs[name].losses]
             for name in OURS
         },
-        "folds": {name: list(map(_fold, result.folds(name))) for name in OURS},
+        "folds": {name: list(map(_fold_json, result.folds(name))) for name in OURS},
     }
 
 
-def _fold(fold: Replaced) -> dict[str, Any]:
+def _fold_json(fold: Replaced) -> dict[str, Any]:
     return {
         "request": fold.request,
         "first_message": fold.turn.replaced.start + 1,
@@ -75,33 +83,114 @@ def _fold(fold: Replaced) -> dict[str, Any]:
 
 
 def as_html(report: Report) -> bytes:
-    def chart(number: int, strategy: str) -> Chart:
-        return _chart(report.results[number], strategy, anchor(number, strategy), report.lang)
-
-    return Pages().render(
-        "replay.html",
-        lang=report.lang,
-        report=report,
-        say=report.say,
-        ours=OURS,
-        chart_of=chart,
-        anchor=anchor,
+    return Templates().render(
+        "replay.html", lang=report.lang, report=report, say=report.say, ours=OURS, chart_of=_chart
     )
 
 
-def anchor(number: int, strategy: str) -> str:
-    return f"{'fold' if strategy == 'backfold' else strategy}-{number}"
-
-
-def _chart(result: Result, strategy: str, start: str, lang: str) -> Chart:
+def _chart(result: FileResult, strategy: str, lang: str) -> Chart:
     turns = result.runs[strategy].turns
-    steps = (min(b.seconds - a.seconds - b.waited, _PAUSE) + b.waited for a, b in pairwise(turns))
+    steps = (min(b.seconds - a.seconds - b.waited, _LONGEST_PAUSE) + b.waited for a, b in pairwise(turns))
     times = accumulate(steps, initial=turns[0].seconds)
     points = [
-        Point(at, turn.tokens, base.tokens, turn.waited, turn.events, turn.memory and f"#{start}-{request}")
+        Point(at, turn.tokens, base.tokens, turn.waited, turn.events, str(request) if turn.memory else "")
         for request, (at, turn, base) in enumerate(zip(times, turns, result.baseline.turns, strict=True), 1)
     ]
     budget, soft, hard = result.thresholds
-    return Chart(
-        thinned(points), result.compacts_at if hard < result.compacts_at else budget, soft, hard, lang
-    )
+    if result.compacts_at > hard:  # The client's own limit is the one that its user knows.
+        budget = result.compacts_at
+    return Chart(thinned(points), budget, soft, hard, lang)
+
+
+def draw(report: Report, *, brief: bool) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    # Rich breaks lines at spaces. Chinese has none, and a file needs no breaks.
+    console.soft_wrap = report.lang == "zh" or not console.is_terminal
+    console.print(report.answer(), style="bold")
+    console.print(f"\n{report.lost(report.recommended or 'backfold')}\n")
+    _figures(console, report)
+    most = _FEW if brief else None
+    _files(console, report, most)
+    for strategy in OURS:
+        console.print(f"\n{report.say(f'heading_{strategy}')}", style="bold")
+        console.print(report.lost(strategy))
+        _losses(console, report, strategy, most)
+        if not brief:
+            _folds(console, report, strategy)
+    console.print(f"\n{report.say('heading_meanings')}", style="bold")
+    meanings = Table.grid(padding=(0, 2))
+    for name, meaning in [*report.columns(), *((row.label, row.meaning) for row in report.rows())]:
+        meanings.add_row(name, Text(meaning, "dim", overflow="fold"))
+    console.print(meanings, soft_wrap=False)
+    console.print(f"\n{report.say('heading_notes')}", style="bold")
+    console.print(report.joined(report.notes()), style="dim")
+    if console.is_terminal:  # The answer at the top has scrolled away.
+        console.print(f"\n{report.answer()}", style="bold")
+
+
+def _table(first: str, names: list[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0))
+    table.add_column(first, overflow="fold")
+    for name in names:
+        table.add_column(name.replace("-", "-\n").replace(" ", "\n"), justify="right", overflow="fold")
+    return table
+
+
+def _figures(console: Console, report: Report) -> None:
+    table = _table("", [name for name, _ in report.columns()])
+    table.columns[0].no_wrap, table.columns[1].style = True, "bold"
+    for row in report.rows():
+        table.add_row(row.label, *row.cells)
+    console.print(table, soft_wrap=False)
+
+
+def _files(console: Console, report: Report, most: int | None) -> None:
+    if len(report.results) == 1:
+        console.print(f"\n{report.results[0].name}\n{report.about(report.results[0])}", style="dim")
+        return
+    console.print(f"\n{report.say('heading_files')}", style="bold")
+    console.print(report.say("files_are"), style="dim")
+    first, *names = report.file_columns()
+    table, numbered = _table(first, names), list(enumerate(report.results, 1))
+    if most:
+        numbered.sort(key=lambda pair: -pair[1].baseline.score.cost)
+    for number, result in numbered[:most]:
+        name = result.title if most and result.title else result.name.replace("\\", "/").rpartition("/")[2]
+        label = Text(f"{number}. {name}")
+        label.truncate(max(console.width - 52, 20), overflow="ellipsis")
+        table.add_row(label, *report.file_cells(result))
+    console.print(table, soft_wrap=False)
+    if most and len(numbered) > most:
+        console.print(report.say("more_files", count=len(numbered) - most), style="dim")
+
+
+def _losses(console: Console, report: Report, strategy: str, most: int | None) -> None:
+    losses = [
+        (number, result, loss)
+        for number, result in enumerate(report.results, 1)
+        for loss in result.runs[strategy].losses
+    ]
+    losses.sort(key=lambda one: (one[2].recalled, KINDS.index(one[2].kind)))
+    for number, result, loss in losses[:most]:
+        when = _in_file(report, number) + report.when(result, loss.request, loss.last_request)
+        recalled = report.recalled(loss), "green" if loss.recalled else "bold red"
+        console.print(Text.assemble(f"  {report.what(loss)} · {when} · ", recalled))
+        _quote(console, loss.text)
+    if most and len(losses) > most:
+        console.print(report.say("more_losses", count=len(losses) - most), style="dim")
+
+
+def _folds(console: Console, report: Report, strategy: str) -> None:
+    for file, result in enumerate(report.results, 1):
+        for number, fold in enumerate(result.folds(strategy), 1):
+            console.print(f"  {_in_file(report, file)}{report.fold(result, number, fold)}")
+            for text in filter(None, [*fold.said[:1], report.tools(fold)]):
+                _quote(console, text)
+
+
+def _in_file(report: Report, number: int) -> str:
+    return f"{report.say('file', number=number)} · " if len(report.results) > 1 else ""
+
+
+def _quote(console: Console, text: str) -> None:
+    console.print(f"    {one_line(text)}", style="dim", no_wrap=True, overflow="ellipsis", soft_wrap=False)

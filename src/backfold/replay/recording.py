@@ -1,11 +1,14 @@
-"""A recorded conversation as a series of turns, and what each turn needs from the past."""
+"""A recorded conversation as a series of requests, and what each request needs from the past.
+
+A coding agent's log also has times and token counts. They are matched to the requests, and our own counts are
+fitted to them, so that a replay is billed as the provider billed the real one.
+"""
 
 from __future__ import annotations
 
 import operator
-import re
-from bisect import bisect_right
-from collections import defaultdict, deque
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -15,42 +18,41 @@ from typing import Any
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.clients.logs.timeline import Reply
-from backfold.core.calibration import Calibration
+from backfold.clients.logs.timeline import Reply, mark
+from backfold.core.calibration import Calibration, plausible
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.errors import InvalidRequestError
-from backfold.memory.names import strings
 from backfold.providers.base import Format
 from backfold.providers.calling.lookup import window_for
-from backfold.providers.message import Part
 from backfold.providers.models import Window
-from backfold.providers.prices import lifetime_of
-from backfold.replay import usage
-from backfold.replay.answers import answers, asks
-from backfold.replay.edits import old_texts
-from backfold.replay.pairing import Pairing
-from backfold.replay.tasks import TaskList
-from backfold.replay.text import flat
+from backfold.providers.prices import CACHE_LEAST, lifetime_of
+from backfold.replay.readers import Pairing, TasksAndAnswers, edited_lines, flat_text_of, names_used, text_of
 from backfold.replay.typed import typed_in
-from backfold.replay.usage import Logged
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request
 from backfold.transcript.transcript import Entry, Transcript
 
-# Kept apart from the index's own patterns, so that the index does not mark its own work.
-_NAME = re.compile(
-    r"[\w.~-]*(?:/[\w.@-]+)+\.[A-Za-z]\w{0,5}\b"  # a path to a file
-    r"|[\w.~-]*(?:/[\w.@-]+){2,}"  # to a folder
-    r"|\b[\w-]{2,}\.(?:py|js|jsx|ts|tsx|go|rs|java|rb|c|h|cpp|cs|md|txt|json|ya?ml|toml|html|css|sh|sql)\b"
-    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"  # ids
-    r"|\b(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{6,}\b"
-    r"|\b_*[A-Za-z][A-Za-z\d]*(?:_[A-Za-z\d]+)+\b"  # symbols
-    r"|\b[A-Za-z][a-z\d]+(?:[A-Z][A-Za-z\d]*)+\b",
-    re.ASCII,
-)
 _OLDER = 10  # messages
 _FAR = 10**8  # units; more than any request has
+_SHRUNK = 0.75  # A prompt under this share of the one before has lost some of its history.
+_LEAST_GROWTH = 5_000  # units, summed over the requests; less says nothing of the tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """What the log says of one request."""
+
+    at: float | None = None  # seconds since 1970
+    gap: float | None = None  # seconds since the request before
+    model: str = ""
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+    hit_rate: float | None = None  # the share of the prompt before that was read from the cache
+    shrunk: bool = False  # The client had taken history out.
+    compacted: bool = False  # It had done so with a summary.
+    by_hand: bool = False  # The user had asked for that.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,33 +85,29 @@ class Recording:
             raise InvalidRequestError(
                 "the server holds this request's history, so there is nothing to replay"
             )
-        self._count = cache(estimate)  # every run counts the same texts
-        read = self._blank(form).read(request)
-        transcript = read.transcript
-        self.form, self.entries = transcript.form, transcript.entries
-        self.model = read.envelope.model
-        self.window = window
+        self._count = cache(estimate)  # Every strategy counts the same texts.
+        self._read = read = self.blank(form).read(request)
+        self.form, self.entries = read.transcript.form, read.transcript.entries
+        self.model, self.window = read.envelope.model, window
         self.client_window = None if window else client_window(self.model)
-        self.listed = self.client_window or window_for(
+        self.model_window = self.client_window or window_for(
             self.model, window, lambda notice: None, served=read.envelope.window
         )
-        self._read = read
         self.user_messages = typed_in(self.entries)
         self.moments = list(_moments(read, replies))
-        self.counted = any(moment.logged.prompt for moment in self.moments)  # by the provider
-        self.density, self.unseen = usage.fitted(
-            [moment.units for moment in self.moments],
-            [moment.logged for moment in self.moments],
-            self.form.density(self.model),
-        )
-        self.marker = {"type": "ephemeral"} | ({"ttl": "1h"} if any(r.hour_cache for r in replies) else {})
-        self.lifetime = lifetime_of(read.body or {}, self.model, self.marker)
+        self.has_usage = any(moment.logged.prompt for moment in self.moments)
+        self.density, self.unseen = _fitted(self.moments, self.form.density(self.model))
+        self.cache_marker = {"type": "ephemeral"}
+        if any(reply.hour_cache for reply in replies):
+            self.cache_marker["ttl"] = "1h"
+        self.lifetime = lifetime_of(read.body or {}, self.model, self.cache_marker)
         layout = self.layout(self.completed(read))
         self.thresholds, self.scale, self.frozen = layout.thresholds, layout.scale, layout.frozen
-        self.full_tokens = layout.limits.full_tokens
 
-    def blank(self) -> Request:
-        return self._blank(self.form)
+    def blank(self, form: Format | None) -> Request:
+        """An empty request, from which to read others with this recording's cache of counts."""
+        blank = Request.blank(form)
+        return replace(blank, transcript=Transcript(blank.transcript.form, self._count))
 
     def request(self, moment: Moment) -> Any:
         return _prefix(self._read, moment.length)
@@ -120,61 +118,50 @@ class Recording:
         return len(messages) == moment.length and all(map(operator.is_, messages, self._read.messages))
 
     def completed(self, request: Request) -> Request:
-        """With room taken for the tools and the system text that the provider counted and the log lacks."""
+        """The request with room taken for the tools and system text that were billed but not logged."""
         system, tools = request.preamble.tokens
         return replace(request, preamble=replace(request.preamble, tokens=(system, tools + self.unseen)))
 
-    def calibration(self) -> Calibration:
-        point = (_FAR, round(_FAR * self.density)) if self.counted else None
-        return Calibration(point, point)
-
     def layout(self, request: Request) -> Layout:
-        return Layout.of(request, Policy(), self.listed, self.calibration())
-
-    def _blank(self, form: Format | None) -> Request:
-        blank = Request.blank(form)
-        return replace(blank, transcript=Transcript(blank.transcript.form, self._count))
+        point = (_FAR, round(_FAR * self.density)) if self.has_usage else None
+        return Layout.of(request, Policy(), self.model_window, Calibration(point, point))
 
 
 def _moments(read: Request, replies: Sequence[Reply]) -> Iterator[Moment]:
-    transcript = read.transcript
-    entries = transcript.entries
+    transcript, entries = read.transcript, read.transcript.entries
+    # A request was made before each of the model's turns, and after a last message that has no reply.
     lengths = [start for start in transcript.starts if start]
-    lengths += [len(entries)] if entries and entries[-1].message.role != "model" else []
-    ends = [
-        next((i for i in range(start, len(entries)) if entries[i].message.role != "model"), len(entries))
-        for start in lengths
-    ]
-    turns = [entries[start:end] for start, end in zip(lengths, ends, strict=True)]
-    texts, flats = _Past(entries, text_of), _Past(entries, flat_text_of)
-    pairing, units, before = Pairing(transcript.form), sum(read.preamble.tokens), 0
-    every = zip(lengths, turns, _standing(entries, lengths), usage.matched(turns, replies), strict=True)
-    for start, turn, (tasks, answered), logged in every:
-        new = [entry.message for entry in entries[before:start]]
+    if entries and entries[-1].message.role != "model":
+        lengths.append(len(entries))
+    turns = []
+    for start in lengths:
+        others = (at for at in range(start, len(entries)) if entries[at].message.role != "model")
+        turns.append(entries[start : next(others, None)])
+    texts, flat_texts = _Past(entries, text_of), _Past(entries, flat_text_of)
+    pairing, standing = Pairing(transcript.form), TasksAndAnswers()
+    units, before = sum(read.preamble.tokens), 0
+    for length, turn, logged in zip(lengths, turns, _matched(turns, replies), strict=True):
+        new = [entry.message for entry in entries[before:length]]
         for message in new:
             pairing.add(message)
-        units, before = units + transcript.tokens(before, start), start
-        live = units
-        if transcript.compactions:  # the server's own summary stands for what is before it
-            live = Layout.of(read.read(_prefix(read, start)), Policy(), Window(_FAR, _FAR)).size(Rewrite())
-        older = (name for name in _names(turn) if 0 <= texts.last(name, start) < start - _OLDER)
-        edits = (
-            lines
-            for call in _calls(turn)
-            for lines in old_texts(call)
-            if all(flats.last(line, start) >= 0 for line in lines)
-        )
+            standing.add(message)
+        units, before = units + transcript.tokens(before, length), length
+        if transcript.compactions:  # The server's own summary stands for what is before it.
+            units = Layout.of(read.read(_prefix(read, length)), Policy(), Window(_FAR, _FAR)).size(Rewrite())
+        calls = [part for entry in turn for part in entry.message.parts if part.kind == "call"]
+        older_names = [name for name in names_used(calls) if 0 <= texts.last(name, length) < length - _OLDER]
+        edits = [lines for call in calls for lines in edited_lines(call)]
         yield Moment(
-            start,
-            live,
-            pairing.is_valid,
-            transcript.tokens(start, start + len(turn)),
-            tuple(older),
-            tasks,
-            answered,
-            tuple(edits),
-            tuple(part.text for message in new for part in message.parts if part.kind == "result"),
-            logged,
+            length=length,
+            units=units,
+            valid=pairing.is_valid,
+            reply_tokens=transcript.tokens(length, length + len(turn)),
+            older_names=tuple(older_names),
+            open_tasks=standing.open_tasks,
+            answers=standing.answers,
+            edits=tuple(lines for lines in edits if all(flat_texts.last(one, length) >= 0 for one in lines)),
+            outputs=tuple(part.text for message in new for part in message.parts if part.kind == "result"),
+            logged=logged,
         )
 
 
@@ -195,52 +182,69 @@ class _Past:
         return "".join(texts), [0, *accumulate(map(len, texts))]
 
     def last(self, text: str, before: int) -> int:
-        """Its index, or -1."""
+        """The index of that message among the first `before`, or -1."""
         whole, starts = self._joined
         return bisect_right(starts, whole.rfind(text, 0, starts[before])) - 1
 
 
-def text_of(entry: Entry) -> str:
-    """Unescaped, so that a name is found the same way in a call and in an output."""
-    parts = entry.message.parts
-    return "".join(f"{text}\n" for p in parts for text in (strings(p.text) if p.kind == "call" else [p.text]))
+def _matched(turns: Sequence[Sequence[Entry]], replies: Sequence[Reply]) -> Iterator[Logged]:
+    """What the log says of each of the model's turns. Replies that were rewound belong to none."""
+    numbers: defaultdict[str, list[int]] = defaultdict(list)  # of the replies that have each mark
+    for number, reply in enumerate(replies):
+        for one in filter(None, reply.marks):
+            numbers[one].append(number)
+    start, before = 0, Reply()  # The replies before `start` are used up.
+    for turn in turns:
+        parts = [part for entry in turn for part in entry.message.parts]
+        # Ids are tried first, since a model may repeat a text.
+        marks = [p.id for p in parts if p.kind == "call"] + [p.text for p in parts if p.kind == "text"]
+        candidates = (numbers.get(mark(one), []) for one in marks)
+        unused = next((some for some in candidates if some and some[-1] >= start), None)
+        found = unused[bisect_left(unused, start)] if unused else None
+        # The last request has no turn, since a log's last reply is left out of the request.
+        if not turn and start < len(replies):
+            found = start
+        if found is None:
+            yield Logged()
+        else:
+            yield _logged(before, replies[start : found + 1])
+            start, before = found + 1, replies[found]
 
 
-def flat_text_of(entry: Entry) -> str:
-    """Questions are left out: the options that one offers do not tell which was chosen."""
-    return "".join(f"{flat(p.text)}\n" for p in entry.message.parts if not (p.kind == "call" and asks(p)))
-
-
-def _standing(
-    entries: Sequence[Entry], lengths: list[int]
-) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
-    """The open tasks and the user's answers after each of these numbers of messages."""
-    tasks = TaskList()
-    answered: tuple[str, ...] = ()
-    waiting: defaultdict[str, deque[Part]] = defaultdict(deque)  # Gemini's calls may share an id
-    for start, end in pairwise([0, *lengths]):
-        for part in (part for entry in entries[start:end] for part in entry.message.parts):
-            if part.kind == "call":
-                waiting[part.id].append(part)
-            elif part.kind == "result" and waiting[part.id]:
-                call = waiting[part.id].popleft()
-                tasks.read(call, part)
-                answered += tuple(answers(call, part))
-        yield tasks.open(), answered
-
-
-def _calls(reply: list[Entry]) -> list[Part]:
-    return [part for entry in reply for part in entry.message.parts if part.kind == "call"]
-
-
-def _names(reply: list[Entry]) -> list[str]:
-    words = (
-        word
-        for call in _calls(reply)
-        for text in strings(call.text)
-        for word in text.split()
-        if 6 <= len(word) < 500 and not (word.isalpha() and word.islower())
+def _logged(before: Reply, since: Sequence[Reply]) -> Logged:
+    reply, compacted = since[-1], any(one.compacted for one in since)
+    shrunk = compacted or 0 < reply.prompt < before.prompt * _SHRUNK
+    repeated, hit_rate = min(before.prompt, reply.prompt), None
+    if reply.cached is not None and repeated >= CACHE_LEAST and not shrunk:
+        hit_rate = min(reply.cached / repeated, 1)
+    return Logged(
+        at=reply.at,
+        gap=None if reply.at is None or before.at is None else max(reply.at - before.at, 0),
+        model=reply.model,
+        prompt=reply.prompt,
+        cached=min(reply.cached or 0, reply.prompt),
+        output=reply.output,
+        hit_rate=hit_rate,
+        shrunk=shrunk,
+        compacted=compacted,
+        by_hand=any(one.by_hand for one in since),
     )
-    return list(
-        dict.fromkeys(name for word in dict.fromkeys(words) for name in _NAME.findall(word) if len(name) >= 6)
-    )
+
+
+def _fitted(moments: Sequence[Moment], density: float) -> tuple[float, int]:
+    """The model's tokens for each of our units, and the units of the tools and system text that logs omit.
+
+    They are chosen so that the requests add up to what the provider counted. Growth is measured within each
+    stretch of requests in which the client took no history out.
+    """
+    starts = [0, *(at for at, moment in enumerate(moments) if moment.logged.shrunk), len(moments)]
+    stretches = [[one for one in moments[start:end] if one.logged.prompt] for start, end in pairwise(starts)]
+    grown = sum(one.units - stretch[0].units for stretch in stretches for one in stretch)
+    counted = sum(one.logged.prompt - stretch[0].logged.prompt for stretch in stretches for one in stretch)
+    if grown >= _LEAST_GROWTH:
+        density = plausible(counted / grown)
+    opening = stretches[0]
+    if not opening and len(stretches) > 1:  # The log opens with a compaction.
+        opening = stretches[1][:1]
+    unseen = sum(one.logged.prompt / density - one.units for one in opening) / max(len(opening), 1)
+    return density, max(round(unseen), 0)

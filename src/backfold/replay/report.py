@@ -1,4 +1,8 @@
-"""The words and figures of a report, which the terminal and the page both show."""
+"""The words and figures of a report, which the terminal and the page both show.
+
+A report opens with its `answer`: what would have been saved, the waiting, and which settings to use. Then
+come the table of figures, the files, their losses and folds, and the notes.
+"""
 
 from __future__ import annotations
 
@@ -8,38 +12,36 @@ from datetime import datetime
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
+from backfold.core.policy import Policy
 from backfold.phrases import phrase
-from backfold.replay.comparison import ALONE, OURS, Replaced, Result, baseline, totals
-from backfold.replay.losses import Loss
-from backfold.replay.score import Score
-from backfold.replay.simulation import Setup
-from backfold.replay.verdict import Verdict, dollars
+from backfold.replay.comparison import FileResult, Replaced
+from backfold.replay.score import Loss, Score, total
+from backfold.replay.simulation import OURS, ReplaySetup
 from backfold.text import one_line
 
-_OF_THE_CLIENT = ("cost", "waiting", "folds", "summaries", "cached", "tokens")  # all that is known of it
+ALONE = "client alone"
+_KNOWN_OF_CLIENT = ("cost", "waiting", "folds", "summaries", "cached", "tokens")  # rows of the table
+_HALF_CENT = 0.005  # dollars; less is shown as nothing
+_ECONOMY_MUST_SAVE = 0.1  # a share of the bill, since economy keeps less in view
+_NOISE = 0.02  # A smaller saving is within the error of the estimate.
 
 
-class Row(NamedTuple):
+class FigureRow(NamedTuple):
     label: str
     meaning: str
     cells: list[str]
 
 
-def share(part: int, whole: int) -> str:
-    return f"{part * 1000 // whole / 10:.1f}%" if whole else "-"  # never rounded up to 100
-
-
 class Report:
-    def __init__(self, results: Sequence[Result], setup: Setup, lang: str) -> None:
+    def __init__(self, results: Sequence[FileResult], setup: ReplaySetup, lang: str) -> None:
         self.results, self.setup, self.lang = results, setup, lang
-        self.scores = scores = totals(results)
-        self.verdict = Verdict(
-            results, setup.policy, baseline(results), scores["backfold"], scores["economy"]
-        )
+        self.base = total(result.baseline.score for result in results)  # without backfold
+        self.scores = {name: total(result.runs[name].score for result in results) for name in results[0].runs}
         if any(result.compacts_at for result in results):
-            self.scores[ALONE] = self.verdict.base
+            self.scores[ALONE] = self.base
+        self.recommended = _recommended(self.base, self.scores["backfold"], self.scores["economy"])
 
-    def of(self, result: Result) -> Report:
+    def of(self, result: FileResult) -> Report:
         return Report([result], self.setup, self.lang)
 
     def say(self, key: str, /, **facts: object) -> str:
@@ -49,12 +51,61 @@ class Report:
     def joined(self, sentences: Sequence[str]) -> str:
         return ("" if self.lang == "zh" else " ").join(sentences)
 
+    def flags(self) -> list[str]:
+        """The flags of `backfold run` that give the recommended strategy."""
+        policy, flags = self.setup.policy, []
+        if self.recommended == "economy":
+            flags.append("--economy")
+            if policy.keep_recent != Policy().keep_recent:
+                flags.append(f"--keep-recent={policy.keep_recent}")
+        if policy.never_wait:
+            flags.append("--never-wait")
+        return flags
+
     def answer(self) -> str:
-        return self.joined(self.verdict.sentences(self.lang))
+        say, base, default, economy = self.say, self.base, self.scores["backfold"], self.scores["economy"]
+        where = say("in_one") if len(self.results) == 1 else say("in_many", count=len(self.results))
+        found = [say("answer", where=where, bill=self._bill(default), wait=self._wait(default))]
+        if base.oversized or default.oversized:
+            found.append(say("overflow", without=base.oversized, within=default.oversized))
+        command = " ".join(["backfold run", *self.flags()])
+        if self.recommended is None:
+            found.append(say("use_nothing"))
+        elif self.recommended == "economy":
+            bill, wait = self._bill(economy), self._wait(economy)
+            found.append(say("use_economy", command=command, bill=bill, wait=wait))
+        elif default.oversized >= base.oversized and base.cost - default.cost < _HALF_CENT:
+            found.append(say("use_for_waiting", command=command))
+        else:
+            found.append(say("use", command=command))
+        if self.recommended != "economy" and abs(economy.cost - default.cost) >= _HALF_CENT:
+            found.append(say("not_economy", bill=self._bill(economy)))
+        waits = self.recommended and round(self.scores[self.recommended].waiting_seconds)
+        if waits and not self.setup.policy.never_wait:
+            found.append(say("never_wait"))
+        return self.joined(found)
+
+    def _bill(self, score: Score) -> str:
+        saved, bill = self.base.cost - score.cost, _dollars(self.base.cost)
+        if abs(saved) < _HALF_CENT:
+            return self.say("same", bill=bill)
+        part = abs(saved) / self.base.cost if self.base.cost else 1
+        percent = f"{part:.1%}" if part < 0.01 else f"{part:.0%}"
+        key = "less" if saved > 0 else "more"
+        return self.say(key, amount=_dollars(abs(saved)), bill=bill, share=percent)
+
+    def _wait(self, score: Score) -> str:
+        ours, theirs = round(score.waiting_seconds), round(self.base.waiting_seconds)
+        if theirs:
+            return self.say("wait_against", seconds=ours, alone=theirs)
+        return self.say("wait", seconds=ours) if ours else self.say("no_wait")
 
     def lost(self, strategy: str) -> str:
         """What one strategy would have lost, in two sentences."""
-        score, losses = self.scores[strategy], [loss for _, loss in self.losses(strategy)]
+        score, losses = (
+            self.scores[strategy],
+            [loss for one in self.results for loss in one.runs[strategy].losses],
+        )
         words = self.say(
             "words",
             setting=self.say(f"with_{strategy}"),
@@ -67,46 +118,43 @@ class Report:
         rest = self.say("lacked", count=len(losses), found=found) if losses else self.say("lacked_nothing")
         return self.joined([words, rest])
 
-    def losses(self, strategy: str) -> list[tuple[Result, Loss]]:
-        return [(result, loss) for result in self.results for loss in result.runs[strategy].losses]
-
     def columns(self) -> list[tuple[str, str]]:
         """Each strategy's name and meaning."""
         keys = (name.replace("-", "_").replace(" ", "_") for name in self.scores)
         return [(self.say(f"column_{key}"), self.say(f"column_{key}_is")) for key in keys]
 
-    def rows(self) -> list[Row]:
-        columns = [
-            {key: cell if name != ALONE or key in _OF_THE_CLIENT else "-" for key, cell in cells.items()}
-            for name, cells in zip(self.scores, map(self._cells, self.scores.values()), strict=True)
-        ]
-        return [
-            Row(self.say(f"row_{key}"), self.say(f"row_{key}_is"), [column[key] for column in columns])
-            for key in columns[0]
-        ]
+    def rows(self) -> list[FigureRow]:
+        columns = {name: self._cells(score) for name, score in self.scores.items()}
+        rows = []
+        for key in columns["backfold"]:
+            if ALONE in columns and key not in _KNOWN_OF_CLIENT:
+                columns[ALONE][key] = "-"
+            cells = [column[key] for column in columns.values()]
+            rows.append(FigureRow(self.say(f"row_{key}"), self.say(f"row_{key}_is"), cells))
+        return rows
 
     def file_columns(self) -> list[str]:
         keys = ("file", "requests", "without", "backfold", "economy", "waiting", "losses")
         return [self.say(f"files_{key}") for key in keys]
 
-    def file_cells(self, result: Result) -> list[str]:
+    def file_cells(self, result: FileResult) -> list[str]:
         ours = [result.runs[name] for name in OURS]
         return [
             f"{result.baseline.score.requests:,}",
-            *(dollars(run.score.cost) for run in (result.baseline, *ours)),
+            *(_dollars(run.score.cost) for run in (result.baseline, *ours)),
             " / ".join(f"{run.score.waiting_seconds:,.0f}" for run in ours),
             " / ".join(f"{len(run.losses):,}" for run in ours),
         ]
 
-    def about(self, result: Result) -> str:
-        project = result.folder and PureWindowsPath(result.folder).name  # which takes either separator
+    def about(self, result: FileResult) -> str:
+        project = result.folder and PureWindowsPath(result.folder).name  # It takes either separator.
         day = result.time and _local(result.time.timestamp(), "%Y-%m-%d")
         window = self.say("assumed" if result.assumed_window else "budget", tokens=result.thresholds.budget)
         limit = result.compacts_at and self.say("compacts_at", tokens=result.compacts_at)
         facts = (result.client or result.format, result.model, project, day, window, limit)
         return " · ".join(one_line(fact, 100) for fact in facts if fact)
 
-    def when(self, result: Result, request: int, last: int = 0) -> str:
+    def when(self, result: FileResult, request: int, last: int = 0) -> str:
         at, span = result.times[request - 1], f"{request}–{last}" if last > request else f"{request}"
         time = "" if at is None else _local(at, "%m-%d %H:%M")
         return self.say("request", number=span) + (f" ({time})" if time else "")
@@ -117,7 +165,7 @@ class Report:
     def recalled(self, loss: Loss) -> str:
         return self.say("recalled" if loss.recalled else "not_recalled")
 
-    def fold(self, result: Result, number: int, fold: Replaced) -> str:
+    def fold(self, result: FileResult, number: int, fold: Replaced) -> str:
         replaced = fold.turn.replaced
         return self.say(
             "fold",
@@ -144,8 +192,9 @@ class Report:
         if timed < count:
             notes.append(self.say("note_untimed", seconds=f"{setup.turn_seconds:g}"))
         if counted := [result for result in results if result.logged_cost is not None and result.compacts_at]:
-            logged, ours = sum(result.logged_cost or 0 for result in counted), baseline(counted).cost
-            notes.append(self.say("note_check", logged=dollars(logged), replayed=dollars(ours)))
+            logged = sum(result.logged_cost or 0 for result in counted)
+            ours = sum(result.baseline.score.cost for result in counted)
+            notes.append(self.say("note_check", logged=_dollars(logged), replayed=_dollars(ours)))
         if unlisted := sum(not result.listed_prices for result in results):
             notes.append(self.say("note_unlisted", unlisted=unlisted, count=count))
         if by_hand := sum(result.by_hand for result in results):
@@ -157,7 +206,7 @@ class Report:
             return self.say("of", part=part, whole=whole) if whole else "-"
 
         return {
-            "cost": dollars(score.cost),
+            "cost": _dollars(score.cost),
             "waiting": f"{score.waiting_seconds:,.0f} s",
             "oversized": f"{score.oversized:,}",
             "invalid": f"{score.invalid:,}",
@@ -178,7 +227,30 @@ class Report:
         }
 
 
+def _recommended(base: Score, default: Score, economy: Score) -> str | None:
+    """The strategy to use, or None if backfold would not have helped."""
+    helps = (
+        default.oversized < base.oversized
+        or default.waiting_seconds < base.waiting_seconds
+        or base.cost - default.cost >= max(_NOISE * base.cost, _HALF_CENT)
+    )
+    rival = default if helps else base
+    pays = rival.cost - economy.cost >= max(_ECONOMY_MUST_SAVE * rival.cost, _HALF_CENT)
+    if pays and economy.oversized <= rival.oversized:
+        return "economy"
+    return "backfold" if helps else None
+
+
+def share(part: int, whole: int) -> str:
+    """A percentage that is rounded down, so that 100% means all."""
+    return f"{part * 1000 // whole / 10:.1f}%" if whole else "-"
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.2f}"
+
+
 def _local(seconds: float, pattern: str) -> str:
-    with suppress(ValueError, OverflowError, OSError):  # a log can state any time
+    with suppress(ValueError, OverflowError, OSError):  # A log can state any time.
         return datetime.fromtimestamp(seconds).astimezone().strftime(pattern)
     return ""

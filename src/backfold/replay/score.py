@@ -1,24 +1,49 @@
-"""Measures the views of one run from the outside, whoever made them."""
+"""Measures the views of one run from the outside, whoever made them.
+
+A `Scorer` is shown each view in turn. It bills the view, counts in a `Score` what the view holds of the
+things that its request needed, and lists each thing that the view lacks as a `Loss`.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 from backfold.core.rewrite import Rewrite
 from backfold.providers.price_list import prices_of
 from backfold.providers.usage import Usage
-from backfold.replay.losses import Kind, Losses, Recall
-from backfold.replay.pairing import Pairing
-from backfold.replay.recording import Moment, Recording, flat_text_of, text_of
-from backfold.replay.text import left_out
+from backfold.replay.readers import Pairing, flat, flat_text_of, left_out, text_of
+from backfold.replay.recording import Moment, Recording
 from backfold.replay.typed import Typed, Words, missing, words_of
 from backfold.transcript.transcript import Entry
 
-_REREAD, _CALL = 2_000, 100  # tokens of a file that is read again, and of the call for it
+Kind = Literal["dropped", "cut", "answer", "task", "name", "output", "edit"]
+KINDS: tuple[Kind, ...] = ("dropped", "cut", "answer", "task", "name", "output", "edit")  # the gravest first
+Recall = Callable[[str], str]
+
+_SHOWN = 300  # characters of a lost text
+_QUERY = 80  # characters
+_REREAD, _REREAD_CALL = 2_000, 100  # tokens of a file that is read again, and of the call for it
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    kind: Kind
+    text: str  # its start
+    request: int  # the first that lacked it, from 1
+    last_request: int
+    characters: int
+    missing: int  # the most characters that were gone at once
+    recalled: bool  # whether the recall tool finds it
+
+
+def finds(recall: Recall, text: str) -> bool:
+    """Whether a search for a line from the middle of the text returns that line."""
+    lines = text[max(len(text) // 2 - 1000, 0) :][:2000].splitlines() or [text]
+    query = max(lines, key=lambda line: len(line.strip())).strip()[:_QUERY]
+    return flat(query) in flat(recall(query).partition("\n")[2])
 
 
 @dataclass
@@ -42,8 +67,8 @@ class Score:
     answers_in_view: int = 0
     edits: int = 0
     edits_in_view: int = 0
-    rereads: int = 0  # the other edits
-    summary_tokens: int = 0  # of their prompts
+    rereads: int = 0  # the edits whose old text was not in view
+    summary_tokens: int = 0  # of the summary calls' prompts
     summary_tokens_cached: int = 0
     user_messages_cut: int = 0  # in any view; those that are kept were whole in all
     user_messages_dropped: int = 0
@@ -58,155 +83,182 @@ def total(scores: Iterable[Score]) -> Score:
 
 class Scorer:
     def __init__(self, recording: Recording, *, as_logged: bool = True) -> None:
-        """`as_logged`: the cache hits where the log says that it did, whatever the clock says."""
+        """With `as_logged`, the cache hits where the log says that it did, whatever the clock says."""
         self.score = Score(user_messages=len(recording.user_messages))
-        self.losses = Losses()
         self.usage = Usage()  # as the provider would have reported it for the last view
         self._recording, self._as_logged = recording, as_logged
-        self._prices = prices_of(recording.model)
-        self._last = recording.blank()  # the last view that was not whole
-        self._entries: Sequence[Entry] = ()  # of the last view
-        self._sent_at, self._units, self._whole, self._hits = 0.0, 0, True, 1.0
-        self._pairing = Pairing(recording.form)
-        self._texts: list[str] = []
-        self._flat_texts: list[str] = []  # of the view's first messages; made only when needed
-        self._words: list[Words] = []
-        self._lacking: list[tuple[Typed, str]] = []
-        self._typed = 0  # messages so far
+        self._prices, self._sent_at, self._hit_rate = prices_of(recording.model), 0.0, 1.0
+        self._view = _LastView(recording)
+        self._losses: dict[object, Loss] = {}  # one for each thing, however many requests lacked it
 
     def view(self, moment: Moment, request: Any, now: float, recall: Recall | None = None) -> int:
-        """Count one request as sent, and return its tokens."""
-        recording, score = self._recording, self.score
+        """Counts one request as sent, and returns its tokens."""
+        recording, score, view = self._recording, self.score, self._view
+        repeated = view.follow(moment, request)
         score.requests += 1
+        if not view.is_valid:
+            score.invalid += 1
+        lost = Counter[Kind]() if view.is_whole else self._find_losses(moment, recall)
         score.older_names += len(moment.older_names)
+        score.older_names_in_view += len(moment.older_names) - lost["name"]
         score.open_tasks += len(moment.open_tasks)
+        score.open_tasks_in_view += len(moment.open_tasks) - lost["task"]
         score.answers += len(moment.answers)
+        score.answers_in_view += len(moment.answers) - lost["answer"]
         score.edits += len(moment.edits)
-        if self._whole and recording.is_whole(moment, request):  # it lacks nothing, so it need not be read
-            units = moment.units + recording.unseen
-            repeated, valid = self._units * (self._units <= units), moment.valid
-            self._entries = recording.entries[: moment.length]
-            lacking = _Lacking()
-        else:
-            units, repeated = self._read(request)
-            valid, lacking = self._pairing.is_valid, self._lacked(moment, recall)
-        self._units, tokens = units, recording.scale.tokens(units)
-        score.invalid += not valid
-        score.older_names_in_view += len(moment.older_names) - lacking.names
-        score.open_tasks_in_view += len(moment.open_tasks) - lacking.tasks
-        score.answers_in_view += len(moment.answers) - lacking.answers
-        score.edits_in_view += len(moment.edits) - lacking.edits
-        score.rereads += lacking.edits
+        score.edits_in_view += len(moment.edits) - lost["edit"]
+        tokens = recording.scale.tokens(view.units)
         self.bill(moment, tokens, recording.scale.tokens(repeated), now)
-        if files := lacking.edits:  # one more request, which reads them all
+        if files := lost["edit"]:  # The agent makes one more request, which reads them all again.
+            score.rereads += files
+            prompt, cached = tokens + files * _REREAD, round(tokens * self._hit_rate)
             score.cost += self._prices.turn(
-                tokens + files * _REREAD,
-                files * _CALL,
-                repeated=round(tokens * self._hits),
-                lifetime=recording.lifetime,
+                prompt, files * _REREAD_CALL, repeated=cached, lifetime=recording.lifetime
             )
         return tokens
 
     def bill(self, moment: Moment, tokens: int, repeated: int, now: float) -> None:
         """Of the request's `tokens`, the first `repeated` also opened the request before."""
-        recording, logged, score = self._recording, moment.logged, self.score
-        pause, self._sent_at = now - self._sent_at, now
-        self._prices = prices_of(logged.model) if logged.model else self._prices
-        if self._as_logged and logged.hits is not None:
-            if pause <= recording.lifetime.least:  # a miss after a pause says nothing of the next call
-                self._hits += (logged.hits - self._hits) / 3
-            repeated, pause = round(repeated * logged.hits), 0
-        reply = max(recording.scale.tokens(moment.reply_tokens), logged.output)
-        score.oversized += tokens > recording.thresholds.budget
-        score.tokens_sent += tokens
-        score.cost += self._prices.turn(
-            tokens, reply, repeated=repeated, pause=pause, lifetime=recording.lifetime
+        recording, logged, score, lifetime = (
+            self._recording,
+            moment.logged,
+            self.score,
+            self._recording.lifetime,
         )
-        self.usage = Usage(tokens, repeated * (pause <= recording.lifetime.least), reply)
+        pause, self._sent_at = now - self._sent_at, now
+        if logged.model:
+            self._prices = prices_of(logged.model)
+        if self._as_logged and logged.hit_rate is not None:
+            if pause <= lifetime.least:  # A miss after a pause says nothing of the next call.
+                self._hit_rate += (logged.hit_rate - self._hit_rate) / 3
+            repeated, pause = round(repeated * logged.hit_rate), 0
+        reply = max(recording.scale.tokens(moment.reply_tokens), logged.output)
+        if tokens > recording.thresholds.budget:
+            score.oversized += 1
+        score.tokens_sent += tokens
+        score.cost += self._prices.turn(tokens, reply, repeated=repeated, pause=pause, lifetime=lifetime)
+        self.usage = Usage(tokens, repeated if pause <= lifetime.least else 0, reply)
 
     def summary(self, prompt_units: int, output_units: int, *, cached: int = 0) -> None:
-        """`cached` is the tokens of the view that a follow-up repeats, before its own prompt."""
+        """Bills one summary call. `cached` is the tokens of the view that a follow-up repeats."""
         density = self._recording.density
         prompt, score = cached + round(prompt_units * density), self.score
-        cached = round(cached * self._hits)
+        cached = round(cached * self._hit_rate)
         score.summary_calls += 1
         score.summary_tokens += prompt
         score.summary_tokens_cached += cached
         score.cost += self._prices.summary(prompt, round(output_units * density), cached=cached)
 
+    def losses(self) -> list[Loss]:
+        return sorted(self._losses.values(), key=lambda loss: (KINDS.index(loss.kind), loss.request))
+
     def finish(self) -> Score:
-        score, kinds = self.score, Counter(loss.kind for loss in self.losses.listed())
+        score, kinds = self.score, Counter(loss.kind for loss in self._losses.values())
         score.user_messages_cut, score.user_messages_dropped = kinds["cut"], kinds["dropped"]
         score.user_messages_kept = score.user_messages - kinds["cut"] - kinds["dropped"]
         score.outputs_shortened = kinds["output"]
         return score
 
-    def _read(self, request: Any) -> tuple[int, int]:
-        """Returns the view's units, and those of its start that the last view had too."""
-        self._last, self._whole = self._last.read(request), False
-        layout = self._recording.layout(self._recording.completed(self._last))
-        before, entries = self._entries, layout.transcript.entries
-        pairs = enumerate(zip(entries, before, strict=False))
-        same = next(
-            (i for i, (a, b) in pairs if a is not b and not _is_same(a, b)), min(len(entries), len(before))
-        )
-        units = layout.size(Rewrite())
-        repeated = max(0, units - layout.transcript.tokens(same)) if before else 0
-        known = min(same, len(self._texts))
-        if rewritten := known < len(self._texts):
-            self._pairing, self._typed = Pairing(layout.transcript.form), -1
-        for entry in entries[0 if rewritten else known :]:
+    def _find_losses(self, moment: Moment, recall: Recall | None) -> Counter[Kind]:
+        """Lists what the view lacks of this request's needs, and counts it by kind."""
+        view, request = self._view, self.score.requests
+        lost: Counter[Kind] = Counter()
+
+        def lose(kind: Kind, text: str, gone: str, at: int = -1, recalled: bool | None = None) -> None:
+            """`gone` is the part of the text that is lacking, and `at` tells apart equal texts."""
+            lost[kind] += 1
+            key = "cut" if kind == "dropped" else kind, text, at  # A message may be cut and later dropped.
+            if (known := self._losses.get(key)) and known.kind in (kind, "dropped"):
+                most_gone = max(known.missing, len(gone))
+                self._losses[key] = replace(known, last_request=request, missing=most_gone)
+                return
+            if recalled is None:
+                recalled = bool(recall and finds(recall, gone))
+            self._losses[key] = Loss(kind, text[:_SHOWN], request, request, len(text), len(gone), recalled)
+
+        for typed, gone in view.missing_words(moment):
+            lose("dropped" if gone == typed.text else "cut", typed.text, gone, typed.at)
+        for output in moment.outputs:
+            if output and not view.has(output):
+                lose("output", output, view.left_out_of(output) or output, moment.length)
+        for name in moment.older_names:
+            if not view.has(name):
+                if recalled := bool(recall and name in recall(name).partition("\n")[2]):
+                    self.score.older_names_recalled += 1
+                lose("name", name, name, recalled=recalled)
+        text = view.flat_text() if moment.open_tasks or moment.answers or moment.edits else ""
+        for task in moment.open_tasks:
+            if task not in text:
+                lose("task", task, task)
+        for answer in moment.answers:
+            if answer not in text:
+                lose("answer", answer, answer)
+        for lines in moment.edits:
+            if line := next((line for line in lines if line not in text), None):
+                lose("edit", line, line, moment.length)
+        return lost
+
+
+class _LastView:
+    """The last view's size and texts. Only what differs from the view before is read again."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.units, self.is_valid = 0, True
+        self.is_whole = True  # No view so far has lacked anything, so none has been read.
+        self._recording, self._request = recording, recording.blank(recording.form)
+        self._entries: Sequence[Entry] = ()
+        self._pairing = Pairing(recording.form)
+        self._texts: list[str] = []
+        self._flat_texts: list[str] = []  # These are made only when needed, and so may lag behind.
+        self._words: list[Words] = []
+        self._missing: dict[int, list[tuple[Typed, str]]] = {}  # by the number of messages typed so far
+
+    def follow(self, moment: Moment, request: Any) -> int:
+        """Takes the next view, and returns the units of its start that the view before had too."""
+        recording, before = self._recording, self._entries
+        self.is_whole = self.is_whole and recording.is_whole(moment, request)
+        if self.is_whole:
+            units_before, self.units = self.units, moment.units + recording.unseen
+            self._entries, self.is_valid = recording.entries[: moment.length], moment.valid
+            return units_before if units_before <= self.units else 0
+        self._request = self._request.read(request)
+        layout = recording.layout(recording.completed(self._request))
+        self._entries = entries = layout.transcript.entries
+        same = 0
+        while same < min(len(entries), len(before)) and _is_same(entries[same], before[same]):
+            same += 1
+        known = unpaired = min(same, len(self._texts))
+        if known < len(self._texts):  # The view was rewritten, and did not only grow.
+            self._pairing, self._missing, unpaired = Pairing(layout.transcript.form), {}, 0
+        for entry in entries[unpaired:]:
             self._pairing.add(entry.message)
         self._texts[known:] = map(text_of, entries[known:])
         self._words[known:] = (words_of(entry.message) for entry in entries[known:])
         del self._flat_texts[known:]
-        self._entries = entries
-        return units, repeated
+        self.units, self.is_valid = layout.size(Rewrite()), self._pairing.is_valid
+        return max(self.units - layout.transcript.tokens(same), 0) if before else 0
 
-    def _lacked(self, moment: Moment, recall: Recall | None) -> _Lacking:
-        add = partial(self.losses.add, request=self.score.requests, recall=recall)
-        typed = [one for one in self._recording.user_messages if one.at < moment.length]
-        if len(typed) != self._typed:
-            self._typed, self._lacking = len(typed), list(missing(typed, self._words))
-        for one, gone in self._lacking:
-            add("dropped" if gone == one.text else "cut", one.text, gone=gone, at=one.at)
-        for output in filter(None, moment.outputs):
-            if not any(output in text for text in reversed(self._texts)):
-                add("output", output, gone=_shortened(output, self._entries), at=moment.length)
-        names = [name for name in moment.older_names if not any(name in text for text in self._texts)]
-        for name in names:
-            found = bool(recall and name in recall(name).partition("\n")[2])
-            self.score.older_names_recalled += found
-            add("name", name, recalled=found)
-        if not (moment.open_tasks or moment.answers or moment.edits):
-            return _Lacking(len(names))
+    def has(self, text: str) -> bool:
+        return any(text in one for one in reversed(self._texts))
+
+    def flat_text(self) -> str:
         self._flat_texts += map(flat_text_of, self._entries[len(self._flat_texts) :])
-        text = "".join(self._flat_texts)
-        tasks = [task for task in moment.open_tasks if task not in text]
-        answers = [answer for answer in moment.answers if answer not in text]
-        edits = [line for lines in moment.edits if (line := next((x for x in lines if x not in text), ""))]
-        gone_by_kind: tuple[tuple[Kind, list[str]], ...] = ("task", tasks), ("answer", answers)
-        for kind, things in gone_by_kind:
-            for thing in things:
-                add(kind, thing)
-        for line in edits:
-            add("edit", line, at=moment.length)
-        return _Lacking(len(names), len(tasks), len(answers), len(edits))
+        return "".join(self._flat_texts)
 
+    def missing_words(self, moment: Moment) -> list[tuple[Typed, str]]:
+        """Each of the user's messages that the view does not hold whole, with the part that is gone."""
+        typed = [one for one in self._recording.user_messages if one.at < moment.length]
+        if len(typed) not in self._missing:
+            self._missing = {len(typed): list(missing(typed, self._words))}
+        return self._missing[len(typed)]
 
-class _Lacking(NamedTuple):
-    names: int = 0
-    tasks: int = 0
-    answers: int = 0
-    edits: int = 0
+    def left_out_of(self, output: str) -> str:
+        """The part of a new output that the view lacks, going by the most similar of its last outputs."""
+        parts = (part for entry in self._entries[-50:] for part in entry.message.parts)
+        shown = (part.text for part in parts if part.kind == "result")
+        return min((left_out(output, text) for text in shown), key=len, default="")
 
 
 def _is_same(a: Entry, b: Entry) -> bool:
-    """To a prompt cache. Their parts may differ in whether they have been counted."""
-    return (a.key, a.unkeyed, a.message.signed) == (b.key, b.unkeyed, b.message.signed)
-
-
-def _shortened(output: str, view: Sequence[Entry]) -> str:
-    """The part of a new output that the view lacks."""
-    shown = (part.text for entry in view[-50:] for part in entry.message.parts if part.kind == "result")
-    return min((left_out(output, text) for text in shown), key=len, default=output)
+    """Whether a prompt cache would take two messages for the same."""
+    return a is b or (a.key, a.unkeyed, a.message.signed) == (b.key, b.unkeyed, b.message.signed)

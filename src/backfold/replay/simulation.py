@@ -1,13 +1,19 @@
-"""The real driver, turn by turn, on a simulated clock."""
+"""Plays a recording on a simulated clock, with backfold and without.
+
+`simulate_all` takes each request through the real driver, whose clock and summary thread are replaced here.
+`client_alone` works out what a coding agent would have done by itself.
+"""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from backfold.core.events import CompressionError, Event
-from backfold.core.folding import Failure
+from backfold.core.folding import Failure, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Progress
@@ -15,9 +21,8 @@ from backfold.memory.names.reading import Found, found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
 from backfold.providers.usage import Usage
-from backfold.replay.losses import Loss
 from backfold.replay.recording import Moment, Recording
-from backfold.replay.score import Score, Scorer
+from backfold.replay.score import Loss, Score, Scorer
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options, Services
 from backfold.session.job_thread import Finish, JobThread
@@ -27,13 +32,18 @@ from backfold.summarizers.writer import Writer
 from backfold.transcript.counting import estimate
 from backfold.waiting import Clock, drive
 
-STRATEGIES = ("backfold", "economy", "blocking-only", "clearing-only", "no compression")
-_Names = dict[int, Found]  # by message
-_FILLER = "the agent went on with its work and looked at some more of what was there before it made a change"
+OURS = ("backfold", "economy")
+UNCOMPRESSED = "no compression"
+STRATEGIES = (*OURS, "blocking-only", "clearing-only", UNCOMPRESSED)
+_CLIENT_SUMMARY = 3_000  # tokens
+_FILLER = (
+    "the", "agent", "went", "on", "with", "its", "work", "and", "looked", "at", "some", "more", "of", "what",
+    "was", "there", "before", "it", "made", "a", "change",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class ReplaySetup:
     turn_seconds: float = 10
     summary_seconds: float = 40
     blank: bool = False  # summaries that name nothing, in place of the digest
@@ -54,8 +64,7 @@ class ReplayedTurn:
     waited: float
     events: tuple[Event, ...] = ()
     memory: str = ""  # of a fold that landed for this request
-    folded: int = 0  # messages
-    replaced: range = range(0)  # those of them that no earlier fold had taken
+    replaced: range = range(0)  # the messages that this fold took, and no earlier one had
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,65 +76,61 @@ class Run:
 
 def blank(request: SummaryRequest) -> str:
     """A summary that takes all its room and names nothing, to show what survives by code alone."""
-    import random
-
-    words = random.Random(request.transcript[-200:]).choices(_FILLER.split(), k=request.max_tokens)
+    words = random.Random(request.transcript[-200:]).choices(_FILLER, k=request.max_tokens)
     return " ".join(words[: len(words) * request.max_tokens // estimate(" ".join(words))])
 
 
-def simulate(recording: Recording, strategy: str, setup: Setup) -> Run:
-    return simulate_all(recording, [(strategy, setup)])[0]
-
-
-def simulate_all(recording: Recording, wanted: Sequence[tuple[str, Setup]]) -> list[Run]:
-    """Runs several strategies side by side, so that each request is read once."""
-    found: _Names = {}
-    simulations = [_Simulation(recording, strategy, setup, found) for strategy, setup in wanted]
-    request, known = recording.blank(), 0
+def simulate_all(recording: Recording, strategies: Sequence[str], setup: ReplaySetup) -> dict[str, Run]:
+    """Runs the strategies side by side, so that each request is read once."""
+    names: dict[int, Found] = {}
+    simulations = {strategy: _Simulation(recording, strategy, setup, names) for strategy in strategies}
+    request, known = recording.blank(recording.form), 0
     for moment in recording.moments:
         request = request.read(_cached(recording.request(moment), recording), [*range(known, moment.length)])
         arrival, known = Arrival(recording.completed(request)), moment.length
-        for simulation in simulations:
+        for simulation in simulations.values():
             simulation.take(moment, arrival)
-    return [Run(one.scorer.finish(), one.turns, one.scorer.losses.listed()) for one in simulations]
+    return {
+        name: Run(one.scorer.finish(), one.turns, one.scorer.losses()) for name, one in simulations.items()
+    }
 
 
 def _cached(request: Any, recording: Recording) -> Json:
     """Costs assume a prompt cache, and logs leave out the markers that ask for one."""
     body = request if isinstance(request, dict) else {recording.form.list_field: request}
-    return body | {"cache_control": recording.marker} if needs_markers(body, recording.model) else body
+    return body | {"cache_control": recording.cache_marker} if needs_markers(body, recording.model) else body
 
 
 class _Simulation:
-    def __init__(self, recording: Recording, strategy: str, setup: Setup, found: _Names) -> None:
-        self.scorer = Scorer(recording, as_logged=setup.as_logged)
+    def __init__(
+        self, recording: Recording, strategy: str, setup: ReplaySetup, names: dict[int, Found]
+    ) -> None:
+        """`names` are those found in each message so far. All strategies share them."""
+        self.recording, self.strategy, self.setup, self.names = recording, strategy, setup, names
+        self.scorer, self.clock = Scorer(recording, as_logged=setup.as_logged), _SimulatedClock()
         self.turns: list[ReplayedTurn] = []
-        self._recording, self._setup, self._acts = recording, setup, strategy != "no compression"
-        ours = strategy in ("backfold", "economy")
         policy = replace(setup.policy, economy=strategy == "economy")
-        if not ours:
+        if strategy not in OURS:  # The others act only once the view is full.
             policy = replace(policy, soft=policy.hard, never_wait=False)
-        self._clock = clock = _SimulatedClock(
-            setup, self.scorer, found, summarizes=strategy != "clearing-only"
-        )
-        self._driver = Driver("replay", recording.blank(), Services(clock=clock, job_thread=clock.job_thread))
-        self._options = Options(policy, recording.listed, blank if setup.blank else None, own_model=ours)
+        services = Services(clock=self.clock, job_thread=partial(_SimulatedJobThread, self))
+        self._driver = Driver("replay", recording.blank(recording.form), services)
+        summarizer = blank if setup.blank else None
+        self._options = Options(policy, recording.model_window, summarizer, own_model=strategy in OURS)
 
     def take(self, moment: Moment, arrival: Arrival) -> None:
-        driver, scorer, clock = self._driver, self.scorer, self._clock
-        clock.advance(self._setup.gap(moment) if self.turns else 0)
-        view, fold, progress = arrival.request.body, driver.state.rewrite.fold, Progress()
-        if self._acts:
-            view = self._prepared(arrival, progress)
+        driver, scorer, clock, acts = self._driver, self.scorer, self.clock, self.strategy != UNCOMPRESSED
+        clock.advance(self.setup.gap(moment) if self.turns else 0)
+        fold, progress = driver.state.rewrite.fold, Progress()
+        view = self._prepared(arrival, progress) if acts else arrival.request.body
         scorer.score.waiting_seconds += progress.waited
         scorer.score.outputs_cleared += sum(event.cleared_count for event in progress.events)
         tokens = scorer.view(moment, view, clock.now(), lambda query: drive(driver.recall(query)))
-        if self._acts and self._recording.counted:  # as the proxy would learn from each reply
+        if acts and self.recording.has_usage:  # The proxy would learn from each reply in the same way.
             driver.answered(scorer.usage)
         turn = ReplayedTurn(clock.now(), tokens, progress.waited, tuple(progress.events))
         if (landed := driver.state.rewrite.fold) and landed is not fold:
-            new = range(fold.cut if fold else landed.start, landed.cut)
-            turn = replace(turn, memory=landed.texts[0], folded=landed.cut - landed.start, replaced=new)
+            replaced = range(fold.cut if fold else landed.start, landed.cut)
+            turn = replace(turn, memory=landed.texts[0], replaced=replaced)
             scorer.score.folds += 1
         self.turns.append(turn)
 
@@ -134,49 +139,42 @@ class _Simulation:
         try:
             return drive(self._driver.turn(arrival, self._options, progress))[0].request
         except CompressionError:
-            return self._recording.layout(arrival.request).view(arrival.request, self._driver.state.rewrite)
+            return self.recording.layout(arrival.request).view(arrival.request, self._driver.state.rewrite)
 
 
 class _SimulatedClock(Clock):
-    def __init__(self, setup: Setup, scorer: Scorer, found: _Names, *, summarizes: bool) -> None:
-        self.found = found
-        self.setup, self.scorer, self.summarizes = setup, scorer, summarizes
+    def __init__(self) -> None:
+        self.running: _SimulatedJobThread | None = None
         self._now = 0.0
-        self._running: _SimulatedJobThread | None = None
 
     def now(self) -> float:
         return self._now
 
     elapsed = now
 
-    def job_thread(self, *arguments: Any) -> JobThread:
-        self._running = _SimulatedJobThread(self, *arguments)
-        return self._running
-
     def advance(self, seconds: float) -> None:
-        end, running = self._now + seconds, self._running
+        end, running = self._now + seconds, self.running
         if running and running.due <= end:
-            self._now, self._running = running.due, None
+            self._now, self.running = running.due, None
             running.hand_over()
         self._now = end
 
 
 class _SimulatedJobThread(JobThread):
-    """Writes its job at once, and hands the outcome over when the time for that has passed."""
+    """Writes its summary at once, and hands it over when the clock reaches the time that is `due`."""
 
     def __init__(
-        self, clock: _SimulatedClock, job: Job, writer: Writer, loop: None, finish: Finish, *_: None
+        self, simulation: _Simulation, job: Job, writer: Writer, loop: None, finish: Finish, *_: None
     ) -> None:
         super().__init__(job, writer, loop, finish)
-        self.due, self._clock = clock.now(), clock
-        # Finding names is most of a fold's work, and the engine forgets them once its own fold has landed.
-        for at, entry in enumerate(
-            job.plan.zone if clock.summarizes else (), job.plan.cut - len(job.plan.zone)
-        ):
-            entry.names = clock.found[at] = clock.found.get(at) or found_in(entry)
-        self._outcome = (
-            writer.write(job.plan, self._ask, self._beside) if clock.summarizes else Failure("error")
-        )
+        self._simulation, self._clock, self.due = simulation, simulation.clock, simulation.clock.now()
+        self._clock.running = self
+        self._outcome: Written | Failure = Failure("error")
+        if simulation.strategy != "clearing-only":
+            # Finding names is most of a fold's work, and the engine forgets them once its fold has landed.
+            for at, entry in enumerate(job.plan.zone, job.plan.cut - len(job.plan.zone)):
+                entry.names = simulation.names[at] = simulation.names.get(at) or found_in(entry)
+            self._outcome = writer.write(job.plan, self._ask, self._beside)
 
     def start(self) -> None:
         """It needs no thread."""
@@ -193,6 +191,7 @@ class _SimulatedJobThread(JobThread):
         return 0
 
     def _beside(self, work: Callable[[], str]) -> Callable[[], str]:
+        """Does work that would run beside the summary, so that only the longer of the two takes time."""
         began = self.due
         result, ended, self.due = work(), self.due, began
 
@@ -203,20 +202,51 @@ class _SimulatedJobThread(JobThread):
         return join
 
     def _ask(self, request: SummaryRequest) -> object:
-        seconds, timeout = self._clock.setup.summary_seconds, self._writer.policy.timeout
+        seconds, timeout = self._simulation.setup.summary_seconds, self._writer.policy.timeout
         self.due += min(seconds, timeout)
-        view, writer = request.view if isinstance(request, FollowUpRequest) else None, self._writer.summarizer
-        prompt = estimate(request.instructions + request.transcript)
-        if view:  # neither the digest nor a blank summary reads a view
-            plan = self.job.plan
-            request = DigestRequest(
+        write, plan = self._writer.summarizer, self.job.plan
+        if isinstance(request, FollowUpRequest):  # Neither the digest nor a blank summary can read a view.
+            digest = DigestRequest(
                 "", plan.key.hex(), request.max_tokens, plan.pieces, (), plan.given.carries
             )
-        answer = Summary(
-            f"<summary>{writer(request) or 'Nothing of note.'}</summary>" if view else writer(request)
-        )
-        answer.usage = Usage(view.tokens, view.tokens) if view else Usage()
-        self._clock.scorer.summary(prompt, estimate(answer), cached=view.tokens if view else 0)
+            answer = Summary(f"<summary>{write(digest) or 'Nothing of note.'}</summary>")
+            answer.usage = Usage(request.view.tokens, request.view.tokens)
+        else:
+            answer = Summary(write(request))
+        prompt = estimate(request.instructions + request.transcript)
+        self._simulation.scorer.summary(prompt, estimate(answer), cached=answer.usage.prompt)
         if seconds > timeout:
             raise SummaryError("timeout")
         return answer
+
+
+def client_alone(recording: Recording, setup: ReplaySetup) -> Run:
+    """What a coding agent does with no backfold: it compacts at its own limit, and its user waits.
+
+    A log with usage shows where the client compacted, and to what size. Any other compacts at the limit.
+    Only the bill and the waiting are scored, since what the client keeps is up to its model.
+    """
+    scorer, turns = Scorer(recording, as_logged=setup.as_logged), list[ReplayedTurn]()
+    limit = recording.client_window.compacts_at if recording.client_window else 0
+    frozen = recording.scale.tokens(recording.frozen.tokens)
+    now, before, removed = 0.0, 0, 0  # the tokens of the last request, and those compacted away so far
+    for moment in recording.moments:
+        logged, whole = moment.logged, recording.scale.tokens(moment.units + recording.unseen)
+        now += setup.gap(moment) if turns else 0
+        at_limit = (
+            not recording.has_usage and 0 < limit <= whole - removed and before > frozen + _CLIENT_SUMMARY
+        )
+        compacts, repeated, waited = bool(turns) and (logged.compacted or at_limit), before, 0.0
+        if compacts:
+            scorer.summary(0, round(_CLIENT_SUMMARY / recording.density), cached=before)
+            waited = 0 if logged.by_hand else setup.summary_seconds
+        if compacts or logged.shrunk:
+            newest = whole - removed - before
+            removed = max(whole - (logged.prompt or frozen + _CLIENT_SUMMARY + newest), 0)
+            repeated = logged.cached if logged.prompt else frozen
+        before = whole - removed
+        scorer.bill(moment, before, min(repeated, before), now)
+        turns.append(ReplayedTurn(now, before, waited))
+    score = replace(scorer.score, requests=len(turns), folds=scorer.score.summary_calls, oversized=0)
+    score.waiting_seconds = sum(turn.waited for turn in turns)
+    return Run(score, turns)
