@@ -7,14 +7,18 @@ from itertools import chain, count, groupby, takewhile
 from pathlib import Path
 
 from backfold.replay.files import load
-from backfold.replay.simulation import Setup, blank
+from backfold.replay.simulation import ReplaySetup, blank, simulate_all
 from backfold.summarizers.request import SummaryRequest
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request
 
-SETUP = Setup(turn_seconds=10, summary_seconds=40, blank=True)
+SETUP = ReplaySetup(turn_seconds=10, summary_seconds=40, blank=True)
 SUMMARY_SHARE = 0.025  # of the window; about what backfold asks of one summary
 NO_LIMIT = 10**7
+
+
+def simulate(recording, strategy, setup):
+    return simulate_all(recording, [strategy], setup)[strategy]
 
 
 def read(request, form=None):

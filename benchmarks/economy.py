@@ -8,14 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
-from common import SETUP, print_table
+from common import SETUP, print_table, simulate
 
 from backfold import Policy
 from backfold.replay.files import load
 from backfold.replay.recording import Recording
 from backfold.replay.report import share
 from backfold.replay.score import total
-from backfold.replay.simulation import simulate
 
 
 def rows(recordings, least, floors):

@@ -12,14 +12,13 @@ from functools import partial
 
 import peer_langchain
 import peer_pydantic
-from common import SETUP, as_chat, print_table
+from common import SETUP, as_chat, print_table, simulate
 
 from backfold import Policy
 from backfold.providers import OPENAI
 from backfold.replay.recording import Recording
 from backfold.replay.report import share
 from backfold.replay.score import total
-from backfold.replay.simulation import simulate
 
 
 def backfold(strategy, recording, **policy):

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from proxy import add_round, added, megabytes, opening, proxy, request_of, start_stub, timed
 
-from backfold.store import reading
 from backfold.store.database import database_at
 from backfold.store.store import Store
+from backfold.watch import reading
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

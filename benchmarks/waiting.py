@@ -9,13 +9,12 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from common import SETUP, print_table
+from common import SETUP, print_table, simulate
 
 from backfold import Policy
 from backfold.replay.files import load
 from backfold.replay.recording import Recording
 from backfold.replay.score import total
-from backfold.replay.simulation import simulate
 
 RUNS = (
     ("blocking-only", "blocking-only", Policy()),

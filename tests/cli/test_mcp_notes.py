@@ -13,9 +13,10 @@ from support.provider import Provider
 from support.users import SECRET, User, prose, said
 from support.views import grown, text_of
 
-from backfold.store import reading, retention
+from backfold.store import retention
 from backfold.store.database import database_at
 from backfold.store.store import Store
+from backfold.watch import reading
 
 WINDOW = 6_000
 

@@ -21,9 +21,10 @@ from support.views import grown, text_of
 import backfold
 from backfold.integrations.anthropic import BackfoldMiddleware
 from backfold.providers.models import Window
-from backfold.store import originals, reading
+from backfold.store import originals
 from backfold.store.database import database_at
 from backfold.store.store import Store
+from backfold.watch import reading
 
 SIGNED = ("Bedrock", "BedrockMantle", "AWS")
 CLEARED = "[Tool output was cleared to save context]"

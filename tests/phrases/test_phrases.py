@@ -34,7 +34,7 @@ def test_every_phrase_that_is_named_exists():
     tables = "|".join({key.partition(".")[0] for key in ENGLISH})
     named = found_in("agents/**/*.py", rf'"((?:{tables})\.\w+)"')
     named |= found_in("**/*.py", r"""\bphrase\(["']([\w.]+)["']""")
-    named |= {f"page.{name}" for name in found_in("pages/templates/live/*.html", r'say\("(\w+)"[,)]')}
+    named |= {f"page.{name}" for name in found_in("watch/templates/live/*.html", r'say\("(\w+)"[,)]')}
     assert named - set(ENGLISH) == set()
 
 

@@ -12,9 +12,10 @@ from support.views import CLEARED, grown, kinds, memory_of, play, text_of, with_
 from support.watching import id_of
 
 from backfold import Policy, Session
-from backfold.store import originals, reading
+from backfold.store import originals
 from backfold.store.database import database_at
 from backfold.store.store import Store
+from backfold.watch import reading
 
 WINDOW = 10_000
 

@@ -23,12 +23,13 @@ from support.views import grow, grown, kinds, memory_of, play
 
 from backfold import BackfoldError, Policy, Session
 from backfold.errors import StoreDownError
-from backfold.store import client, originals, reading
+from backfold.store import client, originals
 from backfold.store import sqlite as sqlite_store
 from backfold.store.database import database_at
 from backfold.store.lease import Lease
 from backfold.store.store import Store
 from backfold.waiting import drive
+from backfold.watch import reading
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -336,7 +337,7 @@ def test_a_version_1_file_opens_whole(tmp_path):
             assert [found.message for found in originals.exported(opened, id)] == messages_of(
                 kept["request"]
             )[: kept["originals"]]
-            events = [event.kind for turn in reading.turns(opened, id) for event in turn.events]
+            events = [event.kind for turn in originals.turns(opened, id) for event in turn.events]
             assert events == kept["events"]
         summarizer, policy = Recorder(), Policy(soft=0.8)  # so that no next summary starts
         with ClockedSession(

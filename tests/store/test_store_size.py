@@ -13,11 +13,11 @@ from backfold import Session
 from backfold.core.state import TALLIES
 from backfold.replay.files import load
 from backfold.replay.recording import Recording
-from backfold.store import reading
 from backfold.store.contents import DamagedRecordError
 from backfold.store.database import database_at
 from backfold.store.retention import delete
 from backfold.store.store import Batch, Store
+from backfold.watch import reading
 
 TEXT = random.Random(0).randbytes(20_000).hex().encode()
 FOLDS = [TEXT + str(number).encode() for number in range(12)]

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from backfold.errors import SettingError, StoreDownError
-from backfold.store import reading, schema
+from backfold.store import schema
 from backfold.store.database import database_at
 from backfold.store.retention import Retention, delete, prune, remember
 from backfold.store.store import Batch, Claim, Mark, Store
+from backfold.watch import reading
 
 DAY = 86_400
 

@@ -20,10 +20,11 @@ from support.watching import id_of
 
 import backfold
 from backfold.core.state import Learned
-from backfold.store import originals, reading, records, schema
+from backfold.store import originals, records, schema
 from backfold.store.database import database_at
 from backfold.store.store import Store
 from backfold.transcript.counting import estimate
+from backfold.watch import reading
 
 NO_IDLE = backfold.Policy(idle=None, idle_when_full=None)
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -23,7 +23,7 @@ from backfold.relay.tap import LINES, Tap
 from backfold.replay import files
 from backfold.replay.comparison import compare
 from backfold.replay.recording import Recording
-from backfold.replay.simulation import STRATEGIES, Setup
+from backfold.replay.simulation import STRATEGIES, ReplaySetup
 from support import screens
 from support.clouds import frame
 from support.conversations import Agent
@@ -47,7 +47,7 @@ def log(records):
     with suppress(BackfoldError):
         loaded = files.read(data.encode(), lambda warning: None)
         recording = Recording(loaded.request, 10**6, None, loaded.replies)
-        compare("a log", loaded, recording, STRATEGIES, Setup())
+        compare("a log", loaded, recording, STRATEGIES, ReplaySetup())
 
 
 def stream(value):

@@ -7,9 +7,10 @@ import re
 from contextlib import nullcontext
 from string import ascii_uppercase
 
-from backfold.store import originals, reading
+from backfold.store import originals
 from backfold.store.database import database_at
 from backfold.store.store import Store
+from backfold.watch import reading
 from support.fronts import KEY, is_summary, settle
 from support.provider import path_for
 from support.views import text_of

@@ -41,9 +41,9 @@ def serve(**flags: Any) -> None:
         ANTHROPIC_BASE_URL=http://127.0.0.1:8787 your-agent
     """
     from backfold.relay import server
-    from backfold.relay.access import is_loopback
     from backfold.relay.pipeline import Relay
     from backfold.relay.proxy import Proxy
+    from backfold.watch.monitor import is_loopback
 
     values, settings = proxying.configure(flags)
     if not values.get("upstream"):

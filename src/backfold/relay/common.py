@@ -24,7 +24,7 @@ from backfold.store.scope import Scope
 from backfold.waiting import Clock, Waits
 
 if TYPE_CHECKING:
-    from backfold.relay.metrics import Metrics
+    from backfold.watch.metrics import Metrics
 
 _LOCAL = b"local"  # the tenant of a `local_owner`
 

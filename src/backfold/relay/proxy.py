@@ -15,14 +15,14 @@ import httpx2
 from backfold import providers
 from backfold.errors import SettingError
 from backfold.providers import routes
-from backfold.relay.access import TOKEN_HEADER, Access, is_loopback
 from backfold.relay.channel import AsyncChannel
 from backfold.relay.http import answer
-from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay
 from backfold.store.retention import prune, remember
 from backfold.store.store import Store
 from backfold.waiting import adrive
+from backfold.watch.monitor import TOKEN_HEADER, Access, Monitor, is_loopback, is_ours
+from backfold.watch.page import Watched
 
 log = logging.getLogger("backfold")
 
@@ -68,7 +68,9 @@ class Proxy:
         self.relay = relay
         behind_gateway = bool(relay.settings.tenant_header)
         self._access = Access(token, operator_token, page_token, behind_gateway=behind_gateway)
-        self._monitor = Monitor(relay, self._access)
+        watched = Watched(relay.store_client, relay.now, relay.pool.drivers, relay.notices.passed.values)
+        self._monitor = Monitor(self._access, watched)
+        relay.metrics = self._monitor.metrics
         self._upstreams = {start.encode(): upstream_url(url) for start, url in upstreams.items()}
         self._token = token.encode() if token else None
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from backfold.providers.message import Message
-from backfold.replay.text import left_out
+from backfold.replay.readers import left_out
 from backfold.text import CLOSE, OPEN
 from backfold.transcript.transcript import Entry
 

@@ -13,7 +13,7 @@ from backfold.core.rewrite import Fold
 from backfold.core.state import Learned
 from backfold.recall import archive as core_recall
 from backfold.recall.reference import suffix_in
-from backfold.store import reading, records
+from backfold.store import records
 from backfold.store.records import StoredMessage, StoredTurn
 from backfold.store.store import Item, Store
 from backfold.text import printable
@@ -61,6 +61,11 @@ def held(store: Store, id: str, key: bytes) -> list[Item]:
             roots.add(line[0].parent)
             found += line
     return found
+
+
+def turns(store: Store, id: str) -> list[StoredTurn]:
+    query = "SELECT value FROM backfold_turns WHERE conversation = ? ORDER BY number"
+    return [records.load_turn(value) for (value,) in store.run(query, id)]
 
 
 def is_stored_view(store: Store, id: str, key: bytes) -> bool:
@@ -113,7 +118,7 @@ def _keyed(originals: list[core_recall.Original]) -> list[core_recall.Original]:
 
 
 def _answer(store: Store, holder: str, originals: list[core_recall.Original], query: str) -> str:
-    found = core_recall.recall(originals, query, _result_tokens(reading.turns(store, holder)), estimate)
+    found = core_recall.recall(originals, query, _result_tokens(turns(store, holder)), estimate)
     return f"{found} {_FURTHER}" if found.startswith("No ") else found
 
 
