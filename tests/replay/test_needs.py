@@ -7,9 +7,9 @@ from support.commands import run
 from support.conversations import Agent
 from support.validator import ALL_FORMATS
 
+from backfold.replay.readers import flat
 from backfold.replay.recording import Recording
 from backfold.replay.score import Scorer
-from backfold.replay.text import flat
 
 # These tests are about what happens after a request is parsed, which is the same in every format.
 pytestmark = pytest.mark.one_format

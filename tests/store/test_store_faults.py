@@ -23,12 +23,13 @@ from support.views import grow, grown, kinds, memory_of, play
 
 from backfold import BackfoldError, Policy, Session
 from backfold.errors import StoreDownError
-from backfold.store import client, originals, reading
+from backfold.store import client, originals
 from backfold.store import sqlite as sqlite_store
 from backfold.store.database import database_at
 from backfold.store.lease import Lease
 from backfold.store.store import Store
 from backfold.waiting import drive
+from backfold.watch import reading
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

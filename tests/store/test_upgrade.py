@@ -20,10 +20,11 @@ from support.watching import id_of
 import backfold
 from backfold.cli.mcp import recall_in
 from backfold.core.learned import Learned
-from backfold.store import legacy, originals, reading, records
+from backfold.store import legacy, originals, records
 from backfold.store.database import database_at
 from backfold.store.store import Store
 from backfold.transcript.counting import estimate
+from backfold.watch import reading
 from backfold.watch.journal import dump_turn, load_turn
 
 NO_IDLE = backfold.Policy(idle=None, idle_when_full=None)

@@ -146,8 +146,9 @@ def _recall(database: Database, arguments: Json) -> str:
 def recall_in(store: Store, reference: str, query: str) -> str | None:
     """Searches what the reference opens. None if the store does not know whose text is meant."""
     from backfold.recall import answering
-    from backfold.store import originals, reading
+    from backfold.store import originals
     from backfold.transcript.counting import estimate
+    from backfold.watch import reading
 
     if not (opened := originals.opened_by(store, reference, query)):
         return None
