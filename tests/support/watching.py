@@ -30,7 +30,9 @@ def watched(
     upstream, store="memory", token=None, operator_token=None, window=6_000, summarizer=None, **settings
 ):
     """Unless the proxy is given a token, the client sends the page's."""
-    relay = Relay(Settings(Config(window, summarizer, store=store), **settings))
+    relay = Relay(
+        Settings(Config(window, summarizer, store=store, redact=settings.pop("redact", None)), **settings)
+    )
     listener = server.listen("127.0.0.1", 0)
     with (
         server.in_background(Proxy(relay, {"": upstream}, token, operator_token, PAGE_TOKEN), listener),

@@ -124,6 +124,7 @@ def review(
         backfold review main...HEAD src --model openai:gpt-5-mini
         backfold review --commit HEAD --fail-on error
     """
+    from backfold.agents.review import command
     from backfold.agents.review.plan import ReviewPlan
 
     if staged and commit is not None:
@@ -138,7 +139,7 @@ def review(
             include=include,
             instructions=instructions,
         )
-        report, code = review(options, plan, format, jobs, max_rounds, fail_on)
+        report, code = command.review(options, plan, format, jobs, max_rounds, fail_on)
     click.echo(report)
     raise SystemExit(code)
 

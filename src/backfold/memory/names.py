@@ -14,6 +14,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import exp, log, log1p
+from types import MappingProxyType
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -36,21 +37,23 @@ from backfold.transcript.transcript import Entry
 # The odds of a name
 
 # Each weight multiplies the feature of that name. `benchmarks/fit_names.py` fits such a table.
-WEIGHTS = {
-    "path": -0.3,
-    "file": -0.7,
-    "id": -1.0,
-    "url": -1.4,
-    "dots": -0.3,
-    "joined words": -1.3,
-    "called": 1.0,
-    "aimed at a path": 0.9,
-    "aimed at another name": 0.45,
-    "mentions": 0.4,
-    "repeats": 0.4,
-    "salience": 0.2,
-    "age": -0.8,
-}
+WEIGHTS = MappingProxyType(
+    {
+        "path": -0.3,
+        "file": -0.7,
+        "id": -1.0,
+        "url": -1.4,
+        "dots": -0.3,
+        "joined words": -1.3,
+        "called": 1.0,
+        "aimed at a path": 0.9,
+        "aimed at another name": 0.45,
+        "mentions": 0.4,
+        "repeats": 0.4,
+        "salience": 0.2,
+        "age": -0.8,
+    }
+)
 
 
 def odds_of(name: str, use: Use, clock: int) -> float:
@@ -226,7 +229,7 @@ def index(
 
 # The index as text
 
-_HEADINGS = {FILES: "Files and folders:", SYMBOLS: "Symbols:", IDS: "Ids:", URLS: "URLs:"}
+_HEADINGS = MappingProxyType({FILES: "Files and folders:", SYMBOLS: "Symbols:", IDS: "Ids:", URLS: "URLs:"})
 _WRITTEN_NAME = re.compile(r'"([^"\n]+)"|(\S+)')
 
 

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -34,18 +35,20 @@ class _StepKind(NamedTuple):
     share: float  # When room is short, the kinds get lines in proportion to this.
 
 
-_KINDS = {
-    "asked": _StepKind("Asked", "请求", 4.0),
-    "concluded": _StepKind("Concluded", "结论", 3.0),
-    "changed": _StepKind("Changed", "修改", 4.0),
-    "unsolved": _StepKind("Failed, not solved", "失败，未解决", 2.0),
-    "refused": _StepKind("Refused by the user", "用户拒绝", 2.0),
-    "solved": _StepKind("Failed, later passed", "失败，后已通过", 0.8),
-    "ran": _StepKind("Ran", "运行", 1.5),
-    "noted": _StepKind("Found", "发现", 1.5),
-    "called": _StepKind("Called", "调用", 0.7),
-    "looked": _StepKind("Looked at", "查看", 0.5),
-}
+_KINDS = MappingProxyType(
+    {
+        "asked": _StepKind("Asked", "请求", 4.0),
+        "concluded": _StepKind("Concluded", "结论", 3.0),
+        "changed": _StepKind("Changed", "修改", 4.0),
+        "unsolved": _StepKind("Failed, not solved", "失败，未解决", 2.0),
+        "refused": _StepKind("Refused by the user", "用户拒绝", 2.0),
+        "solved": _StepKind("Failed, later passed", "失败，后已通过", 0.8),
+        "ran": _StepKind("Ran", "运行", 1.5),
+        "noted": _StepKind("Found", "发现", 1.5),
+        "called": _StepKind("Called", "调用", 0.7),
+        "looked": _StepKind("Looked at", "查看", 0.5),
+    }
+)
 _SHARE_OF_OTHER_LINES = 4.0  # for the lines of a summary that a model wrote
 _ROOT_IN_ENGLISH = "Paths that start with …/ are in"
 _ROOT_IN_CHINESE = "以 …/ 开头的路径位于"

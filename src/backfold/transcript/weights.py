@@ -4,6 +4,7 @@
 """
 
 import string
+from types import MappingProxyType
 
 # Bytes fall in sixteen classes, so that a pair of classes fits in one byte. The first match counts.
 _MEMBERS = (
@@ -82,13 +83,15 @@ SCRIPT_RANGES = (
 SCRIPTS = bytes(next(cost for first, cost in reversed(SCRIPT_RANGES) if byte >= first) for byte in range(256))
 
 # Common symbols cost less than the others. They are known by their first two bytes.
-SYMBOL_DISCOUNTS = {
-    b"\xe2\x80": 130,  # punctuation
-    b"\xe2\x86": 130,  # arrows
-    b"\xe2\x94": 90,  # boxes
-    b"\xe2\x95": 90,  # more boxes
-    b"\xe2\x96": 90,  # bars
-}
+SYMBOL_DISCOUNTS = MappingProxyType(
+    {
+        b"\xe2\x80": 130,  # punctuation
+        b"\xe2\x86": 130,  # arrows
+        b"\xe2\x94": 90,  # boxes
+        b"\xe2\x95": 90,  # more boxes
+        b"\xe2\x96": 90,  # bars
+    }
+)
 # Long lines of these characters have tokens of their own, so each two in a row get a further discount.
 LINE_CHARACTERS = "─━═█"
 LINE_DISCOUNT = 235
