@@ -4,7 +4,7 @@ import pytest
 from support.views import grown
 
 from backfold import InvalidRequestError, Session
-from backfold.providers.families import nearest
+from backfold.providers.models import nearest
 
 
 @pytest.mark.parametrize(

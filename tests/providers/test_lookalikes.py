@@ -11,8 +11,9 @@ from support.validator import ALL_FORMATS, Rejected, messages_of, validate
 from support.views import CLEARED, grown, kinds, memory_of, play, text_of
 
 from backfold import InvalidRequestError, Policy, Session
+from backfold.providers import usage_of
 from backfold.providers.base import MEDIA_NOTE
-from backfold.providers.usage import Usage, usage_of
+from backfold.providers.replies import Usage
 from backfold.transcript.request import Request
 
 both = pytest.mark.parametrize("format", ["converse", "ollama"])

@@ -11,7 +11,7 @@ from support.validator import Rejected, messages_of, validate
 from support.views import CLEARED, grown, kinds, memory_of, play, text_of
 
 from backfold import Policy, Session
-from backfold.providers import prompt_tokens
+from backfold.providers import usage_of
 
 ALL_BUT_THE_NEWEST = Policy(target=0.001)
 BINDING = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
@@ -131,7 +131,7 @@ def test_sound_counts_by_its_length_and_can_be_removed(in_output):
 
 def test_the_pass_that_a_fallback_model_served_gives_the_prompts_size():
     passes = [{"type": "message", "input_tokens": 900}, {"type": "fallback_message", "input_tokens": 700}]
-    assert prompt_tokens({"usage": {"input_tokens": 1600, "iterations": passes}}) == 700
+    assert usage_of({"usage": {"input_tokens": 1600, "iterations": passes}}).prompt == 700
 
 
 @pytest.mark.parametrize("given", [{}, {"remaining": 50_000}])

@@ -16,8 +16,9 @@ from support.users import faithful, prose
 from support.views import grown, text_of
 
 import backfold
-from backfold.providers import GEMINI, routes
-from backfold.relay import frames
+from backfold import providers
+from backfold.providers import GEMINI
+from backfold.providers.framing import AWS_FRAMES, Framer
 
 OPUS = "claude-opus-5-5"
 ARN = "arn:aws:bedrock:us-east-1:1:application-inference-profile/abc"
@@ -146,13 +147,12 @@ def test_frames_are_read_however_they_are_cut():
     data = frame("event", "chunk", {"bytes": "e30="}) + frame(
         "exception", "validationException", {"message": "No."}
     )
-    buffer, found = bytearray(), []
+    framer, found = Framer(AWS_FRAMES), []
     for byte in data:
-        buffer.append(byte)
-        found += frames.events(buffer)
+        found += map(json.loads, framer.feed(bytes([byte])))
     assert found == [{}, {"type": "error", "error": {"message": "No."}}]
     with pytest.raises(ValueError, match="not an event stream"):
-        list(frames.events(bytearray(16)))
+        list(Framer(AWS_FRAMES).feed(bytes(16)))
 
 
 @pytest.mark.parametrize("cloud", ["Vertex", "Bedrock"])
@@ -187,7 +187,7 @@ def test_another_claude_writes_the_summary_without_the_agents_betas(front, cloud
 )
 def test_tuned_gemini_models_are_read(base, resource, flash):
     path = f"{base}/{resource}:streamGenerateContent"
-    route = routes.route("POST", path)
+    route = providers.route("POST", path)
     assert route.summary_path(path, GEMINI, route.model) == f"{base}/{resource}:generateContent"
     assert route.summary_path(path, GEMINI, "flash") == f"{base}/{flash}:generateContent"
 

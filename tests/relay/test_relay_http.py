@@ -15,11 +15,14 @@ from support.provider import Provider, Raw
 from support.views import CLEARED, grown, text_of
 
 from backfold import Session
+from backfold.providers import OPENAI
+from backfold.providers.base import Route
+from backfold.providers.message import Envelope
 from backfold.providers.models import window_of
 from backfold.relay import exchange
 from backfold.relay.channel import SyncChannel, finish
 from backfold.relay.settings import ModelSettings
-from backfold.relay.windows import Windows
+from backfold.relay.windows import WindowQuestion, Windows
 
 CHAT = "/v1/chat/completions"
 SSE = {"content-type": "text/event-stream"}
@@ -224,9 +227,11 @@ def test_windows_that_may_not_probe_ask_nobody(provider):
     with httpx2.Client() as client:
 
         def find(windows):
-            return finish(
-                windows.find(b"tenant", "gpt-oss-20b", ModelSettings(), SyncChannel(client.send), request, 0)
+            channel, envelope = SyncChannel(client.send), Envelope("gpt-oss-20b")
+            asked = WindowQuestion(
+                b"tenant", (b"tenant", ""), ModelSettings(), channel, request, Route(OPENAI), {}, envelope, 0
             )
+            return finish(windows.find(asked))
 
         assert (find(Windows(None, probe=False)), provider.calls) == (window_of("gpt-oss-20b"), [])
         assert find(Windows(None)).size == 4096

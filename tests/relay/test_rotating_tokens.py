@@ -13,7 +13,7 @@ from support.users import SECRET, User, faithful, said
 from support.views import text_of
 
 import backfold
-from backfold.relay.tokens import claimed_holder
+from backfold.relay.accounts import claimed_holder
 
 OPENING = [said("system", "Customer: SECRET_A_account"), said("user", "hi")]
 

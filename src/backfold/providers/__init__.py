@@ -1,33 +1,70 @@
-"""The wire formats, and how a request's format is told."""
+"""The table of providers, and the questions that take all of them: whose request, route or usage is this?
+
+To add an API, write a subclass of `base.Provider` in a module of its own, and give it a row in `PROVIDERS`.
+Shared code reads the table each time that it needs it, and never tests which provider it has.
+
+`endpoint`, `client`, `asking` and `price_list` do I/O. The core may import all the other modules.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 from backfold.errors import InvalidRequestError, SettingError
-from backfold.providers import foreign, ollama
-from backfold.providers.anthropic import Anthropic
-from backfold.providers.base import Format
-from backfold.providers.converse import Converse
-from backfold.providers.gemini import Gemini
-from backfold.providers.openai import OpenAI
-from backfold.providers.plain import Json, fields, get, items
-from backfold.providers.responses import Responses
+from backfold.providers.anthropic import AnthropicProvider
+from backfold.providers.base import Format, Route
+from backfold.providers.converse import ConverseProvider
+from backfold.providers.gemini import GeminiProvider
+from backfold.providers.ollama import OllamaProvider
+from backfold.providers.openai import OpenAIProvider
+from backfold.providers.plain import Json, fields, get, items, positive
+from backfold.providers.replies import Usage
+from backfold.providers.responses import ResponsesProvider
 
-OPENAI, RESPONSES, ANTHROPIC, GEMINI = OpenAI(), Responses(), Anthropic(), Gemini()
-CONVERSE, OLLAMA = Converse(), ollama.Ollama()
-FORMATS: Mapping[str, Format] = MappingProxyType(
-    {form.name: form for form in (OPENAI, RESPONSES, ANTHROPIC, GEMINI, CONVERSE, OLLAMA)}
+# Other rooms that need one API by name import these. A new API needs no such name.
+OPENAI, RESPONSES, ANTHROPIC = OpenAIProvider(), ResponsesProvider(), AnthropicProvider()
+GEMINI, CONVERSE, OLLAMA = GeminiProvider(), ConverseProvider(), OllamaProvider()
+
+PROVIDERS: Mapping[str, Format] = MappingProxyType(
+    {
+        "openai": OPENAI,
+        "responses": RESPONSES,
+        "anthropic": ANTHROPIC,
+        "gemini": GEMINI,
+        "converse": CONVERSE,
+        "ollama": OLLAMA,
+    }
 )
+# Type checkers cannot read the table, so its names are spelled out for them.
+FormatName = Literal["openai", "responses", "anthropic", "gemini", "converse", "ollama"]
+# These APIs resemble one another, so detection asks them in this order, after any other row.
+_ASKED_LAST = (CONVERSE, OLLAMA, GEMINI, OPENAI, RESPONSES, ANTHROPIC)
+DEFAULT = OPENAI  # for a request that shows no format
+_DEFAULT_FOR_CALLS = GEMINI  # Its tool call may have no field but a name.
+
+# These routes carry a conversation in an API that backfold does not read.
+_UNREAD_ROUTES = (
+    (r"/interactions$", "Interactions"),
+    (r"/v[12]/chat$", "Cohere Chat"),
+    (r"/threads(/[^/]+)?/runs$", "Assistants"),
+    (r"(?<!/count-tokens):(rawPredict|streamRawPredict)$", "rawPredict"),
+    (r"^(?!.*/threads/).*/messages$", "Messages (with no /v1 in its path)"),
+)
+_INTERACTIONS_FIELDS = ("previous_interaction_id", "system_instruction", "generation_config", "agent_config")
+_INTERACTIONS_STEPS = ("user_input", "model_output", "function_result")
 _MOST_MESSAGES = 500_000
 
 
 def named(name: object) -> Format:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise SettingError(f"unknown format {name!r}: use one of {', '.join(FORMATS)}")
-    return FORMATS[name]
+    if not isinstance(name, str) or name not in PROVIDERS:
+        raise SettingError(f"unknown format {name!r}: use one of {', '.join(PROVIDERS)}")
+    return PROVIDERS[name]
+
+
+# A request's messages
 
 
 def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[Any]]:
@@ -37,16 +74,17 @@ def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[
     body = fields(request)
     if body is None:
         raise InvalidRequestError(f"expected a request body or a list of messages, found {_kind(request)}")
-    wanted = [form.list_field] if form else ["messages", "input", "contents"]
-    field = next((name for name in wanted if name in body), None)
+    possible = [form] if form else PROVIDERS.values()
+    field = _list_field(body, possible)
     if field is None:
-        if (form or RESPONSES).envelope(body).server_held:
+        if held_by_server(body, form):
             return body, []
-        raise InvalidRequestError(f"the request has no {' or '.join(map(repr, wanted))} field")
+        wanted = dict.fromkeys(repr(one.list_field) for one in possible)
+        raise InvalidRequestError(f"the request has no {' or '.join(wanted)} field")
     messages = body[field]
     if isinstance(messages, list | tuple):
         return body, _listed(messages)
-    if field != "messages" and (isinstance(messages, str) or (field == "contents" and fields(messages))):
+    if any(one.list_field == field and one.is_lone_message(messages) for one in possible):
         return body, [messages]
     raise InvalidRequestError(f"{field}: expected a list, found {_kind(messages)}")
 
@@ -54,84 +92,24 @@ def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[
 def held_by_server(request: Any, form: Format | None) -> bool:
     """Whether the request carries only the newest messages of its conversation."""
     body = None if isinstance(request, list) else fields(request)
-    form = form or (ANTHROPIC if "messages" in (body or ()) else RESPONSES)
-    return body is not None and form.envelope(body).server_held
+    if body is None:
+        return False
+    return any(
+        one.envelope(body).server_held
+        for one in ([form] if form else _candidates(body))
+        if not body.keys().isdisjoint(one.history_fields)
+    )
 
 
 def copied(body: Json | None, messages: list[Any]) -> Any:
     """An unpacked request in containers of its own, so that it does not grow with the caller's list."""
-    return messages if body is None else {k: list(v) if type(v) is list else v for k, v in body.items()}
+    if body is None:
+        return messages
+    return {name: list(value) if type(value) is list else value for name, value in body.items()}
 
 
-def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
-    """The format, if the body or one of these messages rules the others out."""
-    found = [fields(message) or {} for message in messages]
-    if name := foreign.name_of(body, found):
-        known = ", ".join(FORMATS)
-        raise InvalidRequestError(f"the request is in the format of {name}; backfold reads {known}")
-    if body is not None and "messages" not in body:
-        return GEMINI if "contents" in body else RESPONSES
-    for lookalike in (CONVERSE, OLLAMA):
-        if lookalike.is_shown_by(body or {}, found):
-            return lookalike
-    candidates = (OPENAI, ANTHROPIC) if body is not None else (GEMINI, OPENAI, ANTHROPIC, RESPONSES)
-    for form in candidates:
-        if any(map(form.claims, found)):
-            return form
-    if body is not None:
-        tools = items(body.get("tools"))
-        if body.get("system") or body.get("thread") or get(tools, 0, "input_schema"):
-            return ANTHROPIC
-        if get(tools, 0, "function"):
-            return OPENAI
-    return None
-
-
-def still_evident(
-    known: Format | None, body: Json | None, messages: list[Any], changed: list[int]
-) -> Format | None:
-    """What is evident once these messages have changed. It seldom has to look at the others."""
-    found = evident(body, [messages[index] for index in changed])
-    if found is not known and not {found, known}.isdisjoint((CONVERSE, OLLAMA)):
-        return evident(body, messages)  # any one message can rule these two out
-    return known if known and known.borrows_blocks else found or known
-
-
-def check_not_converse(named: Format, body: Json | None, messages: list[Any]) -> None:
-    """The other formats let unknown blocks pass, so they would read it without seeing a call or a word."""
-    if named in (OPENAI, ANTHROPIC) and CONVERSE.is_shown_by(body or {}, [fields(m) or {} for m in messages]):
-        raise InvalidRequestError(f"the request is in the format 'converse', not {named.name!r}")
-
-
-def likely(body: Json | None, messages: list[Any]) -> Format:
-    """For plain text, which Chat and Messages write alike."""
-    claude = str(get(body, "model")).startswith("claude")
-    return ANTHROPIC if claude and get(messages, 0, "role") not in ("system", "developer") else OPENAI
-
-
-def of_call(call: Any) -> Format:
-    """The format of one tool call from a response."""
-    marks = (
-        *(("toolUse", CONVERSE), ("toolUseId", CONVERSE)),
-        *(
-            ("function", OLLAMA if ollama.is_call(call) else OPENAI),
-            ("call_id", RESPONSES),
-            ("input", ANTHROPIC),
-        ),
-    )
-    form = next((form for field, form in marks if get(call, field) is not None), GEMINI)
-    if not form.read_call(call).name:
-        raise InvalidRequestError(f"expected a tool call, found {_kind(call)} with no tool's name in it")
-    return form
-
-
-def prompt_tokens(response: Any) -> int:
-    """The prompt's size according to a response, a stream event or a usage, or 0."""
-    found = fields(response) or {}
-    for form in (OPENAI, GEMINI, RESPONSES, ANTHROPIC, CONVERSE, OLLAMA):
-        if (tokens := form.prompt_tokens(found)) is not None:
-            return tokens
-    return 0
+def _list_field(body: Json, possible: Iterable[Format]) -> str | None:
+    return next((one.list_field for one in possible if one.list_field in body), None)
 
 
 def _listed(messages: Sequence[Any]) -> list[Any]:
@@ -144,3 +122,158 @@ def _listed(messages: Sequence[Any]) -> list[Any]:
 
 def _kind(value: Any) -> str:
     return "nothing" if value is None else type(value).__name__
+
+
+# Detection
+
+
+def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
+    """The format, if the body or one of these messages rules the others out."""
+    found = [fields(message) or {} for message in messages]
+    if name := _foreign_format(body, found):
+        known = ", ".join(PROVIDERS)
+        raise InvalidRequestError(f"the request is in the format of {name}; backfold reads {known}")
+    candidates = _candidates(body)
+    if len(candidates) == 1:
+        return candidates[0]
+    for form in candidates:
+        if form.is_shown_by(body or {}, found):
+            return form
+    return next((form for form in candidates if body and form.is_hinted_by(body)), None)
+
+
+def still_evident(
+    known: Format | None, body: Json | None, messages: list[Any], changed: list[int]
+) -> Format | None:
+    """What is evident once these messages have changed. It seldom has to look at the others."""
+    found = evident(body, [messages[index] for index in changed])
+    if found is not known and any(form and form.is_lookalike for form in (found, known)):
+        return evident(body, messages)
+    if known and known.borrows_blocks:
+        return known
+    return found or known
+
+
+def likely(body: Json | None, messages: list[Any]) -> Format:
+    """The best guess for plain text, which several APIs write alike."""
+    if get(messages, 0, "role") in ("system", "developer"):
+        return DEFAULT
+    model = str(get(body, "model"))
+    return next((form for form in PROVIDERS.values() if model.startswith(form.own_models)), DEFAULT)
+
+
+def check_format(given: Format, body: Json | None, messages: list[Any]) -> None:
+    """Refuses a request in another format, if `given` would let all of its blocks pass as unknown ones."""
+    if given.is_lookalike:
+        return
+    for other in PROVIDERS.values():
+        resembles = other.is_misread and other is not given and other.list_field == given.list_field
+        if resembles and other.is_shown_by(body or {}, [fields(message) or {} for message in messages]):
+            raise InvalidRequestError(f"the request is in the format {other.name!r}, not {given.name!r}")
+
+
+def of_call(call: Any) -> Format:
+    """The format of one tool call from a response."""
+    form = next((form for form in _candidates(None) if form.claims_call(call)), _DEFAULT_FOR_CALLS)
+    if not form.read_call(call).name:
+        raise InvalidRequestError(f"expected a tool call, found {_kind(call)} with no tool's name in it")
+    return form
+
+
+def _candidates(body: Json | None) -> list[Format]:
+    """The providers whose request this may be, in the order in which they are asked."""
+    ordered = [form for form in PROVIDERS.values() if form not in _ASKED_LAST] + list(_ASKED_LAST)
+    if body is None:
+        return ordered
+    if field := _list_field(body, PROVIDERS.values()):
+        return [form for form in ordered if form.list_field == field]
+    return [form for form in ordered if not body.keys().isdisjoint(form.history_fields)]
+
+
+def _foreign_format(body: Json | None, messages: Sequence[Json]) -> str | None:
+    """The name of a format that backfold does not read, and could mistake for one that it does."""
+    field = _list_field(body or {}, PROVIDERS.values())
+    if field not in (None, "input", "messages"):  # None of those formats uses another field.
+        return None
+    if field != "messages":
+        has_its_field = any(name in (body or ()) for name in _INTERACTIONS_FIELDS)
+        if has_its_field or any(message.get("type") in _INTERACTIONS_STEPS for message in messages):
+            return "Gemini's Interactions API"
+    for message in messages:
+        if any(get(block, "type") in ("tool-call", "tool-result") for block in items(message.get("content"))):
+            return "the Vercel AI SDK"
+        parts = [] if "content" in message else items(message.get("parts"))
+        if any(get(part, "type") or get(part, "part_kind") for part in parts):
+            return "a framework's own messages"
+        if parts and body is not None:
+            return "Gemini, under another field than 'contents'"
+    return None
+
+
+def route(method: str, path: str, query: Container[str] = ()) -> Route | None:
+    """The route of an HTTP request, if it carries a conversation that backfold reads."""
+    if method != "POST":
+        return None
+    return next(filter(None, (form.route(path, query) for form in PROVIDERS.values())), None)
+
+
+def unread_api(method: str, path: str) -> str | None:
+    """The name of the API of a path that has no `route`, if it carries a conversation all the same."""
+    if method != "POST":
+        return None
+    return next((api for pattern, api in _UNREAD_ROUTES if re.search(pattern, path)), None)
+
+
+# Fields that are read under every API's names, since gateways mix them
+
+
+def offers(tools: Any, name: str) -> bool:
+    """Whether a request's tools hold one of this name."""
+    groups = {group for form in PROVIDERS.values() for group in form.tool_groups}
+
+    def holds(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(holds, value))
+        found = get(value, "name") or getattr(value, "__name__", None)
+        return found == name or any(holds(inner) for group in groups if (inner := get(value, group)))
+
+    return holds(tools)
+
+
+def unknown_fields(body: Json) -> Json:
+    """The fields that may hold text for the model, and that no provider reads."""
+    known = {name for form in PROVIDERS.values() for name in (form.list_field, *form.request_fields.known)}
+    return {
+        name: value
+        for name, value in body.items()
+        if name not in known and value and not isinstance(value, int | float)
+    }
+
+
+def usage_of(response: Any) -> Usage:
+    """The usage in a response or a stream's event. It also takes the usage alone."""
+    forms = PROVIDERS.values()
+    whole, place = _find_usage(fields(response) or {})
+    usage = (fields(whole[place]) or {}) if place else whole
+    readers = [form for form in forms if not place or place in form.usage_fields.places]
+    sizes = (form.prompt_tokens(usage, whole) for form in readers)
+    prompt = next((size for size in sizes if size is not None), 0)
+
+    def stated(kind: str) -> list[int]:
+        paths = (path.split(".") for form in forms for path in getattr(form.usage_fields, kind))
+        return [
+            positive(value) for path in paths if path[0] in usage and (value := get(usage, *path)) is not None
+        ]
+
+    output = max(stated("output"), default=0) + max(stated("reasoning"), default=0)
+    return Usage(prompt, max(stated("cached"), default=None), output, max(stated("written"), default=0))
+
+
+def _find_usage(found: Json) -> tuple[Json, str]:
+    """The response, out of the event that wraps it, and its field that holds the usage, if one does."""
+    for form in PROVIDERS.values():
+        for whole in (found, fields(found.get(form.usage_fields.wrapper)) or {}):
+            for place in form.usage_fields.places:
+                if whole.get(place):
+                    return whole, place
+    return found, ""

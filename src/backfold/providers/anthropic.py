@@ -1,37 +1,135 @@
-"""Anthropic Messages."""
+"""Anthropic Messages, at Anthropic itself and on Vertex and Bedrock."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from typing import Any
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from backfold.providers import media
-from backfold.providers.base import Format, as_sent, marker_of, markers, merged, own, sealed_tokens, unknown
-from backfold.providers.loading import loaded_by
-from backfold.providers.message import Answer, Api, Envelope, Marker, Media, Message, Part
-from backfold.providers.openai import keeps_its_shape, model_of, user_of
-from backfold.providers.plain import Json, dumps, expect, get, items, positive
-from backfold.providers.stops import stop_of
+from backfold.providers.base import REASONING_NOTE, Api, Format, RequestFields, Route, model_of, user_of
+from backfold.providers.message import (
+    Envelope,
+    Marker,
+    Media,
+    Message,
+    Part,
+    loaded_by,
+    marker_of,
+    markers,
+    merged,
+    sealed_tokens,
+    unknown,
+)
+from backfold.providers.openai import keeps_its_shape
+from backfold.providers.plain import (
+    Json,
+    as_object,
+    as_sent,
+    dumps,
+    expect,
+    get,
+    items,
+    own,
+    positive,
+    without,
+)
+from backfold.providers.replies import Answer, Stream, UsageFields
 
 _THINKING = ("thinking", "redacted_thinking")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _OWN_BLOCKS = (*_THINKING, *_CALLS, "tool_result", "image", "document", "compaction", "tool_addition")
 _CLIENT_TOOLS = "custom|bash_|text_editor_|computer_|memory_|browser_"
 _PASSES = ("message", "fallback_message")
-_PAGE = 2_000  # its text and its image
+_PAGE = 2_000  # tokens for a page's text and its image
 _TOKEN = "ANTHROPIC_AUTH_TOKEN"
+_MOST_OUTPUT = 8192  # Nearly every model allows this many tokens.
+_BETAS = "anthropic-beta"
+_LOGIN_BETAS = ("oauth-", "claude-code-")
+_NEED_NO_BETA = frozenset({"metadata", "service_tier", "inference_geo"})
+_VERTEX = re.compile(
+    r"/publishers/anthropic/models/(?!count-tokens:)([^/:]+):(?:rawPredict|streamRawPredict)$"
+)
+_BEDROCK = re.compile(r"/model/(.+)/invoke(?:-with-response-stream)?$")  # An ARN has slashes in it.
 
 
-class Anthropic(Format):
+class AnthropicStream(Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: dict[object, Json] = {}
+        self._usage: Json = {}
+        self._stop: str | None = None
+
+    def feed(self, event: Json) -> str:
+        delta = own(event.get("delta"))
+        match event.get("type"):
+            case "message_start" | "message_delta":
+                self._usage = _with_usage(self._usage, event)
+                self._stop = delta.get("stop_reason") or self._stop
+                self.ended = bool(self._stop)
+            case "message_stop":
+                self.ended = True
+            case "content_block_start":
+                self._blocks[event.get("index")] = own(event.get("content_block"))
+                return str(get(event, "content_block", "text") or "")
+            case "content_block_delta":
+                block = self._blocks[event.get("index")]
+                for name in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
+                    block[name] = block.get(name, "") + delta[name]
+                return str(delta.get("text") or "")
+        return ""
+
+    def response(self) -> Json:
+        blocks = [own(block) for block in self._blocks.values()]
+        for block in blocks:
+            if block.get("type") == "tool_use":
+                block["input"] = as_object(block.pop("partial_json", None)) or own(block.get("input"))
+        return {"content": blocks, "stop_reason": self._stop} | self._usage
+
+
+class AnthropicProvider(Format):
     name = "anthropic"
     api = Api("https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY", _TOKEN), _TOKEN)
-    list_field = "messages"
-    roles = {"system": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
+    path = "/v1/messages"
+    models_path = "/v1/models"
+    window_field = "max_input_tokens"
+    usage_fields = UsageFields(
+        prompt=("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"),
+        output=("output_tokens",),
+        cached=("cache_read_input_tokens",),
+        written=("cache_creation_input_tokens",),
+        wrapper="message",
+    )
+    request_fields = RequestFields(
+        known=(
+            "system",
+            "output_config",
+            "thinking",
+            "stop_sequences",
+            "cache_control",
+            "inference_geo",
+            "speed",
+        ),
+        not_inherited="anthropicversion|previousmessageid|thread|compaction|fallbackcredittoken|mcpservers"
+        "|container|taskbudget|speed|diagnostics",
+        of_one_model=("anthropic_beta", "betas", "fallbacks"),
+        rules=("inference_geo",),
+    )
+    overflow_words = ("prompt is too long: {tokens} tokens > {limit} maximum.",)
+    own_models = ("claude",)
+    history_fields = ("thread",)
+    call_fields = ("input",)
+    reply_field = "content"
+    stream = AnthropicStream
+    groups_results = True
+    shares_gateways = True
+    list_headers = (_BETAS,)
     framing = (4, 4, 24)
     header_arguments = (
-        ("betas", "anthropic-beta"),
+        ("betas", _BETAS),
         ("user_profile_id", "anthropic-user-profile-id"),
         ("workspace_id", "anthropic-workspace-id"),
     )
@@ -40,6 +138,9 @@ class Anthropic(Format):
         return "output_config" in message or any(
             get(block, "type") in _OWN_BLOCKS for block in items(message.get("content"))
         )
+
+    def is_hinted_by(self, body: Json) -> bool:
+        return bool(body.get("system") or body.get("thread") or get(body, "tools", 0, "input_schema"))
 
     def envelope(self, request: Json) -> Envelope:
         model = model_of(request)
@@ -69,7 +170,7 @@ class Anthropic(Format):
             role,
             parts,
             marker_of(message),
-            str(message.get("name") or ""),  # the adapters' translations have one
+            str(message.get("name") or ""),  # Only the adapters' translations have a name.
             signed=any(kind in _THINKING for kind in kinds),
             follower=role == "model",
             settings=role == "system" and settings,
@@ -116,9 +217,7 @@ class Anthropic(Format):
             inner = merged(self.read_content(source.get("content"), f"{place}.source.content"), "")
             return Part("media", inner.text, media=inner.media)
         mime = source.get("media_type") or ("image" if block["type"] == "image" else "application/pdf")
-        data = source.get("data")
-        where = str(source.get("url") or source.get("file_id") or "")
-        return media.as_part(Media(str(mime), data if isinstance(data, str | bytes) else "", where))
+        return media.inline(str(mime), source.get("data"), source.get("url") or source.get("file_id"))
 
     def media_tokens(self, item: Media, model: str) -> int:
         if not item.mime.startswith("image"):
@@ -129,12 +228,12 @@ class Anthropic(Format):
         return 500 if (4, 5) <= _version(model) < (4, 7) else 320
 
     def density(self, model: str) -> float:
-        version = _version(model)  # other makers' models are served in this format too
-        return 1.5 if version >= (4, 7) else 1.15 if any(version) else 1.0
+        version = _version(model)
+        if not any(version):  # Other makers' models are served in this format too.
+            return 1.0
+        return 1.5 if version >= (4, 7) else 1.15
 
-    def prompt_tokens(self, response: Json) -> int | None:
-        response = own(response.get("message")) or response  # a `message_start` event
-        usage = own(response.get("usage")) or response
+    def prompt_tokens(self, usage: Json, response: Json) -> int | None:
         if "input_tokens" not in usage:
             return None
         # Server tools add up the prompts of several passes. The first pass is the one that we sent,
@@ -142,29 +241,25 @@ class Anthropic(Format):
         passes = [entry for entry in items(usage.get("iterations")) if get(entry, "type") in _PASSES]
         if not passes and any(map(positive, own(usage.get("server_tool_use")).values())):
             return 0
-        usage = own(passes[-1]) if passes else usage
-        names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-        return sum(positive(usage.get(name)) for name in names)
+        return super().prompt_tokens(own(passes[-1]) if passes else usage, response) or 0
 
     def with_result(self, message: Any, slot: int, text: str) -> Json:
         block = own(get(message, "content", slot))
         return self.with_block(message, slot, markers(block) | block | {"content": text})
 
     def with_last_result(self, message: Any, slot: int, text: str) -> Json:
-        block = own(get(message, "content", slot))
-        block.pop("status", None)
+        block = without(get(message, "content", slot), "status")
         return self.with_result(self.with_block(message, slot, block), slot, text)
 
     def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
-        # Always blocks, since clients switch between a string and a lone block from turn to turn.
-        content = get(message, "content")
-        blocks = [self.text_block(content)] if content and isinstance(content, str) else items(content)
+        # It always writes blocks, since clients switch between a string and a lone block from turn to turn.
+        blocks = self.as_blocks(get(message, "content"))
         return super().with_text(own(message) | {"content": blocks}, text, marker)
 
     def without_reasoning(self, message: Any) -> Json:
         blocks = [block for block in items(get(message, "content")) if get(block, "type") not in _THINKING]
         if all(get(block, "type") == "fallback" for block in blocks):
-            blocks.append(self.text_block("[Reasoning omitted]"))  # an empty message is rejected
+            blocks.append(self.text_block(REASONING_NOTE))  # An empty message is rejected.
         return own(message) | {"content": blocks}
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
@@ -176,14 +271,9 @@ class Anthropic(Format):
     def tool_result(self, call: Any, text: str) -> Json:
         return {"type": "tool_result", "tool_use_id": get(call, "id"), "content": text}
 
-    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+    def summary_request(self, model: str, instructions: str, text: str, limit: int) -> Json:
         messages = [{"role": "user", "content": text}]
-        return "/v1/messages", {
-            "model": model,
-            "system": instructions,
-            "messages": messages,
-            "max_tokens": limit,
-        }
+        return {"model": model, "system": instructions, "messages": messages, "max_tokens": limit}
 
     def takes_follow_up(self, request: Json) -> bool:
         kinds = (str(get(tool, "type") or "custom") for tool in items(request.get("tools")))
@@ -201,20 +291,112 @@ class Anthropic(Format):
         *earlier, last = request["messages"]
         # No user message may follow a system message.
         ending = [self.with_text(last, text)] if last["role"] == "system" else [last, self.user_message(text)]
-        body = as_sent(request, "stop_sequences thread fallback_credit_token diagnostics betas")
+        body = as_sent(request, "stop_sequences", "thread", "fallback_credit_token", "diagnostics", "betas")
         thinking = positive(get(request, "thinking", "budget_tokens"))
         return body | {"messages": [*earlier, *ending], "max_tokens": max(limit, thinking + 1)}
 
     def headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
+    def headers_for_another_model(self, headers: dict[str, str], body: Json) -> dict[str, str]:
+        """Another model may refuse the agent's betas, so it gets only those that the call may need.
+
+        A login's token is accepted only with the login's betas, and an unknown field may depend on any beta.
+        """
+        betas = [beta.strip() for beta in headers.get(_BETAS, "").split(",")]
+        if {name for name, value in body.items() if value is not None} <= _NEED_NO_BETA:
+            needed = ",".join(beta for beta in betas if beta.startswith(_LOGIN_BETAS))
+        else:  # Only the beta for a larger window is known to be of no use.
+            needed = ",".join(beta for beta in betas if not re.match(r"context-\d", beta))
+        return headers | {_BETAS: needed} if needed else without(headers, _BETAS)
+
     def answer(self, response: Json) -> Answer:
         text = "".join(get(block, "text") or "" for block in items(response.get("content")))
         calls = any(get(block, "type") in _CALLS for block in items(response.get("content")))
-        return Answer(text, stop_of(response.get("stop_reason")), calls)
+        return Answer(text, self.stop(response.get("stop_reason")), calls)
+
+    def output_limit(self, window: int) -> int:
+        return max(1, min(_MOST_OUTPUT, window // 8))
+
+    def turn_request(
+        self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
+    ) -> Json:
+        body = {"model": model, "system": system, "messages": list(messages), "tools": tools}
+        if messages and (blocks := items(messages[-1]["content"])):
+            marked = blocks[-1] | {"cache_control": {"type": "ephemeral"}}  # Nothing is cached without it.
+            body["messages"] = [*messages[:-1], self.with_block(messages[-1], -1, marked)]
+        return body | {"max_tokens": self.output_limit(window)}
+
+    def turn_call(self, request: Json) -> tuple[str, Json]:
+        return self.path, request | {"stream": True}
+
+    def said(self, response: Json, model: str) -> tuple[list[Json], list[Json]]:
+        blocks = [
+            block
+            for block in items(response.get("content"))
+            if get(block, "type") != "text" or block["text"].strip()  # Blank text is rejected.
+        ]
+        calls = [block for block in blocks if get(block, "type") == "tool_use"]
+        return [{"role": "assistant", "content": blocks}], calls
+
+    def route(self, path: str, query: Container[str]) -> Route | None:
+        if vertex := _VERTEX.search(path):
+            return VertexRoute(self, vertex[1], cloud="vertex")
+        if bedrock := _BEDROCK.search(path):
+            return BedrockRoute(self, bedrock[1], cloud="bedrock", late_errors=path.endswith("-stream"))
+        return super().route(path, query)
+
+    def error_body(self, status: int, message: str, code: str | None) -> Json:
+        kind = "api_error" if status >= 500 else "invalid_request_error"
+        if status == 413:
+            kind = "request_too_large"
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def with_usage(self, earlier: Json, event: Json) -> Json:
+        if event.get("type") in ("message_start", "message_delta"):
+            return _with_usage(earlier, event)
+        return event
+
+    def served_model(self, event: Json) -> object:
+        return event.get("model") or get(event, "message", "model")
+
+
+class _CloudRoute(Route):
+    """A cloud names the model in the path and the version in the body, and has no list of models."""
+
+    def summary_body(self, original: Json, body: Json) -> Json:
+        return {"anthropic_version": original.get("anthropic_version")} | without(body, "model")
+
+    def models_paths(self, path: str, model: str) -> list[str]:
+        return []
+
+
+class VertexRoute(_CloudRoute):
+    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+        return f"{_VERTEX.sub('', path)}/publishers/anthropic/models/{quote(model, safe='@')}:rawPredict"
+
+
+class BedrockRoute(_CloudRoute):
+    def is_foreign(self, body: Json) -> bool:
+        """Bedrock has one route for all makers' models, and each maker has its own body."""
+        return "anthropic_version" not in body
+
+    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+        return f"{_BEDROCK.sub('', path)}/model/{quote(model, safe=':')}/invoke"
+
+    def error(self, status: int, message: str, code: str | None = None) -> Json:
+        return super().error(status, message, code) | {"message": message}  # AWS's SDKs look for it here.
+
+
+def _with_usage(earlier: Json, event: Json) -> Json:
+    """A stream states its usage in `message_start`, and each `message_delta` overwrites part of it."""
+    usage = own(get(event, "message", "usage") or event.get("usage"))
+    fresh = {name: value for name, value in usage.items() if value is not None}
+    return {"usage": own(earlier.get("usage")) | fresh}
 
 
 def _spend(request: Json, tokens: int) -> Json:
+    """The request with these tokens taken off its task budget."""
     config = own(request["output_config"])
     budget = own(config["task_budget"])
     left = positive(budget.get("total") if budget.get("remaining") is None else budget["remaining"])

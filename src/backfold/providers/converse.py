@@ -2,40 +2,109 @@
 
 from __future__ import annotations
 
+import re
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 from urllib.parse import quote
 
 from backfold.errors import InvalidRequestError
 from backfold.providers import media
-from backfold.providers.anthropic import Anthropic, binds_reasoning
-from backfold.providers.base import Format, as_sent, merged, own, unknown, without_refused
-from backfold.providers.message import Answer, Api, Envelope, Marker, Media, Message, Part
-from backfold.providers.plain import Json, dumps, expect, get, items, positive
-from backfold.providers.stops import stop_of
+from backfold.providers.anthropic import AnthropicProvider, binds_reasoning
+from backfold.providers.base import REASONING_NOTE, Api, Format, RequestFields, Route, without_refused
+from backfold.providers.message import Envelope, Marker, Media, Message, Part, merged, unknown
+from backfold.providers.plain import (
+    Json,
+    as_object,
+    as_sent,
+    dumps,
+    expect,
+    get,
+    items,
+    own,
+    positive,
+    without,
+)
+from backfold.providers.replies import Answer, Stream, UsageFields
 
-_CLAUDE = Anthropic()  # a model counts and thinks alike in either format
+ROUTE = re.compile(r"/model/(.+)/converse(?:-stream)?$")  # An ARN has slashes in it.
+
+_CLAUDE = AnthropicProvider()  # A model counts and thinks alike in either format.
 _POINT = "cachePoint"  # a cache marker, which is a block of its own here
 _MEDIA = ("image", "document", "video", "audio")
 _BLOCKS = frozenset(
     {*_MEDIA, _POINT, "text", "toolUse", "toolResult", "reasoningContent", "guardContent", "citationsContent"}
 )
 _TEXT_FILES = ("txt", "md", "csv", "html")
-_PROMPT = ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens")
 
 
-class Converse(Format):
+class ConverseStream(Stream):
+    """It keeps the text and the calls. Only the relay reads these streams, to recognise a reply later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._text: list[str] = []
+        self._calls: dict[object, Json] = {}
+        self._rest: Json = {}
+
+    def feed(self, event: Json) -> str:
+        start, delta = event.get("contentBlockStart"), event.get("contentBlockDelta")
+        if use := get(start, "start", "toolUse"):
+            self._calls[get(start, "contentBlockIndex")] = own(use) | {"input": ""}
+        if piece := get(delta, "delta", "toolUse", "input"):
+            self._calls[get(delta, "contentBlockIndex")]["input"] += piece
+        self._rest |= own(event.get("messageStop") or event.get("metadata"))
+        self.ended = "stopReason" in self._rest
+        self._text.append(str(get(delta, "delta", "text") or ""))
+        return self._text[-1]
+
+    def response(self) -> Json:
+        calls = [{"toolUse": use | {"input": as_object(use["input"])}} for use in self._calls.values()]
+        content = [{"text": "".join(self._text)}, *calls]
+        return self._rest | {"output": {"message": {"role": "assistant", "content": content}}}
+
+
+class ConverseProvider(Format):
     name = "converse"
+    trace_name = "aws.bedrock"
     api = Api(
         "https://bedrock-runtime.{region}.amazonaws.com",
         "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
         ("AWS_BEARER_TOKEN_BEDROCK",),
+        on_aws=True,
     )
-    list_field = "messages"
-    roles = {"system": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
-    framing = Anthropic.framing
+    path = "/model/{model}/converse"
+    usage_fields = UsageFields(
+        prompt=("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"),
+        output=("outputTokens",),
+        cached=("cacheReadInputTokens",),
+        written=("cacheWriteInputTokens",),
+        wrapper="metadata",
+    )
+    request_fields = RequestFields(
+        known=(
+            "modelId",
+            "toolConfig",
+            "inferenceConfig",
+            "requestMetadata",
+            "performanceConfig",
+            "guardrailConfig",
+        ),
+        not_inherited="modelid|promptvariables|toolconfig|inferenceconfig|additionalmodelresponsefieldpaths"
+        "|streamprocessingmode|performanceconfig",
+        mixed="additionalmodelrequests?fields|guardrailconfig",
+        of_one_model=("inference_profile",),
+    )
+    overflow_words = ("Input is too long for requested model.",)
+    is_lookalike = True
+    is_misread = True
+    call_fields = ("toolUse", "toolUseId")
+    tool_groups = ("toolSpec",)
+    reply_field = "output"
+    stream = ConverseStream
+    groups_results = True
+    framing = AnthropicProvider.framing
 
     def claims(self, message: Json) -> bool:
         blocks = map(own, items(message.get("content")))
@@ -64,7 +133,7 @@ class Converse(Format):
         role = self.role(expect(message, dict, place), place)
         blocks = expect(message.get("content"), list, f"{place}.content")
         parts = [p for p in self.read_content(blocks, f"{place}.content") if _POINT not in blocks[p.slot]]
-        for part in parts:  # a result in the model's own message is a server tool's
+        for part in parts:  # A result in the model's own message is a server tool's.
             part.fixed = part.kind == "result" and role == "model"
         return Message(
             role,
@@ -106,12 +175,13 @@ class Converse(Format):
         source, spelling = own(inner.get("source")), inner.get("format")
         if text := source.get("text") or source.get("content"):
             return Part("media", merged(self.read_content(text, f"{place}.source"), "").text)
-        family = kind if kind != "document" else "text" if spelling in _TEXT_FILES else "application"
-        data = bytes(data) if isinstance(data := source.get("bytes"), bytearray) else data
-        where = str(get(source, "s3Location", "uri") or "")
-        return media.as_part(
-            Media(f"{family}/{spelling}", data if isinstance(data, str | bytes) else "", where)
-        )
+        family = kind
+        if kind == "document":
+            family = "text" if spelling in _TEXT_FILES else "application"
+        data = source.get("bytes")
+        if isinstance(data, bytearray):
+            data = bytes(data)
+        return media.inline(f"{family}/{spelling}", data, get(source, "s3Location", "uri"))
 
     def media_tokens(self, item: Media, model: str) -> int:
         if item.mime.startswith(("audio", "video")):
@@ -124,10 +194,6 @@ class Converse(Format):
     def density(self, model: str) -> float:
         return _CLAUDE.density(model)
 
-    def prompt_tokens(self, response: Json) -> int | None:
-        usage = own(get(response, "metadata", "usage") or response.get("usage")) or response
-        return sum(positive(usage.get(name)) for name in _PROMPT) if "inputTokens" in usage else None
-
     def text_block(self, text: str) -> Json:
         return {"text": text}
 
@@ -136,8 +202,10 @@ class Converse(Format):
         return self.with_block(message, slot, {"toolResult": result})
 
     def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
-        added = [self.text_block(text), *([dict([marker])] if marker else [])]
-        return own(message) | {"content": [*items(get(message, "content")), *added]}
+        blocks = [*items(get(message, "content")), self.text_block(text)]
+        if marker:
+            blocks.append(dict([marker]))
+        return own(message) | {"content": blocks}
 
     def with_words(self, message: Any, slot: int, text: str) -> Any:
         if guarded := get(message, "content", slot, "guardContent", "text"):
@@ -147,7 +215,8 @@ class Converse(Format):
     def without_tail(self, message: Any, slot: int, length: int) -> tuple[Json, Marker | None]:
         blocks = items(get(message, "content"))
         text = get(blocks[slot], "text")
-        text = text if isinstance(text, str) else get(blocks[slot], "guardContent", "text", "text") or ""
+        if not isinstance(text, str):
+            text = get(blocks[slot], "guardContent", "text", "text") or ""
         if (rest := text[:-length].removesuffix("\n\n")).strip():
             return self.with_words(message, slot, rest), None
         marker = _point_in(blocks[slot + 1 : slot + 2])
@@ -156,8 +225,9 @@ class Converse(Format):
 
     def without_reasoning(self, message: Any) -> Json:
         blocks = [block for block in items(get(message, "content")) if not get(block, "reasoningContent")]
-        filler = [] if _without_points(blocks) else [self.text_block("[Reasoning omitted]")]
-        return own(message) | {"content": [*filler, *blocks]}
+        if not _without_points(blocks):  # An empty message is rejected.
+            blocks.insert(0, self.text_block(REASONING_NOTE))
+        return own(message) | {"content": blocks}
 
     def without_markers(self, message: Any) -> Any:
         blocks = get(message, "content")
@@ -178,11 +248,14 @@ class Converse(Format):
         return Part("call", dumps(use.get("input", {})), name=name, id=id)
 
     def tool_result(self, call: Any, text: str) -> Json:
-        content = [self.text_block(text if text.strip() else "(no output)")]  # a blank text is rejected
+        content = [self.text_block(text if text.strip() else "(no output)")]  # A blank text is rejected.
         return {"toolResult": {"toolUseId": self.read_call(call).id, "content": content}}
 
-    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
-        return f"/model/{quote(model, safe='')}/converse", {
+    def call_path(self, model: str) -> str:
+        return self.path.format(model=quote(model, safe=""))
+
+    def summary_request(self, model: str, instructions: str, text: str, limit: int) -> Json:
+        return {
             "system": [self.text_block(instructions)],
             "messages": [self.user_message(text)],
             "inferenceConfig": {"maxTokens": limit},
@@ -192,13 +265,13 @@ class Converse(Format):
         if "system" in body and "support system messages" in complaint:
             first, *rest = body["messages"]
             opening = first | {"content": [*body["system"], *first["content"]]}
-            return {k: v for k, v in body.items() if k != "system"} | {"messages": [opening, *rest]}
+            return without(body, "system") | {"messages": [opening, *rest]}
         if "inferenceConfig" in body and "maximum tokens you requested exceeds" in complaint:
-            return {k: v for k, v in body.items() if k != "inferenceConfig"}  # the default is the maximum
+            return without(body, "inferenceConfig")  # The default is the model's maximum.
         return without_refused(body, complaint)
 
     def takes_follow_up(self, request: Json) -> bool:
-        """Few of the other models have a cache, and some refuse text beside tool results."""
+        """Only Claude does. Few other models have a cache, and some refuse text beside tool results."""
         config = own(request.get("toolConfig"))
         return (
             "claude" in _model(request)
@@ -219,19 +292,63 @@ class Converse(Format):
 
     def follow_up(self, request: Json, text: str, limit: int) -> Json:
         *earlier, last = request["messages"]
-        config = {k: v for k, v in own(request.get("inferenceConfig")).items() if k != "stopSequences"}
+        config = without(request.get("inferenceConfig"), "stopSequences")
         config["maxTokens"] = max(limit, positive(get(_thinking(request), "budget_tokens")) + 1)
         messages = [*earlier, self.with_text(last, text)]
-        return as_sent(request, "model modelId") | {"messages": messages, "inferenceConfig": config}
+        return as_sent(request, "model", "modelId") | {"messages": messages, "inferenceConfig": config}
 
     def answer(self, response: Json) -> Answer:
         blocks = items(get(response, "output", "message", "content"))
         text = "".join(get(block, "text") or "" for block in blocks)
-        return Answer(text, stop_of(response.get("stopReason")), any(get(b, "toolUse") for b in blocks))
+        return Answer(text, self.stop(response.get("stopReason")), any(get(b, "toolUse") for b in blocks))
+
+    def turn_request(
+        self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
+    ) -> Json:
+        body = {"modelId": model, "system": [self.text_block(system)], "messages": list(messages)}
+        return body | {"toolConfig": {"tools": tools}}
+
+    def turn_call(self, request: Json) -> tuple[str, Json]:
+        """The reply comes whole, since `ConverseStream` does not keep the signed reasoning."""
+        return self.call_path(request["modelId"]), without(request, "modelId")
+
+    def model_message(self, text: str, model: str = "") -> Json:
+        return {"role": "assistant", "content": [self.text_block(text)]}
+
+    def said(self, response: Json, model: str) -> tuple[list[Json], list[Json]]:
+        given = map(own, items(get(response, "output", "message", "content")))
+        blocks = [block for block in given if block.get("text", ".").strip()]  # A blank text is rejected.
+        return [{"role": "assistant", "content": blocks}], [block for block in blocks if "toolUse" in block]
+
+    def route(self, path: str, query: Container[str]) -> Route | None:
+        found = ROUTE.search(path)
+        if found is None:
+            return None
+        return ConverseRoute(self, found[1], cloud="bedrock", late_errors=path.endswith("-stream"))
+
+    def is_empty(self, body: Json) -> bool:
+        """With no messages, Bedrock runs a stored prompt."""
+        return not body.get("messages")
+
+    def error_body(self, status: int, message: str, code: str | None) -> Json:
+        kind = "ValidationException"
+        if status in (401, 403):
+            kind = "AccessDeniedException"
+        elif status >= 500:
+            kind = "ServiceUnavailableException"
+        return {"__type": kind, "message": message}
+
+    def only_opens(self, event: Json) -> bool:
+        return "messageStart" in event
+
+
+class ConverseRoute(Route):
+    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+        return ROUTE.sub("", path) + form.call_path(model)
 
 
 def _model(request: Json) -> str:
-    model = request.get("modelId") or request.get("model")  # the relay adds the one that a path names
+    model = request.get("modelId") or request.get("model")  # The relay adds `model` from the path.
     return model if isinstance(model, str) else ""
 
 

@@ -2,8 +2,10 @@
 
 Providers and gateways keep adding fields that say where a text may go and how long it is kept. A list of
 those would lag, and a field that it missed would leak the conversation. So a summary call inherits every
-field except the ones listed here, which are known to shape the prompt or the answer. If this list misses
-one, the worst that happens is a summary that fails and says why.
+field except those that are known to shape the prompt or the answer. If we do not know of such a
+field, the worst that happens is a summary that fails and says why.
+
+Each provider names its API's fields in `request_fields`. Those of compatible servers and frameworks are here.
 """
 
 from __future__ import annotations
@@ -14,46 +16,28 @@ from typing import Any
 
 from msgspec import Struct
 
+from backfold import providers
 from backfold.providers.plain import Json, fields, get, items
 
 # The patterns are matched against a name in lower case and without underscores, so that they cover the
 # spellings of all formats, SDKs and frameworks.
 _PROMPT = (
-    "model|modelid|anthropicversion|messages|input|contents|system|systeminstruction|instructions|documents"
-    "|prompt|promptvariables|cachedcontent|conversation|conversationid|previous(response|message)id|thread"
-    "|context(management)?|compaction|truncation|truncate|shift|resumption|continuationtoken|image"
-    "|fallbackcredittoken|chattemplate(kwargs)?|addgenerationprompt|continuefinalmessage|mediaresolution"
+    "model|system|documents|prompt|conversationid|context(management)?|resumption|continuationtoken|image"
+    "|chattemplate(kwargs)?|addgenerationprompt|continuefinalmessage"
 )
-_TOOLS = (
-    "tools|toolchoice|toolconfig|toolstream|functions|functioncall|paralleltoolcalls|maxtoolcalls|mcpservers"
-    "|container|websearchoptions|searchparameters|enablesearch|datasources|includeserversidetoolinvocations"
-)
+_TOOLS = "tools|toolchoice|toolstream|searchparameters|enablesearch|datasources"
 _SAMPLING = (
-    "temperature|top[apk]|minp|typicalp|seed|randomseed|logitbias|(frequency|presence|repetition|repeat|length)"
-    "penalty|n|bestof|candidatecount|stop|stopsequences|stoptokenids|ignoreeos|prediction|options"
-    "|inferenceconfig|(max|min)(completion|output|new)?tokens|npredict|maxgenlen"
+    "temperature|top[apk]|minp|typicalp|seed|randomseed|(frequency|presence|repetition|repeat|length)penalty"
+    "|bestof|stop|stopsequences|stoptokenids|ignoreeos|(max|min)(completion|output|new)?tokens|npredict|maxgenlen"
 )
 _ANSWER = (
     "(enable|include)?(reasoning|thinking)(effort|config|budget|format|summary|display|mode|context|deadline)?"
-    "|think|effort|(text)?verbosity|text|format|(response|output|text)format|(generation)?outputconfig"
-    "|response(mimetype|schema|jsonschema)|jsonschema|grammar|guided(json|regex|choice|grammar)|echo"
-    "|structuredoutputs|(response)?modalities|audio(timestamp)?|(speech|image|translation)config|taskbudget"
-    "|(top|response|prompt)?logprobs|(response)?include|includeusage|additionalmodelresponsefieldpaths"
+    "|effort|(text)?verbosity|(response|output|text)format|(generation)?outputconfig|jsonschema|grammar|echo"
+    "|guided(json|regex|choice|grammar)|structuredoutputs|(top|response|prompt)?logprobs|(response)?include"
+    "|includeusage"
 )
-_DELIVERY = (
-    "stream(options|processingmode)?|background(options)?|speed|performanceconfig|keepalive|prewarm"
-    "|diagnostics|comparisonresponseid|promptcachebreakpoint"
-)
-_NOT_INHERITED = re.compile("|".join((_PROMPT, _TOOLS, _SAMPLING, _ANSWER, _DELIVERY)))
-# These hold fields of both kinds.
-_MIXED = re.compile(
-    "extra(body|args)|generationconfig|additionalmodelrequests?fields|guardrailconfig|promptcacheoptions|google"
-)
-# These name other models, or features that another model may lack.
-_OF_ONE_MODEL = ("anthropic_beta", "betas", "fallbacks", "inference_profile")
-# Claude takes these fields without any beta.
-_STABLE = frozenset({"metadata", "service_tier", "inference_geo"})
-_LOGIN_BETAS = ("oauth-", "claude-code-")
+_DELIVERY = "stream(options)?"
+_MIXED = "extra(body|args)"
 
 _SECRET = re.compile(
     r"(?!.*(?:idempotency|cache|trace|request|routing))(?:.*[-_])?"
@@ -69,25 +53,34 @@ _OF_ONE_REQUEST = re.compile(
 
 
 class Inherited(Struct, frozen=True):
-    body: Json = {}  # None removes a field
+    body: Json = {}  # None removes a field.
     headers: dict[str, str] = {}
     query: Json = {}
 
 
 def inherited(request: Mapping[str, Any], *, own_model: bool = True) -> Json:
     """The fields of a request, or a framework's settings, that a summary call gets too."""
+    dropped, mixed = [_PROMPT, _TOOLS, _SAMPLING, _ANSWER, _DELIVERY], [_MIXED]
+    of_one_model: list[str] = []
+    for form in providers.PROVIDERS.values():
+        dropped += [plain_spelling(form.list_field), form.request_fields.not_inherited]
+        mixed.append(form.request_fields.mixed)
+        of_one_model += form.request_fields.of_one_model
+    is_dropped, is_mixed = (
+        re.compile("|".join(filter(None, patterns))).fullmatch for patterns in (dropped, mixed)
+    )
     kept: Json = {}
     for name, value in request.items():
         spelling = plain_spelling(str(name))
-        if value is None or _NOT_INHERITED.fullmatch(spelling):
+        if value is None or is_dropped(spelling):
             continue
-        if value and name in _OF_ONE_MODEL and not own_model:
+        if value and name in of_one_model and not own_model:
             continue
         if name == "cache_control" and get(value, "type") == "ephemeral":
             continue  # It asks for a cache, and nobody would read a transcript from there.
-        if name == "plugins":  # OpenRouter's add to the prompt, but an entry can also turn a default off.
+        if name == "plugins":  # OpenRouter's plugins add to the prompt, but an entry can turn one off.
             value = [plugin for plugin in items(value) if get(plugin, "enabled") is False] or None
-        elif _MIXED.fullmatch(spelling) and (inner := fields(value)) is not None:
+        elif is_mixed(spelling) and (inner := fields(value)) is not None:
             value = inherited(inner, own_model=own_model) or None
         if value is not None:
             kept[name] = value
@@ -102,17 +95,19 @@ def is_inherited_header(name: str) -> bool:
     return not _OF_ONE_REQUEST.match(name)
 
 
-def betas_for_another_model(betas: str, body: Json) -> str:
-    """Another model may refuse the agent's betas, so it gets only those that the call may need.
+def headers_for_another_model(headers: dict[str, str], body: Json) -> dict[str, str]:
+    """The agent's headers, for a call with this body to another model. Gateways take any API's headers."""
+    for form in providers.PROVIDERS.values():
+        headers = form.headers_for_another_model(headers, body)
+    return headers
 
-    A login's token is accepted only with its own, and a field that we do not know may depend on any.
-    """
-    listed = [beta.strip() for beta in betas.split(",")]
-    if {name for name, value in body.items() if value is not None} <= _STABLE:
-        return ",".join(beta for beta in listed if beta.startswith(_LOGIN_BETAS))
-    return ",".join(beta for beta in listed if not re.match(r"context-\d", beta))  # a larger window
+
+def wire_settings() -> list[str]:
+    """The settings that a framework sends on as they are. Its other settings would be refused on the wire."""
+    rules = [name for form in providers.PROVIDERS.values() for name in form.request_fields.rules]
+    return ["extra_body", "extra_headers", "extra_query", *rules]
 
 
 def without_secrets(values: Mapping[str, Any]) -> Json:
-    """For a summarizer that has credentials of its own, and so must not be given the agent's."""
+    """The values without credentials. A summarizer with a key of its own must not get the agent's."""
     return {name: value for name, value in values.items() if not _SECRET.fullmatch(str(name))}

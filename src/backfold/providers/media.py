@@ -1,4 +1,7 @@
-"""Sizes of media, read from their headers."""
+"""Media in a message, and their sizes: pixels, pages or seconds. Each provider turns those into tokens.
+
+A size is read from the file's header. If that fails, or the file is not inline, a usual size is assumed.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import zlib
 from backfold.providers.message import Media, Part
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_HEADER = 400_000  # a JPEG's size can follow several thumbnails and colour profiles
+_HEADER = 400_000  # A JPEG's size can come after several thumbnails and colour profiles.
 _USUAL_IMAGE = (1024, 1024)
 _USUAL_PAGES = 3
 _USUAL_SECONDS = 60.0
@@ -24,6 +27,11 @@ def from_url(url: object, mime: str, detail: object = "") -> Media:
         header, _, data = url.partition(",")
         return Media(header[5:].split(";")[0] or mime, data, detail=str(detail or ""))
     return Media(mime, source=url, detail=str(detail or ""))
+
+
+def inline(mime: str, data: object, source: object = "") -> Part:
+    """The part for media that a block gives either as data or by its source."""
+    return as_part(Media(mime, data if isinstance(data, str | bytes) else "", str(source or "")))
 
 
 def as_part(media: Media) -> Part:
@@ -79,8 +87,10 @@ def pages(media: Media) -> int:
     data = content(media)
     page = rb"/Type\s*/Page\b"
     found = len(re.findall(page, data))
+    if found:
+        return found
     # Newer PDFs keep their page objects in compressed object streams.
-    for stream in [] if found else re.finditer(rb"/ObjStm.{0,300}?stream\r?\n", data, re.DOTALL):
+    for stream in re.finditer(rb"/ObjStm.{0,300}?stream\r?\n", data, re.DOTALL):
         try:
             packed = memoryview(data)[stream.end() : stream.end() + (1 << 18)]
             found += len(re.findall(page, zlib.decompressobj().decompress(packed, 1 << 20)))
@@ -90,7 +100,7 @@ def pages(media: Media) -> int:
 
 
 def seconds(media: Media) -> float:
-    """Exact for WAV; otherwise from the length, at a usual bit rate."""
+    """The duration. It is exact for WAV, and otherwise assumes a usual bit rate."""
     if not media.data:
         return _USUAL_SECONDS
     length = len(media.data) * (0.75 if isinstance(media.data, str) else 1)

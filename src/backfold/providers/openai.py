@@ -1,26 +1,89 @@
-"""OpenAI Chat Completions, and the servers that are compatible with it."""
+"""OpenAI Chat Completions, the servers that are compatible with it, and Azure's routes.
+
+Responses shares its address, its routes and its way of counting media, and imports them from here.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Container
+from secrets import token_hex
 from typing import Any
+from urllib.parse import quote
 
 from backfold.providers import media
-from backfold.providers.base import Format, as_sent, marker_of, own, text_keeping_marker, unknown
-from backfold.providers.loading import loaded_by
-from backfold.providers.message import Answer, Api, Envelope, Media, Message, Part
-from backfold.providers.plain import Json, dumps, expect, get, items, positive
-from backfold.providers.stops import stop_of
+from backfold.providers.base import (
+    REASONING_NOTE,
+    Api,
+    Format,
+    RequestFields,
+    Route,
+    function_call,
+    model_of,
+    user_of,
+)
+from backfold.providers.message import Envelope, Media, Message, Part, loaded_by, marker_of
+from backfold.providers.plain import Json, as_sent, dumps, expect, get, items, own, positive, without
+from backfold.providers.replies import Answer, Stream, UsageFields, sendable
 
 _NOT_PLAIN = ("audio", "web_search_options", "plugins")
 _SIGNED = ("reasoning_details", "thinking_blocks")  # where gateways keep signed reasoning
-_PAGE = 800  # its text and its image
+_PAGE = 800  # tokens for a page's text and its image
+_PATCH_RATES = (("4.1-nano", 2.46), ("4.1-mini", 1.62))  # tokens for a patch of an image
+_OWN_MODEL = r"gpt-(?!oss)|o\d"
+_AZURE = re.compile(r"/openai(?:/deployments/([^/]+)|/v1)?/(?:chat/completions|responses)$")
+# A stream sends these fields in pieces, and any other field whole.
+_PIECEWISE = ("content", "refusal", "reasoning_content", "reasoning", "arguments", "text", "summary")
 
 
-class OpenAI(Format):
+class OpenAIStream(Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._message: Json = {}
+        self._finish: str | None = None
+        self._usage: Json | None = None
+
+    def feed(self, event: Json) -> str:
+        self._usage = event.get("usage") or self._usage
+        choice = get(event, "choices", 0)
+        self._finish = get(choice, "finish_reason") or self._finish
+        self.ended = bool(self._finish)
+        _extend(self._message, own(get(choice, "delta")))
+        return str(get(choice, "delta", "content") or "")
+
+    def response(self) -> Json:
+        choice = {"message": self._message, "finish_reason": self._finish}
+        return {"choices": [choice], "usage": self._usage}
+
+
+class OpenAIProvider(Format):
     name = "openai"
     api = Api("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",))
-    list_field = "messages"
+    path = "/chat/completions"
+    models_path = "/models"
+    usage_fields = UsageFields(
+        prompt=("prompt_tokens",),
+        output=("completion_tokens",),
+        cached=("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens"),
+        written=("prompt_tokens_details.cache_write_tokens",),
+    )
+    request_fields = RequestFields(
+        known=(
+            *("model", "tools", "functions", "tool_choice", "function_call", "response_format", "prediction"),
+            *("reasoning_effort", "verbosity", "stop", "service_tier", "stream_options"),
+            *("user", "safety_identifier", "metadata"),
+            *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+            *("provider", "models", "route", "transforms"),  # OpenRouter's
+        ),
+        not_inherited="functions|functioncall|paralleltoolcalls|websearchoptions|logitbias|n|prediction"
+        "|modalities|audio|promptcachebreakpoint",
+        mixed="promptcacheoptions",
+        rules=("provider", "store", "service_tier", "prompt_cache_retention"),
+    )
+    call_fields = ("function",)
+    reply_field = "choices"
+    stream = OpenAIStream
+    shares_gateways = True
     opens_with_user = False
     merges_neighbours = False
     borrows_blocks = True
@@ -39,6 +102,9 @@ class OpenAI(Format):
             or any(message.get(field) for field in ("tool_calls", "function_call", "reasoning_content"))
             or any(get(block, "type") in ("image_url", "file") for block in items(message.get("content")))
         )
+
+    def is_hinted_by(self, body: Json) -> bool:
+        return bool(get(body, "tools", 0, "function")) and not body.get("system")
 
     def envelope(self, request: Json) -> Envelope:
         return Envelope(
@@ -65,16 +131,14 @@ class OpenAI(Format):
             parts.append(Part("text", message["refusal"]))
         for index, call in enumerate(expect(message.get("tool_calls") or [], list, f"{place}.tool_calls")):
             expect(call, dict, f"{place}.tool_calls[{index}]")
-            parts.append(_call(call.get("function") or call.get("custom"), call.get("id")))
+            parts.append(function_call(call.get("function") or call.get("custom"), call.get("id")))
         if legacy := message.get("function_call"):
-            parts.append(_call(legacy, get(legacy, "name")))
+            parts.append(function_call(legacy, get(legacy, "name")))
         signed = role == "model" and any(map(message.get, _SIGNED))
         return Message(role, parts, marker_of(message), str(message.get("name") or ""), signed=signed)
 
     def read_block(self, block: Json, place: str) -> Part:
         match block.get("type"):
-            case "text":
-                return Part("text", expect(block.get("text"), str, f"{place}.text"))
             case "image_url":
                 image = block.get("image_url")
                 return media.as_part(
@@ -84,10 +148,10 @@ class OpenAI(Format):
                 return file_part(block.get("file"))
             case "input_audio":
                 return media.as_part(Media("audio", str(get(block, "input_audio", "data") or "")))
-        return unknown(block)
+        return super().read_block(block, place)
 
-    def media_tokens(self, media: Media, model: str) -> int:
-        return media_tokens(media, model)
+    def media_tokens(self, item: Media, model: str) -> int:
+        return media_tokens(item, model)
 
     def tools_framing(self, model: str) -> int:
         return 80 if model.startswith("gpt-5") else 15
@@ -95,39 +159,16 @@ class OpenAI(Format):
     def tools_text(self, tools: Any) -> str:
         return tools_text(tools)
 
-    def prompt_tokens(self, response: Json) -> int | None:
-        return positive(get(response.get("usage") or response, "prompt_tokens")) or None
-
-    def with_result(self, message: Any, slot: int, text: str) -> Json:
-        return own(message) | {"content": text_keeping_marker(self, get(message, "content"), text)}
-
     def without_reasoning(self, message: Any) -> Json:
-        kept = {
-            k: v for k, v in own(message).items() if k not in (*_SIGNED, "reasoning", "reasoning_content")
-        }
-        return (
-            kept
-            if kept.get("content") or kept.get("tool_calls")
-            else kept | {"content": "[Reasoning omitted]"}
-        )
+        kept = without(message, *_SIGNED, "reasoning", "reasoning_content")
+        if kept.get("content") or kept.get("tool_calls"):
+            return kept
+        return kept | {"content": REASONING_NOTE}
 
-    def tool(self, name: str, description: str, schema: Json) -> Json:
-        return {
-            "type": "function",
-            "function": {"name": name, "description": description, "parameters": schema},
-        }
-
-    def read_call(self, call: Any) -> Part:
-        return _call(get(call, "function"), get(call, "id"))
-
-    def tool_result(self, call: Any, text: str) -> Json:
-        return {"role": "tool", "tool_call_id": get(call, "id"), "content": text}
-
-    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+    def summary_request(self, model: str, instructions: str, text: str, limit: int) -> Json:
         # OpenAI's reasoning models reject the older name, and some compatible servers know no other.
-        field = "max_completion_tokens" if re.match(r"gpt-(?!oss)|o\d", model) else "max_tokens"
-        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": text}]
-        return "/chat/completions", {"model": model, "messages": messages, field: limit}
+        field = "max_completion_tokens" if re.match(_OWN_MODEL, model) else "max_tokens"
+        return super().summary_request(model, instructions, text, limit) | {field: limit}
 
     def respell(self, body: Json, complaint: str) -> Json | None:
         names = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
@@ -145,7 +186,7 @@ class OpenAI(Format):
         )
 
     def follow_up(self, request: Json, text: str, limit: int) -> Json:
-        body = without_calls(as_sent(request, "stop n stream stream_options prediction"))
+        body = without_calls(as_sent(request, "stop", "n", "stream", "stream_options", "prediction"))
         body |= {name: limit for name in ("max_tokens", "max_completion_tokens") if name in body}
         return body | {"messages": [*request["messages"], self.user_message(text)]}
 
@@ -155,18 +196,62 @@ class OpenAI(Format):
         text = content if isinstance(content, str) else "".join(get(b, "text") or "" for b in items(content))
         refused = get(choice, "message", "refusal")
         calls = bool(get(choice, "message", "tool_calls") or get(choice, "message", "function_call"))
-        return Answer(text, "refused" if refused else stop_of(get(choice, "finish_reason")), calls)
+        return Answer(text, "refused" if refused else self.stop(get(choice, "finish_reason")), calls)
+
+    def refuses_tools(self, model: str) -> bool:
+        """These models always reason, and take tools only in the Responses format."""
+        return bool(re.match(r"gpt-[6-9](\.\d+)?-astra|gpt-(6\.[1-9]\d*|[7-9][.\d]*)-sol", model))
+
+    def turn_request(
+        self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
+    ) -> Json:
+        body = super().turn_request(model, system, tools, messages, window)
+        if re.match(r"gpt-(5\.[4-9]|[6-9])", model) and not self.refuses_tools(model):
+            body["reasoning_effort"] = "none"  # These models take no tools in this API while they reason.
+        return body
+
+    def turn_call(self, request: Json) -> tuple[str, Json]:
+        return self.path, request | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def model_message(self, text: str, model: str = "") -> Json:
+        message = super().model_message(text)
+        if re.search("(?i)deepseek|kimi", model):  # They demand this field on every message, even empty.
+            message["reasoning_content"] = ""
+        return message
+
+    def said(self, response: Json, model: str) -> tuple[list[Json], list[Json]]:
+        given = own(get(response, "choices", 0, "message"))
+        calls = [_sendable_call(call) for call in items(given.pop("tool_calls", None))]
+        message = self.model_message("", model) | {name: value for name, value in given.items() if value}
+        if calls:
+            message["tool_calls"] = calls
+        return [message], calls
+
+    def route(self, path: str, query: Container[str]) -> Route | None:
+        return openai_route(self, path, query)
 
 
-def model_of(request: Json) -> str:
-    model = request.get("model")
-    return model if isinstance(model, str) else ""
+class DatedAzureRoute(Route):
+    """One of Azure's routes that need an api-version."""
+
+    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+        base = f"{_AZURE.sub('', path)}/openai"
+        if form.path == "/responses":  # On this route the body picks the deployment.
+            return base + form.path
+        deployment = self.deployment if own and self.deployment else model
+        return f"{base}/deployments/{quote(deployment, safe='')}{form.path}"
 
 
-def user_of(request: Json) -> str:
-    """Gateways take any of these fields in any format."""
-    fields = request.get("user"), request.get("safety_identifier"), get(request, "metadata", "user_id")
-    return "\n".join(str(field) for field in fields if field)
+def openai_route(form: Format, path: str, query: Container[str]) -> Route | None:
+    if not path.endswith(form.path):
+        return None
+    azure = _AZURE.search(path)
+    if azure is None:
+        return Route(form)
+    # Gateways have paths that start with /openai too, but they take no version.
+    if azure[1] or ("api-version" in query and "/v1/" not in azure[0]):
+        return DatedAzureRoute(form, cloud="azure", deployment=azure[1] or "")
+    return Route(form, cloud="azure")
 
 
 def keeps_its_shape(content: Any) -> bool:
@@ -186,9 +271,14 @@ def is_free_to_answer(request: Json, form_of_answer: object) -> bool:
 
 
 def without_calls(body: Json) -> Json:
-    """OpenAI's cache allows this. Some compatible servers would take the tools out of the prompt."""
-    offers = body.get("tools") or "tool_choice" in body
-    return body | {"tool_choice": "none"} if offers and re.match(r"gpt-(?!oss)|o\d", model_of(body)) else body
+    """Forbids tool calls, but only for OpenAI's own models, whose cache allows it.
+
+    Some compatible servers would take the tools out of the prompt, and so miss their cache.
+    """
+    has_tools = body.get("tools") or "tool_choice" in body
+    if has_tools and re.match(_OWN_MODEL, model_of(body)):
+        return body | {"tool_choice": "none"}
+    return body
 
 
 def tools_text(tools: Any) -> str:
@@ -217,10 +307,35 @@ def media_tokens(item: Media, model: str) -> int:
         scale = min(1, 2048 / max(width, height), 768 / min(width, height))
         return 85 + 170 * media.patches((width * scale, height * scale), 512)
     unresized = item.detail == "original" or (item.detail != "high" and re.search(r"gpt-(5\.[6-9]|6)", model))
-    rate = 2.46 if "4.1-nano" in model else 1.62 if "4.1-mini" in model else 1.2
+    rate = next((rate for name, rate in _PATCH_RATES if name in model), 1.2)
     return round(rate * min(media.patches((width, height), 32), 10_000 if unresized else 2_500))
 
 
-def _call(function: Any, call_id: Any) -> Part:
-    arguments = get(function, "arguments") or get(function, "input") or ""
-    return Part("call", dumps(arguments), name=str(get(function, "name") or ""), id=str(call_id or ""))
+def _sendable_call(given: Any) -> Json:
+    call, function = without(given, "index"), own(get(given, "function"))
+    function["arguments"] = sendable(function.get("arguments"))
+    identity = call.get("id") or f"call_{token_hex(8)}"  # Some compatible servers give no id.
+    return call | {"id": identity, "type": "function", "function": function}
+
+
+def _extend(whole: Json, delta: Json) -> None:
+    """Adds a stream's delta to a message. Unknown fields stay, since gateways carry signatures in them."""
+    for name, value in delta.items():
+        if isinstance(value, dict):
+            _extend(whole.setdefault(name, {}), value)
+        elif isinstance(value, list):
+            for piece in map(own, value):
+                _extend(_entry(whole.setdefault(name, []), piece), piece)
+        elif isinstance(value, str) and name in _PIECEWISE:
+            whole[name] = whole.get(name, "") + value
+        elif value not in (None, ""):
+            whole[name] = value
+
+
+def _entry(entries: list[Json], piece: Json) -> Json:
+    """The entry that a piece continues. Some servers give parallel calls one index, or none."""
+    for entry in reversed(entries):
+        if all(piece.get(key) in (None, "", entry.get(key)) for key in ("index", "id", "type")):
+            return entry
+    entries.append({})
+    return entries[-1]

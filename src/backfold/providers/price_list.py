@@ -1,4 +1,7 @@
-"""Models' prices today, from the table that genai-prices ships."""
+"""Models' prices today, from the table that genai-prices ships.
+
+Prices change with the date, so this file reads the clock. `prices` is the pure part that the core may import.
+"""
 
 from __future__ import annotations
 

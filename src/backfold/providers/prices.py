@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from backfold.providers.plain import Json, get
 
-CACHE_LEAST = 1024  # tokens; a shorter prefix is not cached
+CACHE_LEAST = 1024  # A prefix of fewer tokens is not cached.
 _MINUTE, _HOUR = 60, 3600
 _USUAL = 5 * _MINUTE
 
@@ -18,7 +18,7 @@ class Lifetime(NamedTuple):
 
     least: float = _USUAL
     most: float = _USUAL
-    write: float = 0  # its price as a multiple of the input's, where a longer lifetime costs more
+    write: float = 0  # If this lifetime costs extra, a write costs this multiple of the input's price.
 
     @property
     def is_long(self) -> bool:
@@ -36,14 +36,16 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Prices:
-    tiers: tuple[tuple[int, Rates], ...] = ((0, Rates()),)  # each holds for a whole prompt over its size
+    """A model's prices. Each tier's rates apply to the whole of a prompt that is over the tier's size."""
+
+    tiers: tuple[tuple[int, Rates], ...] = ((0, Rates()),)
     listed: bool = False
 
     def at(self, prompt: int, lifetime: Lifetime | None = None) -> Rates:
         rates = next(rates for start, rates in reversed(self.tiers) if prompt > start or not start)
-        return (
-            rates._replace(cache_write=rates.input * lifetime.write) if lifetime and lifetime.write else rates
-        )
+        if lifetime and lifetime.write:
+            return rates._replace(cache_write=rates.input * lifetime.write)
+        return rates
 
     def turn(
         self,
@@ -54,7 +56,7 @@ class Prices:
         pause: float = 0,
         lifetime: Lifetime | None = None,
     ) -> float:
-        """The prompt's first `repeated` tokens also opened a request `pause` seconds earlier."""
+        """Dollars for a turn whose first `repeated` tokens also opened a request `pause` seconds earlier."""
         rates, warm = self.at(prompt, lifetime), pause <= (lifetime or Lifetime()).least
         cached = repeated if warm and repeated >= CACHE_LEAST else 0
         return (
@@ -64,7 +66,7 @@ class Prices:
     def billed(
         self, prompt: int, output: int, *, cached: float, written: float, lifetime: Lifetime | None = None
     ) -> float:
-        """For a call whose use of the cache is known."""
+        """Dollars for a call whose use of the cache is known."""
         rates, plain = self.at(prompt, lifetime), max(prompt - cached - written, 0)
         read = cached * rates.cache_read + written * rates.cache_write + plain * rates.input
         return (read + output * rates.output) / 1e6
@@ -75,7 +77,7 @@ class Prices:
 
 
 def lifetime_of(request: Json, model: str, marker: object) -> Lifetime:
-    """`marker` is the value of the cache marker on the newest messages, if they have one."""
+    """How long this request stays cached. `marker` is the value of its newest cache marker, if any."""
     asked = (
         get(marker, "ttl")
         or get(request, "cache_control", "ttl")
@@ -94,5 +96,5 @@ def lifetime_of(request: Json, model: str, marker: object) -> Lifetime:
 
 
 def needs_markers(request: Json, model: str) -> bool:
-    """Whether only what a marker ends is cached."""
+    """Whether the provider caches a prefix only if a cache marker ends it."""
     return "claude" in model or get(request, "prompt_cache_options", "mode") == "explicit"

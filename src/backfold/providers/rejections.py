@@ -1,4 +1,8 @@
-"""The providers' errors that another view can cure."""
+"""The errors that another view can cure, and the limits that they state.
+
+The wordings are shared, since a gateway passes one server's error on in another's format. A provider adds its
+own in `overflow_words`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from backfold import providers
 from backfold.providers.plain import dumps, get, plain
 
 _OVERFLOW = (
@@ -24,7 +29,7 @@ _OVERFLOW = (
     r"|exceeded model token limit|context window exceeds limit|larger than the max context size"
     r"|reduce the length of the messages"
 )
-# Limits on the number or size of pictures and documents, whatever their tokens.
+# These limit the number or size of pictures and documents, whatever their tokens.
 _MEDIA = (
     r"too much media|too many (?:images|documents)|max allowed size for many-image"
     r"|image dimensions exceed|image exceeds \d+ ?mb|maximum of \d+ pdf pages"
@@ -54,7 +59,7 @@ _LIMITS = (
     r"exceeds the limit of (\d+)",
     r"model token limit: (\d+)",
 )
-# The prompt alone. vLLM's "at least N input tokens" is derived from the limit, so it is not here.
+# These state the prompt's size. vLLM's "at least N input tokens" only restates the limit.
 _PROMPTS = (
     r"resulted in (\d+)",
     r"too long: (\d+) tokens",
@@ -68,7 +73,7 @@ _PROMPTS = (
     r"(?:request|prompt) contains (\d+) tokens",
     r"prompt token count of (\d+)",
 )
-_TOTALS = (r"you requested (?:about )?(\d+)",)  # with the output limit
+_TOTALS = (r"you requested (?:about )?(\d+)",)  # This size includes the output limit.
 
 
 class Rejection(Struct, frozen=True):
@@ -80,7 +85,7 @@ class Rejection(Struct, frozen=True):
 
 
 def rejection(error: Any) -> Rejection | None:
-    """Read an SDK's exception, an HTTP response, an error body, a stream event or a message."""
+    """Reads an SDK's exception, an HTTP response, an error body, a stream event or a message."""
     text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", _text(error).lower()).replace("\\u003e", ">")
     if "bound to a different conversation" in text:
         return Rejection("signature")
@@ -89,6 +94,8 @@ def rejection(error: Any) -> Rejection | None:
         return Rejection(
             "overflow", _number(_LIMITS, text), _number(_PROMPTS, text), _number(_TOTALS, text), alone
         )
+    if worded := _in_providers_words(text):
+        return worded
     # Unlike other rate limits, one request that is larger than a minute's allowance never gets through.
     rate = re.search(r"request too large.{0,200}?tokens per min.{0,20}?limit (\d+), requested (\d+)", text)
     if rate and int(rate[2]) > int(rate[1]):
@@ -100,24 +107,36 @@ def rejection(error: Any) -> Rejection | None:
     return None
 
 
+def _in_providers_words(text: str) -> Rejection | None:
+    for form in providers.PROVIDERS.values():
+        for words in form.overflow_words:
+            pattern = re.escape(words.lower())
+            for name in ("limit", "tokens"):
+                pattern = pattern.replace(re.escape(f"{{{name}}}"), rf"(?P<{name}>\d{{1,12}})")
+            if found := re.search(pattern, text):
+                numbers = found.groupdict()
+                return Rejection("overflow", int(numbers.get("limit", 0)), int(numbers.get("tokens", 0)))
+    return None
+
+
 def _text(error: Any) -> str:
     if isinstance(error, bytes):
         return error[:20_000].decode("utf-8", "replace")
     if not isinstance(error, BaseException) and not hasattr(error, "status_code"):
-        # Of a response or a stream event only the error counts, never what the model said.
+        # Only the error in a response or an event counts, and never what the model said.
         inner = get(error, "response", "error") or get(error, "error")
         said = any(get(error, field) for field in ("response", "output", "choices", "content", "candidates"))
         return dumps(plain(inner or (None if said else error)))[:20_000]
     found = [str(error), getattr(error, "body", None), getattr(error, "details", None)]
-    with suppress(Exception):  # a streamed response that was never read has no text
+    with suppress(Exception):  # A streamed response that was never read has no text.
         found.append(getattr(error, "response", error).text)
-    if isinstance(error, BaseException) and error.__cause__ is not None:  # frameworks wrap the SDK's
+    if isinstance(error, BaseException) and error.__cause__ is not None:  # Frameworks wrap the SDK's error.
         found.append(str(error.__cause__))
     return " ".join(dumps(plain(item))[:20_000] for item in found if item)
 
 
 def status_of(error: Any) -> int:
-    """0 if it has none."""
+    """An error's HTTP status, or 0 if it has none."""
     holders = (error, getattr(error, "response", None))
     found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "code"))
     return next((status for status in (*found, get(error, "error", "code")) if isinstance(status, int)), 0)

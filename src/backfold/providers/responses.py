@@ -3,38 +3,38 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from typing import Any
 
 from backfold.providers import media
-from backfold.providers.base import (
-    Format,
-    as_sent,
+from backfold.providers.base import Format, RequestFields, Route, model_of, user_of
+from backfold.providers.message import (
+    Envelope,
+    Media,
+    Message,
+    Part,
+    loaded_by,
     marker_of,
     merged,
-    own,
     sealed_tokens,
-    text_keeping_marker,
     unknown,
 )
-from backfold.providers.loading import loaded_by
-from backfold.providers.message import Answer, Envelope, Media, Message, Part
 from backfold.providers.openai import (
-    OpenAI,
+    OpenAIProvider,
     file_part,
     is_free_to_answer,
     media_tokens,
-    model_of,
+    openai_route,
     tools_text,
-    user_of,
     without_calls,
 )
-from backfold.providers.plain import Json, dumps, expect, get, items, positive
-from backfold.providers.stops import stop_of
+from backfold.providers.plain import Json, as_sent, dumps, expect, get, items, own, positive, without
+from backfold.providers.replies import Answer, Stream, UsageFields, sendable, stop_of
 
 _SETTINGS = ("configuration_update", "additional_tools", "mcp_list_tools")
 _NOTICES = ("current_time_reminder", "reasoning_deadline", "compaction_trigger")
 _CALL_FIELDS = ("arguments", "input", "action", "actions", "operation", "code")
-# Outputs whose `output` may be any string. The others have a schema of their own.
+# In these items `output` may be any string. The others have a schema of their own.
 _TEXT_OUTPUTS = (
     "function_call_output",
     "custom_tool_call_output",
@@ -43,11 +43,61 @@ _TEXT_OUTPUTS = (
 )
 _CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "tool_search")
 _HOSTED = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
+_OPENING_EVENTS = ("response.created", "response.in_progress", "response.queued")
 
 
-class Responses(Format):
+class ResponsesStream(Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._output: list[Json] = []
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta":
+                return str(event.get("delta") or "")
+            case "response.output_item.done":
+                self._output.append(own(event.get("item")))
+            case "response.completed" | "response.incomplete":
+                self._last, self.ended = own(event.get("response")), True
+        return ""
+
+    def response(self) -> Json:
+        return self._last | {"output": self._last.get("output") or self._output}
+
+
+class ResponsesProvider(Format):
     name = "responses"
-    api = OpenAI.api
+    trace_name = "openai"
+    api = OpenAIProvider.api
+    path = "/responses"
+    models_path = "/models"
+    usage_fields = UsageFields(
+        prompt=("input_tokens",),
+        output=("output_tokens",),
+        cached=("input_tokens_details.cached_tokens",),
+        written=("input_tokens_details.cache_write_tokens",),
+        wrapper="response",
+    )
+    request_fields = RequestFields(
+        known=(
+            "instructions",
+            "text",
+            "include",
+            "reasoning",
+            "truncation",
+            "context_management",
+            "client_metadata",
+        ),
+        not_inherited="instructions|conversation|previousresponseid|truncation|maxtoolcalls|text"
+        "|background(options)?|prewarm|comparisonresponseid",
+    )
+    overflow_words = ("Your input exceeds the context window of this model.",)
+    history_fields = ("previous_response_id", "conversation")
+    call_fields = ("call_id",)
+    tool_groups = ("tools",)
+    reply_field = "output"
+    stream = ResponsesStream
+    shares_gateways = True
     list_field = "input"
     text_type = "input_text"
     roles = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
@@ -59,6 +109,9 @@ class Responses(Format):
         return ("type" in message and "role" not in message and "parts" not in message) or any(
             get(block, "type") in kinds for block in items(message.get("content"))
         )
+
+    def is_lone_message(self, value: Any) -> bool:
+        return isinstance(value, str)
 
     def envelope(self, request: Json) -> Envelope:
         return Envelope(
@@ -95,10 +148,10 @@ class Responses(Format):
             arguments = next((item[field] for field in _CALL_FIELDS if item.get(field)), "")
             call_id = str(item.get("call_id") or item.get("id"))
             call = Part("call", dumps(arguments), name=str(item.get("name") or kind), id=call_id)
-            call.stays_open = bool(item.get("async") or item.get("async_"))  # the SDK's name for it
+            call.stays_open = bool(item.get("async") or item.get("async_"))  # The SDK adds the underscore.
             call.program = str(get(item.get("caller"), "caller_id") or "")
             return Message("model", [call], follower=linked)
-        bare = {name: value for name, value in item.items() if name != "id" or kind == "item_reference"}
+        bare = item if kind == "item_reference" else without(item, "id")
         return Message("model", [unknown(bare)], follower=linked, compaction=kind == "compaction")
 
     def _result(self, kind: str, item: Json, place: str) -> Part:
@@ -133,16 +186,14 @@ class Responses(Format):
             case "input_file":
                 return file_part(block)
             case "input_audio":
-                data, source = (
-                    get(block, "input_audio", "data"),
-                    block.get("audio_url") or block.get("file_id"),
-                )
+                data = get(block, "input_audio", "data")
+                source = block.get("audio_url") or block.get("file_id")
                 sound = Media("audio", data) if isinstance(data, str) else media.from_url(source, "audio")
                 return Part("media", media=(Media("audio", sound.data, sound.source),), keyed=unknown(block))
         return unknown(block)
 
-    def media_tokens(self, media: Media, model: str) -> int:
-        return media_tokens(media, model)
+    def media_tokens(self, item: Media, model: str) -> int:
+        return media_tokens(item, model)
 
     def tools_framing(self, model: str) -> int:
         return 20
@@ -150,21 +201,19 @@ class Responses(Format):
     def tools_text(self, tools: Any) -> str:
         return tools_text(tools)
 
-    def prompt_tokens(self, response: Json) -> int | None:
-        response = own(response.get("response")) or response  # a `response.completed` event
-        usage = own(response.get("usage")) or response
+    def prompt_tokens(self, usage: Json, response: Json) -> int | None:
         if "input_tokens_details" not in usage and "total_tokens" not in usage:
-            return None
+            return None  # Anthropic's `input_tokens` leaves out what was cached.
         if any(get(item, "type") in _HOSTED for item in items(response.get("output"))):
-            return 0  # hosted tools add up the prompts of several passes
-        return positive(usage.get("input_tokens")) or None
+            return 0  # Hosted tools add up the prompts of several passes.
+        return super().prompt_tokens(usage, response)
 
     def with_result(self, message: Any, slot: int, text: str) -> Json:
         item = own(message)
         if item.get("type") == "shell_call_output":
             outcome = get(item, "output", -1, "outcome")
             return item | {"output": [{"stdout": text, "stderr": "", "outcome": outcome}]}
-        return item | {"output": text_keeping_marker(self, item.get("output"), text)}
+        return item | {"output": self.result_content(item.get("output"), text)}
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
         return {
@@ -182,13 +231,13 @@ class Responses(Format):
     def tool_result(self, call: Any, text: str) -> Json:
         return {"type": "function_call_output", "call_id": get(call, "call_id"), "output": text}
 
-    def summary_call(self, model: str, instructions: str, text: str, limit: int) -> tuple[str, Json]:
+    def summary_request(self, model: str, instructions: str, text: str, limit: int) -> Json:
         body = {"model": model, "instructions": instructions, "input": [{"role": "user", "content": text}]}
-        return "/responses", body | {"max_output_tokens": limit, "store": False}
+        return body | {"max_output_tokens": limit, "store": False}
 
     def respell(self, body: Json, complaint: str) -> Json | None:
         if "max_output_tokens" in body and re.search(r"(?i)unsupported.{0,20}max_output_tokens", complaint):
-            return {name: value for name, value in body.items() if name != "max_output_tokens"}
+            return without(body, "max_output_tokens")
         return super().respell(body, complaint)
 
     def takes_follow_up(self, request: Json) -> bool:
@@ -199,8 +248,9 @@ class Responses(Format):
         )
 
     def follow_up(self, request: Json, text: str, limit: int) -> Json:
-        body = without_calls(as_sent(request, "background background_options"))
-        body |= {"max_output_tokens": limit} if "max_output_tokens" in body else {}
+        body = without_calls(as_sent(request, "background", "background_options"))
+        if "max_output_tokens" in body:
+            body["max_output_tokens"] = limit
         asked = {"type": "message", "role": "user", "content": [self.text_block(text)]}
         return body | {"input": [*request["input"], asked]}
 
@@ -213,3 +263,63 @@ class Responses(Format):
         status = "incomplete" if reason else response.get("status")
         calls = any(get(item, "call_id") for item in items(response.get("output")))
         return Answer(text, stop_of(status, reason, *(get(block, "type") for block in blocks)), calls)
+
+    def turn_request(
+        self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
+    ) -> Json:
+        body = {
+            "model": model,
+            "instructions": system,
+            "input": list(messages),
+            "tools": tools,
+            "store": False,
+        }
+        if re.match(r"gpt-[34]|gpt-.*-chat", model):  # These models do not reason, and reject `include`.
+            return body
+        return body | {"include": ["reasoning.encrypted_content"]}
+
+    def turn_call(self, request: Json) -> tuple[str, Json]:
+        return self.path, request | {"stream": True}
+
+    def model_message(self, text: str, model: str = "") -> Json:
+        block = {"type": "output_text", "text": text, "annotations": []}
+        return {"type": "message", "role": "assistant", "content": [block]}
+
+    def said(self, response: Json, model: str) -> tuple[list[Json], list[Json]]:
+        output = [own(item) for item in items(response.get("output"))]
+        while output and output[-1].get("type") == "reasoning":  # It is rejected with nothing after it.
+            output.pop()
+        calls = [item for item in output if item.get("type") == "function_call"]
+        for call in calls:
+            call["arguments"] = sendable(call.get("arguments"))
+        return output, calls
+
+    def route(self, path: str, query: Container[str]) -> Route | None:
+        return openai_route(self, path, query)
+
+    def fails_late(self, body: Json) -> bool:
+        return bool(body.get("stream"))
+
+    def error_events(self, error: Json, model: str) -> list[Json]:
+        response = {
+            "id": "resp_backfold",
+            "object": "response",
+            "created_at": 0,
+            "model": model,
+            "output": [],
+        }
+        failed = {"status": "failed", "error": {name: error["error"][name] for name in ("code", "message")}}
+        return [
+            {
+                "type": "response.created",
+                "sequence_number": 0,
+                "response": response | {"status": "in_progress"},
+            },
+            {"type": "response.failed", "sequence_number": 1, "response": response | failed},
+        ]
+
+    def only_opens(self, event: Json) -> bool:
+        return event.get("type") in _OPENING_EVENTS
+
+    def served_model(self, event: Json) -> object:
+        return event.get("model") or get(event, "response", "model")

@@ -1,25 +1,32 @@
-"""HTTP bodies: their encodings, their JSON, and the limits on both."""
+"""HTTP bodies in the relay: reading a request's within limits, decompressing it, and sending another.
+
+The last functions make the responses that the relay gives in the provider's place.
+"""
 
 from __future__ import annotations
 
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from itertools import accumulate
 from typing import Any
 
-import msgspec
+import httpx2
 import zstandard
 
-from backfold.errors import NestingError
+from backfold.core.events import Event
+from backfold.providers.base import Route
+from backfold.providers.plain import Json, decode_json, encode_json
+from backfold.relay.channel import Channel
 
+HEADER = "x-backfold"
 MAX_BODY = 64 << 20
-MAX_VALUES = 500_000  # JSON is decoded in one call, during which no other request is served
-LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # bytes that are decoded in a few milliseconds
-_VALUE_BYTES = 60  # one JSON value costs about as much work as this many bytes of text
-_SAMPLE = 97  # to estimate the number of values, one byte in this many is looked at
+MAX_VALUES = 500_000  # JSON is decoded in one call, during which no other request is served.
+LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # So many bytes are decoded in a few milliseconds.
+_VALUE_BYTES = 60  # One JSON value costs about as much work as this many bytes of text.
+_SAMPLE = 97  # The number of values is estimated from one byte in this many.
 _PIECE = 256 << 10
 _READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
@@ -29,24 +36,40 @@ class TooLargeError(Exception):
         super().__init__(f"the request is larger than {limit}")
 
 
+async def read_body(request: httpx2.Request, channel: Channel) -> bytes:
+    length = request.headers.get("content-length", "")
+    if length.isdigit() and int(length) > MAX_BODY:
+        raise TooLargeError
+    reader, chunks, size = channel.reader(request.stream), [], 0
+    while chunk := await reader.read():
+        if (size := size + len(chunk)) > MAX_BODY:
+            raise TooLargeError
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
 def request_of(raw: bytes, encoding: str) -> tuple[Any, int]:
-    """A request's JSON, or None if it cannot be read; and its size, allowing for many small values."""
+    """A request's JSON, or None if it cannot be read, and a size that tells how much work it will be."""
     data = inflated(raw, encoding)
     if data is None:
         return None, 0
     if len(data) > 2 * MAX_VALUES and any(count > MAX_VALUES for count in accumulate(_values(data))):
         raise TooLargeError(f"{MAX_VALUES:,} JSON values")
-    return loads(data), max(len(data), _VALUE_BYTES * _SAMPLE * data[: 2 * LIGHT : _SAMPLE].count(b","))
+    values = _SAMPLE * data[: 2 * LIGHT : _SAMPLE].count(b",")
+    return decode_json(data), max(len(data), _VALUE_BYTES * values)
 
 
 def _values(data: bytes) -> Iterator[int]:
     """Yields about how many JSON values each piece has, by counting commas and brackets outside strings."""
     in_string, escaped = False, False
     for start in range(0, len(data), _PIECE):
-        piece = data[start + escaped : start + _PIECE].replace(b"\\\\", b"").replace(b'\\"', b"")
-        runs = piece.split(b'"')
-        outside = b"".join(runs[in_string::2])
-        in_string, escaped = in_string == len(runs) % 2, piece.endswith(b"\\")
+        first = start + 1 if escaped else start  # The last piece ended in a backslash, which escapes a byte.
+        piece = data[first : start + _PIECE].replace(b"\\\\", b"").replace(b'\\"', b"")
+        runs = piece.split(b'"')  # These are in turn outside and inside a string.
+        outside = b"".join(runs[1::2] if in_string else runs[::2])
+        if len(runs) % 2 == 0:
+            in_string = not in_string
+        escaped = piece.endswith(b"\\")
         yield sum(map(outside.count, (b",", b"[", b"{")))
 
 
@@ -91,23 +114,34 @@ def inflater(encoding: str) -> Callable[[bytes], bytes]:
     return bytes
 
 
-def loads(data: bytes) -> Any:
-    """None if it is not JSON."""
-    try:
-        try:
-            return msgspec.json.decode(data)
-        except ValueError:  # msgspec refuses the lone surrogates that clients do send
-            return json.loads(data, parse_constant=int)
-    except RecursionError:
-        raise NestingError("the request") from None
-    except ValueError:
-        return None
+def with_body(request: httpx2.Request, body: bytes, *, encoded: bool = True) -> httpx2.Request:
+    """A copy of the request with this body. `encoded` says that it has the request's content encoding."""
+    stale = [b"content-length", b"transfer-encoding"]
+    if not encoded:
+        stale.append(b"content-encoding")
+    headers = [(name, value) for name, value in request.headers.raw if name.lower() not in stale]
+    headers.append((b"content-length", b"%d" % len(body)))
+    return httpx2.Request(
+        request.method, request.url, headers=headers, content=body, extensions=request.extensions
+    )
 
 
-def dumps(value: Any) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(
-            "utf-8", "backslashreplace"
-        )
+def answer(
+    request: httpx2.Request, status: int, body: Json | bytes, kind: str = "application/json"
+) -> httpx2.Response:
+    """A response of our own. Its body is still unread, as an upstream's would be."""
+    data = body if isinstance(body, bytes) else encode_json(body)
+    headers = {"content-type": kind, "content-length": str(len(data)), HEADER: "refused"}
+    response = httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(data), request=request)
+    response.elapsed = timedelta()
+    return response
+
+
+def refusal(request: httpx2.Request, route: Route, body: Json, event: Event, model: str) -> httpx2.Response:
+    """The provider's own overflow error, for a request that no view can fit."""
+    error = route.overflow(event.tokens_after, event.budget, event.message())
+    if not route.form.fails_late(body):
+        return answer(request, 400, error)
+    events = route.form.error_events(error, model)
+    data = b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode_json(e)) for e in events)
+    return answer(request, 200, data, "text/event-stream")

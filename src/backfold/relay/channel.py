@@ -20,7 +20,7 @@ from backfold.waiting import Waits, adrive, drive
 T = TypeVar("T")
 
 
-class Reader(Protocol):
+class ChunkReader(Protocol):
     async def read(self, seconds: float | None = None) -> bytes | None:
         """The next raw chunk, which is empty at the end. None means a timeout, which loses no data."""
 
@@ -37,12 +37,13 @@ class Channel(Protocol):
     async def fetch(self, request: httpx2.Request) -> httpx2.Response:
         """Returns with the body read. Summary jobs call it from their own threads."""
 
-    def reader(self, stream: Any) -> Reader: ...
+    def reader(self, stream: Any) -> ChunkReader: ...
 
     async def wait(self, waits: Waits[T]) -> T: ...
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends, with no event loop."""
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -63,7 +64,7 @@ class SyncChannel:
     async def fetch(self, request: httpx2.Request) -> httpx2.Response:
         return self._send(request, follow_redirects=False)
 
-    def reader(self, stream: Any) -> Reader:
+    def reader(self, stream: Any) -> ChunkReader:
         return _SyncReader(stream)
 
     async def wait(self, waits: Waits[T]) -> T:
@@ -92,7 +93,7 @@ class AsyncChannel:
                 return sending.result()
         raise SummaryError("cancelled")
 
-    def reader(self, stream: Any) -> Reader:
+    def reader(self, stream: Any) -> ChunkReader:
         return _AsyncReader(stream)
 
     async def wait(self, waits: Waits[T]) -> T:
@@ -100,6 +101,8 @@ class AsyncChannel:
 
 
 class _SyncReader:
+    """A sync stream cannot time out, so a read with a time limit runs in a thread."""
+
     def __init__(self, stream: httpx2.SyncByteStream) -> None:
         self._stream = stream
         self._chunks = filter(None, stream)
@@ -162,7 +165,7 @@ class Relayed(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(
         self,
         stream: object,
-        reader: Reader,
+        reader: ChunkReader,
         see: Callable[[bytes], None],
         end: Callable[[bool], None] | None = None,
     ) -> None:
@@ -179,10 +182,10 @@ class Relayed(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         return getattr(self._stream, "elapsed", None)
 
     async def hold(self, seconds: float | None) -> int:
-        """Read one chunk ahead. Returns its length: 0 at the end, or when the time ran out."""
+        """Reads one chunk ahead, and returns its length. That is 0 at the end, or if the time ran out."""
         try:
             chunk = await self._reader.read(seconds)
-        except httpx2.TransportError as error:  # the client gets the error at this point of the stream
+        except httpx2.TransportError as error:  # The client gets the error at this point of the stream.
             self._held.append(error)
             self._end(True)
             return 0

@@ -8,20 +8,17 @@ from collections.abc import Callable
 import httpx2
 
 from backfold import providers
-from backfold.providers import routes
 from backfold.providers.base import Format
+from backfold.providers.framing import Framer
 from backfold.providers.message import Part
-from backfold.providers.plain import Json
+from backfold.providers.plain import Json, decode_json
 from backfold.providers.rejections import Rejection, rejection
-from backfold.providers.turns import TURNS
-from backfold.providers.usage import Usage, usage_of
-from backfold.relay import bodies, frames
+from backfold.providers.replies import Usage, is_error
+from backfold.relay import bodies
 
 log = logging.getLogger("backfold")
 
-LINES = "application/x-ndjson"
-
-_MOST = 16 << 20  # of one event or one body; a larger one is relayed unread
+_MOST = 16 << 20  # An event or a body of more bytes is relayed unread.
 
 
 class Tap:
@@ -44,95 +41,101 @@ class Tap:
         self._on_model = on_model
         self._on_end = on_end
         self._failed = False
-        self._turns = TURNS[form.name]("")
-        self._reply = self._turns.stream()
+        self._form = form
+        self._stream = form.stream()
         self._status = response.status_code
-        self._events = headers.get("content-type", "").startswith("text/event-stream")
-        self._frames = headers.get("content-type", "").startswith(frames.CONTENT_TYPE)
-        self._lines = headers.get("content-type", "").startswith(LINES)
-        encoded = httpx2.Headers() if response.is_closed else headers  # httpx2 decodes what it has read
+        self._framer = Framer(headers.get("content-type", ""))
+        self._error = bytearray()  # the body, if the status is an error's
+        names = ("error", *form.usage_fields.places, *form.usage_fields.prompt)
+        self._signs = [name.encode() for name in names]  # An event with none of these is a mere delta.
+        encoded = httpx2.Headers() if response.is_closed else headers  # httpx2 decodes what it has read.
         self._inflate = bodies.inflater(encoded.get("content-encoding", "").strip().lower())
         self._left = int(length) if (length := encoded.get("content-length", "")).isdigit() else -1
-        self._buffer = bytearray()
-        self._usage: Json = {}
-        self._tokens = 0
+        self._usage_source: Json = {}
+        self._usage = Usage()
         self._reading = True
 
     def feed(self, chunk: bytes) -> None:
-        """An empty chunk is the end."""
+        """Takes the next raw chunk. An empty one is the end."""
         self._left -= len(chunk)
         try:
             if self._reading:
                 self.parse(self._inflate(chunk) if chunk else b"", last=not chunk or self._left == 0)
-        except Exception as error:  # whatever the upstream sent, the client still gets it
+        except Exception as error:  # The client still gets whatever the upstream sent.
             log.debug("stopped reading a response: %s", type(error).__name__)
             self._stop()
 
     def end(self, broken: bool) -> None:
-        if on_end := self._on_end:
-            self._on_end = None
-            failure = 0 if broken or self._failed else None
-            on_end(usage_of(self._usage), self._status if self._status >= 400 else failure)
+        on_end, self._on_end = self._on_end, None
+        if on_end is None:
+            return
+        if self._status >= 400:
+            on_end(self._usage, self._status)
+        else:
+            on_end(self._usage, 0 if broken or self._failed else None)
 
     def parse(self, data: bytes, *, last: bool) -> None:
         """Reads decoded bytes. Unlike `feed`, it lets a fault of ours raise."""
-        self._buffer += data
-        for event in frames.events(self._buffer) if self._frames else ():
-            self._event(event)
-        # Some servers send events without that content type.
-        self._events = self._events or self._buffer.startswith((b"event:", b"data:"))
-        if self._events and b"\n" in data:
-            *lines, self._buffer = self._buffer.split(b"\n")
-            for line in lines:
-                named = self._on_model and b'"model' in line
-                # Most events are deltas, which are not worth parsing. "sage" finds "usage" and "Usage".
-                wanted = self.opening or self._on_reply or named or b"sage" in line or b"error" in line
-                if wanted and line.startswith(b"data:"):
-                    self._event(bodies.loads(bytes(line[5:])))
-        if self._lines and self._status < 400 and (last or b"\n" in data):
-            *lines, self._buffer = (self._buffer + b"\n" * last).split(b"\n")
-            for line in filter(bytearray.strip, lines):
-                self._event(bodies.loads(bytes(line)))
-        if last and self._status >= 400:
-            self._reject(rejection(httpx2.Response(self._status, content=bytes(self._buffer))))
-        elif last and not (self._events or self._frames or self._lines):
-            found = bodies.loads(bytes(self._buffer))
-            for event in found if isinstance(found, list) else [found]:
-                self._event(event, whole=event is found)
-        if last or len(self._buffer) > _MOST:
+        if self._status >= 400:
+            self._error += data
+            if last:
+                self._reject(rejection(httpx2.Response(self._status, content=bytes(self._error))))
+        else:
+            for event in self._framer.feed(data, last=last):
+                if self._is_worth_decoding(event):
+                    self._event(decode_json(event))
+            if last:
+                self._unstreamed(decode_json(bytes(self._framer.rest)))
+        if last or len(self._error) + self._framer.held > _MOST:
             self._stop()
 
+    def _is_worth_decoding(self, event: bytes) -> bool:
+        if self.opening or self._on_reply or (self._on_model and b'"model' in event):
+            return True
+        return any(sign in event for sign in self._signs)
+
+    def _unstreamed(self, body: object) -> None:
+        if isinstance(body, list):  # Some APIs can stream their events as one JSON array.
+            for event in body:
+                self._event(event)
+        else:
+            self._event(body, whole=True)
+
     def _event(self, event: object, *, whole: bool = False) -> None:
-        self.opening = self.opening and isinstance(event, dict) and routes.only_opens(event)
+        self.opening = self.opening and isinstance(event, dict) and self._form.only_opens(event)
         if not isinstance(event, dict):
             return
-        if routes.is_error(event):
+        if is_error(event):
             self._failed = True
             self._reject(rejection(event))
             return
-        if self._on_model and (model := routes.served_model(event)):
+        if self._on_model and (model := self._form.served_model(event)) and isinstance(model, str):
             self._on_model(model)
             self._on_model = None
-        usage = routes.with_usage(self._usage, event)
-        if tokens := providers.prompt_tokens(usage):
-            self._usage = usage
-        if tokens and tokens != self._tokens:
-            self._tokens = tokens
-            self._on_usage(usage_of(usage))
+        event = self._form.unwrapped(event)
+        self._measure(event)
         if self._on_reply:
-            self._listen(routes.unwrapped(event), self._on_reply, whole=whole)
+            self._listen(event, self._on_reply, whole=whole)
+
+    def _measure(self, event: Json) -> None:
+        source = self._form.with_usage(self._usage_source, event)
+        usage = providers.usage_of(source)
+        if usage.prompt:
+            is_new = usage.prompt != self._usage.prompt
+            self._usage_source, self._usage = source, usage
+            if is_new:
+                self._on_usage(usage)
 
     def _listen(self, event: Json, on_reply: Callable[[list[Part]], None], *, whole: bool) -> None:
         try:
             if not whole:
-                self._reply.feed(event)
-            if whole or self._reply.ended:
-                reply, self._on_reply = self._turns.reply(event if whole else self._reply.response()), None
-                on_reply(
-                    [Part("text", reply.text), *(self._turns.form.read_call(one.raw) for one in reply.calls)]
-                )
+                self._stream.feed(event)
+            if whole or self._stream.ended:
+                self._on_reply = None
+                reply = self._form.reply(event if whole else self._stream.response())
+                on_reply([Part("text", reply.text), *(self._form.read_call(one.raw) for one in reply.calls)])
         except (TypeError, LookupError, AttributeError, ValueError):
-            self._on_reply = None  # a reply of some other shape proves nothing
+            self._on_reply = None  # A reply of some other shape proves nothing.
 
     def _reject(self, refused: Rejection | None) -> None:
         if refused:
@@ -142,4 +145,4 @@ class Tap:
     def _stop(self) -> None:
         self.end(False)
         self._reading = self.opening = False
-        self._buffer = bytearray()
+        self._framer, self._error = Framer(""), bytearray()  # This frees what they held.

@@ -1,77 +1,32 @@
-"""A caller's credentials: whose request it is, and how a summary is asked for in that caller's name."""
+"""Our own calls in a caller's name: which summarizer serves a request, and what it takes from that request.
+
+By default the request's own model writes the summary, at the same upstream and with the same headers.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
-from hashlib import sha256
 
 import httpx2
 
-from backfold.providers.calling.endpoint import Endpoint, Send, resolve, split_name
-from backfold.providers.inheritance import betas_for_another_model, inherited, is_inherited_header
-from backfold.providers.plain import Json
-from backfold.providers.routes import Route
-from backfold.relay import accounts, bodies
+from backfold.providers.base import Route
+from backfold.providers.endpoint import Endpoint, Send, resolve, split_name
+from backfold.providers.inheritance import headers_for_another_model, inherited, is_inherited_header
+from backfold.providers.plain import Json, decode_json, encode_json
+from backfold.relay.accounts import credentials, secrets_of
+from backfold.relay.bodies import with_body
 from backfold.relay.channel import Channel
-from backfold.relay.http import with_body
 from backfold.relay.logins import subscription
 from backfold.relay.settings import ModelSettings
-from backfold.relay.tokens import claimed_holder
 from backfold.summarizers.model import LateSummarizer, ModelSummarizer, inheriting
 from backfold.summarizers.request import Summarizer
 
-_CREDENTIAL = re.compile(
-    r"(?!.*(?:idempotency|cache|trace|request))(?:.*[-_])?"
-    r"(?:auth|authorization|(?:api)?key|token|secret|organization|project|account)(?:[-_]id)?"
-)
-_UNKNOWN_SERVER = ".invalid"  # ends the host of a request whose SDK picks the real one later
-
-
-def is_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.fullmatch(name.lower()))
-
-
-def credentials(request: httpx2.Request) -> list[tuple[str, str]]:
-    pairs = (*request.headers.multi_items(), *request.url.params.multi_items())
-    found = sorted((name, value) for name, value in pairs if _CREDENTIAL.fullmatch(name))
-    # Cookies count only when there is no key. Beside a key they are a load balancer's, and keep changing.
-    return found or [pair for pair in pairs if pair[0] == "cookie"]
-
-
-def secrets_of(request: httpx2.Request) -> list[str]:
-    return [value.rpartition(" ")[2] for _, value in credentials(request)]
-
-
-def is_signed(request: httpx2.Request) -> bool:
-    """By AWS's SigV4, which covers the body and differs for each request."""
-    signed = request.headers.get("authorization", "").startswith("AWS4-")
-    return signed or "X-Amz-Signature" in request.url.params
-
-
-def tenant(request: httpx2.Request, header: str | None) -> bytes:
-    """Conversations are matched only within one upstream and one credential, or one value of `header`."""
-    named = request.headers.get_list(header) if header else None
-    who = ("named", named) if named and any(named) else credentials(request)
-    account = accounts.attached(request)
-    return sha256(repr((request.url.netloc, who)).encode() + (account.tenant if account else b"")).digest()
-
-
-def kin(request: httpx2.Request, header: str | None) -> bytes | None:
-    """What stays of a tenant when its token rotates. It proves nothing: it only narrows where to look."""
-    if account := accounts.attached(request):
-        shown = repr(("kin", request.url.netloc, credentials(request))).encode()
-        return account.kin and sha256(shown + account.kin).digest()
-    holder = None if header and request.headers.get(header) else claimed_holder(request)
-    if holder is None:
-        return None
-    others = [pair for pair in credentials(request) if pair[0] != "authorization"]
-    return sha256(repr(("kin", request.url.netloc, holder, others)).encode()).digest()
+_UNKNOWN_SERVER = ".invalid"  # A host ends in this if the request's SDK picks the real one later.
 
 
 def headers_for_own_calls(sent: httpx2.Headers) -> dict[bytes, bytes]:
-    """All that the caller's request has, since any of them may tell a gateway where to send or keep text."""
+    """Nearly all of the caller's headers, since any may tell a gateway where to send or keep text."""
     kept: dict[bytes, bytes] = {}
     for name, value in ((name.lower(), value) for name, value in sent.raw):
         if is_inherited_header(name.decode("latin-1")):
@@ -95,7 +50,9 @@ def summarizer_for(
         return None
     form, name = split_name(chosen)
     own = name == (model or "default")
-    path = None if settings.summarizer_url else route.summary_path(request.url.path, form, name, own=own)
+    path = None
+    if form.api is route.form.api and not settings.summarizer_url:
+        path = route.summary_path(request.url.path, form, name, own=own)
     if path is None:
         # The key is looked for at the call. With none, each summary fails and says so, and the agent goes on.
         late = LateSummarizer(chosen, partial(resolve, chosen, settings.summarizer_url))
@@ -113,7 +70,7 @@ def _with_own_key(
     summarizer: ModelSummarizer, request: httpx2.Request, route: Route, body: Json, model: str
 ) -> ModelSummarizer:
     """It inherits the request's rules if it calls the same server, but not the caller's account or name."""
-    if subscription(request, route):  # the API is another service, and takes none of a login's fields
+    if subscription(request, route):  # The API is another service, and takes none of a login's fields.
         return summarizer
     personal = {*(name for name, _ in credentials(request)), "user-agent", "alt"}
     headers = {name: value for name, value in request.headers.items() if name not in personal}
@@ -125,14 +82,15 @@ def _with_own_key(
 def _same_upstream(
     name: str, send: Send, url: httpx2.URL, sent: httpx2.Headers, path: str, fields: Json, *, own: bool
 ) -> Endpoint:
-    """The caller's own upstream, client and headers. This runs only when a summary is asked for."""
+    """An endpoint with the caller's own upstream, client and headers. It is made only when it is needed."""
     form, model = split_name(name)
     headers = {header.encode(): value.encode() for header, value in form.headers("").items()}
     headers |= headers_for_own_calls(sent)
     if not own:
         headers.pop(b"x-claude-code-request-class", None)
-        if betas := betas_for_another_model(headers.pop(b"anthropic-beta", b"").decode("latin-1"), fields):
-            headers[b"anthropic-beta"] = betas.encode("latin-1")
+        as_text = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
+        kept = headers_for_another_model(as_text, fields)
+        headers = {name.encode("latin-1"): value.encode("latin-1") for name, value in kept.items()}
     address = url.copy_with(path=path).copy_remove_param("alt")
     secrets = secrets_of(httpx2.Request("POST", url, headers=sent))
     return Endpoint(form, model, str(address), headers, secrets, send=send)
@@ -141,6 +99,6 @@ def _same_upstream(
 async def _reshaped(
     channel: Channel, shape: Callable[[Json], Json], request: httpx2.Request
 ) -> httpx2.Response:
-    body = bodies.loads(request.content)
+    body = decode_json(request.content)
     shaped = shape(body)
-    return await channel.fetch(request if shaped is body else with_body(request, bodies.dumps(shaped)))
+    return await channel.fetch(request if shaped is body else with_body(request, encode_json(shaped)))

@@ -1,4 +1,8 @@
-"""Summaries from a model, over any format's API."""
+"""Summaries from a model, over any provider's API.
+
+`ModelSummarizer` sends either the transcript as text, or a follow-up to the agent's own cached request.
+`inheriting` gives it the rules of the agent's request, such as where text may be sent and kept.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from backfold.core.follow_up import INSTRUCTION
 from backfold.errors import NestingError
-from backfold.providers import ANTHROPIC, OLLAMA, OPENAI, RESPONSES
+from backfold.providers import usage_of
 from backfold.providers.base import Format
-from backfold.providers.calling.endpoint import Endpoint, resolve
-from backfold.providers.calling.endpoint import split_name as split_name
+from backfold.providers.endpoint import Endpoint, resolve
+from backfold.providers.endpoint import split_name as split_name
 from backfold.providers.inheritance import (
     Inherited,
-    betas_for_another_model,
+    headers_for_another_model,
     inherited,
     is_inherited_header,
     plain_spelling,
     without_secrets,
 )
-from backfold.providers.message import Answer
 from backfold.providers.models import window_of
-from backfold.providers.plain import Json, get, plain, positive
-from backfold.providers.usage import Usage, usage_of
+from backfold.providers.plain import Json, plain, without
+from backfold.providers.replies import Answer, Usage
 from backfold.summarizers.request import (
     FollowUpRequest,
     ProviderDownError,
@@ -36,12 +39,11 @@ from backfold.summarizers.request import (
 from backfold.text import one_line
 
 if TYPE_CHECKING:
-    from backfold.providers.calling.client import Client
+    from backfold.providers.client import ModelClient
 
 Billed = TypeVar("Billed", Summary, SummaryError)
 
-_FIRST_LIMIT = 8192  # tokens; nearly every model allows this much output
-_SERVED_TOGETHER = frozenset({OPENAI, RESPONSES, ANTHROPIC})  # a gateway takes its own fields in any of them
+_FIRST_LIMIT = 8192  # Nearly every model allows this many tokens of output.
 
 
 class ModelSummarizer:
@@ -89,9 +91,13 @@ class ModelSummarizer:
     @cached_property
     def window(self) -> int | None:
         """As given, or else from the model table. With None, the session's window is used."""
-        if self._form is OLLAMA:  # it runs a model with far less than the table says
-            return self._window or positive(get(self._params, "options", "num_ctx")) or None
-        return self._window or ((listed := window_of(self._model)) and listed.input_limit) or None
+        if self._window:
+            return self._window
+        if self._form.loads_models:  # Such a server runs a model with far less than the table says.
+            requested = self._form.envelope(self._params).window
+            return requested.size if requested and not requested.assumed_from else None
+        listed = window_of(self._model)
+        return listed.input_limit if listed else None
 
     def __call__(self, request: SummaryRequest) -> str:
         import asyncio
@@ -102,7 +108,7 @@ class ModelSummarizer:
 
     async def acall(self, request: SummaryRequest) -> str:
         """Sessions use this one, because cancelling it closes the connection."""
-        from backfold.providers.calling.client import connect  # It imports httpx2, which is slow to load.
+        from backfold.providers.client import connect  # It imports httpx2, which is slow to load.
 
         endpoint, inherited = self._endpoint(), self._inherited
         if self._agents_server not in (None, endpoint.server):
@@ -112,7 +118,9 @@ class ModelSummarizer:
                 return await _follow_up(client, request, inherited.body)
             return await self._from_transcript(client, request, inherited.body)
 
-    async def _from_transcript(self, client: Client, request: SummaryRequest, inherited: Json) -> Summary:
+    async def _from_transcript(
+        self, client: ModelClient, request: SummaryRequest, inherited: Json
+    ) -> Summary:
         form, model = client.endpoint.form, client.endpoint.model
         # The task comes last as well: after a long text, models tend to continue it.
         text = f"{request.transcript}\n\nNow write the summary, inside <summary></summary> tags."
@@ -120,11 +128,11 @@ class ModelSummarizer:
         first = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
         responses = []
         for limit in (first, first + _FIRST_LIMIT):
-            path, body = form.summary_call(model, request.instructions, text, limit)
+            body = form.summary_request(model, request.instructions, text, limit)
             for fields in (self._settings, inherited, self._params):
                 body = _merged(body, fields)
             try:
-                responses.append(await _call(client, path, body))
+                responses.append(await _call(client, body))
             except SummaryError:
                 if limit > first:  # The model may not allow so high a limit.
                     break
@@ -137,7 +145,7 @@ class ModelSummarizer:
 
 
 class LateSummarizer(ModelSummarizer):
-    """For the relay, which works an endpoint out only when a summary is asked for."""
+    """The relay's summarizer, which works its endpoint out only when a summary is asked for."""
 
     def __init__(self, model: str, endpoint: Callable[[], Endpoint], fields: Json | None = None) -> None:
         """`fields` are what its calls inherit from the agent's request."""
@@ -174,7 +182,8 @@ def inheriting(
     suited = copy(summarizer)
     if own_form is form:
         suited._settings = form.settings_for_summaries(body | {"model": model}, own_name)  # noqa: SLF001
-    if own_form.api is form.api or (server and {own_form, form} <= _SERVED_TOGETHER):
+    at_one_gateway = server and own_form.shares_gateways and form.shares_gateways
+    if own_form.api is form.api or at_one_gateway:
         is_own = own_name.removeprefix("models/") == model.removeprefix("models/")
         suited._inherited = _inheritance(form, body, headers, query, own_model=is_own)  # noqa: SLF001
         suited._agents_server = server  # noqa: SLF001 (a method would be a public promise)
@@ -193,8 +202,8 @@ def _inheritance(
         for name, value in without_secrets(headers).items()
         if isinstance(value, str) and is_inherited_header(name)
     }
-    if not own_model and (betas := betas_for_another_model(sent.pop("anthropic-beta", ""), kept)):
-        sent["anthropic-beta"] = betas
+    if not own_model:
+        sent = headers_for_another_model(sent, kept)
     moved = {argument: None for argument, header in form.header_arguments if header in sent}
     return Inherited(kept | moved, sent, without_secrets(query))
 
@@ -208,30 +217,30 @@ def is_own_model(summarizer: object, form: Format, model: str) -> bool:
     )
 
 
-async def _follow_up(client: Client, request: FollowUpRequest, inherited: Json) -> Summary:
-    view, endpoint = request.view, client.endpoint
-    # The agent's own limit is known to be allowed. The room for reasoning may not be, beyond that.
+async def _follow_up(client: ModelClient, request: FollowUpRequest, inherited: Json) -> Summary:
+    view = request.view
+    # The model is known to allow the agent's own limit. Beyond that, only a modest one is safe to ask for.
     wanted = max(view.form.envelope(view.request).output_limit, min(4 * request.max_tokens, _FIRST_LIMIT))
     limit = min(wanted, view.room - INSTRUCTION)
-    path, _ = view.form.summary_call(endpoint.model, "", "", limit)
     body = inherited | view.form.follow_up(view.request, request.instructions, limit)
     removed = {name for name, value in inherited.items() if value is None}
-    response = await _call(client, path, {name: body[name] for name in body if name not in removed})
+    response = await _call(client, without(body, *removed))
     if (answer := view.form.answer(response)).calls:
         raise _billed(SummaryError("refused", "the model called a tool"), [response])
     return _summary(answer, [response])
 
 
-async def _call(client: Client, path: str, body: Json) -> Json:
-    from backfold.providers.calling.client import CallError
+async def _call(client: ModelClient, body: Json) -> Json:
+    from backfold.providers.client import CallError
 
     try:
-        return await client.call(path, body)
+        return await client.call(client.endpoint.form.call_path(client.endpoint.model), body)
     except CallError as error:
         if error.kind in ("unreachable", "broken"):
             raise ProviderDownError("error", f"no answer from {client.host}: {error}") from None
-        down = error.status == 429 or error.status >= 500
-        raise (ProviderDownError if down else SummaryError)("error", str(error)) from None
+        if error.status == 429 or error.status >= 500:
+            raise ProviderDownError("error", str(error)) from None
+        raise SummaryError("error", str(error)) from None
 
 
 def _summary(answer: Answer, responses: Sequence[Json]) -> Summary:

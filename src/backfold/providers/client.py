@@ -1,28 +1,34 @@
-"""Calls a model, tries again where that may help, and keeps keys out of the errors."""
+"""Calls a model, tries again where that may help, and keeps keys out of the errors.
+
+Summaries and our own agents both call through `ModelClient`. The rules for retries are at the end.
+"""
 
 from __future__ import annotations
 
 import json
+import random
 import re
+import time
 from asyncio import sleep
-from base64 import b64encode
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
 
 import httpx2
 
 from backfold.errors import BackfoldError
-from backfold.providers.calling.aws import CredentialsError
-from backfold.providers.calling.endpoint import Endpoint, Send
-from backfold.providers.calling.retries import backoff, pause_after, pause_after_body
-from backfold.providers.plain import Json
-from backfold.providers.routes import is_error
-from backfold.providers.turns import TURNS
-from backfold.providers.turns.base import as_object, complaint
+from backfold.providers.endpoint import CredentialsError, Endpoint, Send
+from backfold.providers.framing import Framer
+from backfold.providers.plain import Json, as_object, as_text, dumps, get
+from backfold.providers.rejections import rejection
+from backfold.providers.replies import complaint, error_in, is_error
 
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 _RESPELLINGS = 2
-_SHORTEST_SECRET = 8  # characters; hiding a shorter text would garble the error
+_SHORTEST_SECRET = 8  # Hiding a text of fewer characters would garble the error.
+_LONGEST_PAUSE = 60.0  # A server that asks for more seconds will not answer within a summary's time.
+_POINTLESS = re.compile(r"insufficient_quota|spend(?:ing)? (?:cap|limit)|usage limits", re.IGNORECASE)
+_TRANSIENT = ("overloaded_error", "api_error", "rate_limit_error", "server_error", "rate_limit_exceeded")
 
 
 class CallError(BackfoldError):
@@ -36,9 +42,9 @@ class CallError(BackfoldError):
 
 
 @asynccontextmanager
-async def connect(endpoint: Endpoint, max_retries: int = 2) -> AsyncIterator[Client]:
+async def connect(endpoint: Endpoint, max_retries: int = 2) -> AsyncIterator[ModelClient]:
     if endpoint.send:
-        yield Client(endpoint, endpoint.send, max_retries)
+        yield ModelClient(endpoint, endpoint.send, max_retries)
         return
     async with httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)) as http:
 
@@ -47,10 +53,10 @@ async def connect(endpoint: Endpoint, max_retries: int = 2) -> AsyncIterator[Cli
                 request.headers.setdefault(name, value)
             return await http.send(request, stream=True)
 
-        yield Client(endpoint, send, max_retries)
+        yield ModelClient(endpoint, send, max_retries)
 
 
-class Client:
+class ModelClient:
     def __init__(self, endpoint: Endpoint, send: Send, max_retries: int) -> None:
         self.endpoint, self.send, self._max_retries = endpoint, send, max_retries
         self.host = endpoint.server
@@ -82,7 +88,7 @@ class Client:
                 return response
 
     async def _call_once(self, path: str, body: Json, show: Callable[[str], None], retries: int) -> Json:
-        content = json.dumps(body, ensure_ascii=False, default=_encoded).encode("utf-8", "replace")
+        content = json.dumps(body, ensure_ascii=False, default=as_text).encode("utf-8", "replace")
         url = self.endpoint.url_for(path)
         request = httpx2.Request("POST", url, headers=self.endpoint.headers, content=content)
         request.headers.setdefault("content-type", "application/json")
@@ -107,20 +113,32 @@ class Client:
         if not response.is_success:
             words = complaint(as_object(await response.aread())) or response.text
             raise CallError("error", self._detail(response, words), response, pause_after(response, retries))
-        stream, received = TURNS[self.endpoint.form.name].stream(), bytearray()
-        async for event in _events(response, received):
-            if event.data.strip() == "[DONE]":
+        stream, streamed = self.endpoint.form.stream(), False
+        framer = Framer(response.headers.get("content-type", ""))
+        async for event in self._events(response, framer):
+            if event == "[DONE]":
                 return stream.response()
-            if text := stream.feed(self._checked(response, event.data, retries)):
+            streamed = True
+            if text := stream.feed(self._checked(response, event, retries)):
                 show(text)
         if stream.ended:
             return stream.response()
         # Some servers do not stream, and some end a stream with an error in plain JSON.
-        rest, events = re.subn(rb"(?m)^data:.*", b"", received)
-        if whole := self._checked(response, rest, retries):
+        if whole := self._checked(response, bytes(framer.rest), retries):
             return whole
-        detail = self._detail(response, rest.decode("utf-8", "replace"))
-        raise CallError("unreadable", detail, pause=backoff(retries) if events or not rest else None)
+        detail = self._detail(response, framer.rest.decode("utf-8", "replace").strip())
+        broke_off = streamed or not framer.rest
+        raise CallError("unreadable", detail, pause=backoff(retries) if broke_off else None)
+
+    async def _events(self, response: httpx2.Response, framer: Framer) -> AsyncIterator[str]:
+        try:
+            async for chunk in response.aiter_bytes():
+                for event in framer.feed(chunk):
+                    yield event.decode("utf-8", "replace")
+            for event in framer.feed(b"", last=True):
+                yield event.decode("utf-8", "replace")
+        except ValueError as error:
+            raise CallError("unreadable", self._detail(response, str(error))) from None
 
     def _checked(self, response: httpx2.Response, data: str | bytes, retries: int) -> Json:
         if is_error(found := as_object(data)):
@@ -132,20 +150,44 @@ class Client:
         return f"HTTP {response.status_code}: {self.endpoint.without_key(words, _SHORTEST_SECRET)[:600]}"
 
 
-def _encoded(data: bytes) -> str:
-    """Some SDKs hold media and signatures as bytes."""
-    return b64encode(data).decode()
+def pause_after(response: httpx2.Response, retries: int) -> float | None:
+    """How long to wait before another try, or None if there should be none."""
+    status, advice = response.status_code, response.headers.get("x-should-retry")
+    transient = _is_transient(status) or advice == "true"
+    if not transient or advice == "false" or _POINTLESS.search(response.text) or rejection(response):
+        return None
+    asked = _asked_pause(response)
+    if asked is None:
+        return backoff(retries)
+    return asked if asked <= _LONGEST_PAUSE else None
 
 
-def _events(response: httpx2.Response, received: bytearray) -> httpx2.EventSource:
-    """A response's events, whatever content type it claims. Its bytes are also added to `received`."""
+def pause_after_body(body: Json, retries: int) -> float | None:
+    """The same, for an error that came after status 200, as a whole body or as an event of a stream."""
+    error = error_in(body)
+    names = [str(get(error, field)) for field in ("code", "type")]
+    statuses = (int(name) for name in names if re.fullmatch("[0-9]{3}", name))
+    transient = any(name in _TRANSIENT for name in names) or any(map(_is_transient, statuses))
+    if not transient or _POINTLESS.search(dumps(error)) or rejection(body):
+        return None
+    return backoff(retries)
 
-    async def chunks() -> AsyncIterator[bytes]:
-        async for chunk in response.aiter_bytes():
-            received.extend(chunk)
-            yield chunk
-        yield b"\n\n"  # Some servers leave out the blank line that ends the last event.
 
-    label = {"content-type": "text/event-stream"}
-    labelled = httpx2.Response(200, headers=label, content=chunks(), request=response.request)
-    return httpx2.EventSource(labelled, max_event_size=None)
+def _is_transient(status: int) -> bool:
+    return status in (408, 409, 429) or status >= 500
+
+
+def _asked_pause(response: httpx2.Response) -> float | None:
+    in_body = re.search(r'"retryDelay":\s*"([\d.]+)s"', response.text)
+    after = response.headers.get("retry-after") or (in_body[1] if in_body else "")
+    with suppress(ValueError):
+        return max(0.0, float(response.headers.get("retry-after-ms", "")) / 1000)
+    with suppress(ValueError):
+        return max(0.0, float(after))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
+    return None
+
+
+def backoff(retries: int) -> float:
+    return min(0.5 * 2.0**retries, 8) * random.uniform(0.75, 1)
