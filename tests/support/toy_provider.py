@@ -1,10 +1,10 @@
 """All that backfold needs to know of a made-up API, which shares no path, field or error with a real one."""
 
-from backfold.providers.base import Api, Format, RequestFields
+from backfold.providers.base import Api, Provider, RequestFields
 from backfold.providers.replies import Answer, UsageFields
 
 
-class ToyProvider(Format):
+class ToyProvider(Provider):
     name = "toy"
     api = Api("http://127.0.0.1:9", "TOY_URL", ("TOY_KEY",))
     path = "/toy/talk"

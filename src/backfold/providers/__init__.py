@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from backfold.errors import InvalidRequestError, SettingError
 from backfold.providers.anthropic import AnthropicProvider
-from backfold.providers.base import Format, Route
+from backfold.providers.base import Provider, Route
 from backfold.providers.converse import ConverseProvider
 from backfold.providers.gemini import GeminiProvider
 from backfold.providers.ollama import OllamaProvider
@@ -28,7 +28,7 @@ from backfold.providers.responses import ResponsesProvider
 OPENAI, RESPONSES, ANTHROPIC = OpenAIProvider(), ResponsesProvider(), AnthropicProvider()
 GEMINI, CONVERSE, OLLAMA = GeminiProvider(), ConverseProvider(), OllamaProvider()
 
-PROVIDERS: Mapping[str, Format] = MappingProxyType(
+PROVIDERS: Mapping[str, Provider] = MappingProxyType(
     {
         "openai": OPENAI,
         "responses": RESPONSES,
@@ -58,7 +58,7 @@ _INTERACTIONS_STEPS = ("user_input", "model_output", "function_result")
 _MOST_MESSAGES = 500_000
 
 
-def named(name: object) -> Format:
+def named(name: object) -> Provider:
     if not isinstance(name, str) or name not in PROVIDERS:
         raise SettingError(f"unknown format {name!r}: use one of {', '.join(PROVIDERS)}")
     return PROVIDERS[name]
@@ -67,7 +67,7 @@ def named(name: object) -> Format:
 # A request's messages
 
 
-def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[Any]]:
+def unpack(request: Any, form: Provider | None = None) -> tuple[Json | None, list[Any]]:
     """A request's body, which a bare list lacks, and its messages."""
     if isinstance(request, list | tuple):
         return None, _listed(request)
@@ -89,7 +89,7 @@ def unpack(request: Any, form: Format | None = None) -> tuple[Json | None, list[
     raise InvalidRequestError(f"{field}: expected a list, found {_kind(messages)}")
 
 
-def held_by_server(request: Any, form: Format | None) -> bool:
+def held_by_server(request: Any, form: Provider | None) -> bool:
     """Whether the request carries only the newest messages of its conversation."""
     body = None if isinstance(request, list) else fields(request)
     if body is None:
@@ -108,7 +108,7 @@ def copied(body: Json | None, messages: list[Any]) -> Any:
     return {name: list(value) if type(value) is list else value for name, value in body.items()}
 
 
-def _list_field(body: Json, possible: Iterable[Format]) -> str | None:
+def _list_field(body: Json, possible: Iterable[Provider]) -> str | None:
     return next((one.list_field for one in possible if one.list_field in body), None)
 
 
@@ -127,7 +127,7 @@ def _kind(value: Any) -> str:
 # Detection
 
 
-def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
+def evident(body: Json | None, messages: Iterable[Any]) -> Provider | None:
     """The format, if the body or one of these messages rules the others out."""
     found = [fields(message) or {} for message in messages]
     if name := _foreign_format(body, found):
@@ -143,8 +143,8 @@ def evident(body: Json | None, messages: Iterable[Any]) -> Format | None:
 
 
 def still_evident(
-    known: Format | None, body: Json | None, messages: list[Any], changed: list[int]
-) -> Format | None:
+    known: Provider | None, body: Json | None, messages: list[Any], changed: list[int]
+) -> Provider | None:
     """What is evident once these messages have changed. It seldom has to look at the others."""
     found = evident(body, [messages[index] for index in changed])
     if found is not known and any(form and form.is_lookalike for form in (found, known)):
@@ -154,7 +154,7 @@ def still_evident(
     return found or known
 
 
-def likely(body: Json | None, messages: list[Any]) -> Format:
+def likely(body: Json | None, messages: list[Any]) -> Provider:
     """The best guess for plain text, which several APIs write alike."""
     if get(messages, 0, "role") in ("system", "developer"):
         return DEFAULT
@@ -162,7 +162,7 @@ def likely(body: Json | None, messages: list[Any]) -> Format:
     return next((form for form in PROVIDERS.values() if model.startswith(form.own_models)), DEFAULT)
 
 
-def check_format(given: Format, body: Json | None, messages: list[Any]) -> None:
+def check_format(given: Provider, body: Json | None, messages: list[Any]) -> None:
     """Refuses a request in another format, if `given` would let all of its blocks pass as unknown ones."""
     if given.is_lookalike:
         return
@@ -172,7 +172,7 @@ def check_format(given: Format, body: Json | None, messages: list[Any]) -> None:
             raise InvalidRequestError(f"the request is in the format {other.name!r}, not {given.name!r}")
 
 
-def of_call(call: Any) -> Format:
+def of_call(call: Any) -> Provider:
     """The format of one tool call from a response."""
     form = next((form for form in _candidates(None) if form.claims_call(call)), _DEFAULT_FOR_CALLS)
     if not form.read_call(call).name:
@@ -180,7 +180,7 @@ def of_call(call: Any) -> Format:
     return form
 
 
-def _candidates(body: Json | None) -> list[Format]:
+def _candidates(body: Json | None) -> list[Provider]:
     """The providers whose request this may be, in the order in which they are asked."""
     ordered = [form for form in PROVIDERS.values() if form not in _ASKED_LAST] + list(_ASKED_LAST)
     if body is None:

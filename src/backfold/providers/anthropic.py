@@ -10,7 +10,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from backfold.providers import media
-from backfold.providers.base import REASONING_NOTE, Api, Format, RequestFields, Route, model_of, user_of
+from backfold.providers.base import REASONING_NOTE, Api, Provider, RequestFields, Route, model_of, user_of
 from backfold.providers.message import (
     Envelope,
     Marker,
@@ -90,7 +90,7 @@ class AnthropicStream(Stream):
         return {"content": blocks, "stop_reason": self._stop} | self._usage
 
 
-class AnthropicProvider(Format):
+class AnthropicProvider(Provider):
     name = "anthropic"
     api = Api("https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY", _TOKEN), _TOKEN)
     path = "/v1/messages"
@@ -372,7 +372,7 @@ class _CloudRoute(Route):
 
 
 class VertexRoute(_CloudRoute):
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         return f"{_VERTEX.sub('', path)}/publishers/anthropic/models/{quote(model, safe='@')}:rawPredict"
 
 
@@ -381,7 +381,7 @@ class BedrockRoute(_CloudRoute):
         """Bedrock has one route for all makers' models, and each maker has its own body."""
         return "anthropic_version" not in body
 
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         return f"{_BEDROCK.sub('', path)}/model/{quote(model, safe=':')}/invoke"
 
     def error(self, status: int, message: str, code: str | None = None) -> Json:

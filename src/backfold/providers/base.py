@@ -92,7 +92,7 @@ class Loading(Struct, frozen=True):
     field: str
 
 
-class Format(ABC):
+class Provider(ABC):
     """Readers take plain data. Editors take the caller's own message and return a new one."""
 
     name: ClassVar[str]  # as in `format=` and "FORMAT:MODEL"
@@ -515,7 +515,7 @@ class Format(ABC):
 class Route:
     """A path that carries a conversation. A provider has a subclass for each host that reshapes its calls."""
 
-    form: Format
+    form: Provider
     model: str = ""  # if the path names it
     cloud: Literal["", "azure", "bedrock", "vertex"] = ""
     deployment: str = ""  # the customer's own name for a model, if the path has one
@@ -537,7 +537,7 @@ class Route:
     def may_fail_late(self, body: Json) -> bool:
         return self.late_errors or self.form.fails_late(body)
 
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         """Where this server takes a summary call in `form`, which has the same `api` as this route.
 
         `own` says that `model` is the name that the request gives its own model.

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from backfold.errors import InvalidRequestError
 from backfold.providers import media
 from backfold.providers.anthropic import AnthropicProvider, binds_reasoning
-from backfold.providers.base import REASONING_NOTE, Api, Format, RequestFields, Route, without_refused
+from backfold.providers.base import REASONING_NOTE, Api, Provider, RequestFields, Route, without_refused
 from backfold.providers.message import Envelope, Marker, Media, Message, Part, merged, unknown
 from backfold.providers.plain import (
     Json,
@@ -65,7 +65,7 @@ class ConverseStream(Stream):
         return self._rest | {"output": {"message": {"role": "assistant", "content": content}}}
 
 
-class ConverseProvider(Format):
+class ConverseProvider(Provider):
     name = "converse"
     trace_name = "aws.bedrock"
     api = Api(
@@ -343,7 +343,7 @@ class ConverseProvider(Format):
 
 
 class ConverseRoute(Route):
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         return ROUTE.sub("", path) + form.call_path(model)
 
 

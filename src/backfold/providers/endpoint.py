@@ -17,7 +17,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from backfold import providers
 from backfold.errors import SettingError
-from backfold.providers.base import Format, bearer
+from backfold.providers.base import Provider, bearer
 
 if TYPE_CHECKING:
     import httpx2
@@ -39,7 +39,7 @@ class EndpointError(SettingError):
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:
-    form: Format
+    form: Provider
     model: str
     url: str  # a base URL, or with `send` the whole URL of the call
     headers: Headers
@@ -91,7 +91,7 @@ def server_of(url: str) -> str:
     return httpx2.URL(url).netloc.decode()
 
 
-def split_name(name: str) -> tuple[Format, str]:
+def split_name(name: str) -> tuple[Provider, str]:
     format, _, model = name.partition(":")
     if format not in providers.PROVIDERS or not model:
         known = ", ".join(providers.PROVIDERS)

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from backfold.providers import media
-from backfold.providers.base import Api, Format, RequestFields, Route, model_of
+from backfold.providers.base import Api, Provider, RequestFields, Route, model_of
 from backfold.providers.message import Envelope, Marker, Media, Message, Part, unknown
 from backfold.providers.plain import Json, as_sent, dumps, expect, fields, get, items, own, positive, without
 from backfold.providers.replies import Answer, Stream, UsageFields, stop_of
@@ -65,7 +65,7 @@ class GeminiStream(Stream):
         return {"candidates": [candidate], **self._rest}
 
 
-class GeminiProvider(Format):
+class GeminiProvider(Provider):
     name = "gemini"
     trace_name = "gcp.gemini"
     trace_operation = "generate_content"
@@ -301,7 +301,7 @@ class GeminiRoute(Route):
     def body(self, original: Json, view: Json) -> Json:
         return original | {"contents": view["contents"]}
 
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         base = _PATH.sub("", path).removesuffix("/publishers/google")
         if model.startswith(("tunedModels/", "endpoints/")):
             return f"{base}/{model}:generateContent"
@@ -325,7 +325,7 @@ class GoogleLoginRoute(Route):
     def body(self, original: Json, view: Json) -> Json:
         return original | {"request": original["request"] | {"contents": view["contents"]}}
 
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         return None
 
 

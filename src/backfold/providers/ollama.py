@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from backfold.providers import media
-from backfold.providers.base import MEDIA_NOTE, Api, Format, Loading, RequestFields, model_of
+from backfold.providers.base import MEDIA_NOTE, Api, Loading, Provider, RequestFields, model_of
 from backfold.providers.message import Envelope, Marker, Media, Message, Part
 from backfold.providers.models import Window
 from backfold.providers.plain import Json, dumps, expect, get, items, own, plain, positive, without
@@ -43,7 +43,7 @@ class OllamaStream(Stream):
         return self._last | {"message": {"role": "assistant", **texts, "tool_calls": calls}}
 
 
-class OllamaProvider(Format):
+class OllamaProvider(Provider):
     name = "ollama"
     api = Api(f"http://127.0.0.1:{_PORT}", "OLLAMA_HOST", ("OLLAMA_API_KEY",), needs_key=False)
     path = "/api/chat"

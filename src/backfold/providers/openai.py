@@ -15,7 +15,7 @@ from backfold.providers import media
 from backfold.providers.base import (
     REASONING_NOTE,
     Api,
-    Format,
+    Provider,
     RequestFields,
     Route,
     function_call,
@@ -56,7 +56,7 @@ class OpenAIStream(Stream):
         return {"choices": [choice], "usage": self._usage}
 
 
-class OpenAIProvider(Format):
+class OpenAIProvider(Provider):
     name = "openai"
     api = Api("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",))
     path = "/chat/completions"
@@ -234,7 +234,7 @@ class OpenAIProvider(Format):
 class DatedAzureRoute(Route):
     """One of Azure's routes that need an api-version."""
 
-    def summary_path(self, path: str, form: Format, model: str, *, own: bool = False) -> str | None:
+    def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         base = f"{_AZURE.sub('', path)}/openai"
         if form.path == "/responses":  # On this route the body picks the deployment.
             return base + form.path
@@ -242,7 +242,7 @@ class DatedAzureRoute(Route):
         return f"{base}/deployments/{quote(deployment, safe='')}{form.path}"
 
 
-def openai_route(form: Format, path: str, query: Container[str]) -> Route | None:
+def openai_route(form: Provider, path: str, query: Container[str]) -> Route | None:
     if not path.endswith(form.path):
         return None
     azure = _AZURE.search(path)

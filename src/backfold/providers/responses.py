@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any
 
 from backfold.providers import media
-from backfold.providers.base import Format, RequestFields, Route, model_of, user_of
+from backfold.providers.base import Provider, RequestFields, Route, model_of, user_of
 from backfold.providers.message import (
     Envelope,
     Media,
@@ -65,7 +65,7 @@ class ResponsesStream(Stream):
         return self._last | {"output": self._last.get("output") or self._output}
 
 
-class ResponsesProvider(Format):
+class ResponsesProvider(Provider):
     name = "responses"
     trace_name = "openai"
     api = OpenAIProvider.api

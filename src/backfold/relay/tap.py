@@ -8,7 +8,7 @@ from collections.abc import Callable
 import httpx2
 
 from backfold import providers
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.framing import Framer
 from backfold.providers.message import Part
 from backfold.providers.plain import Json, decode_json
@@ -25,7 +25,7 @@ class Tap:
     def __init__(
         self,
         response: httpx2.Response,
-        form: Format,
+        form: Provider,
         on_usage: Callable[[Usage], None],
         on_rejection: Callable[[Rejection], None],
         on_reply: Callable[[list[Part]], None] | None = None,

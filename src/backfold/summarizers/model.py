@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from backfold.core.follow_up import INSTRUCTION
 from backfold.errors import NestingError
 from backfold.providers import usage_of
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.endpoint import Endpoint, resolve
 from backfold.providers.endpoint import split_name as split_name
 from backfold.providers.inheritance import (
@@ -154,7 +154,7 @@ class LateSummarizer(ModelSummarizer):
 
 
 def beside(
-    summarizer: Summarizer | None, form: Format, request: Json | None, server: str | None = None
+    summarizer: Summarizer | None, form: Provider, request: Json | None, server: str | None = None
 ) -> Summarizer | None:
     """The summarizer, with what its calls inherit from a request that is given as an SDK's arguments."""
     if not (request and isinstance(summarizer, ModelSummarizer)):
@@ -166,7 +166,7 @@ def beside(
 
 def inheriting(
     summarizer: ModelSummarizer,
-    form: Format,
+    form: Provider,
     model: str,
     body: Json,
     headers: Mapping[str, Any],
@@ -191,7 +191,7 @@ def inheriting(
 
 
 def _inheritance(
-    form: Format, body: Json, headers: Mapping[str, Any], query: Mapping[str, Any], *, own_model: bool
+    form: Provider, body: Json, headers: Mapping[str, Any], query: Mapping[str, Any], *, own_model: bool
 ) -> Inherited:
     try:
         kept = plain(without_secrets(inherited(body, own_model=own_model)))
@@ -208,7 +208,7 @@ def _inheritance(
     return Inherited(kept | moved, sent, without_secrets(query))
 
 
-def is_own_model(summarizer: object, form: Format, model: str) -> bool:
+def is_own_model(summarizer: object, form: Provider, model: str) -> bool:
     """Whether a summarizer calls this very model, with no settings of its own that would change the cache."""
     return (
         isinstance(summarizer, ModelSummarizer)
