@@ -24,10 +24,10 @@ from backfold.agents.model import Model
 from backfold.agents.tools import run_call
 from backfold.agents.workspace import Workspace
 from backfold.cli import main
-from backfold.providers.calling.client import Client
-from backfold.providers.calling.endpoint import resolve
-from backfold.providers.turns import TURNS
-from backfold.providers.turns.base import ToolCall
+from backfold.providers import OPENAI
+from backfold.providers.client import ModelClient
+from backfold.providers.endpoint import resolve
+from backfold.providers.replies import ToolCall
 
 folder, model = agents.folder, agents.model
 SOURCES = sorted(Path(backfold.__file__).parent.glob("agents/**/*.py"))
@@ -72,10 +72,10 @@ def test_they_compress_through_the_public_names_only():
 
 @pytest.mark.parametrize("name", ["gpt-6-astra", "gpt-6.2-astra", "gpt-6.1-sol"])
 def test_a_model_that_always_reasons_is_pointed_to_responses(name):
-    assert "reasoning_effort" not in TURNS["openai"](name).request("", [], [], 8_000)
-    assert TURNS["openai"]("gpt-6-sol").request("", [], [], 8_000)["reasoning_effort"] == "none"
+    assert "reasoning_effort" not in OPENAI.turn_request(name, "", [], [], 8_000)
+    assert OPENAI.turn_request("gpt-6-sol", "", [], [], 8_000)["reasoning_effort"] == "none"
     with pytest.raises(AgentError) as raised:
-        Model(Client(resolve(f"openai:{name}", None, "a-key"), None, 0))
+        Model(ModelClient(resolve(f"openai:{name}", None, "a-key"), None, 0))
     assert f"--model responses:{name}" in str(raised.value)
 
 
@@ -170,8 +170,7 @@ def test_the_habits_of_compatible_servers():
     def call(id, arguments, **more):
         return {"index": 0, "id": id, "function": {"name": "f", "arguments": arguments}} | more
 
-    chat = TURNS["openai"]("some-model")
-    stream, signed = chat.stream(), {"google": {"thought_signature": "abc"}}
+    stream, signed = OPENAI.stream(), {"google": {"thought_signature": "abc"}}
     for event in (
         delta(role="assistant", reasoning_details=[{"type": "reasoning.text", "index": 0, "text": "a"}]),
         delta(role="assistant", reasoning_details=[{"index": 0, "text": "b", "signature": "s"}]),
@@ -180,7 +179,7 @@ def test_the_habits_of_compatible_servers():
         delta("stop", tool_calls=[call("two", "{broken")]),
     ):
         stream.feed(event)
-    reply = chat.reply(stream.response())
+    reply = OPENAI.reply(stream.response())
     (message,) = reply.messages
     assert [found.arguments for found in reply.calls] == [{"n": 1}, {}]
     assert [found["function"]["arguments"] for found in message["tool_calls"]] == ['{"n":1}', "{}"]

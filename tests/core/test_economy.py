@@ -9,9 +9,10 @@ from support.users import prose
 from support.views import grown, kinds, memory_of, text_of
 
 from backfold import Policy, Session
+from backfold.providers import usage_of
 from backfold.providers.price_list import prices_of
 from backfold.providers.prices import Lifetime, lifetime_of
-from backfold.providers.usage import Usage, usage_of
+from backfold.providers.replies import Usage
 from backfold.transcript.counting import estimate
 
 MILLION = 1_000_000

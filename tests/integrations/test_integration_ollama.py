@@ -17,7 +17,7 @@ from support.views import CLEARED, grown, memory_of, text_of
 
 import backfold
 from backfold.integrations.ollama import BackfoldTransport
-from backfold.providers.calling.endpoint import resolve
+from backfold.providers.endpoint import resolve
 from backfold.waiting import drive
 
 SUMMARY = "Work was done."

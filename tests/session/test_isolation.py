@@ -11,7 +11,7 @@ from support.views import grown, text_of
 from support.watching import id_of
 
 from backfold import Session
-from backfold.providers.turns import TURNS
+from backfold.providers import named
 from backfold.store import originals, retention
 from backfold.store.database import database_at
 from backfold.store.store import Store
@@ -261,8 +261,8 @@ def test_a_reply_in_any_format_passes_a_label_on(provider, start, sqlite, format
     for _ in range(2):
         with proxy(provider.url, store=sqlite, window=6_000) as client:  # closing it saves the reply's hash
             ids.append(id_of(post(client, agent, stream=stream)))
-    agent.messages += [TURNS[format]("").model_message(prose(60, 0 if relayed else 99))]
-    agent.messages += [TURNS[format].form.user_message("Go on.")]
+    agent.messages += [named(format).model_message(prose(60, 0 if relayed else 99))]
+    agent.messages += [named(format).user_message("Go on.")]
     ids.append(id_of(post(start(), agent)))
     assert [ids.index(id) for id in ids] == [0, 1, 0 if relayed else 2]
 

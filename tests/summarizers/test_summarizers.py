@@ -41,7 +41,7 @@ def paused(monkeypatch):
     async def note(pause):
         seconds.append(pause)
 
-    monkeypatch.setattr("backfold.providers.calling.client.sleep", note)
+    monkeypatch.setattr("backfold.providers.client.sleep", note)
     return seconds
 
 

@@ -17,9 +17,10 @@ from backfold.agents.review.git import git
 from backfold.agents.review.skipping import Skipping
 from backfold.agents.secrets.masking import masked
 from backfold.cli import mcp_protocol, mcp_server
-from backfold.providers import FORMATS
-from backfold.relay import bodies, frames, settings, tokens
-from backfold.relay.tap import LINES, Tap
+from backfold.providers import PROVIDERS
+from backfold.providers.framing import AWS_FRAMES, LINES
+from backfold.relay import accounts, bodies, settings
+from backfold.relay.tap import Tap
 from backfold.replay import files
 from backfold.replay.comparison import compare
 from backfold.replay.recording import Recording
@@ -52,12 +53,12 @@ def log(records):
 
 def stream(value):
     """The tap's own safety net is left out, so that what it would hide is seen."""
-    format = value["format"] if _string(value, "format") in FORMATS else "openai"
+    format = value["format"] if _string(value, "format") in PROVIDERS else "openai"
     events = _list(value, "events") or [value]
-    kind = {"converse": frames.CONTENT_TYPE, "ollama": LINES}.get(format, "text/event-stream")
+    kind = {"converse": AWS_FRAMES, "ollama": LINES}.get(format, "text/event-stream")
     session, usage = _session(), []
     response = httpx2.Response(200, headers={"content-type": kind})
-    tap = Tap(response, FORMATS[format], usage.append, repr, repr, repr)
+    tap = Tap(response, PROVIDERS[format], usage.append, repr, repr, repr)
     for event in events:
         if format == "converse":
             named = event.items() if isinstance(event, dict) else ()
@@ -105,12 +106,12 @@ def wire(value):
     """Bytes from outside: bodies, tokens, Bedrock's frames, the settings file and MCP."""
     kind, data = _string(value, "kind"), bytes(ord(one) % 256 for one in _string(value, "data"))
     if kind == "token":
-        tokens.claimed_holder(
+        accounts.claimed_holder(
             httpx2.Request("GET", "http://127.0.0.1", headers={b"authorization": b"Bearer " + data})
         )
     elif kind == "frames":
-        response = httpx2.Response(200, headers={"content-type": frames.CONTENT_TYPE})
-        tap = Tap(response, FORMATS["converse"], repr, repr)
+        response = httpx2.Response(200, headers={"content-type": AWS_FRAMES})
+        tap = Tap(response, PROVIDERS["converse"], repr, repr)
         tap.feed(data)
         tap.feed(b"")
         assert not tap.opening

@@ -15,7 +15,7 @@ from support.validator import validate
 from support.views import grown, kinds, play, text_of
 
 from backfold import InvalidRequestError, Session
-from backfold.providers import prompt_tokens
+from backfold.providers import usage_of
 from backfold.providers.media import image_size, pages
 from backfold.providers.message import Media
 from backfold.providers.rejections import rejection
@@ -174,7 +174,7 @@ def test_a_switch_to_a_smaller_model_folds_in_chunks():
     ],
 )
 def test_usage_is_read_per_api(response, expected):
-    assert prompt_tokens(response) == expected
+    assert usage_of(response).prompt == expected
 
 
 @pytest.mark.parametrize(("rate", "unseen"), [(1.6, 0), (0.7, 0), (1.0, 6_000)])

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from backfold import Event, Policy, Session, View
 from backfold.agents.model import ModelError
 from backfold.agents.setup import Setup
 from backfold.agents.tools import Tool, run_call
-from backfold.providers import prompt_tokens
+from backfold.providers import FormatName, usage_of
 from backfold.providers.plain import Json
-from backfold.providers.turns.base import Reply, ToolCall
+from backfold.providers.replies import Reply, ToolCall
 from backfold.text import quote
 from backfold.transcript.counting import estimate
 
@@ -55,11 +55,11 @@ class Agent:
     ) -> None:
         self._setup, self._listener = setup, listener
         self._system = setup.model.endpoint.without_key(system)
-        self._model, self._turns = setup.model, setup.model.turns
+        self._model, self._form = setup.model, setup.model.endpoint.form
         self.session = Session(
             window=setup.window,
             summarizer=setup.summarizer,
-            format=self._turns.form.name,
+            format=cast(FormatName, self._form.name),
             policy=policy,
             id=id,
             store=store,
@@ -85,7 +85,7 @@ class Agent:
     def say(self, text: str) -> None:
         if self.unanswered:  # some providers insist that the two sides alternate
             self.messages.append(self._unfinished(""))
-        self.messages.append(self._turns.form.user_message(self._model.endpoint.without_key(quote(text))))
+        self.messages.append(self._form.user_message(self._model.endpoint.without_key(quote(text))))
         self.unanswered = True
 
     async def run(self, max_rounds: int) -> Reply | None:
@@ -103,13 +103,15 @@ class Agent:
         return await self._view(self.session.acompress(self._request(), focus))
 
     def _request(self) -> Json:
-        form = self._turns.form
+        form = self._form
         tools = [form.tool(tool.name, tool.description, tool.schema) for tool in self._tools]
-        tools.append(self.session.recall_tool(form.name))
-        return self._turns.request(self._system, tools, self.messages, self._setup.window)
+        tools.append(self.session.recall_tool(cast(FormatName, form.name)))
+        return form.turn_request(
+            self._model.endpoint.model, self._system, tools, self.messages, self._setup.window
+        )
 
     def _unfinished(self, text: str) -> Json:
-        return self._turns.model_message(f"{text}\n\n{_NO_ANSWER}".lstrip())
+        return self._form.model_message(f"{text}\n\n{_NO_ANSWER}".lstrip(), self._model.endpoint.model)
 
     async def _ask(self) -> Reply:
         shown: list[str] = []
@@ -134,7 +136,7 @@ class Agent:
             else:
                 self._listener.answered(view, reply)
                 self.session.observe(reply.response)
-                self.tokens = (prompt_tokens(reply.response) or view.tokens) + estimate(reply.text)
+                self.tokens = (usage_of(reply.response).prompt or view.tokens) + estimate(reply.text)
                 return reply
 
     async def _view(self, preparing: Coroutine[Any, Any, View]) -> View:
@@ -158,7 +160,7 @@ class Agent:
                 self._listener.calling(call)
                 outputs[index] = await run_call(call, self._tools, self.session)
         finally:
-            self.messages += [*reply.messages, *self._turns.results(reply.calls, outputs)]
+            self.messages += [*reply.messages, *self._form.results(reply.calls, outputs)]
             self.tokens += sum(map(estimate, outputs))
 
     def _event(self, event: Event) -> None:

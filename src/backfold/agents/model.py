@@ -7,17 +7,15 @@ from contextlib import suppress
 
 import httpx2
 
+from backfold import providers
 from backfold.agents.errors import AgentError
 from backfold.phrases import Notice
-from backfold.providers.calling.client import CallError, Client
-from backfold.providers.calling.endpoint import Endpoint, EndpointError, resolve
-from backfold.providers.calling.lookup import window_for
-from backfold.providers.calling.windows import ask_provider, ask_window, is_hosted
-from backfold.providers.models import Window, window_of
+from backfold.providers.asking import ask_provider, ask_window, is_hosted
+from backfold.providers.client import CallError, ModelClient
+from backfold.providers.endpoint import Endpoint, EndpointError, resolve
+from backfold.providers.models import Window, window_for, window_of
 from backfold.providers.plain import Json
-from backfold.providers.turns import TURNS
-from backfold.providers.turns.base import Reply
-from backfold.providers.turns.openai import always_reasons
+from backfold.providers.replies import Reply
 from backfold.text import one_line
 
 
@@ -29,31 +27,32 @@ class ModelError(AgentError):
 
 def endpoint_of(name: str, base_url: str | None) -> Endpoint:
     if not name.isprintable():  # The name is shown on the terminal.
-        raise AgentError("model.name", name=name, formats=", ".join(TURNS))
+        raise AgentError("model.name", name=name, formats=", ".join(providers.PROVIDERS))
     try:
         return resolve(name, base_url)
     except EndpointError as error:
         facts = {fact: one_line(text) for fact, text in error.facts.items()}
-        raise AgentError(f"model.{error.kind}", name=name, formats=", ".join(TURNS), **facts) from None
+        raise AgentError(
+            f"model.{error.kind}", name=name, formats=", ".join(providers.PROVIDERS), **facts
+        ) from None
 
 
 class Model:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: ModelClient) -> None:
         self.endpoint = endpoint = client.endpoint
         # A gateway may translate the request, so only OpenAI's own address is refused.
-        is_chat = endpoint.form.name == "openai" and endpoint.url == endpoint.form.api.url
-        if is_chat and always_reasons(endpoint.model):
+        if endpoint.url == endpoint.form.api.url and endpoint.form.refuses_tools(endpoint.model):
             raise AgentError("model.needs_responses", model=endpoint.model)
-        self.turns = TURNS[self.endpoint.form.name](self.endpoint.model)
         self.has_answered = False
         self._client = client
 
     async def ask(self, request: Json, on_text: Callable[[str], None]) -> Reply:
+        form = self.endpoint.form
         try:
-            response = await self._client.call(*self.turns.http_request(request), on_text)
-            if self.turns.reply_field not in response:
+            response = await self._client.call(*form.turn_call(request), on_text)
+            if form.reply_field and form.reply_field not in response:
                 raise self._error("unreadable")
-            reply = self.turns.reply(response)
+            reply = form.reply(response, self.endpoint.model)
         except CallError as error:
             kind = {401: "unauthorized", 404: "not_found"}.get(error.status, error.kind)
             raise self._error(kind, str(error), error.said) from None
@@ -79,9 +78,7 @@ class Model:
         return found.input_limit
 
     async def _stated_window(self) -> Window | None:
-        path, _ = self.endpoint.form.summary_call(
-            self.endpoint.model, "", "", 1
-        )  # models are listed beside it
+        path = self.endpoint.form.call_path(self.endpoint.model)  # Models are listed beside it.
         like = httpx2.Request("POST", self.endpoint.url_for(path), headers=self.endpoint.headers)
         with suppress(httpx2.TransportError):  # The first turn will meet this error, and report it.
             return await ask_provider(

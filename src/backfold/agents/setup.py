@@ -17,7 +17,7 @@ from backfold.agents.choice import Choice
 from backfold.agents.folder import Files
 from backfold.agents.model import Model, endpoint_of
 from backfold.agents.workspace import Workspace
-from backfold.providers.calling import client
+from backfold.providers import client
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ async def connect(options: Options, output_share: float, files: Files) -> AsyncI
         window = options.window or await model.window(
             lambda said: click.echo(said.message(options.lang), err=True)
         )
-        budget = window - model.turns.output_limit(window)
+        budget = window - model.endpoint.form.output_limit(window)
         workspace = Workspace(files, int(budget * output_share), model.endpoint.without_key)
         yield Setup(options, model, window, budget, _summarizer(options.choice, window), workspace)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from backfold import Session
 from backfold.providers.plain import Json
-from backfold.providers.turns.base import ToolCall
+from backfold.providers.replies import ToolCall
 
 
 class ToolError(Exception):

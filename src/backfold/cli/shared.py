@@ -17,7 +17,7 @@ import click
 from backfold.errors import BackfoldError, UnknownWindowError
 from backfold.files import write_private
 from backfold.phrases import LANGUAGES
-from backfold.providers import FORMATS, named
+from backfold.providers import PROVIDERS, named
 from backfold.text import one_line
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def locale() -> str:
 
 
 window_option = click.option("--window", type=Tokens(), help="Context size in tokens. Default: the model's.")
-format_option = click.option("--format", type=click.Choice(list(FORMATS)), help="Default: detected.")
+format_option = click.option("--format", type=click.Choice(list(PROVIDERS)), help="Default: detected.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 store_option = click.option(
     "--store", metavar="URL", envvar="BACKFOLD_STORE", help="Default: the proxy's, in your data folder."
@@ -114,12 +114,12 @@ def loaded(file: str, format: str | None = None) -> Loaded:
 
 def window(envelope: Envelope, given: int | None, lang: str) -> Window | None:
     """The model's window. If it has to be assumed, the user is told."""
-    from backfold.providers.calling.lookup import window_for
+    from backfold.providers.models import window_for
 
     return window_for(
         envelope.model,
         given,
-        lambda notice: click.echo(notice.message(lang), err=True),
+        tell=lambda notice: click.echo(notice.message(lang), err=True),
         served=envelope.window,
     )
 

@@ -10,7 +10,7 @@ from backfold.core.rewrite import Layout, Rewrite, in_view
 from backfold.core.state import Learned
 from backfold.core.turn import Step
 from backfold.providers.rejections import Rejection
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.transcript.transcript import within
 
 _RETRIES = 3  # after this many rejections of one transcript, no retry is advised

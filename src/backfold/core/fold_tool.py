@@ -8,7 +8,7 @@ from backfold.clients.calls import Call
 from backfold.clients.our_tools import FOLD_TOOL, is_our_tool
 from backfold.core.rewrite import Layout
 from backfold.memory.section import line
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.transcript.transcript import within
 
@@ -28,7 +28,7 @@ _IN_SCRIPT = (
 )
 
 
-def tool(form: Format) -> Json:
+def tool(form: Provider) -> Json:
     focus = {"type": "string", "description": FOCUS_DESCRIPTION}
     return form.tool(
         FOLD_TOOL, DESCRIPTION, {"type": "object", "properties": {"focus": focus}, "required": ["focus"]}

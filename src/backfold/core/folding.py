@@ -19,7 +19,7 @@ from backfold.memory.shares import Shares, divide
 from backfold.memory.text import Memory, summary_lines
 from backfold.memory.voices import Piece
 from backfold.memory.working import Sections, Tracked
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import Archive
 from backfold.text import Count
@@ -33,7 +33,7 @@ _FRAME = Memory(names=("-",), opening_past=True, current="quoted").render(recall
 class FollowUp(Struct, frozen=True):
     """The view that was last sent, to which the request for a summary is appended."""
 
-    form: Format
+    form: Provider
     request: Json  # a private copy of the last view
     tokens: int  # of that
     room: int  # the tokens that the window leaves for the instruction and the answer

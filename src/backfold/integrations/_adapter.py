@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -18,9 +19,9 @@ from backfold.core.feedback import Sent
 from backfold.core.turn import Progress
 from backfold.errors import RedactionError, UnknownWindowError
 from backfold.integrations._translator import Json, Translated, Translator
-from backfold.providers.calling.lookup import window_for
+from backfold.providers.models import window_for
 from backfold.providers.rejections import Rejection, rejection, status_of
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.recall import archive
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options, Services
@@ -149,7 +150,7 @@ class Adapter:
             counter, redact = setup.counter, setup.redact
         self._unread = Driver("", Request.blank(), self.pool.services)  # speaks for no conversation
         self._redact = redact
-        self.window_of = lru_cache(256)(window_for)
+        self.window_of = lru_cache(256)(partial(window_for, tell=logging.getLogger("backfold").warning))
         self.recall_tool = archive.tool(providers.ANTHROPIC)
         self._window = window
         self._windows = frozenset([window])  # every window that a call has used

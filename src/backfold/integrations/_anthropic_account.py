@@ -9,9 +9,7 @@ from typing import Any
 import httpx2
 from anthropic._base_client import BaseClient
 
-from backfold.relay.accounts import Account, aws_keys, holder_of
-from backfold.relay.tokens import subject_of
-from backfold.relay.upstream import credentials
+from backfold.relay.accounts import Account, aws_keys, credentials, holder_of, subject_of
 
 _AWS_ROLE_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ROLE_ARN")
 

@@ -15,11 +15,11 @@ from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.serialize import create_serializer
 
-from backfold.providers import hosting
-from backfold.providers.plain import Json, get
-from backfold.relay import accounts, bodies, naming
-from backfold.relay.http import HEADER
-from backfold.relay.tap import LINES
+from backfold.providers import converse
+from backfold.providers.framing import LINES
+from backfold.providers.plain import Json, decode_json, encode_json, get
+from backfold.relay import accounts, naming
+from backfold.relay.bodies import HEADER
 
 # Calls one of the client's own methods, by its operation's name.
 Operate = Callable[[str, Json], Awaitable[Json]]
@@ -61,7 +61,7 @@ class ConverseCall:
             return await self._summary(request)
         params = self._params
         if request.content != self.request.content:
-            params = params | self._decoded({"messages": bodies.loads(request.content)["messages"]})
+            params = params | self._decoded({"messages": decode_json(request.content)["messages"]})
         try:
             self._result = result = await self._operate(self._operation, params)
         except ClientError as error:
@@ -88,7 +88,7 @@ class ConverseCall:
         return dict(result)
 
     def _refusal(self, response: httpx2.Response) -> Exception:
-        said = bodies.loads(response.read())
+        said = decode_json(response.read())
         error = {"Code": said["__type"], "Message": said["message"]}
         metadata = {"HTTPStatusCode": response.status_code, "HTTPHeaders": {HEADER: response.headers[HEADER]}}
         parsed = {"Error": error, "message": said["message"], "ResponseMetadata": metadata}
@@ -96,9 +96,9 @@ class ConverseCall:
         return refusal
 
     async def _summary(self, request: httpx2.Request) -> httpx2.Response:
-        if not (path := hosting.CONVERSE.search(request.url.path)):  # a question about the window
+        if not (path := converse.ROUTE.search(request.url.path)):  # a question about the window
             return httpx2.Response(404, request=request)
-        params = self._decoded(bodies.loads(request.content)) | {"modelId": path[1]}
+        params = self._decoded(decode_json(request.content)) | {"modelId": path[1]}
         try:
             result = await self._operate("Converse", params)
         except ClientError as error:
@@ -201,7 +201,7 @@ def _with_bytes(value: Any, shape: Any) -> Any:
 
 
 def _encoded(result: Json) -> bytes:
-    return bodies.dumps({name: value for name, value in result.items() if name != "ResponseMetadata"})
+    return encode_json({name: value for name, value in result.items() if name != "ResponseMetadata"})
 
 
 def _text(name: object) -> str:

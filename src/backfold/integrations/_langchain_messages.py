@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 
 from backfold.integrations import _translator as build
 from backfold.integrations._translator import BlockTranslator, Json
-from backfold.providers.loading import loaded_by, names_of
+from backfold.providers.message import loaded_by, names_of
 from backfold.providers.plain import get
 
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")

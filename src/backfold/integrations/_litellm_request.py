@@ -18,13 +18,11 @@ from backfold.integrations import _native
 from backfold.integrations._adapter import Summarizer, Who
 from backfold.integrations._litellm_messages import ClaudeChat
 from backfold.integrations._translator import Json, Translator
-from backfold.providers.base import own
-from backfold.providers.calling.endpoint import server_of
+from backfold.providers.endpoint import server_of
 from backfold.providers.inheritance import inherited
-from backfold.providers.plain import get, items, positive
-from backfold.relay.accounts import holder_of
+from backfold.providers.plain import get, items, own, positive
+from backfold.relay.accounts import holder_of, is_credential
 from backfold.relay.logins import subscription_of_token
-from backfold.relay.upstream import is_credential
 from backfold.summarizers.model import beside
 
 Arguments = Mapping[str, Any]

@@ -11,7 +11,7 @@ import litellm
 from backfold import SummaryRequest, providers
 from backfold.integrations._adapter import Summarizer, described
 from backfold.integrations._translator import Json
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.plain import get, plain
 from backfold.summarizers.answers import finished
 from backfold.summarizers.request import SummaryError
@@ -56,9 +56,9 @@ def own_model(connection: Json, call_type: str, *, is_async: bool) -> Summarizer
     return described(asummarize if is_async else summarize, connection["model"], None, None)
 
 
-def _arguments(connection: Json, form: Format, request: SummaryRequest) -> Json:
+def _arguments(connection: Json, form: Provider, request: SummaryRequest) -> Json:
     limit = max(_OUTPUT_LIMIT, request.max_tokens)
-    _, body = form.summary_call(connection["model"], request.instructions, request.transcript, limit)
+    body = form.summary_request(connection["model"], request.instructions, request.transcript, limit)
     if form is not providers.ANTHROPIC:  # the other APIs need no limit, and default to the model's
         body = {name: value for name, value in body.items() if name not in _LIMITS}
     # LiteLLM edits the dicts that it is given, so each call gets its own.

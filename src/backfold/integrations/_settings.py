@@ -8,9 +8,9 @@ from typing import Any
 
 from backfold.integrations._translator import Json
 from backfold.providers import OPENAI
-from backfold.providers.base import own
-from backfold.providers.calling.endpoint import server_of
-from backfold.providers.inheritance import inherited, is_inherited_header, without_secrets
+from backfold.providers.endpoint import server_of
+from backfold.providers.inheritance import inherited, is_inherited_header, wire_settings, without_secrets
+from backfold.providers.plain import own
 from backfold.summarizers.model import ModelSummarizer, beside
 from backfold.summarizers.request import Summarizer
 
@@ -20,11 +20,6 @@ _PROVIDER = re.compile(r"^(?:anthropic|bedrock|cerebras|google|groq|mistral|open
 _OF_THE_AGENT = re.compile(
     r"cache(_instructions|_messages|_tool_definitions|_diagnostics)?|native_tools|citations|.*timeout|retry"
     r"|max_retries|strict|transport|performance_configuration|additional_model_response_fields_paths"
-)
-# The settings that go on the wire as they are. A framework's others would be refused there.
-WIRE_SETTINGS = (
-    *("extra_body", "extra_headers", "extra_query"),
-    *("provider", "store", "service_tier", "inference_geo", "prompt_cache_retention"),
 )
 
 
@@ -57,5 +52,5 @@ def beside_model(
     if not (url or model is None or isinstance(model, str)):
         return summarizer
     fields = {_PROVIDER.sub("", name): value for name, value in settings.items() if value is not None}
-    rules = {name: fields[name] for name in WIRE_SETTINGS if name in fields}
+    rules = {name: fields[name] for name in wire_settings() if name in fields}
     return beside(summarizer, OPENAI, rules, server_of(str(url)) if url else None)

@@ -13,11 +13,12 @@ from backfold import providers
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.integrations._extras import missing
-from backfold.providers.routes import Route
+from backfold.providers.base import Route
+from backfold.providers.plain import decode_json, encode_json
 from backfold.relay import accounts, bodies, naming
+from backfold.relay.accounts import secrets_of
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
-from backfold.relay.upstream import secrets_of
 from backfold.session.sessions import Sessions
 from backfold.summarizers.request import Summarizer
 from backfold.waiting import adrive, drive
@@ -113,7 +114,7 @@ class _Attempt:
         self._answer: APIResponse[Any] | AsyncAPIResponse[Any] | None = None
         headers = {name: value for name, value in original.headers.items() if isinstance(value, str)}
         query = {name: value for name, value in original.query_params.items() if isinstance(value, str)}
-        content = bodies.dumps(original.json)
+        content = encode_json(original.json)
         self.request = httpx2.Request("POST", _URL, params=query, headers=headers, content=content)
         # Bedrock may report an overflow as a stream's first event. The SDK has made that an SSE by then.
         self.route = Route(providers.ANTHROPIC, late_errors=original.stream)
@@ -147,9 +148,7 @@ class _Attempt:
         headers = {**original.headers, **_NO_NAMES}
         if original.stream:  # usage is read from the raw stream, so it must not come in br
             headers["accept-encoding"] = bodies.readable(self.request.headers.get("accept-encoding", "gzip"))
-        return original.copy(
-            headers=headers, body=bodies.loads(request.content) if changed else original.json
-        )
+        return original.copy(headers=headers, body=decode_json(request.content) if changed else original.json)
 
     def _summary(self, request: httpx2.Request) -> APIRequest:
         # The client adds its own defaults again, such as the version that its cloud wants.
@@ -161,7 +160,7 @@ class _Attempt:
         headers["anthropic-beta"] = request.headers.get("anthropic-beta") or anthropic.omit
         timeout = httpx2.Timeout(**request.extensions["timeout"])
         copy = self._original.copy(
-            headers={**headers, **_NO_NAMES}, body=bodies.loads(request.content), timeout=timeout
+            headers={**headers, **_NO_NAMES}, body=decode_json(request.content), timeout=timeout
         )
         copy.options.idempotency_key = None
         return APIRequest(options=copy.options, cast_to=copy.cast_to)

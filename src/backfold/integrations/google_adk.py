@@ -17,7 +17,7 @@ from backfold.integrations._extras import missing
 from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import Json
 from backfold.providers.plain import plain
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.recall.archive import BAD_ARGUMENTS
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished

@@ -8,10 +8,11 @@ from typing import Any
 from backfold import Event, Policy, Sessions, SummaryRequest
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
 from backfold.integrations._extras import missing
-from backfold.integrations._settings import WIRE_SETTINGS, beside_model, settings_for_summaries
+from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
+from backfold.providers.inheritance import wire_settings
 from backfold.providers.plain import get, positive
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 
@@ -123,7 +124,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             settings = settings_for_summaries(request.model_settings, own_model=ours is agents)
             call.summarizer = _summarizer(self._model, self._window, settings)
         elif self._model is None:
-            own = {name: getattr(agents, name, None) for name in WIRE_SETTINGS}
+            own = {name: getattr(agents, name, None) for name in wire_settings()}
             own |= {
                 "extra_headers": getattr(agents, "default_headers", None),
             }

@@ -26,8 +26,8 @@ from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, keep_
 from backfold.integrations._extras import missing
 from backfold.integrations._translator import Json
 from backfold.phrases import Notice
+from backfold.providers import usage_of
 from backfold.providers.plain import get
-from backfold.providers.usage import usage_of
 from backfold.session.settings import check_arguments
 from backfold.text import one_line
 

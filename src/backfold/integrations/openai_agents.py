@@ -21,9 +21,9 @@ from backfold.integrations._agents_items import ClaudeTurns, Items, without_repe
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
-from backfold.providers import prompt_tokens
+from backfold.providers import usage_of
 from backfold.providers.rejections import rejection
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.recall.archive import BAD_ARGUMENTS
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
@@ -178,7 +178,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             last = attempts[-1] if attempts else usage
             tokens, cached = last.input_tokens, last.input_tokens_details.cached_tokens
             reply = {"usage": {"input_tokens": tokens, "total_tokens": tokens}, "output": response.output}
-            prompt = prompt_tokens(reply)  # 0 where the usage does not measure our view
+            prompt = usage_of(reply).prompt  # 0 where the usage does not measure our view
             turn.call.answered(Usage(prompt, cached, last.output_tokens))
 
 

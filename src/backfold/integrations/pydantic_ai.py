@@ -14,7 +14,7 @@ from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, 
 from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import Json
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

@@ -12,7 +12,7 @@ from backfold.integrations._extras import missing
 from backfold.integrations._native import Converse
 from backfold.integrations._translator import Json
 from backfold.providers.plain import get, positive
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.session.settings import check_arguments
 from backfold.summarizers.answers import finished
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from backfold.clients import markers
 from backfold.clients.observations import wrapped
 from backfold.clients.our_tools import RECALL_TOOL, is_our_tool
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Part
 from backfold.providers.plain import Json
 from backfold.recall import excerpts
@@ -132,7 +132,7 @@ class Archive:
         return list(self._originals.values())
 
 
-def tool(form: Format) -> Json:
+def tool(form: Provider) -> Json:
     query = {"type": "string", "description": QUERY_DESCRIPTION}
     schema = {"type": "object", "properties": {"query": query}, "required": ["query"]}
     return form.tool(RECALL_TOOL, TOOL_DESCRIPTION, schema)

@@ -10,7 +10,6 @@ import httpx2
 
 from backfold.core.feedback import Sent
 from backfold.providers.plain import Json
-from backfold.relay.loaded import LoadedWindows
 from backfold.relay.notices import Notices
 from backfold.relay.origins import Origins
 from backfold.relay.settings import Settings
@@ -37,7 +36,6 @@ class Common:
         self.pool = pool or self._new_pool()
         self.store_client, self.clock = self.pool.services.store_client, self.pool.services.clock
         self.windows = Windows(self.store_client, probe=not settings.shadow)
-        self.loaded = LoadedWindows(probe=not settings.shadow)
         self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
         self.metrics: Metrics | None = None  # only the proxy has any
         self.on_sent: Callable[[httpx2.Headers, Json, Sent | None, Driver | None], None] | None = None

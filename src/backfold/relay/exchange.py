@@ -15,19 +15,17 @@ from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Sent
 from backfold.core.turn import Progress
 from backfold.errors import InvalidRequestError, NestingError
-from backfold.providers import routes
+from backfold.providers.base import Route
 from backfold.providers.message import Part
-from backfold.providers.plain import Json
+from backfold.providers.plain import Json, decode_json, encode_json
 from backfold.providers.rejections import Rejection
-from backfold.providers.usage import Usage
-from backfold.relay import bodies, upstream
+from backfold.providers.replies import Usage
+from backfold.relay import accounts, bodies, upstream
+from backfold.relay.bodies import HEADER, refusal, with_body
 from backfold.relay.channel import Channel, Relayed
 from backfold.relay.common import Common
-from backfold.relay.http import HEADER, refusal, with_body
-from backfold.relay.loaded import runs_models_itself
 from backfold.relay.tap import Tap
-from backfold.relay.thinking import without_thinking
-from backfold.relay.windows import Alias
+from backfold.relay.windows import Alias, WindowQuestion
 from backfold.session.driver import Driver
 from backfold.session.inputs import Arrival, Options
 from backfold.session.pool import Caller
@@ -49,7 +47,7 @@ class Exchange:
         relay: Common,
         channel: Channel,
         request: httpx2.Request,
-        route: routes.Route,
+        route: Route,
         raw: bytes,
         body: Json,
         size: int,
@@ -63,8 +61,8 @@ class Exchange:
         self.body = body
         self.size = size
         self.shadow = relay.settings.shadow
-        self.tenant = upstream.tenant(request, relay.settings.tenant_header)
-        self.kin = upstream.kin(request, relay.settings.tenant_header)
+        self.tenant = accounts.tenant(request, relay.settings.tenant_header)
+        self.kin = accounts.kin(request, relay.settings.tenant_header)
         self.scope = relay.scope(self.tenant, *names)
         self.fold_due = False
         self.model = ""
@@ -109,20 +107,20 @@ class Exchange:
 
     def _strict(self, view: bytes | None) -> bytes | None:
         """The body for a first try, if our count may be low enough for the server to cut the view down."""
-        fields, sent = self.route.strictness(self.body), self.sent
+        fields, sent = self.route.form.strictness(self.body), self.sent
         if self.shadow or not (fields and sent and 2 * sent.tokens > sent.layout.limits.budget_tokens):
             return None
-        return bodies.dumps((bodies.loads(view) if view else self.body) | fields)
+        return encode_json((decode_json(view) if view else self.body) | fields)
 
     async def _second(self) -> bytes | None:
         """The body to resend."""
         if self.sent or not self.stale_thinking:
             return await self._prepare()
         # No view was prepared, and thinking that was made over a fold does not fit the original.
-        if (bare := without_thinking(self.route.form, self.route.request(self.body))) is None:
+        if (bare := self.route.form.without_thinking(self.route.request(self.body))) is None:
             return None
         self.outcome = "rewritten"
-        return bodies.dumps(self.route.body(self.body, bare))
+        return encode_json(self.route.body(self.body, bare))
 
     async def _prepare(self) -> bytes | None:
         """The body to send, or None for the original."""
@@ -157,15 +155,18 @@ class Exchange:
             relay.notices.passed_on("server_held", relay.now())
             return None
         self.model, settings, now = envelope.model, relay.settings.of(envelope.model), relay.now()
-        if envelope.window and runs_models_itself(self.request.url):
-            served = await relay.loaded.find(
-                self.tenant, envelope, self.body, self.channel, self.request, now
-            )
-            window = served and relay.loaded.within(self.model, served, settings)
-        else:
-            window = await relay.windows.find(
-                self.tenant, self.model, settings, self.channel, self.request, now, self._alias
-            )
+        asked = WindowQuestion(
+            self.tenant,
+            self._alias,
+            settings,
+            self.channel,
+            self.request,
+            self.route,
+            self.body,
+            envelope,
+            now,
+        )
+        window = await relay.windows.find(asked)
         self.unknown_window = window is None or bool(window.assumed_from)
         if window is None:
             relay.notices.count("unknown_window", self.model, now)
@@ -195,7 +196,7 @@ class Exchange:
         self.outcome = "rewritten" if sent.rewritten else "unchanged"
         if self.shadow or not sent.rewritten:
             return None
-        return bodies.dumps(self.route.body(self.body, view.request))
+        return encode_json(self.route.body(self.body, view.request))
 
     def _turn(self, request: object, options: Options, progress: Progress) -> Waits[tuple[View, Sent]]:
         if self.found is None:  # a resend stays in its conversation

@@ -10,9 +10,9 @@ import re
 
 import httpx2
 
+from backfold.providers.base import Route
 from backfold.providers.plain import get
-from backfold.providers.routes import Route
-from backfold.relay.tokens import claims_of
+from backfold.relay.accounts import claims_of
 
 _HOSTS = ((".chatgpt.com", "ChatGPT"), (".githubcopilot.com", "GitHub Copilot"))
 

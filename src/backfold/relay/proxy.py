@@ -14,10 +14,10 @@ import httpx2
 
 from backfold import providers
 from backfold.errors import SettingError
-from backfold.providers import routes
+from backfold.providers.base import Route
 from backfold.relay.access import TOKEN_HEADER, Access, is_loopback
+from backfold.relay.bodies import answer
 from backfold.relay.channel import AsyncChannel
-from backfold.relay.http import answer
 from backfold.relay.monitor import Monitor, is_ours
 from backfold.relay.pipeline import Relay
 from backfold.store.retention import prune, remember
@@ -120,7 +120,7 @@ class Proxy:
             return await self._monitor.respond(scope)
         received = list(self._with_token_apart(scope["headers"]))
         method, headers = scope["method"], dict(received)
-        route = routes.route(method, scope["path"]) or routes.Route(providers.OPENAI)
+        route = providers.route(method, scope["path"]) or Route(providers.DEFAULT)
 
         def refuse(status: int, problem: str) -> httpx2.Response:
             return answer(httpx2.Request(method, "/"), status, route.error(status, f"backfold: {problem}"))

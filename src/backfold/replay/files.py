@@ -29,7 +29,7 @@ from backfold.clients.logs import (
 )
 from backfold.clients.logs.unread import Unread, strings, unread
 from backfold.errors import InvalidRequestError
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.plain import Json, items
 from backfold.replay import file_text, plain_files
 from backfold.replay.plain_files import NotARequestError
@@ -60,7 +60,7 @@ def load(data: bytes | bytearray, warn: Callable[[str], None]) -> Any:
     return read(data, warn).request
 
 
-def read(data: bytes | bytearray, warn: Callable[[str], None], form: Format | None = None) -> Loaded:
+def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | None = None) -> Loaded:
     """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
     if len(data) > MAX_FILE:
         raise InvalidRequestError(f"the file is larger than {MAX_FILE >> 20} MiB")
@@ -111,7 +111,7 @@ def _of_log(
     strays: list[object],
     places: _Places,
     warn: Callable[[str], None],
-    given: Format | None,
+    given: Provider | None,
 ) -> Loaded:
     """`strays` are the values among the records that are no JSON objects, which no client's reader takes."""
     try:
@@ -143,7 +143,7 @@ def _of_log(
 
 def _converted(
     log: ModuleType, records: list[Json]
-) -> tuple[Any, Format, list[str], tuple[timeline.Reply, ...]]:
+) -> tuple[Any, Provider, list[str], tuple[timeline.Reply, ...]]:
     """The request, its format, the role of each of its messages, and what the log says of the replies."""
     request = log.request(records)
     body, messages = providers.unpack(request)

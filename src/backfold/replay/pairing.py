@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Message
 
 
 class Pairing:
     """Is given one message after another. The right side must speak first, and calls and results pair up."""
 
-    def __init__(self, form: Format) -> None:
+    def __init__(self, form: Provider) -> None:
         self._opens_with_user = form.opens_with_user
         self._waiting: Counter[str] = Counter()
         self._begun = self._answering = self._broken = False

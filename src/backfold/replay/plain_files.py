@@ -8,7 +8,7 @@ from typing import Any
 from backfold import providers
 from backfold.clients.logs.unread import Unread, unread, without
 from backfold.errors import InvalidRequestError
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Part
 from backfold.providers.plain import Json, get
 from backfold.replay.file_text import LISTS
@@ -33,7 +33,7 @@ class NotARequestError(InvalidRequestError):
     """The file is something else, and no format's own words would describe it."""
 
 
-def check(value: Any, given: Format | None) -> Unread:
+def check(value: Any, given: Provider | None) -> Unread:
     """Reads the request as its format will, and says what that leaves out."""
     field = next((name for name in LISTS if get(value, name) is not None), "")
     if not field and not isinstance(value, list):
@@ -65,7 +65,7 @@ def _beside_settings(body: Json) -> Json:
     return {name: value for name, value in body.items() if not re.fullmatch(_SETTINGS, name)}
 
 
-def _parts(form: Format, message: Any, place: str, at: int) -> list[Part]:
+def _parts(form: Provider, message: Any, place: str, at: int) -> list[Part]:
     try:
         return form.read(message, place).parts
     except InvalidRequestError as error:

@@ -21,10 +21,9 @@ from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.errors import InvalidRequestError
 from backfold.memory.names import strings
-from backfold.providers.base import Format
-from backfold.providers.calling.lookup import window_for
+from backfold.providers.base import Provider
 from backfold.providers.message import Part
-from backfold.providers.models import Window
+from backfold.providers.models import Window, window_for
 from backfold.providers.prices import lifetime_of
 from backfold.replay import usage
 from backfold.replay.answers import answers, asks
@@ -74,7 +73,7 @@ class Recording:
         self,
         request: Any,
         window: int | None,
-        form: Format | None = None,
+        form: Provider | None = None,
         replies: Sequence[Reply] = (),
         client_window: Callable[[str], Window | None] = lambda model: None,
     ) -> None:
@@ -91,7 +90,7 @@ class Recording:
         self.window = window
         self.client_window = None if window else client_window(self.model)
         self.listed = self.client_window or window_for(
-            self.model, window, lambda notice: None, served=read.envelope.window
+            self.model, window, tell=lambda notice: None, served=read.envelope.window
         )
         self._read = read
         self.user_messages = typed_in(self.entries)
@@ -131,7 +130,7 @@ class Recording:
     def layout(self, request: Request) -> Layout:
         return Layout.of(request, Policy(), self.listed, self.calibration())
 
-    def _blank(self, form: Format | None) -> Request:
+    def _blank(self, form: Provider | None) -> Request:
         blank = Request.blank(form)
         return replace(blank, transcript=Transcript(blank.transcript.form, self._count))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from backfold.core.rewrite import Rewrite
 from backfold.providers.price_list import prices_of
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.replay.losses import Kind, Losses, Recall
 from backfold.replay.pairing import Pairing
 from backfold.replay.recording import Moment, Recording, flat_text_of, text_of

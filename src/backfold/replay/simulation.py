@@ -14,7 +14,7 @@ from backfold.core.turn import Progress
 from backfold.memory.names.reading import Found, found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.replay.losses import Loss
 from backfold.replay.recording import Moment, Recording
 from backfold.replay.score import Score, Scorer

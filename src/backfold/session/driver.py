@@ -28,11 +28,11 @@ from backfold.core.state import Job, State
 from backfold.core.turn import Order, Progress, Step
 from backfold.errors import BackfoldError, RedactionError, SettingError
 from backfold.memory import pins
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
 from backfold.providers.rejections import Rejection
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.recall import archive
 from backfold.session import readback
 from backfold.session.inputs import Arrival, Options, Services, is_heavy
@@ -104,7 +104,7 @@ class Driver:
         self.state.job = self._slot.borrow(job_thread, self.state.job)
 
     def read(
-        self, request: Any, form: Format | None, *, on_loop: bool = False, size: int = 0
+        self, request: Any, form: Provider | None, *, on_loop: bool = False, size: int = 0
     ) -> Waits[Arrival]:
         """Reads a request that is known to be this conversation's. With no `form`, that is detected."""
         length = len(providers.unpack(request, form)[1]) if on_loop else 0

@@ -14,9 +14,8 @@ from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.core.turn import Progress
 from backfold.errors import SettingError
-from backfold.providers.base import FormatName
+from backfold.providers import FormatName, usage_of
 from backfold.providers.rejections import rejection, status_of
-from backfold.providers.usage import usage_of
 from backfold.recall import archive
 from backfold.session.driver import Driver
 from backfold.session.inputs import Options, Services

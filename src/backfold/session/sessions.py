@@ -10,7 +10,7 @@ from backfold.core.events import Event, View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.errors import BackfoldError, SettingError
-from backfold.providers.base import FormatName
+from backfold.providers import FormatName
 from backfold.session.inputs import Services
 from backfold.session.pool import Pool
 from backfold.session.session import Session

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import lru_cache, partial
 
@@ -10,8 +11,8 @@ from backfold import providers
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
-from backfold.providers.base import Format
-from backfold.providers.calling.lookup import window_for
+from backfold.providers.base import Provider
+from backfold.providers.models import window_for
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.transcript.redaction import Redact
@@ -39,9 +40,11 @@ class Setup:
         self.window, self.counter, self.redact = window, counter, redact
         self.policy = policy or Policy()
         self.form = None if format is None else providers.named(format)
-        self.window_of = lru_cache(256)(partial(window_for, given=window))
+        self.window_of = lru_cache(256)(
+            partial(window_for, given=window, tell=logging.getLogger("backfold").warning)
+        )
 
-    def blank(self, form: Format | None = None) -> Request:
+    def blank(self, form: Provider | None = None) -> Request:
         return Request.blank(form or self.form, self.counter, redact=self.redact)
 
 

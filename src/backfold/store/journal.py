@@ -19,7 +19,7 @@ from backfold.core.title import project_of, title_of
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
 from backfold.providers.prices import Lifetime
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.store.records import StoredTurn
 
 _IN_FLIGHT = 32  # requests of one conversation whose answers are still recorded

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from backfold.clients.calls import written_calls
-from backfold.providers.stops import stop_of
+from backfold.providers.replies import stop_of
 from backfold.summarizers.request import SummaryError
 from backfold.summarizers.steps import INTENT
 from backfold.text import Count

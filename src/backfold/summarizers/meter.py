@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from backfold.core.folding import Spent
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError, SummaryRequest
 from backfold.text import Count
 

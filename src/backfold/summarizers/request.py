@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from backfold.core.folding import FollowUp
 from backfold.errors import BackfoldError
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from backfold.core.policy import Policy
 from backfold.errors import RedactionError
 from backfold.memory.text import Memory, summary_lines
 from backfold.providers.rejections import rejection
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
 from backfold.summarizers.digest import Digest, DigestRequest

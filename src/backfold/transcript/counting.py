@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Envelope, Message
 from backfold.providers.plain import plain
 from backfold.text import Count
@@ -51,7 +51,7 @@ def _beyond_ascii(text: str, wide: bytes) -> int:
     return cost
 
 
-def message_tokens(message: Message, form: Format, model: str, count: Count) -> int:
+def message_tokens(message: Message, form: Provider, model: str, count: Count) -> int:
     """Counts a message's tokens, and sets `tokens` on each of its parts."""
     _, tokens, per_call = form.framing
     for part in message.parts:
@@ -64,7 +64,7 @@ def message_tokens(message: Message, form: Format, model: str, count: Count) -> 
     return tokens
 
 
-def envelope_tokens(envelope: Envelope, form: Format, count: Count) -> tuple[int, int]:
+def envelope_tokens(envelope: Envelope, form: Provider, count: Count) -> tuple[int, int]:
     """The tokens of the system text, with the request's framing, and of the tools."""
     system = form.framing[0] + sum(map(count, form.system_texts(plain(envelope.system))))
     if not envelope.tools:

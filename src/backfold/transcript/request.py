@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from backfold import providers
 from backfold.clients.our_tools import RECALL_TOOL
 from backfold.errors import NestingError
-from backfold.providers.base import Format, offers, unmarked
-from backfold.providers.message import Envelope
+from backfold.providers import offers, unknown_fields
+from backfold.providers.base import Provider
+from backfold.providers.message import Envelope, unmarked
 from backfold.providers.plain import Json, dumps, items, plain, snapshot
-from backfold.providers.unknown import unknown_fields
 from backfold.text import Count
 from backfold.transcript.counting import envelope_tokens, estimate
 from backfold.transcript.redaction import Redact
@@ -38,13 +38,13 @@ class Request(Struct, frozen=True):
     transcript: Transcript
     preamble: Preamble
     estimated: bool  # False with the caller's own counter
-    given: Format | None  # the format that the caller named
-    evident: Format | None  # the format that the messages have shown so far
+    given: Provider | None  # the format that the caller named
+    evident: Provider | None  # the format that the messages have shown so far
 
     @classmethod
     def blank(
         cls,
-        form: Format | None = None,
+        form: Provider | None = None,
         counter: Count | None = None,
         *,
         redact: Redact | None = None,
@@ -79,11 +79,11 @@ class Request(Struct, frozen=True):
 
     def _detect(
         self, body: Json | None, messages: list[Any], changed: list[int]
-    ) -> tuple[Format, Format | None]:
+    ) -> tuple[Provider, Provider | None]:
         is_new = 2 * len(changed) > len(messages)  # perhaps another conversation altogether
         if self.given:
             if is_new:
-                providers.check_not_converse(self.given, body, messages)
+                providers.check_format(self.given, body, messages)
             return self.given, None
         if is_new:
             evident = providers.evident(body, messages)
@@ -92,7 +92,7 @@ class Request(Struct, frozen=True):
         fits = evident and (body is None or evident.list_field in body)
         return evident if evident and fits else providers.likely(body, messages), evident
 
-    def _preamble(self, body: Json, envelope: Envelope, form: Format) -> Preamble:
+    def _preamble(self, body: Json, envelope: Envelope, form: Provider) -> Preamble:
         # A field that we do not read may also put private text before the model, as a prompt's variables do.
         unknown = unknown_fields(body) if self.transcript.whose == "anyone" else None
         source = [form.name, envelope.model, envelope.system, envelope.tools, unknown]

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from backfold.clients.markers import COLLAPSED, SESSION_CONTEXT
 from backfold.errors import InvalidRequestError, NestingError
-from backfold.providers.base import MARKERS, Format
-from backfold.providers.message import Message, Part
+from backfold.providers.base import Provider
+from backfold.providers.message import MARKERS, Message, Part
 from backfold.providers.plain import plain_and_snapshot, values_in
 from backfold.text import Count
 from backfold.transcript.counting import message_tokens
@@ -59,7 +59,7 @@ class Transcript:
     """It never changes once it is made, so any thread may read it."""
 
     def __init__(
-        self, form: Format, count: Count, *, whose: Whose = "conversation", redact: Redact | None = None
+        self, form: Provider, count: Count, *, whose: Whose = "conversation", redact: Redact | None = None
     ) -> None:
         self.form = form
         self.count = count
@@ -345,7 +345,7 @@ class _Redacted(Sequence[Entry]):
         return entry.redacted
 
 
-def read_entry(form: Format, message: Any, index: int) -> tuple[Entry, Any]:
+def read_entry(form: Provider, message: Any, index: int) -> tuple[Entry, Any]:
     """Returns the entry, and a private copy of the message with which later changes are noticed."""
     place = f"{form.list_field}[{index}]"
     try:

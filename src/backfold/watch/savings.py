@@ -14,7 +14,7 @@ from backfold.core.folding import Spent
 from backfold.providers.models import window_of
 from backfold.providers.price_list import prices_of
 from backfold.providers.prices import CACHE_LEAST, Lifetime, Prices
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.store.journal import Answered, Summarized
 from backfold.store.records import StoredTurn
 

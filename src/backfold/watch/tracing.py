@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from types import MappingProxyType
 from typing import Any
 
 from msgspec import Struct
 
+from backfold import providers
 from backfold.core.events import Event
 from backfold.core.folding import Failure, Written
 from backfold.core.state import Job
 
-_PROVIDERS = MappingProxyType(
-    {
-        "openai": "openai",
-        "responses": "openai",
-        "anthropic": "anthropic",
-        "gemini": "gcp.gemini",
-        "converse": "aws.bedrock",
-        "ollama": "ollama",
-    }
-)
 _PRIVATE = ("kind", "detail", "conversation")  # a summarizer's error may quote what it was sent
 
 
@@ -52,9 +42,12 @@ class Tracing(Struct, frozen=True):
         form, _, model = summarizer.partition(":")
         facts = {"backfold.reason": job.ticket.reason, "backfold.summarizer": summarizer}
         name = "backfold summary"
-        if provider := model and _PROVIDERS.get(form):
-            operation = "generate_content" if form == "gemini" else "chat"
-            facts |= {"gen_ai.operation.name": operation, "gen_ai.provider.name": provider}
+        if provider := model and providers.PROVIDERS.get(form):
+            operation = provider.trace_operation
+            facts |= {
+                "gen_ai.operation.name": operation,
+                "gen_ai.provider.name": provider.trace_name or provider.name,
+            }
             facts["gen_ai.request.model"], name = model, f"{operation} {model}"
         request = api.get_current_span().get_span_context()
         with api.get_tracer("backfold").start_as_current_span(

@@ -113,7 +113,7 @@ class Conversation:
         """The newest messages that have words, without tool calls and their outputs."""
         said: list[tuple[Role, str]] = []
         for number, raw in reversed(list(enumerate(self.saved.messages))):
-            message = self._setup.model.turns.form.read(raw, f"messages[{number}]")
+            message = self._setup.model.endpoint.form.read(raw, f"messages[{number}]")
             if text := "\n".join(part.text for part in message.parts if part.kind == "text").strip():
                 said.insert(0, (message.role, text))
             if len(said) == count:

@@ -13,7 +13,7 @@ from backfold.agents.display import inert, inert_line
 from backfold.agents.errors import explain
 from backfold.phrases import phrase
 from backfold.providers.message import Role
-from backfold.providers.turns.base import Reply, ToolCall
+from backfold.providers.replies import Reply, ToolCall
 
 _RECAP_LENGTH = 500  # characters
 

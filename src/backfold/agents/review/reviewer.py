@@ -18,8 +18,8 @@ from backfold.agents.review.spending import Spending
 from backfold.agents.secrets.masking import masked
 from backfold.agents.setup import Setup
 from backfold.phrases import phrase
-from backfold.providers.turns.base import Reply, ToolCall
-from backfold.providers.usage import Usage, usage_of
+from backfold.providers import usage_of
+from backfold.providers.replies import Reply, ToolCall, Usage
 from backfold.transcript.counting import estimate
 
 _HOPELESS = ("model.unreachable", "model.unauthorized", "model.not_found")

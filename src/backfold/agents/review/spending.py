@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from backfold import Event
 from backfold.providers.price_list import prices_of
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 
 
 @dataclass
