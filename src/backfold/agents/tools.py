@@ -23,7 +23,7 @@ from backfold.agents import search
 from backfold.agents.secrets.files import HEAD_BYTES, is_secret_file
 from backfold.agents.secrets.masking import masked
 from backfold.providers.plain import Json
-from backfold.providers.turns.base import ToolCall
+from backfold.providers.replies import ToolCall
 from backfold.text import head
 from backfold.transcript.counting import estimate
 

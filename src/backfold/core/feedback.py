@@ -9,7 +9,7 @@ from backfold.core.learned import Calibration, Learned, Scale
 from backfold.core.rewrite import Layout, Rewrite, in_view
 from backfold.core.turn import Turn
 from backfold.providers.rejections import Rejection
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.transcript.transcript import within
 
 _RETRIES = 3  # after this many rejections of one transcript, no retry is advised

@@ -16,7 +16,7 @@ from backfold.core.turn import Turn
 from backfold.errors import RedactionError, UnknownWindowError
 from backfold.integrations._translator import Json, Translated, Translator
 from backfold.providers.rejections import Rejection, rejection, status_of
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.recall import answering, archive
 from backfold.session.config import Runtime, check_function, name_from
 from backfold.session.driver import Driver

@@ -23,8 +23,8 @@ from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, keep_
 from backfold.integrations._extras import missing
 from backfold.integrations._translator import Json
 from backfold.phrases import Notice
+from backfold.providers import usage_of
 from backfold.providers.plain import get
-from backfold.providers.usage import usage_of
 from backfold.session.sessions import FrontSettings
 from backfold.text import one_line
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from backfold.clients.our_tools import RECALL_TOOL
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import REF, Original, unescaped
 from backfold.recall.search import Hit, Search, Span
@@ -41,7 +41,7 @@ _MOST_CHARS_PER_TOKEN = 12  # A text that is too long even at this rate is not c
 _LINE_BREAKS = ("\n", "\\n")  # A call's arguments spell a line break in the second way.
 
 
-def tool(form: Format) -> Json:
+def tool(form: Provider) -> Json:
     query = {"type": "string", "description": QUERY_DESCRIPTION}
     schema = {"type": "object", "properties": {"query": query}, "required": ["query"]}
     return form.tool(RECALL_TOOL, TOOL_DESCRIPTION, schema)

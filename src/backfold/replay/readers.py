@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from backfold.memory.name_finding import strings
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Message, Part
 from backfold.transcript.transcript import Entry
 
@@ -233,7 +233,7 @@ class Pairing:
     The right side must speak first, and each call must have its result before the model speaks again.
     """
 
-    def __init__(self, form: Format) -> None:
+    def __init__(self, form: Provider) -> None:
         self._opens_with_user = form.opens_with_user
         self._open_calls: Counter[str] = Counter()
         self._last_role: str | None = None

@@ -23,9 +23,8 @@ from backfold.core.learned import Calibration, plausible
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.errors import InvalidRequestError
-from backfold.providers.base import Format
-from backfold.providers.calling.lookup import window_for
-from backfold.providers.models import Window
+from backfold.providers.base import Provider
+from backfold.providers.models import Window, window_for
 from backfold.providers.prices import CACHE_LEAST, lifetime_of
 from backfold.replay.readers import Pairing, TasksAndAnswers, edited_lines, flat_text_of, names_used, text_of
 from backfold.replay.typed import typed_in
@@ -76,7 +75,7 @@ class Recording:
         self,
         request: Any,
         window: int | None,
-        form: Format | None = None,
+        form: Provider | None = None,
         replies: Sequence[Reply] = (),
         client_window: Callable[[str], Window | None] = lambda model: None,
     ) -> None:
@@ -91,7 +90,7 @@ class Recording:
         self.model, self.window = read.envelope.model, window
         self.client_window = None if window else client_window(self.model)
         self.model_window = self.client_window or window_for(
-            self.model, window, lambda notice: None, served=read.envelope.window
+            self.model, window, tell=lambda notice: None, served=read.envelope.window
         )
         self.user_messages = typed_in(self.entries)
         self.moments = list(_moments(read, replies))
@@ -104,7 +103,7 @@ class Recording:
         layout = self.layout(self.completed(read))
         self.thresholds, self.scale, self.frozen = layout.thresholds, layout.scale, layout.frozen
 
-    def blank(self, form: Format | None) -> Request:
+    def blank(self, form: Provider | None) -> Request:
         """An empty request, from which to read others with this recording's cache of counts."""
         blank = Request.blank(form)
         return replace(blank, transcript=Transcript(blank.transcript.form, self._count))

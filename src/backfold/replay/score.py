@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from backfold.core.rewrite import Rewrite
 from backfold.providers.price_list import prices_of
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.replay.readers import Pairing, flat, flat_text_of, left_out, text_of
 from backfold.replay.recording import Moment, Recording
 from backfold.replay.typed import Typed, Words, missing, words_of

@@ -20,7 +20,7 @@ from backfold.core.turn import Turn
 from backfold.memory.name_finding import MessageNames, found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.replay.recording import Moment, Recording
 from backfold.replay.score import Loss, Score, Scorer
 from backfold.session.config import Config, Runtime

@@ -6,18 +6,18 @@ A *front* is anything that users call: `Session`, `Sessions`, the relay or a fra
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from backfold import providers
 from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
-from backfold.providers.base import Format
-from backfold.providers.calling.lookup import window_for
-from backfold.providers.models import Window
+from backfold.providers.base import Provider
+from backfold.providers.models import Window, window_for
 from backfold.session.jobs import JobQueue, JobThread
 from backfold.summarizers.model import ModelSummarizer, split_name
 from backfold.summarizers.request import Summarizer
@@ -80,13 +80,13 @@ class Config:
                 ModelSummarizer(given, base_url=self.summarizer_url)
 
     @property
-    def form(self) -> Format | None:
+    def form(self) -> Provider | None:
         return providers.named(self.format) if self.format else None
 
     @cached_property
     def window_for(self) -> Callable[..., Window | None]:
         """Looks a model's window up. It remembers the answer, so that an assumed one is logged only once."""
-        return lru_cache(256)(window_for)
+        return lru_cache(256)(partial(window_for, tell=logging.getLogger("backfold").warning))
 
     def make_summarizer(self) -> Summarizer | None:
         """For a front that has no credentials of the caller's to use. None is the digest."""
@@ -94,7 +94,7 @@ class Config:
             return self.summarizer
         return None if self.summarizer == "digest" else ModelSummarizer(self.summarizer)
 
-    def blank(self, form: Format | None = None) -> Request:
+    def blank(self, form: Provider | None = None) -> Request:
         """An empty request, with which a conversation's first one is read."""
         return Request.blank(form or self.form, self.counter, redact=self.redact)
 

@@ -27,11 +27,11 @@ from backfold.core.state import Job, State
 from backfold.core.turn import Turn
 from backfold.errors import BackfoldError, RedactionError, SettingError
 from backfold.memory import pins
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
 from backfold.providers.rejections import Rejection
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.recall import answering, archive
 from backfold.session.config import Runtime
 from backfold.session.jobs import JobSlot, JobThread
@@ -71,7 +71,7 @@ class Driver:
         id: str,
         runtime: Runtime,
         scope: Scope | None = None,
-        form: Format | None = None,
+        form: Provider | None = None,
         *,
         named: bool = False,
     ) -> None:
@@ -118,7 +118,9 @@ class Driver:
 
     # Taking a turn
 
-    def read(self, request: Any, form: Format | None, *, on_loop: bool = False, size: int = 0) -> Waits[Turn]:
+    def read(
+        self, request: Any, form: Provider | None, *, on_loop: bool = False, size: int = 0
+    ) -> Waits[Turn]:
         """Reads a request that is known to be this conversation's. With no `form`, that is detected."""
         length = len(providers.unpack(request, form)[1]) if on_loop else 0
         heavy = on_loop and is_heavy(size, length, length - len(self.latest.transcript))

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.session.config import Runtime
 from backfold.session.driver import Driver
 from backfold.store.scope import Scope
@@ -41,7 +41,7 @@ class Named:
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()
 
-    def driver(self, scope: Scope, form: Format | None = None) -> Driver:
+    def driver(self, scope: Scope, form: Provider | None = None) -> Driver:
         with self._lock:
             driver = self._in_use.get(scope)
             if driver is None:

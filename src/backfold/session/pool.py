@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from backfold import providers
 from backfold.core.learned import Learned
 from backfold.core.turn import Turn
-from backfold.providers.base import Format
+from backfold.providers.base import Provider
 from backfold.session.config import Runtime
 from backfold.session.driver import Driver, is_heavy
 from backfold.session.held import Held, Labelled, Named
@@ -47,7 +47,7 @@ class Caller(Struct, frozen=True):
     """Who is asking, as far as the front can tell."""
 
     scope: Scope  # requests are matched only within it
-    form: Format
+    form: Provider
     size: int  # bytes, roughly
     # The id under which a new conversation is stored. It is given only where the scope is one user's.
     name: str | None = None

@@ -13,9 +13,8 @@ from backfold.core.events import Event, View
 from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
-from backfold.providers.base import FormatName
+from backfold.providers import FormatName, usage_of
 from backfold.providers.rejections import rejection, status_of
-from backfold.providers.usage import usage_of
 from backfold.recall import answering
 from backfold.session.config import Config, Runtime
 from backfold.session.driver import Driver

@@ -23,7 +23,7 @@ from backfold.core.turn import Turn
 from backfold.errors import RedactionError
 from backfold.providers.plain import plain
 from backfold.providers.prices import Lifetime
-from backfold.providers.usage import Usage
+from backfold.providers.replies import Usage
 from backfold.store import records
 from backfold.store.store import Batch, LoggedOutcome
 from backfold.text import headline, one_line

@@ -29,7 +29,7 @@ from backfold.agents.display import explain, inert, inert_line
 from backfold.agents.loop import Listener
 from backfold.phrases import phrase
 from backfold.providers.message import Role
-from backfold.providers.turns.base import ToolCall
+from backfold.providers.replies import ToolCall
 
 if TYPE_CHECKING:
     from backfold.agents.chat.markdown import Paced

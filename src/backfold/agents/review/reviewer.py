@@ -24,9 +24,9 @@ from backfold.agents.review.selection import Snapshot
 from backfold.agents.secrets.files import HEAD_BYTES
 from backfold.agents.tools import Parameter, Tool, ToolError
 from backfold.phrases import phrase
+from backfold.providers import usage_of
 from backfold.providers.price_list import prices_of
-from backfold.providers.turns.base import Reply
-from backfold.providers.usage import Usage, usage_of
+from backfold.providers.replies import Reply, Usage
 from backfold.transcript.counting import estimate
 
 # Models use other words for each severity too, in spite of the schema.
