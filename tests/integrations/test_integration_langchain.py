@@ -19,8 +19,7 @@ from support.frameworks import IMAGE_URL, LangChain, serving
 from support.summarizers import Recorder
 
 from backfold import ContextOverflowError, Policy
-from backfold.integrations._langchain_messages import Messages
-from backfold.integrations.langchain import BackfoldMiddleware
+from backfold.integrations.langchain import BackfoldMiddleware, Messages
 
 THREAD = {"configurable": {"thread_id": 7}}
 

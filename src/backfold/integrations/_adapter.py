@@ -14,7 +14,8 @@ from backfold import InvalidRequestError, SummaryRequest, View, providers
 from backfold.core.feedback import Sent
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError, UnknownWindowError
-from backfold.integrations._translator import Json, Translated, Translator
+from backfold.integrations._translator import Translated, Translator
+from backfold.providers.plain import Json
 from backfold.providers.rejections import Rejection, rejection, status_of
 from backfold.providers.replies import Usage
 from backfold.recall import answering, archive
@@ -197,7 +198,7 @@ class Adapter:
             return Caller(scope, form, size, branches=not who.agent)
         if who.tenant:  # as in the relay: its conversations are told apart, and stored, by their content
             return Caller(Scope(who.tenant, owner=owner), form, size, on_loop=True)
-        first = next((entry for entry in entries if entry.kind == "model"), None)
+        first = next((entry for entry in entries if entry.from_model), None)
         name = None
         if fit and first:
             name = f"{fit}/{_hash(json.dumps(first.mark, sort_keys=True, default=repr))}"

@@ -6,11 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from backfold.integrations._translator import Json
 from backfold.providers import OPENAI
 from backfold.providers.endpoint import server_of
 from backfold.providers.inheritance import inherited, is_inherited_header, wire_settings, without_secrets
-from backfold.providers.plain import own
+from backfold.providers.plain import Json, own
 from backfold.summarizers.model import ModelSummarizer, beside
 from backfold.summarizers.request import Summarizer
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-Json = dict[str, Any]
+from backfold.providers.base import Provider
+from backfold.providers.plain import Json, fields
 
 
 @dataclass(slots=True)
@@ -15,13 +16,13 @@ class Translated:
     source: Any  # the framework's own object
     content: object  # the source's content, kept to notice when it is replaced
     message: Json
-    kind: Literal["model", "result", "other"]
+    from_model: bool
     mark: object  # what the message says, without what changes when a framework stores and loads it
 
 
 class Translator(ABC):
-    format: ClassVar[str]
-    list_field: ClassVar[str]
+    format: str
+    list_field: str
 
     @abstractmethod
     def entry(self, source: Any, index: int) -> Translated: ...
@@ -71,19 +72,15 @@ class BlockTranslator(Translator):
         role, blocks = self.read(source)
         answers = any(block["type"] == "tool_result" for block in blocks)
         name = None if answers else getattr(source, "name", None)  # the speaker's
-        message = {
-            "role": role,
-            "content": blocks,
-            "index": index,
-            "name": name,
-        }  # an edit keeps unknown fields
+        # An edit keeps unknown fields, so the index leads back to the source.
+        message = {"role": role, "content": blocks, "index": index, "name": name}
         if loads := self.loads(source):
             message["backfold_loads"] = list(loads)
         return Translated(
             source,
             getattr(source, "content", None),
             message,
-            "model" if role == "assistant" else "result" if answers else "other",
+            role == "assistant",
             [block for block in blocks if block["type"] != "thinking" and role != "system"],
         )
 
@@ -136,3 +133,19 @@ def media(mime: str, data: str | bytes = "", url: str = "") -> Json:
 
 def tool(name: str, description: str | None, schema: object) -> Json:
     return {"name": name, "description": description, "input_schema": schema}
+
+
+class Native(Translator):
+    """For messages that are in a wire format already, which a session reads and edits as they are."""
+
+    def __init__(self, form: Provider) -> None:
+        self.format, self.list_field = form.name, form.list_field
+
+    def entry(self, source: Any, index: int) -> Translated:
+        message = fields(source) or {}
+        generated = message.get("role") in ("assistant", "model") or message.get("type") == "function_call"
+        mark = [message.get(name) for name in ("content", "parts", "tool_calls", "call_id")]
+        return Translated(source, None, source, generated, mark)
+
+    def restored(self, entries: Sequence[Translated], message: Json) -> Json:
+        return message

@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Unpack
 
 from backfold import SummaryRequest
+from backfold.integrations import _translator as build
+from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
-from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
-from backfold.integrations._translator import Json
+from backfold.integrations._translator import BlockTranslator
 from backfold.providers.inheritance import wire_settings
-from backfold.providers.plain import get, positive
+from backfold.providers.message import loaded_by, names_of
+from backfold.providers.plain import Json, get, positive
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
@@ -21,14 +23,12 @@ try:
     from langchain.tools import ToolRuntime
     from langchain_core.exceptions import ContextOverflowError
     from langchain_core.language_models import BaseChatModel
-    from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+    from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
     from langchain_core.runnables import Runnable, RunnableWithFallbacks
     from langchain_core.runnables.base import RunnableBindingBase
     from langchain_core.runnables.config import var_child_runnable_config
     from langchain_core.tools import BaseTool, StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
-
-    from backfold.integrations._langchain_messages import Messages
 except ImportError as error:
     raise missing("langchain", error) from error
 
@@ -117,9 +117,7 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
             call.summarizer = _summarizer(self._model, self._window, settings)
         elif self._model is None:
             own = {name: getattr(agents, name, None) for name in wire_settings()}
-            own |= {
-                "extra_headers": getattr(agents, "default_headers", None),
-            }
+            own["extra_headers"] = getattr(agents, "default_headers", None)
             own |= getattr(agents, "model_kwargs", None) or {}
             call.summarizer = beside_model(call.summarizer, agents, own | request.model_settings)
         return call
@@ -217,3 +215,97 @@ def _name(model: object) -> str:
 def _thread(runtime: Any) -> str | None:
     thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
     return None if thread is None else str(thread)
+
+
+# The rest of this file translates LangChain's messages, in the standard blocks or in any provider's own.
+
+
+_REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
+_CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")
+_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file", "media")
+
+
+class Messages(BlockTranslator):
+    def read(self, source: BaseMessage) -> tuple[str, list[Json]]:
+        blocks = [_block(piece) for piece in _pieces(source)]
+        if isinstance(source, ToolMessage):
+            return "user", [build.result(source.tool_call_id, blocks, failed=source.status == "error")]
+        if isinstance(source, AIMessage):
+            if thought := source.additional_kwargs.get("reasoning_content"):
+                blocks.append(build.thinking(thought))
+            calls: list[Any] = [*source.tool_calls, *source.invalid_tool_calls]
+            return "assistant", blocks + [build.call(c.get("id"), c["name"], c["args"]) for c in calls]
+        role = "system" if isinstance(source, SystemMessage) else getattr(source, "role", "user")
+        return {"system": "system", "developer": "system", "assistant": "assistant"}.get(role, "user"), blocks
+
+    def loads(self, source: BaseMessage) -> Sequence[str]:
+        if isinstance(source, ToolMessage):
+            # `ToolSearchMiddleware` either binds what it found, or has the schemas only in this result.
+            searched = source.name == "tool_search" or source.text.startswith("Found tools")
+            bound = source.text.startswith("Found tools, now available")
+            found = source.artifact if searched and not bound and isinstance(source.artifact, list) else ()
+            return [name for name in found if isinstance(name, str)]
+        # The standard block around a provider's own search.
+        results = (piece for piece in _pieces(source) if get(piece, "type") == "server_tool_result")
+        outputs = [get(result, "output") for result in results]
+        return [*loaded_by(outputs), *(name for output in outputs for name in names_of(get(output, "tools")))]
+
+    def edited(self, source: BaseMessage, before: list[Json], after: list[Json]) -> BaseMessage:
+        content: str | list[Any]
+        if isinstance(source, ToolMessage):
+            content = after[0]["content"]
+        elif isinstance(source, HumanMessage) and isinstance(source.content, str):
+            content = build.joined(after)
+        else:
+            pieces = build.merged(_pieces(source), before, after)
+            content = [build.text(piece) if isinstance(piece, str) else piece for piece in pieces]
+        # The only edit to a model's message is to remove its reasoning, which a gateway keeps here.
+        others = {k: v for k, v in source.additional_kwargs.items() if not k.startswith("reasoning_")}
+        return source.model_copy(update={"content": content or "", "additional_kwargs": others})
+
+    def user_message(self, text: str) -> HumanMessage:
+        return HumanMessage(text)
+
+
+def _pieces(message: BaseMessage) -> list[Any]:
+    if isinstance(message.content, list):
+        return message.content
+    return [message.content] if message.content else []
+
+
+def _block(piece: str | Json) -> Json:
+    if isinstance(piece, str):
+        return build.text(piece)
+    kind = piece.get("type")
+    if kind == "non_standard":
+        return _block(piece["value"])
+    if kind in ("text", "input_text", "text-plain") and isinstance(piece.get("text"), str):
+        return build.text(piece["text"])
+    if kind in _CALLS:  # `tool_calls` holds the whole call; a streamed block has only fragments
+        return build.text("")
+    if kind in _REASONING:
+        return _reasoning(piece)
+    if kind in _MEDIA and "source" not in piece:
+        return _media(piece)
+    # Cache markers move from turn to turn, and stay on the framework's own blocks.
+    return {"type": "other"} | {key: value for key, value in piece.items() if key != "cache_control"}
+
+
+def _reasoning(piece: Json) -> Json:
+    found = _flat(piece, "extras") | _flat(piece, "reasoning_content")
+    summary = "\n".join(part.get("text", "") for part in found.get("summary") or ())
+    words = found.get("thinking") or found.get("reasoning") or found.get("text") or summary
+    return build.thinking(words, found.get("encrypted_content") or found.get("data"))
+
+
+def _flat(piece: Json, field: str) -> Json:
+    return piece | piece[field] if isinstance(piece.get(field), dict) else piece
+
+
+def _media(piece: Json) -> Json:
+    kind = piece["type"]
+    found = _flat(piece, kind)  # OpenAI nests the fields under the type's name
+    mime = found.get("mime_type") or ("image" if "image" in kind else kind)
+    places = (found.get(key) for key in ("url", "image_url", "file_data", "file_url", "file_uri", "file_id"))
+    url = next((place for place in places if isinstance(place, str)), "")
+    return build.media(mime, found.get("base64") or found.get("data") or "", url)

@@ -6,8 +6,10 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from types import MappingProxyType
 from typing import Any, Unpack
 from weakref import WeakValueDictionary
 
@@ -15,17 +17,20 @@ from backfold import (
     CompressionError,
     ContextOverflowError,
     InvalidRequestError,
+    SummaryRequest,
     View,
     providers,
 )
 from backfold.errors import SettingError
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, keep_with
-from backfold.integrations._extras import missing
-from backfold.integrations._translator import Json
+from backfold.integrations import missing
+from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, described, keep_with
 from backfold.phrases import Notice
 from backfold.providers import usage_of
-from backfold.providers.plain import get
+from backfold.providers.base import Provider
+from backfold.providers.plain import Json, get, plain
 from backfold.session.sessions import FrontSettings
+from backfold.summarizers.answers import finished
+from backfold.summarizers.request import SummaryError
 from backfold.text import one_line
 
 try:
@@ -34,7 +39,6 @@ try:
     from litellm.integrations.custom_logger import CustomLogger
 
     from backfold.integrations import _litellm_request as read
-    from backfold.integrations._litellm_summaries import OWN_CALL, own_model
 except ImportError as error:
     raise missing("litellm", error) from error
 
@@ -47,7 +51,7 @@ _MOST_WARNINGS = 100
 
 
 @dataclass
-class _Attempt:
+class _HookedCall:
     call: ModelCall
     call_type: str
     settings: Json  # what tells whether its usage is real
@@ -80,7 +84,7 @@ class BackfoldCallback(CustomLogger):
         super().__init__()
         self._adapter = Adapter(summarizer, owner, settings, copied=True)
 
-        self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
+        self._attempts: WeakValueDictionary[str, _HookedCall] = WeakValueDictionary()
         self._said: set[str] = set()
 
     def completion(self, model: str, messages: list[Any], **options: Any) -> Any:
@@ -116,7 +120,7 @@ class BackfoldCallback(CustomLogger):
                 return None
             changes = _changes(call, await call.aprepare(), kwargs)
             settings = {name: kwargs.get(name) for name in ("stream", "stream_options")}
-            attempt = keep_with(record, _Attempt(call, kind, settings, changes[translator.list_field]))
+            attempt = keep_with(record, _HookedCall(call, kind, settings, changes[translator.list_field]))
             ticket = record.model_call_details[_TICKET] = os.urandom(8).hex()
             self._attempts[ticket] = attempt
             if read.may_fall_back(kwargs, kind):
@@ -202,10 +206,10 @@ class BackfoldCallback(CustomLogger):
         except Exception:
             log.exception("A fault in backfold; the original request is forwarded")
 
-    def _attempt(self, details: Mapping[str, Any]) -> _Attempt | None:
+    def _attempt(self, details: Mapping[str, Any]) -> _HookedCall | None:
         return self._attempts.get(details.get(_TICKET, ""))
 
-    def _ended(self, request: Mapping[str, Any], call_type: Any) -> _Attempt | None:
+    def _ended(self, request: Mapping[str, Any], call_type: Any) -> _HookedCall | None:
         details = getattr(request.get("litellm_logging_obj"), "model_call_details", {})
         attempt = self._attempt(details)
         ours = attempt and attempt.call_type == getattr(call_type, "value", "")
@@ -245,3 +249,65 @@ def _watched(call: ModelCall | None, chunks: Iterator[Any]) -> Iterator[Any]:
 def _observe(call: ModelCall | None, response: object) -> None:
     if call:
         call.answered(usage_of(response))
+
+
+# The rest of this file asks a call's own model for summaries, with that call's credentials.
+
+
+# True in a call that we make, which the callback must leave alone.
+OWN_CALL = ContextVar("backfold_own_call", default=False)
+
+_FORMATS = MappingProxyType(  # by LiteLLM's function
+    {
+        "acompletion": providers.OPENAI,
+        "aresponses": providers.RESPONSES,
+        "anthropic_messages": providers.ANTHROPIC,
+        "agenerate_content": providers.GEMINI,
+    }
+)
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig")
+_OUTPUT_LIMIT = 8192  # tokens; nearly every model allows this much
+
+
+def own_model(connection: Json, call_type: str, *, is_async: bool) -> Summarizer:
+    """A summary is asked for as the call was made: sync or async, and through the same API.
+
+    A call's `client` serves only one of these, and LiteLLM drops some fields when it translates between APIs.
+    """
+
+    def summarize(request: SummaryRequest) -> str:
+        OWN_CALL.set(True)  # this thread is the summary's own
+        return _text(litellm.completion(**_arguments(connection, providers.OPENAI, request)))
+
+    async def asummarize(request: SummaryRequest) -> str:
+        OWN_CALL.set(True)  # and so is this task
+        function = call_type.removesuffix("_stream")
+        form = _FORMATS[function]
+        reply = await getattr(litellm, function)(**_arguments(connection, form, request))
+        if form is providers.OPENAI:
+            return _text(reply)
+        answer = form.answer(plain(reply))
+        if answer.stop != "done":
+            raise SummaryError(answer.stop)
+        return answer.text
+
+    return described(asummarize if is_async else summarize, connection["model"], None, None)
+
+
+def _arguments(connection: Json, form: Provider, request: SummaryRequest) -> Json:
+    limit = max(_OUTPUT_LIMIT, request.max_tokens)
+    body = form.summary_request(connection["model"], request.instructions, request.transcript, limit)
+    if form is not providers.ANTHROPIC:  # the other APIs need no limit, and default to the model's
+        body = {name: value for name, value in body.items() if name not in _LIMITS}
+    # LiteLLM edits the dicts that it is given, so each call gets its own.
+    copies = {name: dict(value) for name, value in connection.items() if isinstance(value, dict)}
+    return body | connection | copies
+
+
+def _text(reply: Any) -> str:
+    choice = reply.choices[0]
+    refused = get(choice.message, "refusal") or get(choice.message, "provider_specific_fields", "refusal")
+    native = get(choice, "provider_specific_fields", "native_finish_reason")
+    return finished(
+        choice.message.content or "", choice.finish_reason, native, "refusal" if refused else None
+    )

@@ -10,7 +10,7 @@ import httpx2
 
 from backfold.core.events import Event
 from backfold.core.policy import Policy
-from backfold.integrations._extras import missing
+from backfold.integrations import missing
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
 from backfold.relay.clients import new_relay
 from backfold.session.sessions import FrontSettings, Sessions

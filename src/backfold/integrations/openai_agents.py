@@ -6,22 +6,23 @@ import asyncio
 import inspect
 import json
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, Self, Unpack
 
 from backfold import SummaryRequest
 from backfold.integrations import _translator as build
+from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who
-from backfold.integrations._agents_items import ClaudeTurns, Items, without_repeats
-from backfold.integrations._extras import missing
 from backfold.integrations._settings import beside_model, settings_for_summaries
-from backfold.integrations._translator import Json
+from backfold.integrations._translator import BlockTranslator, Translated, Translator
 from backfold.providers import usage_of
+from backfold.providers.plain import Json
 from backfold.providers.rejections import rejection
 from backfold.providers.replies import Usage
 from backfold.recall.answering import BAD_ARGUMENTS
@@ -43,7 +44,7 @@ _OPENAIS = frozenset({agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesM
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _FilteredCall:
     agent: agents.Agent[Any]
     context: object
     mcp_tools: list[agents.Tool]
@@ -54,7 +55,7 @@ class _Turn:
 
 
 # The SDK tells a filter nothing about its run, but a turn's hooks and tools inherit the filter's context.
-_TURN: ContextVar[_Turn | None] = ContextVar("backfold_turn", default=None)
+_TURN: ContextVar[_FilteredCall | None] = ContextVar("backfold_turn", default=None)
 
 
 class BackfoldFilter(agents.RunHooks[Any]):
@@ -127,7 +128,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             view = await call.aprepare()
         recall = partial(self._adapter.recall, translator, who, sources)
         sent = ModelInputData(translator.items(call.messages(view)), given.instructions)
-        _TURN.set(_Turn(agent, data.context, mcp_tools, call, recall, translator, sent))
+        _TURN.set(_FilteredCall(agent, data.context, mcp_tools, call, recall, translator, sent))
         return sent
 
     async def retry_policy(self, context: agents.RetryPolicyContext) -> agents.RetryDecision:
@@ -199,7 +200,8 @@ def _definitions(agent: agents.Agent[Any], mcp_tools: list[agents.Tool]) -> list
     output: Any = agent.output_type
     if output not in (None, str):
         schema = output if isinstance(output, agents.AgentOutputSchemaBase) else _output_schema(output)
-        tools += [] if schema.is_plain_text() else [build.tool("output", None, schema.json_schema())]
+        if not schema.is_plain_text():
+            tools.append(build.tool("output", None, schema.json_schema()))
     return tools
 
 
@@ -271,3 +273,112 @@ def _summarizer(model: agents.Model, settings: Json) -> Summarizer:
 def _name(model: str | agents.Model | None) -> str:
     name = get_default_model() if model is None else getattr(model, "model", model)
     return name if isinstance(name, str) else ""
+
+
+# The rest of this file translates the SDK's input items, which are in the Responses format for any model.
+
+
+class ClaudeTurns(BlockTranslator):
+    """For Claude, whose thinking has its own rules. A source is a model turn's items, or one other item."""
+
+    def split(self, items: Sequence[Any]) -> list[Any]:
+        turns: list[list[Json]] = []
+        for generated, group in groupby(items, _generated):
+            run = list(group)
+            if generated:
+                turns.append(run)
+            else:
+                turns += [[item] for item in run]
+        return turns
+
+    def items(self, sources: list[Any]) -> list[Any]:
+        return [item for turn in sources for item in turn]
+
+    def read(self, source: list[Json]) -> tuple[str, list[Json]]:
+        first = source[0]
+        if _generated(first):
+            return "assistant", [_said(item) for item in source]
+        if "call_id" in first:
+            return "user", [build.result(first["call_id"], _blocks(first.get("output")))]
+        role = "system" if first.get("role") in ("system", "developer") else "user"
+        return role, _blocks(first.get("content"))
+
+    def edited(self, source: list[Json], before: list[Json], after: list[Json]) -> list[Json]:
+        first = source[0]
+        if _generated(first):
+            items = build.merged(source, before, after)
+            return [{"role": "assistant", "content": i} if isinstance(i, str) else i for i in items]
+        if "call_id" in first:
+            return [first | {"output": after[0]["content"]}]
+        if isinstance(first["content"], str):
+            return [first | {"content": build.joined(after)}]
+        pieces = build.merged(first["content"], before, after)
+        content = [{"type": "input_text", "text": p} if isinstance(p, str) else p for p in pieces]
+        return [first | {"content": content}]
+
+    def user_message(self, text: str) -> list[Json]:
+        return [{"role": "user", "content": text}]
+
+
+class Items(Translator):
+    """For every other model: a session reads and edits the items as they are."""
+
+    format = "responses"
+    list_field = "input"
+
+    def split(self, items: Sequence[Any]) -> list[Any]:
+        return list(items)
+
+    def items(self, sources: list[Any]) -> list[Any]:
+        return sources
+
+    def entry(self, source: Json, index: int) -> Translated:
+        mark = source.get("call_id"), source.get("output"), source.get("content")
+        if source.get("type") == "reasoning":
+            return Translated(source, None, source, False, None)
+        if _generated(source):
+            return Translated(source, None, source, True, (mark[0], _text(mark[2])))
+        return Translated(source, None, source, False, mark)
+
+    def restored(self, entries: Sequence[Translated], message: Json) -> Json:
+        return message
+
+
+def without_repeats(items: Sequence[Json]) -> list[Json]:
+    """The SDK does this to what a filter returns, but not to the input of a retry."""
+    found: dict[object, Json] = {}
+    for at, item in enumerate(items):
+        name = item.get("call_id") or item.get("id")
+        # Chat Completions models give every item the same made-up id.
+        unique = name and name != "__fake_id__" and "role" not in item
+        found[(item.get("type"), name) if unique else at] = item
+    return list(found.values())
+
+
+def _generated(item: Json) -> bool:
+    kind = item.get("type") or ""
+    return item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call")
+
+
+def _said(item: Json) -> Json:
+    if item.get("type") == "reasoning":
+        return build.thinking(_text(item.get("content") or item.get("summary")))
+    if "call_id" in item:
+        return build.call(item["call_id"], item.get("name"), item.get("arguments"))
+    return build.text(_text(item.get("content")))
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "\n".join(p.get("text") or "" for p in content or ())
+
+
+def _blocks(content: Any) -> list[Json]:
+    if not isinstance(content, list):
+        return [build.text(str(content or ""))]
+    return [build.text(piece["text"]) if "text" in piece else _media(piece) for piece in content]
+
+
+def _media(piece: Json) -> Json:
+    places = (piece.get(key) for key in ("image_url", "file_data", "file_url", "file_id"))
+    url = next((place for place in places if isinstance(place, str)), "")
+    return build.media("image" if piece.get("type") == "input_image" else "file", url=url)

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 
 from backfold import SummaryRequest
 from backfold.errors import SettingError
+from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
-from backfold.integrations._extras import missing
-from backfold.integrations._native import Converse
-from backfold.integrations._translator import Json
-from backfold.providers.plain import get, positive
+from backfold.integrations._translator import Native
+from backfold.providers import CONVERSE
+from backfold.providers.plain import Json, get, positive
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
@@ -84,7 +84,7 @@ class BackfoldPlugin(Plugin):
             return
         who, window = self._who(context.agent, context.invocation_state), context.model.context_window_limit
         history, notes = _without_notes(context)
-        call = self._adapter.call(Converse(), who, history, _envelope(context, notes), window)
+        call = self._adapter.call(Native(CONVERSE), who, history, _envelope(context, notes), window)
         while True:
             *earlier, last = call.messages(await call.aprepare())
             prepared = context.replace(messages=[*earlier, last | {"content": [*last["content"], *notes]}])
@@ -110,7 +110,7 @@ class BackfoldPlugin(Plugin):
         def recall(query: str, tool_context: ToolContext) -> str:
             agent = tool_context.agent
             who = self._who(agent, tool_context.invocation_state)
-            return self._adapter.recall(Converse(), who, agent.messages, query)
+            return self._adapter.recall(Native(CONVERSE), who, agent.messages, query)
 
         schema = {"json": definition["input_schema"]}
         name, description = definition["name"], definition["description"]

@@ -30,7 +30,7 @@ def _attach_account(
         accounts.attach(request, accounts.Account.of(accounts.holder_of(source, client)))
 
 
-class Client(httpx2.Client):
+class RelayClient(httpx2.Client):
     def __init__(self, relay: Relay, **options: Any) -> None:
         super().__init__(**options)
         self._relay = relay
@@ -53,7 +53,7 @@ class Client(httpx2.Client):
         self.close()
 
 
-class AsyncClient(httpx2.AsyncClient):
+class AsyncRelayClient(httpx2.AsyncClient):
     def __init__(self, relay: Relay, **options: Any) -> None:
         super().__init__(**options)
         self._relay = relay

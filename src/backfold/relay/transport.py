@@ -32,7 +32,7 @@ def http_client(
     `summarizer="digest"` makes no calls. With `sessions`, their conversations and settings are used, and
     the headers `x-backfold-id` and `x-backfold-owner` name one. Other `options` go to `httpx2.Client`.
     """
-    from backfold.relay.clients import Client, new_relay
+    from backfold.relay.clients import RelayClient, new_relay
     from backfold.session.sessions import FrontSettings
 
     relay = new_relay(
@@ -41,7 +41,7 @@ def http_client(
             window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
         ),
     )
-    return Client(relay, **options)
+    return RelayClient(relay, **options)
 
 
 def async_http_client(
@@ -56,7 +56,7 @@ def async_http_client(
     **options: Any,
 ) -> httpx2.AsyncClient:
     """The twin of `http_client`, for `AsyncOpenAI(http_client=…)` and the like."""
-    from backfold.relay.clients import AsyncClient, new_relay
+    from backfold.relay.clients import AsyncRelayClient, new_relay
     from backfold.session.sessions import FrontSettings
 
     relay = new_relay(
@@ -65,4 +65,4 @@ def async_http_client(
             window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
         ),
     )
-    return AsyncClient(relay, **options)
+    return AsyncRelayClient(relay, **options)

@@ -58,7 +58,7 @@ def database_at(url: object) -> Database:
     if url == "memory" or scheme == "sqlite":
         from backfold.store import sqlite
 
-        return sqlite.Memory() if scheme == "memory" else sqlite.SQLite(str(url))
+        return sqlite.SQLiteInMemory() if scheme == "memory" else sqlite.SQLite(str(url))
     if scheme in ("postgresql", "postgres"):
         try:
             from backfold.store.postgres import PostgreSQL

@@ -6,7 +6,6 @@ A test compares their bytes with a stored file's. Released records spell their k
 
 from __future__ import annotations
 
-import base64
 import json
 import zlib
 from collections.abc import Iterable, Sequence
@@ -26,6 +25,7 @@ from backfold.core.state import Ticket
 from backfold.memory.name_finding import Use
 from backfold.memory.names import Tally
 from backfold.memory.text import Memory
+from backfold.providers.plain import encode_leniently
 from backfold.store import legacy
 from backfold.store.contents import DamagedRecordError
 from backfold.text import Count
@@ -133,12 +133,7 @@ def load(data: bytes, kind: type[T], *in_hex: str) -> T:
 
 def _json(value: object) -> bytes:
     """Unlike msgspec's encoder, this one takes the lone surrogates that clients do send."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), skipkeys=True, default=_as_sent)
-    return text.encode("utf-8", "surrogatepass")
-
-
-def _as_sent(value: object) -> str:
-    return base64.b64encode(value).decode() if isinstance(value, bytes | bytearray) else str(value)
+    return encode_leniently(value, "surrogatepass")
 
 
 def _hex(keys: dict[str, bytes | None]) -> dict[str, str | None]:

@@ -81,7 +81,7 @@ class SQLite(_Dialect):
             raise StoreDownError(f"{self.name}: {error.strerror}") from None
 
 
-class Memory(_Dialect):
+class SQLiteInMemory(_Dialect):
     name = "memory"
     lasting = False
 
