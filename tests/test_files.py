@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from backfold.files import create_private, write_private
+from backfold import InvalidRequestError
+from backfold.files import create_private, decode, write_private
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 
@@ -87,3 +88,17 @@ def test_what_cannot_be_a_file_is_an_error(name, tmp_path):
     with pytest.raises(OSError):
         write_private(f"{tmp_path}/{name}", b"new")
     assert [path.is_symlink() for path in tmp_path.iterdir()] == [True]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_decoded_with_or_without_a_byte_order_mark(encoding, mark):
+    text = '{"text": "你好 🐍"}'
+    assert decode((mark + text).encode(encoding)) == text
+
+
+def test_bytes_that_are_no_text_are_refused_with_their_line_or_replaced():
+    data = "a\nbé c".encode("latin-1")
+    with pytest.raises(InvalidRequestError, match="line 2: not UTF-8 text"):
+        decode(data)
+    assert decode(data, "replace") == "a\nb\ufffd c"

@@ -1,15 +1,41 @@
-"""Writing files that may hold conversation text, so that only their owner can read them."""
+"""Turning a file's bytes into text, and writing files that only their owner can read."""
 
 from __future__ import annotations
 
+import atexit
+import codecs
 import errno
 import os
+import re
+import shutil
 import stat
 import tempfile
 from contextlib import suppress
 
+from backfold.errors import InvalidRequestError
+
 _PRIVATE = 0o600
 _MOST_LINKS = 40  # Linux follows no longer chain of symbolic links
+# No documented call of the standard library tells these apart. Without a byte order mark, the zero bytes of
+# the first character show the encoding, as long as that character is ASCII (RFC 4627, section 3).
+_ENCODINGS = (
+    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
+    (rb"\xff\xfe|\xfe\xff", "utf-16"),
+    (rb"\0\0", "utf-32-be"),
+    (rb"\0", "utf-16-be"),
+    (rb"(?s).\0\0\0", "utf-32-le"),
+    (rb"(?s).\0", "utf-16-le"),
+)
+
+
+def decode(data: bytes | bytearray, errors: str = "surrogatepass") -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32. A last character that is cut off is left out."""
+    encoding = next((name for start, name in _ENCODINGS if re.match(start, data)), "utf-8-sig")
+    try:
+        return codecs.getincrementaldecoder(encoding)(errors).decode(data)
+    except UnicodeDecodeError as error:
+        line, name = error.object.count(b"\n", 0, error.start) + 1, encoding.removesuffix("-sig").upper()
+        raise InvalidRequestError(f"line {line}: not {name} text; save it as UTF-8") from None
 
 
 def write_private(path: str | os.PathLike[str], data: bytes) -> None:
@@ -39,6 +65,15 @@ def create_private(path: str | os.PathLike[str]) -> None:
     if not os.path.exists(path):
         with suppress(FileExistsError):
             os.close(os.open(os.path.realpath(path), os.O_CREAT | os.O_EXCL, _PRIVATE))
+
+
+def private_file(content: bytes, name: str) -> str:
+    """The path of a new file that lasts until this process ends. Unlike a command line, it is private."""
+    folder = tempfile.mkdtemp(prefix="backfold-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = os.path.join(folder, name)
+    write_private(path, content)
+    return path
 
 
 def _replace(path: str, data: bytes, mode: int) -> None:
