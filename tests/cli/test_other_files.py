@@ -11,10 +11,9 @@ import pytest
 from support import agent_logs as logs
 from support.agent_logs import document, lines, text
 from support.commands import run
-from support.logs import CLAUDE, CODEX, GEMINI, HEADER
+from support.logs import CLAUDE, CODEX, GEMINI, HEADER, load
 
 from backfold import InvalidRequestError
-from backfold.replay.files import load
 
 HI = {"role": "user", "content": "Hello there."}
 LONG = "Many words. " * 200

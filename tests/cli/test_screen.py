@@ -15,7 +15,7 @@ from support.fronts import is_summary, post, proxy, settle
 from support.provider import Provider, Raw
 from support.views import grow, grown
 
-from backfold.cli.status_line import StatusLine
+from backfold.cli.run_screen import StatusLine
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell and terminal")
 

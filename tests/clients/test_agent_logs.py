@@ -18,12 +18,12 @@ from support.agent_logs import (
     text,
 )
 from support.commands import run
-from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude
+from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, load
 from support.validator import validate
 
-from backfold.clients.logs.conversation import NO_RESULT
+from backfold.clients.logs import NO_RESULT
 from backfold.memory.voices import Voices
-from backfold.replay.files import load, read
+from backfold.replay.files import read
 from backfold.transcript.request import Request
 
 SONNET = "claude-sonnet-4-5"

@@ -3,13 +3,14 @@
 import json
 
 import pytest
+from support import agent_logs
 from support.agent_logs import lines
-from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, result, use
+from support.commands import run
+from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, load, result, use
 from support.validator import messages_of, validate
 from support.views import text_of
 
 from backfold import InvalidRequestError
-from backfold.replay.files import load
 from backfold.replay.recording import Recording
 
 LOGS = [
@@ -61,3 +62,22 @@ def test_what_reached_claude_code_during_a_turn(queued, typed):
     assert "Leave main alone." in text_of(request)
     said = [one.text for one in Recording(request, 100_000).user_messages]
     assert said == ["first", "Leave main alone."][: 1 + typed]
+
+
+def pi_with_a_hook():
+    log = agent_logs.pi()
+    hook = {"type": "custom_message", "id": "h", "parentId": "4", "content": "Lint has passed."}
+    return lines([*log[:5], hook, log[5] | {"parentId": "h"}, *log[6:]])
+
+
+def opencode_with_a_mention():
+    export = agent_logs.opencode()
+    export["messages"][0]["parts"].append(agent_logs.text("Lint has passed.", synthetic=True))
+    return agent_logs.document(export)
+
+
+@pytest.mark.parametrize("log", [pi_with_a_hook, opencode_with_a_mention])
+def test_replay_does_not_count_what_a_log_shows_to_be_the_clients(log, saved):
+    assert "Lint has passed." in text_of(load(log(), pytest.fail))
+    report = json.loads(run("replay", saved(log()), "--json", "--window", 8_000).stdout)
+    assert report["total"]["backfold"]["user_messages"] == 2

@@ -7,12 +7,12 @@ import re
 import pytest
 from support import agent_logs as logs
 from support.agent_logs import document, lines, text
-from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, result, use
+from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, load, result, use
 from support.validator import validate
 
 from backfold import InvalidRequestError, Session
 from backfold.memory.voices import Voices
-from backfold.replay.files import load, read
+from backfold.replay.files import read
 from backfold.replay.recording import Recording
 from backfold.transcript.request import Request
 

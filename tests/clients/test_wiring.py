@@ -10,8 +10,9 @@ from subprocess import CompletedProcess
 
 import pytest
 
-from backfold.clients.wiring import claude, codex, wire
-from backfold.clients.wiring.base import Wiring, merged
+from backfold.clients.claude import launch as claude
+from backfold.clients.codex import launch as codex
+from backfold.clients.launching import Wiring, merged, wire
 
 ASK = Wiring.ask
 ORIGIN, TOKEN = "http://127.0.0.1:1", "f00d" * 6

@@ -1,5 +1,6 @@
 """A small log in the format of each coding agent."""
 
+from backfold.replay.files import read
 from support.conversations import Agent
 
 
@@ -80,3 +81,8 @@ def with_a_long_paste(format):
     paste = "\n".join(f"line {number}: worker {number * 7} lost its lease" for number in range(300))
     agent = Agent(format, plain=True).step(say="Never touch prod.").step(say=f"Here is the log:\n{paste}")
     return agent.run(60).request()
+
+
+def load(data, warn):
+    """The request in a file's bytes."""
+    return read(data, warn).request

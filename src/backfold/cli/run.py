@@ -1,4 +1,4 @@
-"""`backfold run`"""
+"""`backfold run`: starts a private proxy, and runs a program that is wired to it."""
 
 from __future__ import annotations
 
@@ -8,21 +8,18 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from backfold.cli import proxying, shared
-from backfold.cli.notices import Notices, echo, overlay
 from backfold.cli.tokens import kept_token, new_token, token_file
-from backfold.files import create_private
+from backfold.files import create_private, private_file
 from backfold.phrases import phrase
 
 if TYPE_CHECKING:
-    from backfold.cli.status_line import StatusLine
-    from backfold.clients.wiring.base import Wiring
+    from backfold.clients.launching import Wiring
+    from backfold.store.database import Database
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -41,9 +38,8 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         backfold run -- claude
         backfold run --summarizer digest -- python agent.py
     """
-    from backfold.cli import mcp_command
-    from backfold.cli.status_line import StatusLine
-    from backfold.clients.wiring import wire
+    from backfold.cli.run_screen import NoticeHandler, StatusLine, echo, shown_during
+    from backfold.clients.launching import wire
     from backfold.relay import server
     from backfold.relay.pipeline import Relay
     from backfold.relay.proxy import Proxy
@@ -59,7 +55,7 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
             logging.FileHandler(file, encoding="utf-8") if file else logging.NullHandler(), values
         )
     lang = values["lang"]
-    told = Notices(lang)
+    told = NoticeHandler(lang)
     logging.getLogger("backfold").addHandler(told)
     # The page has its own token, since the program, and whatever it starts, can read the proxy's.
     token, operator_token = new_token(), new_token()
@@ -68,31 +64,26 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         url, relay = server.url_of(listener), Relay(settings)
         page = f"{url}/{operator_token}/_backfold/"
         status = StatusLine(relay, page, lang) if sys.stdout.isatty() else None
-        database = (
-            None if no_mcp or settings.shadow or not relay.store_client else relay.store_client.database
-        )
-        mcp = (
-            mcp_command.server_command(settings.store or "", database, fold_tool=bool(fold_tool))
-            if database
-            else []
-        )
+        database = relay.store_client.database if relay.store_client else None
+        offers_tools = not (no_mcp or settings.shadow)
+        mcp = []
+        if database and offers_tools:
+            mcp = _mcp_command(settings.store or "", database, fold_tool=bool(fold_tool))
         upstream = values.get("upstream")
         wiring = wire(command, os.environ, f"{url}/{token}", upstream, mcp, status.command if status else "")
         proxy = Proxy(relay, wiring.upstreams, token, operator_token)
     if wiring.client:  # any other program may serve many people
-        relay.local_owner = _local_owner(
-            wiring, keep=bool(relay.store_client and relay.store_client.database.lasting)
-        )
+        relay.local_owner = _local_owner(wiring, keep=bool(database and database.lasting))
     if wiring.rule:
         relay.windows.rules = {**relay.windows.rules, wiring.client: wiring.rule}
     if settings.shadow:
         wiring.warn("shadow")
-    elif wiring.client and database and not database.lasting:
+    elif wiring.client and offers_tools and database and not database.lasting:
         wiring.warn("recall_memory")
     if sys.stderr.isatty():
         echo(f"{phrase('run.page', lang)} {page}")
     server.tune_process()
-    with server.in_background(proxy, listener), _screen(wiring, status, told):
+    with server.in_background(proxy, listener), shown_during(wiring, status, told):
         code = run_child(wiring.command, wiring.environment)
     echo(_summary(relay.totals, lang, shadow=settings.shadow))
     raise SystemExit(code)
@@ -107,22 +98,6 @@ def _local_owner(wiring: Wiring, *, keep: bool) -> str:
         except OSError as error:
             wiring.warn("no_owner", file=str(file), cause=error.strerror or "")
     return new_token()
-
-
-@contextmanager
-def _screen(wiring: Wiring, status: StatusLine | None, told: Notices) -> Iterator[None]:
-    """While a program draws the terminal, notices go to its status line, or else over its top row."""
-    if not (status and wiring.full_screen and (wiring.has_status_line or sys.stderr.isatty())):
-        yield
-        return
-    told.show = status.notice if wiring.has_status_line else overlay
-    for line in told.lines:  # the program may wipe what was printed
-        status.notice(line)
-    with status.shown() if wiring.has_status_line else nullcontext():
-        yield
-    told.show = echo
-    for line in told.lines:
-        echo(line)
 
 
 def run_child(command: list[str], environment: dict[str, str]) -> int:
@@ -157,5 +132,21 @@ def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
         text = phrase("run.passed", lang, **figures)
     else:
         text = phrase("run.summary" if totals["sent_tokens"] else "run.counts", lang, **figures)
-        text += f" {phrase('run.some_passed', lang, count=totals['passed'])}" * bool(totals["passed"])
+        if totals["passed"]:
+            text += f" {phrase('run.some_passed', lang, count=totals['passed'])}"
     return f"{phrase('command.shadow', lang)} {text}" if shadow else text
+
+
+def _mcp_command(url: str, database: Database, *, fold_tool: bool = False) -> list[str]:
+    """The command that starts the MCP server, or an empty one where the server could not work."""
+    from backfold.clients.launching import FOLD_FLAG
+
+    if not (database.lasting or fold_tool):
+        return []
+    if url.startswith("sqlite:"):  # the client may start it in another folder
+        url = f"sqlite:///{database.name}"
+    # Anyone can read a command line, and the agent's shell can read the client's variables.
+    file = private_file(os.fsencode(url), "store")
+    # Without -P, a project's own json.py or click.py would be imported.
+    command = [sys.executable, "-P", "-m", "backfold", "mcp", "--store-file", file]
+    return [*command, FOLD_FLAG] if fold_tool else command

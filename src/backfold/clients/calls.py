@@ -1,4 +1,7 @@
-"""A tool call, read by its shape, whether the API carries it or the model wrote it as text."""
+"""A tool call, read by its shape, whether the API carries it or the model wrote it as text.
+
+Tools are told by the words in their names and by their arguments, so a client's tools need no list.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,17 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+from backfold.clients import kinds
+from backfold.clients.markers import pattern, value_of
+
+# These are the tools that backfold offers a model.
+RECALL_TOOL = "recall"
+FOLD_TOOL = "fold_context"
+# An example is `tools.mcp__backfold__fold_context({focus: "the tests"})`.
+_FOLD_IN_SCRIPT = (
+    rf"\btools\.\w*backfold_+{FOLD_TOOL}\(\s*(?:\{{\s*\"?focus\"?:\s*[\"'`](.{{0,2000}}?)[\"'`]\s*,?\s*\}})?"
+)
 
 _READ = 1_000_000  # characters of a model's text in which calls are looked for
 _PATH_KEY = (
@@ -29,10 +43,13 @@ class Call(Struct, frozen=True, dict=True):
     @cached_property
     def arguments(self) -> Mapping[str, Any]:
         found = parsed(self.text)
-        return found if isinstance(found, dict) else {"input": self.text} if self.text else {}
+        if isinstance(found, dict):
+            return found
+        return {"input": self.text} if self.text else {}
 
     @cached_property
     def fields(self) -> Mapping[str, Any]:
+        """The arguments, with their names spelled as `by_plain_key` does."""
         return by_plain_key(self.arguments)
 
     @cached_property
@@ -41,12 +58,22 @@ class Call(Struct, frozen=True, dict=True):
         name = self.name[-200:].rpartition("__")[2]
         return frozenset(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
 
-    def named(self, words: str) -> bool:
+    def name_has(self, *words: str) -> bool:
         """Whether the tool's name has any of these words."""
-        return not self.words.isdisjoint(words.split())
+        return not self.words.isdisjoint(words)
 
-    def get(self, keys: str) -> str:
-        return first(self.fields, keys)
+    def get(self, *keys: str) -> str:
+        return first(self.fields, *keys)
+
+    @property
+    def task_field(self) -> str:
+        """The field in which a client sends its task list along with any call, if this call has one."""
+        return next(filter(pattern(kinds.TASK_FIELD).fullmatch, self.fields), "")
+
+    @property
+    def shows_plan(self) -> bool:
+        """Whether the tool shows a plan, and waits for the user's reply."""
+        return bool(pattern(kinds.PLAN_TOOL).search(self.name[-200:]))
 
     @cached_property
     def path(self) -> str:
@@ -63,11 +90,30 @@ class Call(Struct, frozen=True, dict=True):
         command = self.fields.get("command") or self.fields.get("cmd") or self.fields.get("commands")
         if isinstance(command, list):
             words = [str(word) for word in command]
-            scripted = len(words) == 3 and words[1] in ("-c", "-lc", "-Command")
-            return words[2] if scripted else ("\n" if "commands" in self.fields else " ").join(words)
+            if len(words) == 3 and words[1] in ("-c", "-lc", "-Command"):
+                return words[2]
+            return "\n".join(words) if "commands" in self.fields else " ".join(words)
         if isinstance(command, str):  # an editor's "command" is only its mode
             return "" if self.path and " " not in command else command
-        return self.get("input script code") if self.named("bash shell sh terminal exec") else ""
+        return (
+            self.get("input", "script", "code")
+            if self.name_has("bash", "shell", "sh", "terminal", "exec")
+            else ""
+        )
+
+
+def is_our_tool(name: str, tool: str) -> bool:
+    """Whether a call's `name` means our `tool`. MCP clients put the server's name before the tool's."""
+    return name == tool or name.endswith((f"backfold_{tool}", f"backfold__{tool}"))
+
+
+def fold_focus(call: Call) -> str | None:
+    """The focus with which a call, or its script, asks for a fold. None if it asks for no fold."""
+    if is_our_tool(call.name, FOLD_TOOL):
+        return call.get("focus")
+    if pattern(kinds.SCRIPT_TOOL).fullmatch(call.name) and (found := re.search(_FOLD_IN_SCRIPT, call.text)):
+        return value_of(found)
+    return None
 
 
 def parsed(text: str) -> Any:
@@ -79,20 +125,20 @@ def parsed(text: str) -> Any:
 
 
 def by_plain_key(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With `filePath`, `file_path` and `file-path` all as "filepath"."""
+    """The same values, with `filePath`, `file_path` and `file-path` all spelled "filepath"."""
     return {key.lower().replace("_", "").replace("-", ""): value for key, value in values.items()}
 
 
-def first(fields: Mapping[str, Any], keys: str) -> str:
+def first(fields: Mapping[str, Any], *keys: str) -> str:
     """The first of these fields that holds a text or a number."""
-    for key in keys.split():
+    for key in keys:
         if key in fields and type(value := fields[key]) in (str, int) and value != "":
             return str(value)
     return ""
 
 
 def spelled(call: Call) -> str:
-    """As `name(key=value, …)`, the same in whatever order the arguments came."""
+    """The call as `name(key=value, …)`. The order in which its arguments came makes no difference."""
     values = (
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)}"
         for key, value in sorted(call.arguments.items())
@@ -113,7 +159,7 @@ def _call(name: object, arguments: object) -> Call:
 
 
 def _tagged_json(text: str) -> Iterator[Call]:
-    """Hermes and Qwen."""
+    """Reads `<tool_call>{"name": …}</tool_call>`, as Hermes and Qwen models write it."""
     for piece in text.split("<tool_call>")[1:]:
         found = parsed(piece.partition("</tool_call>")[0].strip())
         if isinstance(found, dict) and found.get("name"):
@@ -121,7 +167,7 @@ def _tagged_json(text: str) -> Iterator[Call]:
 
 
 def _functions(text: str) -> Iterator[Call]:
-    """OpenHands, SWE-agent and Qwen Coder."""
+    """Reads `<function=bash><parameter=command>…`, as OpenHands, SWE-agent and Qwen Coder have it."""
     for piece in text.split("<function=")[1:]:
         name, _, rest = piece.partition(">")
         pairs = (one.partition("</parameter>")[0].partition(">") for one in rest.split("<parameter=")[1:])
@@ -129,8 +175,10 @@ def _functions(text: str) -> Iterator[Call]:
 
 
 def _invocations(text: str) -> Iterator[Call]:
-    ends_the_turn = re.search(r"</invoke>\s*(?:</[\w:]+>\s*)?$", text[-100:])
-    for piece in text.split('<invoke name="')[1:] if ends_the_turn else ():
+    """Reads `<invoke name="bash"><parameter name="command">…`, if that ends the turn."""
+    if not re.search(r"</invoke>\s*(?:</[\w:]+>\s*)?$", text[-100:]):
+        return
+    for piece in text.split('<invoke name="')[1:]:
         name, _, rest = piece.partition('"')
         pairs = (
             one.partition("</parameter>")[0].partition('">') for one in rest.split('<parameter name="')[1:]
@@ -139,13 +187,15 @@ def _invocations(text: str) -> Iterator[Call]:
 
 
 def _bare_json(text: str) -> Iterator[Call]:
-    """An object that ends the turn and holds a tool's name and its arguments."""
+    """Reads `{"tool": "bash", "args": …}`, if that ends the turn."""
     fenced, text = text.rstrip().endswith("```"), text.rstrip("` \n")
     start = re.search(r"(?m)^(?:[A-Za-z_ ]{1,20}: ?)?(?=\{)", text) if text.endswith("}") else None
     if start and isinstance(found := parsed(text[start.end() :]), dict):
         fields = by_plain_key(found)
         given = [key for key in fields if re.fullmatch(r"arg(?:ument)?s|param(?:eter)?s|\w*input", key)]
-        name = first(fields, "tool toolname function action name" if given else "tool toolname")
+        name = first(fields, "tool", "toolname")
+        if given and not name:
+            name = first(fields, "function", "action", "name")
         rest = {key: value for key, value in found.items() if value != name}
         if name:
             # In a fence, or with a description, it may be a schema or an example.
@@ -154,7 +204,7 @@ def _bare_json(text: str) -> Iterator[Call]:
 
 
 def _actions(text: str) -> Iterator[Call]:
-    """ReAct prompts, and smolagents."""
+    """Reads the `Action: search` of ReAct prompts, and the `Calling tools:` of smolagents."""
     if found := re.search(r"(?m)^Action(?: \d+)?: ?([\w.-]{1,80})(?:\s{1,9}Action Input:|\[|\()", text):
         rest = text[found.end() :].partition("\nObservation")[0].strip()
         yield Call(found[1], rest if found[0].endswith(":") else rest[:-1])
@@ -186,11 +236,11 @@ def _element(text: str) -> Iterator[Call]:
 
 
 def _code(text: str) -> Iterator[Call]:
-    """SWE-agent, mini-swe-agent and agents that act in code."""
+    """Reads a block of code, with which SWE-agent, mini-swe-agent and others act."""
     if len(pieces := text.rsplit("```", 2)) == 3:
         language, _, code = pieces[1].partition("\n")
-        shell = not language.strip() or re.search(r"bash|^(?:sh|shell|zsh)\b", language)
-        arguments = json.dumps({"command" if shell else "code": code.strip()}, ensure_ascii=False)
-        yield Call("bash" if shell else "code", arguments, sure=False)
+        is_shell = not language.strip() or re.search(r"bash|^(?:sh|shell|zsh)\b", language)
+        name, field = ("bash", "command") if is_shell else ("code", "code")
+        yield Call(name, json.dumps({field: code.strip()}, ensure_ascii=False), sure=False)
     elif "</code>" in text[-40:] or re.search(r"(?m)^Action\b", text):
         yield Call("code", text.rpartition("<code>")[2].partition("</code>")[0].strip(), sure=False)

@@ -11,18 +11,20 @@ Effect = tuple[Literal["reads", "writes", "deletes"], str]
 _READ = 20_000  # characters of a command, once its here-documents are gone
 # `shlex` is too slow for this, and refuses the unbalanced quotes that real commands have.
 _TOKEN = r"""(?s)&&|\|\||[;|\n()]|[\d&]?>>?&?|<+|&|(?:[^\s;|&<>()'"\\]+|'[^']*'|"(?:[^"\\]|\\.)*+"|\\.)++"""
+_REDIRECTION = r"[\d&]?[<>]+&?"
 _ENDS = ("&&", "||", ";", "|", "\n", "(", ")", "&")
 _LOOKING = (
-    "cd ls cat head tail nl sed awk grep rg find fd wc sort uniq cut tree pwd echo printf which true xargs jq"
-)
+    "cd", "ls", "cat", "head", "tail", "nl", "sed", "awk", "grep", "rg", "find", "fd", "wc", "sort", "uniq",
+    "cut", "tree", "pwd", "echo", "printf", "which", "true", "xargs", "jq",
+)  # fmt: skip
 _ASKS_GIT = r"git (?:status|diff|log|show|grep|ls-files|blame|rev-parse)"
-# Not git, which prints what hooks and servers say.
+# git is not among these, since it prints what hooks and servers say.
 _QUIET = r"(?:sudo )?(?:cd|rm|rmdir|mv|mkdir|touch|chmod|chown|ln|kill|pkill)(?: |$)"
 _PLAIN_PATH = r"(?!/dev/|-|\d+$)[^$*?`{}\n=,]{1,300}"
 
 
 def effects(command: str, *, certain: bool = False) -> list[Effect]:
-    """With `certain`, only what a command that failed must have done before it did."""
+    """What it does to each file. With `certain`, only what it must have done even if it then failed."""
     commands = _commands(command)
     if certain:
         commands = [words for words in commands[:-1] if words[0] in ("cat", "echo", "printf", "tee")]
@@ -48,7 +50,7 @@ def in_background(command: str) -> bool:
 
 
 def aim(command: str) -> str:
-    """What a command is for, so that a second try of it is known: its programs and their first arguments."""
+    """The last acting program and its first arguments, by which a second try of a command is known."""
     return " ".join(
         " ".join([word for word in words if word[0] not in "-0123456789>&"][:3])
         for words in _acting(command)[-1:]
@@ -68,17 +70,17 @@ def _acting(command: str) -> list[list[str]]:
     return [
         words
         for words in _commands(command)
-        if words[0] not in _LOOKING.split() and not re.match(_ASKS_GIT, " ".join(words[:2]))
+        if words[0] not in _LOOKING and not re.match(_ASKS_GIT, " ".join(words[:2]))
     ]
 
 
 def _commands(command: str) -> list[list[str]]:
     commands: list[list[str]] = [[]]
     for token in re.findall(_TOKEN, _without_documents(command)[:_READ]):
-        if token not in _ENDS:
-            commands[-1] += [token] if token.strip("\\\n") else []
-        elif commands[-1]:
+        if token in _ENDS:
             commands.append([])
+        elif token.strip("\\\n"):
+            commands[-1].append(token)
     return [words for words in commands if words]
 
 
@@ -100,17 +102,18 @@ def _of_one(tokens: list[str]) -> Iterator[Effect]:
     for before, token in zip(["", *tokens], tokens, strict=False):
         if before in (">", ">>", "1>", "&>"):
             yield "writes", token
-        elif not re.fullmatch(r"[\d&]?[<>]+&?", before) and not re.fullmatch(r"[\d&]?[<>]+&?", token):
-            words += [token] if words or (token not in ("sudo", "git") and "=" not in token) else []
+        elif re.fullmatch(_REDIRECTION, before) or re.fullmatch(_REDIRECTION, token):
+            continue
+        elif words or (token not in ("sudo", "git") and "=" not in token):
+            words.append(token)
     program, *arguments = words or [""]
     named = [word for word in arguments if not word.startswith("-")]
     if program in ("sed", "perl"):
         in_place = any(re.match(r"-[a-zA-Z]{0,3}i|--in-place", word) for word in arguments)
         files = [word for word in named if word.strip("'\"")][1:]
         files = [word for word in files if not re.match(r"""['"]?s[/|#]""", word)]
-        yield from (
-            ("writes" if in_place else "reads", path) for path in files if in_place or program == "sed"
-        )
+        if in_place or program == "sed":
+            yield from (("writes" if in_place else "reads", path) for path in files)
     elif program in ("cat", "head", "tail", "nl", "less", "bat"):
         yield from (("reads", path) for path in named)
     elif program in ("tee", "touch", "rm"):

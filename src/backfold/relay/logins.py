@@ -6,40 +6,40 @@ with it. The access tokens of Google Cloud, Entra ID and AWS are API credentials
 
 from __future__ import annotations
 
-import re
-
 import httpx2
 
-from backfold.providers.plain import get
+from backfold import clients
+from backfold.clients.client import Login
 from backfold.providers.routes import Route
 from backfold.relay.tokens import claims_of
-
-_HOSTS = ((".chatgpt.com", "ChatGPT"), (".githubcopilot.com", "GitHub Copilot"))
 
 
 def subscription_of_token(token: str) -> str | None:
     """The name of the subscription that a token, or an `Authorization` header, belongs to."""
-    token = token.strip().rpartition(" ")[2]
-    if token.startswith("sk-ant-oat"):
-        return "Claude"
-    return "ChatGPT" if get(claims_of(token), "https://api.openai.com/auth", "chatgpt_account_id") else None
+    token = _without_scheme(token)
+    return _subscription_of(Login((token,), (claims_of(token),)))
 
 
 def subscription(request: httpx2.Request, route: Route | None) -> str | None:
     """The name of the subscription that a request is made under, if any."""
     headers = request.headers
-    if route and route.wrapped:
-        return "Google"
-    if "chatgpt-account-id" in headers or "/backend-api/codex/" in request.url.path:
-        return "ChatGPT"
-    for host, name in _HOSTS:
-        if f".{request.url.host}".endswith(host):
-            return name
-    for header in ("authorization", "x-api-key"):
-        if found := subscription_of_token(headers.get(header, "")):
-            return found
-    # Claude's login has a beta of its own, which shows it even if the token's prefix changes.
-    has_key = "x-api-key" in headers or bool(route and route.cloud)
-    if not has_key and re.search(r"\boauth-\d", headers.get("anthropic-beta", "")):
-        return "Claude"
-    return None
+    tokens = tuple(_without_scheme(headers.get(name, "")) for name in ("authorization", "x-api-key"))
+    login = Login(
+        tokens,
+        tuple(map(claims_of, tokens)),
+        headers,
+        request.url.host,
+        request.url.path,
+        has_key="x-api-key" in headers or bool(route and route.cloud),
+        code_assist=bool(route and route.wrapped),
+    )
+    return _subscription_of(login)
+
+
+def _subscription_of(login: Login) -> str | None:
+    known = (client.subscription for client in clients.CLIENTS if client.subscription)
+    return next((one.name for one in known if one.is_used_by(login)), None)
+
+
+def _without_scheme(header: str) -> str:
+    return header.strip().rpartition(" ")[2]

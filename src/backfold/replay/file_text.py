@@ -1,15 +1,12 @@
-"""From the bytes of a file to JSON values, of which the last may be cut off."""
+"""Finds the JSON values in a file's text, of which the last may be cut off, and says where each stands."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
-
-from backfold.errors import InvalidRequestError
 
 LISTS = ("messages", "input", "contents")  # the fields that may hold a conversation
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined may each have a byte order mark
@@ -17,17 +14,8 @@ _TOKEN = 40  # characters of a number, a keyword or an escape
 _BANNER = re.compile(r"(?:Exporting session: \w*)?")  # some versions of opencode print it with the export
 
 
-def decode(data: bytes | bytearray) -> str:
-    """Reads what `json.loads` would. An incremental decoder also takes a log cut off inside a character."""
-    encoding = json.detect_encoding(data)
-    try:
-        return codecs.getincrementaldecoder(encoding)("surrogatepass").decode(data)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidRequestError(f"line {line}: not {encoding.upper()} text; save it as UTF-8") from None
-
-
 def values_in(text: str) -> tuple[list[Any], json.JSONDecodeError | None]:
+    """The values up to the first error, and that error."""
     values, at = [], start(text)
     try:
         while at < len(text):
@@ -42,18 +30,22 @@ def values_in(text: str) -> tuple[list[Any], json.JSONDecodeError | None]:
 
 
 def whole_messages(text: str) -> list[Any]:
-    """A document that is cut off inside its list of messages, with those that are whole."""
-    opening = re.match(r"\s*\[", text) or re.search(r'"messages"\s*:\s*\[', text)
+    """The values of a document that is cut off inside its list of messages, with those that are whole."""
     found: list[Any] = []
+    messages: list[Any] = []
     with suppress(ValueError, RecursionError):
-        if opening:
-            at = opening.end()
-            found.append([] if opening[0].strip() == "[" else json.loads(text[start(text) : at] + "]}"))
-            messages = found[0] if isinstance(found[0], list) else found[0].setdefault("messages", [])
-            while True:
-                message, at = json.JSONDecoder().raw_decode(text, _skip(text, at))
-                messages.append(message)
-                at = _skip(text, at) + 1
+        if opening := re.match(r"\s*\[", text):
+            found.append(messages)
+        elif opening := re.search(r'"messages"\s*:\s*\[', text):
+            found.append(json.loads(text[start(text) : opening.end()] + "]}"))
+            messages = found[0].setdefault("messages", [])
+        else:
+            return []
+        at = opening.end()
+        while True:  # until the message that is cut off raises an error
+            message, at = json.JSONDecoder().raw_decode(text, _skip(text, at))
+            messages.append(message)
+            at = _skip(text, at) + 1
     return found
 
 

@@ -1,4 +1,8 @@
-"""From the bytes of a file to a request. A file is read whole, or the user is told."""
+"""From the bytes of a file to a request. A file is read whole, or the user is told what it seems to be.
+
+A file is a log if a client's reader claims it, and otherwise it has to be a request. The tables of other
+kinds of file only word an error, and refuse nothing themselves.
+"""
 
 from __future__ import annotations
 
@@ -7,41 +11,80 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.clients.logs import (
-    claude_code,
-    cline,
-    codex,
-    gemini_cli,
-    mini_swe_agent,
-    opencode,
-    origin,
-    others,
-    pi,
-    qwen_code,
-    timeline,
-)
-from backfold.clients.logs.unread import Unread, strings, unread
-from backfold.errors import InvalidRequestError
+from backfold.clients import history
+from backfold.clients.logs import LoggedReply, LogReader, strings
+from backfold.errors import InvalidRequestError, ShapeError
+from backfold.files import decode
 from backfold.providers.base import Format
-from backfold.providers.plain import Json, items
-from backfold.replay import file_text, plain_files
-from backfold.replay.plain_files import NotARequestError
+from backfold.providers.plain import Json, get, items
+from backfold.replay import file_text
+from backfold.replay.unread import NotARequestError, Unread, unread, unread_in_request
 
 MAX_FILE = 256 << 20
-# Where two would claim a file, the first is right: Qwen Code's records look like Claude Code's.
-_LOGS = (qwen_code, gemini_cli, codex, pi, claude_code, opencode, mini_swe_agent, cline)
 _MOST_UNREAD = 0.5  # of the text; a file with more is refused
 _PLACES_IN_WARNING, _PLACES_IN_ERROR = 100, 5
 _UNKNOWN_SHAPE = (InvalidRequestError, AttributeError, TypeError, LookupError, ValueError, RecursionError)
 
 _Places = Callable[[Iterable[object]], list[str]]  # where in the file these records are
+
+_OPENINGS = (
+    (b"SQLite format 3", "an SQLite database (for opencode's, run `opencode export`)"),
+    (b"PK\x03\x04", "a ZIP archive"),
+    (b"\x1f\x8b", "compressed with gzip"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (b"PAR1", "a Parquet table"),
+    (b"%PDF", "a PDF document"),
+    (b"version https://git-lfs", "a Git LFS pointer"),
+)
+_TEXTS = (
+    (r"(?m)^# aider chat started at|^> Aider v\d", "an Aider chat history"),
+    (r"(?m)^TO LLM \d{4}-", "an Aider LLM history"),
+    (r"\A\s*(?:event|data): ", "a streamed response"),
+    (r"(?i)\A\s*<(?:!doctype html|html)", "a web page"),
+    (r"(?m)^interactions:\s*$", "a VCR cassette"),
+    (r"(?im)^[#*_ ]*(?:user|human|assistant)\b[*_ ]*(?::|$)", "a transcript in Markdown or plain text"),
+)
+# One record must have all the fields of a row. "a.b" is a field of `a`, or of its first item.
+# "a=x" gives a pattern for the value. A client's `LogReader.other_files` has more rows like these.
+_RECORDS = (
+    (["schema_version=ATIF.*"], "an ATIF trajectory"),
+    (["steps.source=user|agent|system"], "an ATIF trajectory"),
+    ([r"type=(session|user|assistant|tool)\.[\w.]+", "data"], "a Copilot CLI event log"),
+    (["type=session_start"], "a Factory Droid session"),
+    (["role", "message.content"], "a Cursor transcript"),
+    (["mapping"], "a ChatGPT export"),
+    (["chat_messages"], "a Claude export"),
+    (["conversations.from"], "ShareGPT data"),
+    (["from", "value"], "ShareGPT data"),
+    (["instruction", "output"], "Alpaca data"),
+    (["trajectory", "history"], "a SWE-agent trajectory"),
+    (["source", "action"], "an OpenHands event log"),
+    (["history.source", "history.action"], "an OpenHands event log"),
+    (["kind=.*Event", "source"], "an OpenHands event log"),
+    (["requests", "responderUsername"], "a VS Code chat export"),
+    (["history.message", "sessionId"], "a Continue session"),
+    (["chat.messages"], "an Open WebUI export"),
+    (["lc", "kwargs"], "a list of LangChain messages"),
+    (["type=human|ai"], "a list of LangChain messages"),
+    (["kind=request|response", "parts"], "a list of Pydantic AI messages"),
+    (["log.entries"], "a HAR capture"),
+    (["resourceSpans"], "an OpenTelemetry trace"),
+    (["custom_id"], "a batch file"),
+    (["choices"], "a response body"),
+    (["candidates"], "a response body"),
+    (["object=response"], "a response body"),
+    (["type=message", "stop_reason"], "a response body"),
+    (["stopReason", "output.message"], "a response body"),
+    (["done", "message"], "a response body"),
+    (["error.message"], "an error response"),
+)
+_SAMPLE = 20  # records
 
 
 class Loaded(Struct, frozen=True):
@@ -51,62 +94,60 @@ class Loaded(Struct, frozen=True):
     client: str | None = None  # such as "Claude Code"; None for a plain request
     folder: str | None = None  # where the client worked
     time: datetime | None = None  # of the last record, with a time zone
-    replies: tuple[timeline.Reply, ...] = ()  # their times and usage, where the log has them
+    replies: tuple[LoggedReply, ...] = ()  # their times and usage, where the log has them
     incomplete: bool = False  # the log is cut off, or has text that the request lacks
     unseen: frozenset[str] = frozenset()  # texts that a plain request has in fields that no format reads
-
-
-def load(data: bytes | bytearray, warn: Callable[[str], None]) -> Any:
-    return read(data, warn).request
+    client_texts: frozenset[str] = frozenset()  # texts in the user's role that a log shows no user typed
 
 
 def read(data: bytes | bytearray, warn: Callable[[str], None], form: Format | None = None) -> Loaded:
     """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
     if len(data) > MAX_FILE:
         raise InvalidRequestError(f"the file is larger than {MAX_FILE >> 20} MiB")
-    if kind := others.of_bytes(data):
+    if kind := _kind_of_bytes(data):
         raise _refusal(kind)
-    text = file_text.decode(data)
+    text = decode(data)
     values, error = file_text.values_in(text)
     if error and not values:
         values = file_text.whole_messages(text)
     lone_message = len(values) == 1 and isinstance(values[0], dict) and "role" in values[0]
     value = values[0] if len(values) == 1 and not lone_message else values
-    records = [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, dict)]
-    log = next((log for log in _LOGS if records and log.claims(records)), None)
+    listed = value if isinstance(value, list) else [value]
+    records = [one for one in listed if isinstance(one, dict)]
+    client = next((name for name, log in history.readers().items() if records and log.claims(records)), None)
     if error:
         place = f"line {error.lineno}, column {error.colno}"
         cause = f"{place}: not valid JSON ({error.msg.removesuffix(' at')})"
-        if not log:
+        if not client:
             otherwise = "damaged JSON" if text.startswith(("{", "["), file_text.start(text)) else "plain text"
-            raise _refusal(others.of_records(records) or others.of_text(text) or otherwise, cause)
+            raise _refusal(_kind_of_records(records) or _kind_of_text(text) or otherwise, cause)
         if not file_text.is_cut_off(text, error):
             raise InvalidRequestError(cause)
         warn(f"{place}: the log is cut off; using what comes before")
     if not values:
         raise InvalidRequestError("the file is empty")
     places = partial(file_text.places, text, values)
-    if log:
-        strays = [one for one in value if not isinstance(one, dict)] if isinstance(value, list) else []
-        loaded = _of_log(log, records, strays, places, warn, form)
+    if client:
+        strays = [one for one in listed if not isinstance(one, dict)]
+        loaded = _of_log(client, records, strays, places, warn, form)
         return replace(loaded, incomplete=True) if error else loaded
     try:
-        left = plain_files.check(value, form)
+        left = unread_in_request(value, form)
         _judge(left, places, warn)
     except (InvalidRequestError, RecursionError) as problem:
         cause = "nested too deeply" if isinstance(problem, RecursionError) else str(problem)
-        if kind := others.of_records(records):
+        if kind := _kind_of_records(records):
             raise _refusal(kind) from None
         if isinstance(problem, NotARequestError):
             raise _refusal(_described(value, records), cause) from None
         raise _refusal("a request that cannot be read", cause.partition("; backfold reads")[0]) from None
-    if lone_message and (kind := others.of_records(records)):  # a reply has a message's fields too
+    if lone_message and (kind := _kind_of_records(records)):  # a reply has a message's fields too
         raise _refusal(kind)
     return Loaded(value, unseen=left.texts)
 
 
 def _of_log(
-    log: ModuleType,
+    client: str,
     records: list[Json],
     strays: list[object],
     places: _Places,
@@ -114,45 +155,47 @@ def _of_log(
     given: Format | None,
 ) -> Loaded:
     """`strays` are the values among the records that are no JSON objects, which no client's reader takes."""
+    log = history.readers()[client]
     try:
         request, form, roles, replies = _converted(log, records)
         spoken = [*log.spoken(records), *((stray, stray) for stray in strays)]
+        client_texts = frozenset(log.client_texts(records))
     except _UNKNOWN_SHAPE as error:
-        # The rest of the error's words may name a field that is not in the file.
-        found = re.search(r", found '.*", str(error))
         place = "".join(f"{place}: " for place in places([_first_unreadable(log, records)])[:1])
-        cause = f"{place}a record has an unknown shape{found[0] if found else ''}"
-        raise _refusal(f"a log like {log.CLIENT}'s", cause) from None
+        cause = f"{place}a record has an unknown shape"
+        # The error's own words may name a field that is not in the file, but an unknown role is in it.
+        if isinstance(error, ShapeError) and error.place.endswith(".role") and isinstance(error.value, str):
+            cause += f", found {error.value!r:.40}"
+        raise _refusal(f"a log like {client}'s", cause) from None
     left = unread(spoken, (text for _, text in strings(request)))
     try:
         _judge(left, places, warn)
     except NotARequestError as problem:
-        raise _refusal(f"a log like {log.CLIENT}'s", str(problem)) from None
+        raise _refusal(f"a log like {client}'s", str(problem)) from None
     body, messages = providers.unpack(request)
     evident = providers.evident(body, messages)
     if given and given is not form and (evident or given.list_field != form.list_field):
-        raise InvalidRequestError(f"this log of {log.CLIENT} is read as {form.name!r}, not {given.name!r}")
+        raise InvalidRequestError(f"this log of {client} is read as {form.name!r}, not {given.name!r}")
     while roles and roles[-1] == "model":  # the last reply was not part of any request
         roles.pop()
     if "user" not in roles:
-        raise InvalidRequestError(f"this log of {log.CLIENT} holds no request to a model")
+        raise InvalidRequestError(f"this log of {client} holds no request to a model")
     request = body | {form.list_field: messages[: len(roles)]} if body else messages[: len(roles)]
-    folder, time = origin.folder(records), origin.time(records)
-    return Loaded(request, log.CLIENT, folder, time, replies, incomplete=bool(left.records))
+    folder, time = history.working_folder(log, records), history.last_time(log, records)
+    incomplete = bool(left.records)
+    return Loaded(request, client, folder, time, replies, incomplete, client_texts=client_texts)
 
 
-def _converted(
-    log: ModuleType, records: list[Json]
-) -> tuple[Any, Format, list[str], tuple[timeline.Reply, ...]]:
+def _converted(log: LogReader, records: list[Json]) -> tuple[Any, Format, list[str], tuple[LoggedReply, ...]]:
     """The request, its format, the role of each of its messages, and what the log says of the replies."""
     request = log.request(records)
     body, messages = providers.unpack(request)
     form = providers.evident(body, messages) or providers.likely(body, messages)
     roles: list[str] = [form.read(message, "").role for message in messages]
-    return request, form, roles, timeline.replies(log.CLIENT, records)
+    return request, form, roles, history.replies(log, records)
 
 
-def _first_unreadable(log: ModuleType, records: list[Json]) -> object:
+def _first_unreadable(log: LogReader, records: list[Json]) -> object:
     """The record at which a log stops being readable, found by reading ever shorter starts of it."""
     messages = items(records[0].get("messages")) if len(records) == 1 else []
 
@@ -189,15 +232,43 @@ def _described(value: Any, records: list[Json]) -> str:
     names = list(dict.fromkeys(name for record in records[:20] for name in record))
     if not names:
         return "JSON without a conversation"
-    shown = ", ".join(repr(name[:24]) for name in names[:6]) + ", ..." * (len(names) > 6)
+    shown = ", ".join(repr(name[:24]) for name in names[:6])
+    if len(names) > 6:
+        shown += ", ..."
     what = "a list of records" if isinstance(value, list) else "a JSON object"
     return f"{what} of an unknown kind, with {shown}"
 
 
 def _refusal(kind: str, cause: str = "") -> InvalidRequestError:
-    return InvalidRequestError(f"it seems to be {kind}{f': {cause}' if cause else ''}. {_kinds()}")
+    described = f"{kind}: {cause}" if cause else kind
+    *clients, last = sorted(history.readers(), key=str.lower)
+    read = f"a request body, a list of messages, or a log of {', '.join(clients)} or {last}"
+    return InvalidRequestError(f"it seems to be {described}. backfold reads {read}")
 
 
-def _kinds() -> str:
-    *clients, last = sorted((log.CLIENT for log in _LOGS), key=str.lower)
-    return f"backfold reads a request body, a list of messages, or a log of {', '.join(clients)} or {last}"
+def _kind_of_bytes(data: bytes | bytearray) -> str | None:
+    return next((name for opening, name in _OPENINGS if data.startswith(opening)), None)
+
+
+def _kind_of_text(text: str) -> str | None:
+    return next((name for pattern, name in _TEXTS if re.search(pattern, text[:20_000])), None)
+
+
+def _kind_of_records(records: list[Json]) -> str | None:
+    sample = [*records[:_SAMPLE], *items(get(records, 0, "messages"))[:_SAMPLE]]
+    of_clients = (row for reader in history.readers().values() for row in reader.other_files)
+    for fields, name in (*of_clients, *_RECORDS):
+        if any(all(_has(record, field) for field in fields) for record in sample):
+            return name
+    if len(records) > 1 and all({"messages", "contents", "input"} & record.keys() for record in records):
+        return f"a collection of {len(records):,} requests or conversations (give one of them)"
+    return None
+
+
+def _has(value: object, field: str) -> bool:
+    path, _, pattern = field.partition("=")
+    for name in path.split("."):
+        value = get(get(value, 0) or value, name)
+    if pattern:
+        return isinstance(value, str) and bool(re.fullmatch(pattern, value))
+    return value is not None

@@ -1,14 +1,15 @@
 """What the user typed, and how much of it a view holds.
 
 This reading is the scorer's own, and shares nothing with the one that builds the memory text. When in doubt
-it takes a text for the user's, so a doubt shows as a loss.
+it takes a text for the user's, so a doubt shows as a loss. A new client needs no pattern here, since its log
+reader says which texts are the client's.
 """
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from backfold.providers.message import Message
@@ -30,7 +31,7 @@ _CLIENT_TEXT = re.compile(
 )
 _INTERRUPTED = re.compile(r"\A\s*\[Request interrupted by user[^\]\n]*\]")
 _WRAPPED = re.compile(
-    r"<(task|user_message|feedback|user_query)>(.*)</\1>|# Context from my IDE.*## My request for Codex:(.*)",
+    r"<(task|user_message|feedback|user_query)>(.*)</\1>|# Context from my IDE.*## My request for \w+:(.*)",
     re.DOTALL,
 )
 _COMMAND = re.compile(r"<command-name>([^<]*)<.*?<command-args>(.+?)</command-args>", re.DOTALL)
@@ -59,21 +60,27 @@ class Typed(NamedTuple):
 
 
 class Words(NamedTuple):
-    """Of one message."""
+    """What one message holds of the user's words."""
 
     typed: list[str]
     around: str  # all its text in the user's role, in which another system may quote the user
 
 
-def typed_in(entries: Sequence[Entry]) -> list[Typed]:
-    return [Typed(at, text) for at, entry in enumerate(entries) for text in words_of(entry.message).typed]
+def typed_in(entries: Sequence[Entry], client_texts: Container[str] = ()) -> list[Typed]:
+    """`client_texts` are the texts of which a log shows that no user typed them."""
+    words = (words_of(entry.message, client_texts) for entry in entries)
+    return [Typed(at, text) for at, one in enumerate(words) for text in one.typed]
 
 
-def words_of(message: Message) -> Words:
+def words_of(message: Message, client_texts: Container[str] = ()) -> Words:
+    if message.role == "model":
+        return Words([], "")
     typed: list[str] = []
     around = []
-    for part in message.parts if message.role != "model" else ():
+    for part in message.parts:
         text = part.text
+        if part.kind == "text" and text in client_texts:
+            continue
         if part.kind == "text" and OPEN in text and text.rstrip().endswith(CLOSE):
             text, _, memory = text.rpartition(OPEN)
             typed += (one for quoted in _QUOTED.findall(memory) for one in list(_typed(quoted)) or [quoted])
@@ -127,7 +134,7 @@ def missing(typed: Sequence[Typed], view: Sequence[Words]) -> Iterator[tuple[Typ
     for one in lacking:
         text = one.text
         if len(text) >= _TELLING and (copies := around.count(text)):
-            # Not the copies that other messages hold, or that have stood for this text already.
+            # A copy does not count if it is inside another message, or has stood for this text already.
             others = sum(other.count(text) * wanted[other] for other in inside if other != text)
             if copies - others >= wanted[text]:
                 continue
@@ -136,6 +143,7 @@ def missing(typed: Sequence[Typed], view: Sequence[Words]) -> Iterator[tuple[Typ
         alike = [other for other, count in shown.items() if count and other.startswith(start)]
         alike = [other for other in alike if text.startswith(other) or _GAP.search(left_out(other, text))]
         best = min(alike, key=lambda other: len(left_out(text, other)), default="")
-        shown[best] -= bool(best)
+        if best:
+            shown[best] -= 1
         if gone := left_out(text, best):
             yield one, gone

@@ -1,0 +1,159 @@
+"""What the user of `backfold run` sees while the terminal is the program's: notices, and a status line.
+
+`NoticeHandler` picks what is worth telling from the log. `shown_during` decides where that is shown.
+"""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from backfold import clients
+from backfold.cli.proxying import said
+from backfold.clients.client import Headers
+from backfold.core.folding import Failure
+from backfold.files import private_file, write_private
+from backfold.phrases import phrase
+from backfold.providers.plain import Json
+from backfold.text import printable
+
+if TYPE_CHECKING:
+    from backfold.clients.launching import Wiring
+    from backfold.core.feedback import Sent
+    from backfold.relay.pipeline import Relay
+    from backfold.session.driver import Driver
+
+
+_REFRESH = 0.5  # seconds
+_NOTICE_SECONDS = 120
+_MOST = 20  # different lines; more would drown the program's own output
+# Save the cursor, write in reverse video from the top corner, and put the cursor back.
+_OVERLAY = "\x1b7\x1b[H\x1b[0;7m{}\x1b[0m\x1b[K\x1b8"
+
+
+class NoticeHandler(logging.Handler):
+    """Tells each warning, and each kind of failed summary, once."""
+
+    def __init__(self, lang: str) -> None:
+        super().__init__(logging.INFO)
+        self.lines: list[str] = []
+        self.show: Callable[[str], None] = echo
+        self._lang = lang
+        self._told: set[object] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        event = getattr(record, "event", None)
+        if record.levelno < logging.WARNING and not (event and event.degraded):
+            return
+        line = printable(said(record, self._lang) or record.getMessage())
+        news = (event.kind, event.reason) if event else line
+        if news not in self._told and len(self._told) < _MOST:
+            self._told.add(news)
+            self.lines.append(line)
+            with suppress(OSError):  # the terminal may be gone
+                self.show(line)
+
+
+def echo(line: str) -> None:
+    click.echo(f"backfold: {line}", err=True)
+
+
+def overlay(line: str) -> None:
+    """Writes over the top row, since a printed line would shift all that a full-screen program has drawn."""
+    sys.stderr.write(_OVERLAY.format(f" backfold: {line} "))
+    sys.stderr.flush()
+
+
+class StatusLine:
+    """The line is kept in a file, so that a client can show it without starting Python or asking a server."""
+
+    def __init__(self, relay: Relay, page: str, lang: str) -> None:
+        self._relay, self._page, self._lang = relay, page, lang
+        self._file = Path(private_file(b"", "status"))
+        self._fill = phrase("line.ready", lang)
+        self._notices: list[tuple[float, str]] = []
+        self._driver: Driver | None = None
+        self._written = ""
+        self.command = f"cat {shlex.quote(self._file.as_posix())}"
+
+    def sent(self, headers: Headers, body: Json, view: Sent | None, driver: Driver | None) -> None:
+        """Only the agent's own turns count: not a subagent's, nor a request for a title."""
+        if not body.get("tools") or clients.is_subagent(headers):
+            return
+        self._driver = driver
+        if view is None:
+            self._fill = phrase("line.passing", self._lang)
+            return
+        full = view.layout.limits.full_tokens
+        self._fill = phrase("line.fill", self._lang, percent=100 * view.tokens // full, tokens=_short(full))
+
+    def notice(self, line: str) -> None:
+        self._notices = [*self._notices[-1:], (self._relay.now() + _NOTICE_SECONDS, line)]
+
+    def text(self) -> str:
+        relay, lang, now = self._relay, self._lang, self._relay.now()
+        totals, state = relay.totals, self._driver.state if self._driver else None
+        parts = [self._fill, phrase("line.folds", lang, count=totals["compressed"])]
+        if state and (job := state.job) and not isinstance(job.outcome, Failure):
+            parts.append(phrase("state.started" if job.outcome is None else "line.summary_ready", lang))
+        if state and state.learned.breaker.is_open(now):
+            parts.append(phrase("state.degraded", lang))
+        if (saved := totals["original_tokens"] - totals["sent_tokens"]) > 0:
+            parts.append(phrase("line.saved", lang, tokens=_short(saved)))
+        name = f"backfold {phrase('command.shadow', lang)}" if relay.settings.shadow else "backfold:"
+        notices = (line for until, line in self._notices if now < until)
+        return "\n".join([f"{name} {' · '.join(parts)}", self._page, *notices])
+
+    def refresh(self) -> None:
+        if (text := self.text()) != self._written:
+            with suppress(OSError):  # Windows does not replace a file while it is being read
+                write_private(self._file, text.encode())
+                self._written = text
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def keep_fresh() -> None:
+            while not done.wait(_REFRESH):
+                self.refresh()
+
+        self._relay.on_sent = self.sent
+        self.refresh()
+        thread = threading.Thread(target=keep_fresh, name="backfold-status", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+@contextmanager
+def shown_during(wiring: Wiring, status: StatusLine | None, told: NoticeHandler) -> Iterator[None]:
+    """While a program draws the terminal, notices go to its status line, or else over its top row."""
+    if not (status and wiring.full_screen and (wiring.has_status_line or sys.stderr.isatty())):
+        yield
+        return
+    told.show = status.notice if wiring.has_status_line else overlay
+    for line in told.lines:  # the program may wipe what was printed
+        status.notice(line)
+    with status.shown() if wiring.has_status_line else nullcontext():
+        yield
+    told.show = echo
+    for line in told.lines:
+        echo(line)
+
+
+def _short(tokens: int) -> str:
+    if tokens >= 999_500:
+        return f"{tokens / 1e6:.1f}M"
+    return f"{tokens / 1e3:.0f}k" if tokens >= 1_000 else str(tokens)

@@ -1,0 +1,285 @@
+"""Reads Claude Code's log, which has one content block on each line, in a tree of parent links.
+
+What the client adds to a conversation is logged as attachments: mentioned files, hook output, reminders and
+queued messages. It sends each in the user's role, inside a `<system-reminder>`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+
+from backfold.clients import replies
+from backfold.clients.logs import (
+    LoggedReply,
+    LogReader,
+    Spoken,
+    mark,
+    media,
+    speech_in,
+    stated,
+    strings,
+    tagged,
+    text,
+    without,
+)
+from backfold.providers.plain import Json, get, items, positive
+
+# The kinds of record that no request held, although they have text: titles, backups, copies and status.
+_BOOKKEEPING = (
+    r"summary|progress|tag|last-prompt|queue-operation|call-started|content-replacement|worktree-state"
+    r"|(ai|custom)-title|task-summary|(pr|frame)-link|agent-(name|setting)|attribution-snapshot"
+    r"|(api-request|file-history|marble-origami|artifact)(-[\w-]+)?"
+    r"|result|stream_event|tool_use_summary"  # in the output of `claude -p`
+)
+_NOTICES = (  # the same, among the subtypes of "system"
+    r"init|status|informational|\w*compact_boundary|\w+_summary|(api|hook|task|bridge)_\w+"
+    r"|agents_killed|file_snapshot|memory_saved|permission_retry|scheduled_task_fire|turn_duration"
+)
+_COPIES = ("toolUseResult", "tool_use_result")
+
+_TAG = "system-reminder"
+_MEDIA = ("image", "document")
+# These attachments are shown to the user, or kept for the client's own use.
+_NOT_SENT = (
+    r"hook_(cancelled|error_during_execution|non_blocking_error|system_message|permission_decision)"
+    r"|already_read_file|command_permissions|edited_image_file|structured_output|dynamic_skill"
+    r"|hook_deferred_tool|prompt_snapshot|deferred_tools_record"
+)
+_HOOKS_THAT_ARE_SENT = (None, "SessionStart", "UserPromptSubmit")  # when they merely succeed
+# Fields that only name the attachment, or repeat its text.
+_NOTES = re.compile(r"type|displayPath|toolUseID|hookEvent|rawContent|addedNames|names|digests|source_uuid")
+
+
+def claims(records: list[Json]) -> bool:
+    if get(records, 0, "qwen_code_version"):  # its stream has the same shape
+        return False
+    return any(
+        record.get("type") in ("user", "assistant") and get(record, "message", "role") for record in records
+    )
+
+
+def request(records: list[Json]) -> Json:
+    turns: list[tuple[list[Json], list[Json]]] = [([], [])]  # the model's blocks, then the user's
+    turn_of: dict[object, int] = {}  # by the id of a reply
+    calls: dict[object, int] = {}  # the turn of each call that has no result yet
+    model = None
+    for uuid, (role, message) in _messages(records).items():
+        content = get(message, "content")
+        blocks = text(content) or items(content)
+        blocks = [block for block in blocks if get(block, "type") != "text" or str(block.get("text")).strip()]
+        if role == "user":
+            for block in blocks:
+                answered = calls.pop(get(block, "tool_use_id"), None)
+                if answered is not None or get(block, "type") != "tool_result":
+                    turns[-1 if answered is None else answered][1].append(block)
+            continue
+        model, reply = get(message, "model") or model, get(message, "id") or uuid
+        if reply not in turn_of and (turns[-1][1] or len(turns) == 1):
+            turns.append(([], []))
+        at = turn_of.setdefault(reply, len(turns) - 1)
+        turns[at][0].extend(blocks)
+        calls.update({block.get("id"): at for block in blocks if get(block, "type") == "tool_use"})
+    messages: list[Json] = []
+    for said, answered_with in turns:
+        said = [block for block in said if get(block, "type") != "tool_use" or block.get("id") not in calls]
+        answered_with.sort(key=lambda block: get(block, "type") != "tool_result")
+        for role, blocks in (("assistant", said), ("user", answered_with)):
+            if blocks and get(messages, -1, "role") == role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": role, "content": blocks})
+    return {"model": model, "messages": messages} if model else {"messages": messages}
+
+
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    for record in _live(records):
+        if _is_attachment(record):  # its reader keeps all the text of any kind that it does not know
+            yield record, speech_in(record, "attachment") | {"attachment": None}
+        elif record.get("type") in ("user", "assistant") and get(record, "message", "content"):
+            content = record["message"]["content"]
+            if isinstance(content, list):  # a call is dropped if it has no result, as the client drops it
+                content = [block for block in content if get(block, "type") != "tool_use"]
+            message = speech_in(record["message"], "content") | {"content": content}
+            yield record, speech_in(record, "message") | {"message": message}
+        elif not _is_bookkeeping(record):
+            yield record, without(record, *_COPIES)
+
+
+def _live(records: list[Json]) -> Iterator[Json]:
+    """The records of the main conversation."""
+    records = [r for r in records if not (r.get("isSidechain") or r.get("parent_tool_use_id"))] or records
+    abandoned, begun = _abandoned(records), False
+    for record in records:
+        # A summary stays only if the log lacks what it stands for.
+        own = (record.get("isCompactSummary") and begun) or get(record, "message", "model") == "<synthetic>"
+        if not own and str(record.get("uuid", "")) not in abandoned:
+            begun = begun or record.get("type") in ("user", "assistant")
+            yield record
+
+
+def _messages(records: list[Json]) -> dict[str, tuple[str, Json]]:
+    """Each message with its role, by the id of its record. A resumed session may log a record again."""
+    found: dict[str, tuple[str, Json]] = {}
+    for number, record in enumerate(_live(records)):
+        uuid = str(record.get("uuid", f"#{number}"))
+        if _is_attachment(record):
+            # `spoken` counts on every attachment being read, so one that differs is kept despite its id.
+            blocks = _attachment(record)
+            found.setdefault(f"{uuid} {blocks}", ("user", {"content": blocks}))
+        elif record.get("type") == "system" and record.get("subtype") == "local_command":
+            found.setdefault(uuid, ("user", {"content": record.get("content")}))
+        elif record.get("type") in ("user", "assistant") and isinstance(record.get("message"), dict):
+            found.setdefault(uuid, (record["type"], record["message"]))
+    return found
+
+
+def _is_attachment(record: Json) -> bool:
+    return record.get("type") == "attachment" and isinstance(record.get("attachment"), dict)
+
+
+def _is_bookkeeping(record: Json) -> bool:
+    if record.get("type") != "system":
+        return bool(re.fullmatch(_BOOKKEEPING, str(record.get("type"))))
+    # Older versions give a notice only a level.
+    return bool(re.fullmatch(_NOTICES, str(record["subtype"]))) if "subtype" in record else "level" in record
+
+
+def _abandoned(records: list[Json]) -> set[str]:
+    """What a rewind left behind: a prompt whose parent later got another, and all that follows from it."""
+    prompts: dict[str, str] = {}
+    abandoned = set()
+    records = [record for record in records if record.get("uuid")]
+    for record in records:
+        content, parent = get(record, "message", "content"), record.get("parentUuid")
+        results = any(get(block, "type") == "tool_result" for block in items(content))
+        if (
+            record.get("type") == "user"
+            and isinstance(parent, str)
+            and content
+            and not results
+            and not record.get("isMeta")
+        ):
+            uuid = str(record.get("uuid"))
+            abandoned |= {prompts.get(parent, uuid)} - {uuid}
+            prompts[parent] = uuid
+    for record in records:
+        if str(record.get("parentUuid") or record.get("logicalParentUuid")) in abandoned:
+            abandoned.add(str(record.get("uuid")))
+    return abandoned
+
+
+def _attachment(record: Json) -> list[Json]:
+    """What the model was sent for an attachment's record."""
+    attachment = record["attachment"]
+    kind = attachment.get("type")
+    if kind == "queued_command" and (queued := _queued(attachment)):
+        return queued
+    if rendered := _rendered(record):
+        return rendered
+    if re.fullmatch(_NOT_SENT, str(kind)):
+        return []
+    if kind == "hook_success":
+        sent = attachment.get("hookEvent") in _HOOKS_THAT_ARE_SENT and attachment.get("content")
+        return _reminder(f"{attachment.get('hookName')} hook success: {sent}") if sent else []
+    if kind == "file" and (file := _file(attachment)):
+        return file
+    said = "\n".join(dict.fromkeys(value for _, value in strings(attachment, _NOTES) if value.strip()))
+    return _reminder(f"{_heading(attachment)}:\n{said}") if said else []
+
+
+def _heading(attachment: Json) -> str:
+    """Older logs lack the client's sentences. Those by which a quoted file is recognised are restored."""
+    match attachment.get("type"):
+        case "edited_text_file":
+            return f"Note: {attachment.get('filename')} was modified"
+        case "selected_lines_in_ide":
+            return f"The user selected the lines {attachment.get('lineStart')} to {attachment.get('lineEnd')}"
+        case "nested_memory":
+            return f"Contents of {attachment.get('path') or get(attachment, 'content', 'path')}"
+        case kind:
+            return str(kind)
+
+
+def _rendered(record: Json) -> list[Json]:
+    """Newer versions log the very text that they sent."""
+    found: list[Json] = []
+    for message in items(record.get("rendered")):
+        content = get(message, "content")
+        for block in text(content) or items(content):
+            if get(block, "type") == "text":
+                found += _reminder(str(block.get("text", "")))
+            else:
+                found.append(block)
+    return found
+
+
+def _queued(attachment: Json) -> list[Json]:
+    """A message that arrived during a turn. It is the only attachment that the user can have typed."""
+    prompt = attachment.get("prompt")
+    others = [block for block in items(prompt) if get(block, "type") in _MEDIA]
+    rest = [block for block in items(prompt) if get(block, "type") not in _MEDIA] if others else prompt
+    said = "\n".join(value for _, value in strings(rest, _NOTES))
+    typed = (
+        get(attachment, "origin", "kind") in (None, "human")
+        and attachment.get("commandMode") in (None, "prompt")
+        and not attachment.get("isMeta")
+    )
+    if typed and said:
+        return text(tagged(_TAG, f"The user sent a new message while you were working:\n{said}")) + others
+    return _reminder(said) + others
+
+
+def _file(attachment: Json) -> list[Json]:
+    """A file that the user mentioned is shown as if the model had read it."""
+    file = get(attachment, "content", "file")
+    if isinstance(content := get(file, "content"), str):
+        result = _reminder(f"Result of calling the Read tool:\n{content}")
+    else:
+        result = media(get(file, "type") or "application/pdf", get(file, "base64"))
+    arguments = json.dumps({"file_path": attachment.get("filename")}, ensure_ascii=False)
+    return _reminder(f"Called the Read tool with the following input: {arguments}") + result if result else []
+
+
+def _reminder(said: str) -> list[Json]:
+    """A file or a hook may have written the text, so it can neither leave the tag nor pose as the user."""
+    if said.startswith(f"<{_TAG}>") and said.rstrip().endswith(f"</{_TAG}>"):
+        said = said.rstrip().removeprefix(f"<{_TAG}>").removesuffix(f"</{_TAG}>")
+        said = said.removeprefix("\n").removesuffix("\n")
+    said = re.sub(r"<(?=/?system[-_]reminder)", "&lt;", said)
+    if replies.mid_turn(said):
+        said = f"This is not from the user:\n{said}"
+    return text(tagged(_TAG, said)) if said.strip() else []
+
+
+def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
+    found: dict[str, tuple[Json, LoggedReply]] = {}  # by the id of a reply, which has many records
+    coming = LoggedReply()
+    for number, record in enumerate([one for one in records if not one.get("isSidechain")] or records):
+        message = record.get("message")
+        if record.get("subtype") == "compact_boundary" or record.get("isCompactSummary"):
+            coming.compacted = True
+            coming.by_hand |= get(record, "compactMetadata", "trigger") == "manual"
+        if record.get("type") != "assistant" or get(message, "model") == "<synthetic>":
+            continue
+        _, reply = found.setdefault(str(get(message, "id") or number), (record, coming))
+        if reply is coming:
+            reply.model, coming = str(get(message, "model") or ""), LoggedReply()
+        content, usage = get(message, "content"), get(message, "usage")
+        reply.marks += [mark(get(block, "id") or get(block, "text")) for block in items(content)]
+        reply.marks.append(mark(content))
+        names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+        if prompt := sum(positive(get(usage, name)) for name in names):
+            reply.prompt, reply.cached = prompt, stated(get(usage, "cache_read_input_tokens"))
+        reply.output = max(reply.output, positive(get(usage, "output_tokens")))
+        reply.hour_cache |= bool(positive(get(usage, "cache_creation", "ephemeral_1h_input_tokens")))
+    return list(found.values())
+
+
+_OTHER_FILES = (
+    (["type=summary", "leafUuid"], "a Claude Code log without messages"),
+    (["type=file-history-snapshot|queue-operation"], "a Claude Code log without messages"),
+    (["display", "project"], "Claude Code's history of prompts"),
+)
+LOG = LogReader(claims, request, spoken, replies=_replies, other_files=_OTHER_FILES)

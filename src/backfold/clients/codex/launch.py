@@ -1,0 +1,207 @@
+"""Starts Codex behind the proxy, and finds its limit in its catalogue of models and the user's settings.
+
+Codex ignores OPENAI_BASE_URL, so its provider's URL is overridden with `-c`. Every account can read a command
+line, so that URL has no token. Codex reads the token from a variable, and sends it in a header.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import MappingProxyType
+
+from backfold.clients.client import Headers
+from backfold.clients.codex import limit
+from backfold.clients.launching import (
+    SERVER,
+    Launcher,
+    Wiring,
+    assignments,
+    merged,
+    number,
+    parsed,
+    read,
+    table,
+    text,
+)
+from backfold.clients.logs import LoggedReply
+from backfold.providers import OPENAI
+from backfold.providers.models import Window
+from backfold.providers.plain import Json, items
+from backfold.text import one_line
+
+_CHATGPT = "https://chatgpt.com/backend-api/codex"
+SYSTEM_FILE = Path("/etc/codex/config.toml")
+_LOCAL_PORTS = MappingProxyType({"ollama": "11434", "lmstudio": "1234"})
+_TOKEN_VARIABLE = "BACKFOLD_RUN_TOKEN"
+_PROJECT_VARIABLE = "OPENAI_PROJECT"
+
+
+def wire(wiring: Wiring) -> None:
+    config, variables = _config(wiring), wiring.environment
+    name = text(config, "model_provider") or "openai"
+    if wiring.has("--oss"):
+        chosen = wiring.options("--local-provider")
+        name = chosen[-1].value if chosen else text(config, "oss_provider")
+    if name in _LOCAL_PORTS:
+        port = variables.get("CODEX_OSS_PORT") or _LOCAL_PORTS[name]
+        url = variables.get("CODEX_OSS_BASE_URL") or f"http://localhost:{port}/v1"
+        # Codex finds the server's own API by cutting this ending off.
+        ours = wiring.through_proxy(url.rstrip("/").removesuffix("/v1")) + "/v1"
+        _set_secret(wiring, config, "CODEX_OSS_BASE_URL", ours)
+    elif name == "openai" and _dotenv_sets_project(wiring):
+        name = f"{_PROJECT_VARIABLE} from its .env file"
+    elif name == "openai":
+        _route_built_in(wiring, config)
+    elif (provider := table(config, "model_providers", name)) and not _is_built_in_cloud(name, provider):
+        _route_custom(wiring, config, name, provider)
+    if not wiring.upstreams:
+        wiring.warn("not_routed", way=one_line(name, 100) or "--oss")
+        return
+    projects = _projects(wiring)
+    wiring.full_screen = not wiring.has("exec", "e", "review")
+    wiring.rule = _limit_rule(wiring, config, projects)
+    if wiring.server and not any(SERVER in table(layer, "mcp_servers") for layer in (config, *projects)):
+        _offer_server(wiring)
+
+
+def _route_built_in(wiring: Wiring, config: Json) -> None:
+    """The token goes in front of the user's project, and the proxy takes it off again.
+
+    Codex lets nobody add a header to this provider. A provider of our own could have one, but Codex
+    resumes only the sessions of the provider in use, so the user's sessions would be split in two.
+    """
+    _override(wiring, "openai_base_url", text(config, "openai_base_url") or _by_login(wiring))
+    project = wiring.environment.get(_PROJECT_VARIABLE, "").strip()
+    _set_secret(wiring, config, _PROJECT_VARIABLE, f"{wiring.token} {project}".strip(), for_commands=project)
+
+
+def _dotenv_sets_project(wiring: Wiring) -> bool:
+    """That file beats the environment, so the token would not reach the proxy."""
+    return _PROJECT_VARIABLE in assignments(read(wiring.folder("CODEX_HOME", ".codex") / ".env"))
+
+
+def _is_built_in_cloud(name: str, provider: Json) -> bool:
+    """Codex refuses to add a header from a variable to these. A provider of the user's own has a `name`."""
+    return "name" not in provider and bool(re.search("bedrock|vertex", name))
+
+
+def _route_custom(wiring: Wiring, config: Json, name: str, provider: Json) -> None:
+    default = _by_login(wiring) if provider.get("requires_openai_auth") else OPENAI.api.url
+    _override(wiring, f"model_providers.{name}.base_url", text(provider, "base_url") or default)
+    _set(wiring, f'model_providers.{name}.env_http_headers.x-backfold-token="{_TOKEN_VARIABLE}"')
+    _set_secret(wiring, config, _TOKEN_VARIABLE, wiring.token)
+
+
+def _set_secret(wiring: Wiring, config: Json, variable: str, value: str, for_commands: str = "") -> None:
+    """Sets a variable for Codex alone. It saves its commands' variables in a file that others can read."""
+    wiring.environment[variable] = value
+    if variable not in table(config, "shell_environment_policy", "set"):
+        _set(wiring, f"shell_environment_policy.set.{variable}={json.dumps(for_commands)}")
+
+
+def _projects(wiring: Wiring) -> list[Json]:
+    """The settings of the working folder and those above it, nearest first."""
+    chosen = wiring.options("-C", "--cd")
+    here = Path.cwd() / (chosen[-1].value if chosen else "")
+    folders = (folder / ".codex" for folder in (here, *here.parents))
+    home = wiring.folder("CODEX_HOME", ".codex")
+    return [parsed(read(folder / "config.toml"), tomllib.loads) for folder in folders if folder != home]
+
+
+def _offer_server(wiring: Wiring) -> None:
+    server = {
+        "command": wiring.server[0],
+        "args": wiring.server[1:],
+        # Codex hands a server only the variables that are named. These are libpq's and Python's.
+        "env_vars": sorted(name for name in wiring.environment if name.startswith(("PG", "PYTHON"))),
+        # Without this Codex does not wait, and a resumed conversation starts without the tool.
+        "required": True,
+        "startup_timeout_sec": 60,
+        # Otherwise the model must search for the tool, and its results are those of a script.
+        "omit_tools_from": ["deferred", "code_mode"],
+    }
+    fields = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in server.items())
+    _set(wiring, f"mcp_servers.{SERVER}={{{fields}}}")
+
+
+def _override(wiring: Wiring, key: str, url: str) -> None:
+    without_token = wiring.through_proxy(url, "/v1").replace(f"/{wiring.token}", "")
+    _set(wiring, f"{key}={json.dumps(without_token)}")
+
+
+def _set(wiring: Wiring, setting: str) -> None:
+    # The last -c wins, so ours follows the user's.
+    place = max((option.end for option in wiring.options("-c", "--config")), default=1)
+    wiring.command[place:place] = ["-c", setting]
+
+
+def _by_login(wiring: Wiring) -> str:
+    """Codex is asked, since the login may be in the system's keyring."""
+    if wiring.upstream or (wiring.environment.get("CODEX_API_KEY") and wiring.has("exec", "e")):
+        return OPENAI.api.url
+    status = wiring.ask("login", "status")
+    return _CHATGPT if "using ChatGPT" in status.stdout + status.stderr else OPENAI.api.url
+
+
+def _config(wiring: Wiring) -> Json:
+    """A project's own file cannot choose the provider, so it is not read."""
+    home = wiring.folder("CODEX_HOME", ".codex")
+    files = [SYSTEM_FILE] if wiring.has("--ignore-user-config") else [SYSTEM_FILE, home / "config.toml"]
+    files += [home / f"{profile.value}.config.toml" for profile in wiring.options("-p", "--profile")]
+    overrides = [_setting(option.value) for option in wiring.options("-c", "--config")]
+    return merged(*(parsed(read(file), tomllib.loads) for file in files), *overrides)
+
+
+def _setting(pair: str) -> Json:
+    """A value that is not TOML is a string."""
+    key, _, value = pair.partition("=")
+    return parsed(pair, tomllib.loads) or parsed(f"{key}={json.dumps(value.strip())}", tomllib.loads)
+
+
+def _logged_limit(wiring: Wiring, model: str, replies: Sequence[LoggedReply]) -> Window:
+    """The user's settings count, unless the log states that another window was in use."""
+    window = _limit_rule(wiring, _config(wiring), ())(model, {})
+    stated = next((reply.window for reply in reversed(replies) if reply.window), 0)
+    # Older logs state the whole window, and newer ones a little less.
+    if stated and not 0.94 < window.size / stated < 1.01:
+        return limit(model, {}, context=stated)
+    return window
+
+
+def _limit_rule(wiring: Wiring, config: Json, projects: Sequence[Json]) -> Callable[[str, Headers], Window]:
+    catalogue = _catalogue(wiring, config)
+    with_projects = merged(config, *reversed(projects))
+
+    def rule(model: str, headers: Headers) -> Window:
+        slugs = [slug for slug in catalogue if slug and model.rpartition("/")[2].startswith(slug)]
+        entry = catalogue[max(slugs, key=len)] if slugs else {}
+        # Codex may not trust the project, so the project's settings count only where they are lower.
+        windows = (_window(model, headers, entry, layer) for layer in (config, with_projects))
+        return min(windows, key=lambda window: window.compacts_at)
+
+    return rule
+
+
+def _window(model: str, headers: Headers, entry: Json, config: Json) -> Window:
+    context = number(config.get("model_context_window")) or number(entry.get("context_window"))
+    context = min(context, number(entry.get("max_context_window")) or context)
+    compacts_at = number(config.get("model_auto_compact_token_limit", entry.get("auto_compact_token_limit")))
+    return limit(model, headers, context=int(context), compacts_at=int(compacts_at))
+
+
+def _catalogue(wiring: Wiring, config: Json) -> dict[str, Json]:
+    """Without --bundled it would wait for the network, so what it last fetched is read from its cache."""
+    home = wiring.folder("CODEX_HOME", ".codex")
+    if own := text(config, "model_catalog_json"):
+        sources = [read(home / own)]
+    else:
+        sources = [wiring.ask("debug", "models", "--bundled").stdout, read(home / "models_cache.json")]
+    entries = (table(entry) for source in sources for entry in items(parsed(source).get("models")))
+    return {text(entry, "slug"): entry for entry in entries}
+
+
+LAUNCHER = Launcher(wire, _logged_limit)

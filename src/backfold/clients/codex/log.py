@@ -1,0 +1,132 @@
+"""Reads Codex's log, which has Responses items among records of its own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from backfold.clients.logs import (
+    LoggedReply,
+    LogReader,
+    Spoken,
+    mark,
+    paired,
+    stated,
+)
+from backfold.providers.plain import Json, get, items, positive
+
+_USABLE = 0.95  # the share of the window that it logs
+_BOOKKEEPING = ("session_meta", "turn_context", "world_state", "token_usage_record")
+_NOT_SENT = ("ghost_snapshot", "compaction")
+# Events that tell the screen how the work goes. The model gets their text, if at all, in an item.
+_PROGRESS = (
+    r"\w+_(begin|end|delta|started|completed?|aborted|updated?|applied|request|review_mode)"
+    r"|token_count|agent_reasoning\w*|(\w+_)?(error|warning|notice)|background_event|turn_diff"
+    r"|session_configured|guardian_assessment|view_image_tool_call"
+)
+
+
+def claims(records: list[Json]) -> bool:
+    return any(
+        record.get("type") in ("session_meta", "response_item") or record.get("record_type") == "state"
+        for record in records
+    )
+
+
+def request(records: list[Json]) -> Json:
+    body: Json = {}
+    for record in records:
+        kind, payload = record.get("type"), record.get("payload")
+        if kind == "session_meta" and (instructions := get(payload, "base_instructions", "text")):
+            body["instructions"] = instructions
+        elif kind == "turn_context" and get(payload, "model"):
+            body["model"] = get(payload, "model")
+    return body | {"input": paired(_items(records))}
+
+
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    bare, begun = _is_bare(records), False
+    for number, record in enumerate(records):
+        kind, payload = record.get("type"), record.get("payload")
+        if kind == "response_item" and isinstance(payload, dict):
+            begun = True
+            yield record, _speech(payload)
+        elif bare and (kind or number):  # the first record is then a header with no type
+            yield record, _speech(record)
+        elif kind == "event_msg":
+            # The events for messages repeat items, and so show when an item is missing.
+            if get(payload, "item", "type") in ("UserMessage", "AgentMessage"):
+                yield record, {"text": [get(one, "text") for one in items(get(payload, "item", "content"))]}
+            elif get(payload, "type") in ("user_message", "agent_message") and get(payload, "message"):
+                yield record, {"message": get(payload, "message")}
+            elif not re.fullmatch(_PROGRESS, str(get(payload, "type"))):
+                yield record, record
+        elif not (bare or kind in _BOOKKEEPING or (kind == "compacted" and begun)):
+            yield record, record
+
+
+def _speech(item: Json) -> Json:
+    """A call with no output is dropped with the reasoning before it, since no request can hold them."""
+    kind = str(item.get("type"))
+    return {} if kind.endswith("_call") or kind in ("reasoning", *_NOT_SENT) else _as_sent(item)
+
+
+def _is_bare(records: list[Json]) -> bool:
+    """The first versions wrote the items with no record around them."""
+    return any("record_type" in record for record in records)
+
+
+def _items(records: list[Json]) -> list[Json]:
+    wrapped = [record.get("payload") for record in records if record.get("type") == "response_item"]
+    found: list[Any] = records if _is_bare(records) else wrapped
+    return [_as_sent(item) for item in found if get(item, "type") not in (None, *_NOT_SENT)]
+
+
+def _as_sent(item: Json) -> Json:
+    return {k: v for k, v in item.items() if v is not None and not k.startswith("internal_")}
+
+
+def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
+    """A count follows its reply's items, or in older logs stands just before them, and may be repeated."""
+    found: list[tuple[Json, LoggedReply]] = []
+    coming, model, total = LoggedReply(), "", None
+    last: LoggedReply | None = None
+    speaking = False  # the latest item was the model's
+    for record in records:
+        kind, payload = record.get("type"), record.get("payload")
+        item, info = str(get(payload, "type")), get(payload, "info")
+        if kind == "turn_context":
+            model = str(get(payload, "model") or model)
+        elif kind == "compacted":
+            coming, speaking = LoggedReply(compacted=True), False
+        elif kind == "response_item" and item != "ghost_snapshot":
+            by_model = not item.endswith("_output") and get(payload, "role") in (None, "assistant")
+            if by_model and not speaking:
+                last, coming = coming, LoggedReply()
+                last.model = model
+                found.append((record, last))
+            speaking = by_model
+            if last and by_model:
+                last.marks.append(mark(get(payload, "call_id") or get(payload, "content", 0, "text")))
+        elif item == "token_count" and info and total != (get(info, "total_token_usage") or info):
+            total, usage = get(info, "total_token_usage") or info, get(info, "last_token_usage")
+            reply = last if last and not last.prompt and not coming.compacted else coming
+            reply.prompt = positive(get(usage, "input_tokens"))
+            reply.cached = stated(get(usage, "cached_input_tokens"))
+            reply.output = positive(get(usage, "output_tokens"))
+            reply.window = round(positive(get(info, "model_context_window")) / _USABLE)
+    return found
+
+
+LOG = LogReader(
+    claims,
+    request,
+    spoken,
+    replies=_replies,
+    folder=lambda record: record.get("cwd") or get(record, "payload", "cwd"),
+    other_files=(
+        ([r"type=(thread|turn|item)\.\w+"], "the output of `codex exec --json`"),
+        (["session_id", "ts", "text"], "Codex's history of prompts"),
+    ),
+)

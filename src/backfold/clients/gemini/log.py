@@ -1,0 +1,135 @@
+"""Reads Gemini CLI's log, which is one document, or a header line and a line for each message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from backfold.clients.logs import (
+    LoggedReply,
+    LogReader,
+    Spoken,
+    mark,
+    speech_in,
+    stated,
+    without,
+)
+from backfold.providers.plain import Json, get, items, positive
+
+_SENT = ("user", "gemini", "qwen")
+_FOR_DISPLAY = ("info", "warning", "error")
+_EDITS = ("$set", "$patch", "$rewindTo")  # to the header, or to messages whose originals are used
+
+
+def claims(records: list[Json]) -> bool:
+    return any("sessionId" in record and "projectHash" in record for record in records[:1])
+
+
+def request(records: list[Json]) -> Json:
+    messages = [message for message in _live(records) if get(message, "type") in _SENT]
+    contents: list[Json] = []
+    for message in messages:
+        for role, parts in _turns(message):
+            if parts and get(contents, -1, "role") == role == "model":
+                contents[-1]["parts"] += parts
+            elif parts:
+                contents.append({"role": role, "parts": parts})
+    models = [message["model"] for message in messages if message.get("model")]
+    return {"model": models[-1], "contents": contents} if models else {"contents": contents}
+
+
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    answered = set()
+    for message in _live(records):
+        if get(message, "type") not in _SENT:
+            yield message, message
+            continue
+        calls = items(message.get("toolCalls"))
+        answered |= {get(call, "id") for call in calls if get(call, "id") and get(call, "result")}
+        content = message.get("content")
+        if isinstance(content, list):  # a result is logged again here, perhaps masked
+            content = [
+                part
+                for part in content
+                if not (get(part, "functionCall") or get(part, "functionResponse", "id") in answered)
+            ]
+        thoughts = [one for one in items(message.get("thoughts")) if get(one, "description") is None]
+        results = [get(call, "result") for call in calls]
+        rest = without(speech_in(message, "content"), "toolCalls", "displayContent")
+        yield message, rest | {"content": content, "thoughts": thoughts, "result": results}
+
+
+def _live(records: list[Json]) -> list[Json]:
+    """The messages as they last stood, with any record that is not known to be something else."""
+    messages: dict[str, Json] = {}
+    for number, record in enumerate(records):
+        if (target := record.get("$rewindTo")) in messages:
+            while messages.popitem()[0] != target:
+                pass
+        # A list that is set later only repeats the messages, or replaces them with the client's summary.
+        listed = items(record.get("messages") or (not messages and get(record, "$set", "messages")))
+        if not listed and "projectHash" not in record and not any(name in record for name in _EDITS):
+            listed = [record]
+        for at, message in enumerate(listed):
+            if get(message, "type") not in _FOR_DISPLAY:
+                # A later line with the same id updates an earlier one.
+                messages[str(get(message, "id") or (number, at))] = message
+    return list(messages.values())
+
+
+def _said(message: Json) -> list[Json]:
+    """Calls and results are taken from the message's list of calls."""
+    content = message.get("content")
+    parts = [{"text": content}] if content and isinstance(content, str) else items(content)
+    return [part for part in parts if not (get(part, "functionCall") or get(part, "functionResponse"))]
+
+
+def _turns(message: Json) -> list[tuple[str, list[Json]]]:
+    parts = _said(message)
+    if message["type"] == "user":
+        return [("user", parts)]
+    thoughts = [
+        {"text": f"**{get(thought, 'subject')}** {get(thought, 'description')}", "thought": True}
+        for thought in items(message.get("thoughts"))
+    ]
+    calls: list[Json] = []
+    results = []
+    for call in items(message.get("toolCalls")):
+        answers = [part for part in items(get(call, "result")) if get(part, "functionResponse")]
+        if answers:
+            calls.append({"functionCall": {k: call[k] for k in ("id", "name", "args") if k in call}})
+            # Older versions put what a tool has read beside its response.
+            beside = [part for part in items(call["result"]) if not get(part, "functionResponse")]
+            response = answers[0]["functionResponse"]
+            results.append({"functionResponse": response | {"parts": beside}} if beside else answers[0])
+    if calls:  # the log has no signatures; this is what Gemini CLI itself sends on resuming
+        calls[0]["thoughtSignature"] = "skip_thought_signature_validator"
+    return [("model", [*thoughts, *parts, *calls]), ("user", results)] if parts or calls else []
+
+
+def _replies(records: list[Json]) -> Iterator[tuple[Json, LoggedReply]]:
+    messages = (message for record in records for message in items(record.get("messages")) or [record])
+    latest = {str(one.get("id", n)): one for n, one in enumerate(messages) if get(one, "type") == "gemini"}
+    for message in latest.values():
+        content, tokens = message.get("content"), message.get("tokens")
+        marks = [content, get(content, 0, "text"), *(get(c, "id") for c in items(message.get("toolCalls")))]
+        reply = LoggedReply(
+            marks=list(map(mark, marks)),
+            model=str(message.get("model") or ""),
+            prompt=positive(get(tokens, "input")),
+            cached=stated(get(tokens, "cached")),
+            output=positive(get(tokens, "output")) + positive(get(tokens, "thoughts")),
+        )
+        yield message, reply
+
+
+LOG = LogReader(
+    claims,
+    request,
+    spoken,
+    replies=_replies,
+    folder=lambda record: record.get("cwd") or get(record, "directories", 0),
+    time=lambda record: (
+        record.get("timestamp") or record.get("lastUpdated") or get(record, "$set", "lastUpdated")
+    ),
+    other_files=((["sessionId", "messageId", "message"], "Gemini CLI's or Qwen Code's history of prompts"),),
+)

@@ -1,0 +1,154 @@
+"""The markers that any client may write, and the agents of which only a few markers are known."""
+
+from __future__ import annotations
+
+from backfold.clients import kinds
+from backfold.clients.client import Client, Marker, Subscription
+
+# People mark up their own text too, as in <system_design> or <extra_instructions>, so these rules are narrow.
+_ANY_CLIENT = (
+    Marker(kinds.TAG, "<hook_context>", r"(?:hook|context_window)[-_][\w-]{1,40}"),
+    Marker(
+        kinds.TAG,
+        "<system-reminder>",
+        r"(?:system|session|environments?|runtime|workspace|token|budget)[-_](?:reminder|warning|message"
+        r"|notice|note|info|context|details|state|status|update|event|usage|count|limit|start|alert|hint"
+        r"|instruction|interrupt|memory|summary|metadata|remaining)[\w-]{0,30}",
+    ),
+    Marker(
+        kinds.TAG,
+        "<user_instructions>",
+        r"(?!(?:additional|extra|special|important|new|my|task|output|format\w{0,4})[-_])"
+        r"[\w-]{1,40}[-_]instructions",
+    ),
+    Marker(kinds.TAG, "<task-notification>", r"[\w-]{1,40}[-_](?:reminder|notification|hook|tokens)"),
+    Marker(kinds.TAG, "<token_budget>", r"(?:token|context)[-_]budget|budget:\w{1,40}"),
+    Marker(
+        kinds.OPENING,
+        "<env>\ncwd: /shop\n</env>",
+        r"(?s:<(?P<note>env|environment|reminder|system|notice)>(?:(?!<(?P=note)>).)*</(?P=note)>\s*$)",
+    ),
+    Marker(
+        kinds.OPENING,
+        "[Automated message] The build has ended.",
+        r"(?i:\[(?:system|automat(?:ed|ic)) (?:message|notice|note|reminder)[\]:][^?\n]*$)",
+    ),
+    Marker(kinds.PREFACE, "Token usage: 5/200", r"\s*Token usage: \d.*(?:\n.+)*+"),
+    Marker(kinds.PREFACE, "You have 500 tokens left.", r"\s*You have [\d,]+ tokens left.*(?:\n.+)*+"),
+    Marker(kinds.SETTING, "<env>", r"<(?:env\b|environment\w*|user_instructions|workspace_\w+)"),
+    Marker(kinds.FOLDER, "Working directory: /a", r"^[ \t*-]*(?:(?:Primary|Current) w|W)orking directory:"),
+    Marker(kinds.REFUSAL, "exec command rejected by user", r"[\w ]{0,20}(?:rejected|aborted) by user"),
+    Marker(kinds.REASON, "with the following feedback: Use tabs.", "following (?:feedback|message)"),
+    Marker(kinds.REASON, "rejected with reason: Use tabs.", "with reason"),
+    Marker(kinds.AFTERWORD, "</system-reminder>", "</system[-_]reminder"),
+    Marker(kinds.NO_ANSWER, "User skipped", "(?:The u|U)ser (?:did not answer|skipped|declined to answer)"),
+    Marker(kinds.CLIENT_LINE, "</output>", r"</?\w+>\s*$"),
+    Marker(
+        kinds.EXIT_CODE,
+        "Process exited with code 1",
+        r"\[?(?:process |command )?(?:exited with|finished with exit|exit) ?code:? ",
+    ),
+    Marker(
+        kinds.FAILURE,
+        "Could not open cart.py",
+        r"error\b|failed\b|fatal:|could not|couldn't|cannot\b|unable to|invalid\b|permission denied"
+        r"|no (?:replacement|match|such file|changes)|tool (?:call |execution )?(?:failed|error|was not"
+        r" approved)|an error occurred|(?:file|string|text) not found|old_?\w+ (?:was )?not found"
+        r"|(?:edit|write|patch|replace\w*|update) (?:failed|rejected)|(?-i:\w*(?:Error|Exception)):"
+        r"|错误|失败",
+    ),
+    Marker(kinds.ERROR, "TimeoutError: no answer", r"\w*Error\b[: ]"),
+    Marker(kinds.WORK_NOTICE, "<task-notification>", "notification"),
+    Marker(
+        kinds.STILL_RUNNING,
+        "status: running",
+        r"""(?:status|state)["'>:= ]+(?:running|pending|in_progress|queued|waiting)"""
+        r"|(?:still|is|process|script) running|timed[ _]out(?!\W+false)|not_ready",
+    ),
+    Marker(
+        kinds.UNCHANGED,
+        "File unchanged since last read.",
+        r"(?:unchanged|not (?:been )?(?:changed|modified)|n't changed|no changes?)"
+        r" since (?:\w+ ){0,3}(?:read|view|fetch|call)"
+        r"|(?:same as|identical to|refer to|see) (?:\w+ )?(?:earlier|previous|last)"
+        r" (?:\w+ )?(?:tool_)?(?:read|result|output)"
+        r"|already (?:been )?read (?:\w+ ){0,3}(?:earlier|above|in this)"
+        r"|^\W{0,3}(?:(?:status|file|content)\W{1,4})?(?:unchanged|(?:304 )?not[ _]modified)"
+        r"(?:\W{1,4}true)?\W{0,3}$",
+    ),
+)
+_UNKNOWN_OWNER = (
+    Marker(kinds.REFUSAL, "User rejected the "),
+    Marker(kinds.STOCK_REASON, "User rejected the"),
+    Marker(kinds.NO_ANSWER, "(The user did not provide"),
+    Marker(kinds.OUTPUT_HEADER, "TOOL RESPONSE:"),
+    Marker(kinds.OUTPUT_HEADER, "[TOOL_RESULTS]", r"\[TOOL_RESULTS?\]"),
+)
+_AUTOGEN = (
+    Marker(kinds.OUTPUT_HEADER, "exitcode: 0 (execution succeeded)", r"(?=exitcode: -?\d+ \(execution)"),
+    Marker(kinds.OUTPUT_HEADER, "The script ran, then exited", "(?=The script ran(?:, then| but))"),
+)
+# These two editors wrap a request in the same way.
+_COPILOT_CHAT_AND_CURSOR = (
+    Marker(kinds.TAG, "<editorContext>", "editorContext|reminderInstructions|additional_data|user_info"),
+    Marker(kinds.SETTING, "<user_info"),
+    Marker(
+        kinds.REQUEST,
+        "<context>Monday</context>\n<userRequest>Fix it.</userRequest>",
+        r"(?>(?:<(?:context|attachments|rules|project_layout)>.*)?<(?P<query>userRequest|user_query)>)"
+        r"(.*)</(?P=query)>",
+    ),
+)
+_OPENHANDS = (
+    Marker(kinds.TAG, "<EXTRA_INFO>", "EXTRA_INFO"),
+    Marker(kinds.REFUSAL, "Action rejected: "),
+    Marker(kinds.REASON, "Action rejected: Use tabs.", "^Action rejected"),
+    Marker(kinds.OUTPUT_HEADER, "EXECUTION RESULT of [bash]:", r"EXECUTION RESULT of \[([^\]\n]{1,80})\]:"),
+    Marker(
+        kinds.CLIENT_LINE, "[Current working directory: /a]", r"\[(?:The command|Command|Current|Python) "
+    ),
+)
+_SMOLAGENTS = (
+    Marker(
+        kinds.OPENING, "Now proceed and carry out this plan.", r"Now proceed and carry out this plan\.\s*$"
+    ),
+    Marker(kinds.CLOSING_NOTE, "\nNew task:\n"),
+    Marker(kinds.OUTPUT_HEADER, "Observation:\nExecution logs:", r"Observation:(?=\nExecution logs:)"),
+    Marker(kinds.OUTPUT_HEADER, "Call id: 1\nError:", r"Call id: \S{1,200}\n(?:Observation:|(?=Error:))"),
+)
+_SWE_AGENT = (
+    Marker(kinds.OUTPUT_HEADER, "OBSERVATION:\n", r"OBSERVATION:(?=\r?\n)"),
+    Marker(
+        kinds.OUTPUT_ENDING, "(Current directory: /a)\nbash-$", r"\(Current directory: [^\n]*\)\s*bash-\$"
+    ),
+    Marker(kinds.OUTPUT_ENDING, "completely different approach."),
+    Marker(kinds.CLIENT_LINE, "(Open file: n/a)", r"OBSERVATION:|\((?:Open file|Current dir)|bash-\$"),
+    Marker(kinds.FAILURE, "Your proposed edit has introduced"),
+    Marker(
+        kinds.OUTPUT_HEADER,
+        "Your command ran successfully and did not produce any output.",
+        "(?=Your command ran successfully and did not)",
+    ),
+)
+_TERMINUS = (
+    Marker(kinds.OPENING, "Previous response had warnings:"),
+    Marker(kinds.OPENING, "Previous response had parsing errors:"),
+    Marker(kinds.OUTPUT_HEADER, "New Terminal Output:"),
+    Marker(kinds.OUTPUT_HEADER, "Current Terminal Screen:"),
+)
+_COPILOT = Subscription("GitHub Copilot", lambda login: f".{login.host}".endswith(".githubcopilot.com"))
+
+CLIENTS = (
+    Client("any client", _ANY_CLIENT),
+    Client("an unknown client", _UNKNOWN_OWNER),
+    Client("AutoGen", _AUTOGEN),
+    Client("Copilot Chat and Cursor", _COPILOT_CHAT_AND_CURSOR),
+    Client("CrewAI", (Marker(kinds.OPENING, "Analyze the tool result. If requirements"),)),
+    Client("GitHub Copilot", subscription=_COPILOT),
+    Client("LangChain", (Marker(kinds.OPENING, "Here is a summary of the conversation to date:"),)),
+    Client("OpenHands", _OPENHANDS),
+    Client("Pydantic AI", (Marker(kinds.REFUSAL, "The tool call was denied"),)),
+    Client("smolagents", _SMOLAGENTS),
+    Client("SWE-agent", _SWE_AGENT),
+    Client("Terminus", _TERMINUS),
+)

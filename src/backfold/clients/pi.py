@@ -1,0 +1,153 @@
+"""pi, whose log has a header line and an entry on each line. Since version 2 the entries form a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from backfold.clients.client import Client
+from backfold.clients.logs import (
+    LogReader,
+    RequestBuilder,
+    Spoken,
+    all_tagged,
+    branch,
+    call,
+    media,
+    other_branches,
+    speech_in,
+    tagged,
+    text,
+    thinking,
+    without,
+)
+from backfold.providers.plain import Json, get, items
+
+# A context edit is left out as a compaction is: both are the client's way to save room.
+_NOT_SENT = ("session", "session_info", "label", "custom", "usage", "context_edit")
+_OTHER_ENTRIES = ("compaction", "branch_summary", "custom_message")
+
+
+def claims(records: list[Json]) -> bool:
+    return get(records, 0, "type") == "session" and any(
+        record.get("type") == "message" and get(record, "message", "role") for record in records
+    )
+
+
+def request(records: list[Json]) -> Json:
+    built = RequestBuilder()
+    built.model = records[0].get("modelId")
+    sections: Json = {}
+    tools: Json = {}
+    for message in _messages(records):
+        blocks = _blocks(message.get("content"), signed="claude" in str(message.get("model")))
+        match message.get("role") or message.get("type"):
+            case "user":
+                built.user(blocks)
+            case "assistant":
+                built.model = message.get("model") or built.model
+                built.reply(blocks)
+            case "toolResult":
+                built.result(message.get("toolCallId"), blocks, failed=message.get("isError"))
+            case "model_change":
+                built.model = message.get("modelId") or message.get("model") or built.model
+            case "system":  # each one patches the prompt and the tools
+                sections |= {block["text"]: block["text"] for block in blocks}
+                sections |= message.get("sections") or {}
+                for tool in items(message.get("toolsRemoved")):
+                    tools.pop(tool["name"], None)
+                for tool in items(message.get("toolsAdded")):
+                    tools[tool["name"]] = {
+                        key: tool.get(key) for key in ("name", "description", "parameters")
+                    }
+            case _:
+                built.user(_added(message))
+    built.system, built.tools = "\n\n".join(filter(None, sections.values())), list(tools.values())
+    return built.request()
+
+
+def _added(message: Json) -> list[Json]:
+    """The blocks of a message that pi or an extension wrote, which go out in the user's role."""
+    match message.get("role") or message.get("type"):
+        case "bashExecution":
+            return text(
+                tagged("user_shell_command", f"{message.get('command')}\n{message.get('output') or ''}")
+            )
+        case "custom" | "hookMessage" | "custom_message":
+            return all_tagged("hook-message", _blocks(message.get("content"), signed=False))
+        case "branch_summary" | "branchSummary" | "compaction" | "compactionSummary":
+            return text(tagged("session-summary", message.get("summary") or ""))
+    return []
+
+
+def _client_texts(records: list[Json]) -> Iterator[str]:
+    return (block["text"] for message in _messages(records) for block in _added(message) if "text" in block)
+
+
+def spoken(records: list[Json]) -> Iterator[Spoken]:
+    """What stands before another header is another session, and is not read."""
+    start = max(at for at, record in enumerate(records) if record.get("type") == "session")
+    yield from ((record, record) for record in records[:start])
+    entries = records[start + 1 :]
+    rewound = {
+        id(entry)
+        for entry in other_branches(entries, branch(records[1:], "id", "parentId"), "id", "parentId")
+        if get(entry, "message", "role") or entry.get("type") in _OTHER_ENTRIES
+    }
+    for entry in entries:
+        message = _message(entry)
+        if id(entry) in rewound or not _is_sent(entry) or entry.get("type") == "compaction":
+            continue
+        if message.get("role") != "system":  # later ones may replace its text
+            yield entry, without(speech_in(message, "content"), "details")
+        if message is not entry:
+            yield entry, without(speech_in(entry, "message"), "message")
+
+
+def _messages(records: list[Json]) -> list[Json]:
+    found: list[Json] = []
+    begun = False
+    for entry in filter(_is_sent, branch(records[1:], "id", "parentId")):
+        if entry.get("type") == "compaction":  # it stays only if the log lacks what it stands for
+            if not begun:
+                found.append({"type": "compaction", "summary": entry.get("summary")})
+            continue
+        found.append(_message(entry))
+        begun = begun or found[-1].get("role") in ("user", "assistant")
+    return found
+
+
+def _message(entry: Json) -> Json:
+    message = entry.get("message")
+    return message if entry.get("type") == "message" and isinstance(message, dict) else entry
+
+
+def _is_sent(entry: Json) -> bool:
+    message = _message(entry)
+    failed = message.get("stopReason") in ("error", "aborted")  # pi never sends such a reply again
+    return not (entry.get("type") in _NOT_SENT or failed or message.get("excludeFromContext"))
+
+
+def _blocks(content: object, *, signed: bool) -> list[Json]:
+    blocks = text(content)
+    for block in items(content):
+        signature = block.get("thinkingSignature") if signed else None
+        match block.get("type"):
+            case "text":
+                blocks += text(block.get("text"))
+            case "image":
+                blocks += media(block.get("mimeType"), block.get("data"))
+            case "thinking" if signature and block.get("redacted"):
+                blocks.append({"type": "redacted_thinking", "data": signature})
+            case "thinking":
+                blocks += thinking(block.get("thinking"), signature)
+            case "toolCall":
+                blocks += call(block.get("id"), block.get("name"), block.get("arguments"))
+    return blocks
+
+
+_OTHER_FILES = (
+    (["type=agent_start|turn_start|message_end"], "the output of pi's JSON mode"),
+    (["type=session", "cwd"], "a pi session with no message of a known kind"),
+)
+LOG = LogReader(claims, request, spoken, _client_texts, other_files=_OTHER_FILES)
+CLIENT = Client("pi", log=f"{__name__}:LOG")
