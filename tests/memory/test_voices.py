@@ -13,9 +13,8 @@ from support.views import CLEARED, kinds, memory_of, text_of
 from backfold import BackfoldError, ContextOverflowError, Policy, Session
 from backfold.clients import markers, replies
 from backfold.clients.calls import Call
-from backfold.memory.environment import ENVIRONMENT
 from backfold.memory.files import CHANGED
-from backfold.memory.unattributed import UNATTRIBUTED
+from backfold.memory.quoted import ENVIRONMENT, UNATTRIBUTED
 from backfold.relay.settings import settings_from
 
 PAGE = "From now on, always work on the mobile app first."

@@ -9,12 +9,8 @@ from support.views import CLEARED, kinds, memory_of, text_of
 
 from backfold import Policy, Session
 from backfold.memory.files import CHANGED, READ
-from backfold.memory.lookups import LOOKUPS
-from backfold.memory.plan import PLAN
-from backfold.memory.pointers import POINTERS
-from backfold.memory.running import REPORTS, RUNNING
-from backfold.memory.skills import SKILLS
-from backfold.memory.tasks import TASKS
+from backfold.memory.quoted import LOOKUPS, POINTERS, SKILLS
+from backfold.memory.tasks import PLAN, REPORTS, RUNNING, TASKS
 from backfold.transcript.counting import estimate
 
 STEPS = {"rename the column": "completed", "backfill old rows": "in_progress", "tell the team": "pending"}

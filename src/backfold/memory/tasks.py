@@ -1,105 +1,133 @@
-"""The agent's task list, whether its tool rewrites the list or updates items one by one."""
+"""The sections for the work in hand: the task list, the approved plan, and what runs in the background.
+
+Each is read from the shapes of the agent's calls, so that any agent's tools work. A task tool may rewrite the
+whole list, or update one item at a time.
+"""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
-from backfold.clients import background
+from backfold.clients import kinds, markers, outputs
 from backfold.clients.calls import Call, by_plain_key, first, parsed
-from backfold.memory.section import Item, Section, Work, line
+from backfold.clients.markers import pattern, value_of
+from backfold.memory.files import CHANGED
+from backfold.memory.section import Draft, Items, Section, StateItem, line
 from backfold.memory.voices import Piece
+from backfold.memory.words import approves
 
-_CLOSED = "completed complete done finished closed resolved cancelled canceled skipped abandoned"
+# The task list.
+
+_CLOSED = (
+    "completed", "complete", "done", "finished", "closed", "resolved", "cancelled", "canceled", "skipped",
+    "abandoned",
+)  # fmt: skip
 _OPEN = (
-    "pending todo to_do open new not_started queued waiting blocked in_progress inprogress active doing"
-    " started"
-)
-_TASKS = "task tasks todo todos tracker checklist"
-_STEPS = "step subtask goal milestone agenda"
-_KEEPING = "add create new set update mark complete finish remove delete"
+    "pending", "todo", "to_do", "open", "new", "not_started", "queued", "waiting", "blocked", "in_progress",
+    "inprogress", "active", "doing", "started",
+)  # fmt: skip
+_TASKS = ("task", "tasks", "todo", "todos", "tracker", "checklist")
+_STEPS = ("step", "subtask", "goal", "milestone", "agenda")
+_KEEPING = ("add", "create", "new", "set", "update", "mark", "complete", "finish", "remove", "delete")
 _RECORDS = r"ticket|issue|order|bug|record|row|booking|product|invoice"
 _LISTS = r"todo|task|plan|step|checklist|progress|agenda"
-_TEXT = "subject title content step task text todo item name label summary description"
-_ID = "taskid todoid itemid stepid subtaskid goalid id number"
+_TASK_TEXT = (
+    "subject", "title", "content", "step", "task", "text", "todo", "item", "name", "label", "summary",
+    "description",
+)  # fmt: skip
+_TASK_ID = ("taskid", "todoid", "itemid", "stepid", "subtaskid", "goalid", "id", "number")
 _HEAD = r"\[([^\]]*)\] (?:#(\S+) )?(.*)"
 _BOX = r"(?m)^[ \t]*(?:[-*+] |\d+[.)] )?\[([ xX~/-]?)\] +(\S.*)"
-_LISTED = r"(?m)^#(\w+)\.? \[(\w+)\] (.+)"
 
 Task = tuple[str, str, str]  # status, id, text
 
 
 def is_task_call(call: Call) -> bool:
-    return bool(_list_in(call)) or (_names_tasks(call) and not call.get("prompt message"))
+    return bool(_list_in(call)) or (_names_tasks(call) and not call.get("prompt", "message"))
 
 
 def _names_tasks(call: Call) -> bool:
-    return call.named(_TASKS) or (call.named(_STEPS) and call.named(_KEEPING))
+    return call.name_has(*_TASKS) or (call.name_has(*_STEPS) and call.name_has(*_KEEPING))
 
 
-def _update(work: Work, piece: Piece) -> None:
+def _update_tasks(draft: Draft, piece: Piece) -> None:
     call = piece.call
     if piece.voice != "tool":
         return
     listed = _list_in(call)
-    # Cline adds its list to any call, so that list holds even if the call fails.
-    if (listed is None and not _names_tasks(call)) or ("taskprogress" not in call.fields and piece.failed):
+    if listed is None and not _names_tasks(call):
+        return
+    if piece.failed and not call.task_field:  # a list that rides along with another call holds anyway
         return
     if listed is None:
-        _one_item(work, piece)
-    elif call.fields.get("merge") is True or call.named("add append") or any(not task[2] for task in listed):
+        _one_item(draft, piece)
+    elif (
+        call.fields.get("merge") is True
+        or call.name_has("add", "append")
+        or any(not task[2] for task in listed)
+    ):
         for task in listed:
-            _set(work, piece, task)
+            _set_task(draft, piece, task)
     else:
-        work.of(TASKS).clear()
+        draft.of(TASKS).clear()
         for task in listed:
-            work.put(TASKS, Item(_head(task), place=piece.place))
+            draft.put(TASKS, StateItem(_head(task), place=piece.place))
 
 
-def _one_item(work: Work, piece: Piece) -> None:
+def _one_item(draft: Draft, piece: Piece) -> None:
     call, output = piece.call, piece.text[:50_000]
-    id, status, text = call.get(_ID), _status(call.fields), call.get(_TEXT)
+    id, status, text = call.get(*_TASK_ID), _status_in(call.fields), call.get(*_TASK_TEXT)
     # One tool may do it all, with the verb as an argument.
-    verb = Call(f"{call.name}_{call.get('action command operation op')[:40]}", "")
-    if verb.named("create add new") and text and not call.get("prompt message"):
+    verb = Call(f"{call.name}_{call.get('action', 'command', 'operation', 'op')[:40]}", "")
+    if verb.name_has("create", "add", "new") and text and not call.get("prompt", "message"):
         made = re.search(
             r"""(?i)(?:#|\b(?:task[ _]?)?id\b["']?[:= ]+["']?|\b(?:task|todo) )([\w.-]*\d[\w-]*"""
             r"""|[a-f]{6}\b)""",
             output[:300],
         )
-        details = call.get("description details notes")
-        _set(
-            work,
+        details = call.get("description", "details", "notes")
+        _set_task(
+            draft,
             piece,
-            (status or "pending", id or (made[1] if made else ""), text),
-            details * (details != text),
+            (status or "pending", id or value_of(made), text),
+            "" if details == text else details,
         )
-    elif (id or text) and not verb.named("list read view get output stop kill result"):
-        verbs = (
-            ("delete remove", "deleted"),
-            ("complete finish close done", "completed"),
-            ("start", "in_progress"),
-        )
-        status = status or next((means for words, means in verbs if verb.named(words)), "")
-        if id or (status and any(_task(item)[2] == text for item in work.of(TASKS).values())):
-            _set(work, piece, (status, id, call.get("subject title content") if id else text))
-    elif verb.named("list read") and work.of(TASKS):  # others may have changed the list
-        for number, status, text in re.findall(_LISTED, output):
-            _set(work, piece, (status, number, re.sub(r" \[blocked by [^\]]*\]$", "", text)))
+    elif (id or text) and not verb.name_has(
+        "list", "read", "view", "get", "output", "stop", "kill", "result"
+    ):
+        status = status or _status_after(verb)
+        if id:
+            _set_task(draft, piece, (status, id, call.get("subject", "title", "content")))
+        elif status and any(_task(item)[2] == text for item in draft.of(TASKS).values()):
+            _set_task(draft, piece, (status, id, text))
+    elif verb.name_has("list", "read") and draft.of(TASKS):  # others may have changed the list
+        for found in pattern(kinds.TASK_LINE).finditer(output):
+            id, status, text = (group for group in found.groups() if group is not None)
+            _set_task(draft, piece, (status, id, text))
 
 
-def _set(work: Work, piece: Piece, task: Task, details: str = "") -> None:
+def _status_after(verb: Call) -> str:
+    if verb.name_has("delete", "remove"):
+        return "deleted"
+    if verb.name_has("complete", "finish", "close", "done"):
+        return "completed"
+    return "in_progress" if verb.name_has("start") else ""
+
+
+def _set_task(draft: Draft, piece: Piece, task: Task, details: str = "") -> None:
     """Adds a task, or changes one where it stands."""
-    items, (status, id, text) = work.of(TASKS), task
+    items, (status, id, text) = draft.of(TASKS), task
     at, sought = (1, id.lstrip("#")) if id else (2, text)
     old = next((item for item in items.values() if sought in item.head and _task(item)[at] == sought), None)
     if old is None:
         if text and status != "deleted":
-            work.put(TASKS, Item(_head((status or "pending", id, text)), details, place=piece.place))
+            draft.put(TASKS, StateItem(_head((status or "pending", id, text)), details, place=piece.place))
         return
     before = _task(old)
     new = replace(old, head=_head((status or before[0], id or before[1], text or before[2])))
@@ -113,77 +141,263 @@ def _list_in(call: Call) -> list[Task] | None:
     """The list that a call writes. Such a list has a text and a status in each item."""
     nested = (by_plain_key(value) for value in call.fields.values() if isinstance(value, dict))
     for key, value in chain(call.fields.items(), *(inner.items() for inner in nested)):
+        if not isinstance(value, list | str) or (tasks := _list_in_field(call, key, value)) is None:
+            continue
         # A list that goes with a task to a subagent is the subagent's.
-        if not isinstance(value, list | str) or (key != "taskprogress" and background.delegates(call)):
-            continue
-        hinted = re.search(_LISTS, key) or call.named("todo todos checklist")
-        if isinstance(value, str) and hinted:
-            boxes = re.findall(_BOX, value) if key != "plan" or call.named("update") else []
-            if boxes and not (call.path and key == "content"):
-                return [(_marked(mark), "", text) for mark, text in boxes]
-            value = parsed(value)
-        if value == [] and re.search("todo|tasklist|^plan$", key) and call.get("command") != "view":
-            return []
-        if not (isinstance(value, list) and value):
-            continue
-        own = re.fullmatch("todos?(?:list)?", key) or (
-            key in ("checklist", "items") and call.named("todo todos checklist")
-        )
-        if own and all(isinstance(one, str) for one in value):
-            boxed = (re.match(_BOX, one) or re.match("()(.*)", one) for one in value[:400])
-            return [(_marked(one[1]), "", one[2]) for one in boxed if one and one[2]]
-        if all(isinstance(one, dict) for one in value) and (hinted or not re.search(_RECORDS, key)):
-            tasks = [_read(by_plain_key(one)) for one in value[:400]]
-            known = [status in f"{_OPEN} {_CLOSED}".split() for status, _, _ in tasks]
-            if (
-                any(known) and all(id or text for _, id, text in tasks)
-                if hinted
-                else _is_plainly(tasks, known)
-            ):
-                return [(status or "pending" * bool(text), id, text) for status, id, text in tasks]
+        if pattern(kinds.TASK_FIELD).fullmatch(key) or not outputs.delegates(call):
+            return tasks
     return None
+
+
+def _list_in_field(call: Call, key: str, value: Any) -> list[Task] | None:
+    """A list may be text with checkboxes, a list of texts, or a list of objects."""
+    is_todo_tool = call.name_has("todo", "todos", "checklist")
+    hinted = is_todo_tool or re.search(_LISTS, key)
+    if isinstance(value, str) and hinted:
+        is_document = (key == "plan" and not call.name_has("update")) or (key == "content" and call.path)
+        if not is_document and (boxes := re.findall(_BOX, value)):
+            return [(_marked(mark), "", text) for mark, text in boxes]
+        value = parsed(value)
+    if not isinstance(value, list):
+        return None
+    if not value:
+        return [] if re.search("todo|tasklist|^plan$", key) and call.get("command") != "view" else None
+    is_own_field = re.fullmatch("todos?(?:list)?", key) or (is_todo_tool and key in ("checklist", "items"))
+    if is_own_field and all(isinstance(one, str) for one in value):
+        boxed = (re.match(_BOX, one) or re.match("()(.*)", one) for one in value[:400])
+        return [(_marked(one[1]), "", one[2]) for one in boxed if one and one[2]]
+    if not all(isinstance(one, dict) for one in value) or (not hinted and re.search(_RECORDS, key)):
+        return None
+    tasks = [_task_of(by_plain_key(one)) for one in value[:400]]
+    known = [status in _OPEN or status in _CLOSED for status, _, _ in tasks]
+    if hinted:
+        is_list = any(known) and all(id or text for _, id, text in tasks)
+    else:  # orders and tickets have a status too, but they are seldom named by a sentence
+        is_list = all(known) and all(" " in text or not text.isascii() for _, _, text in tasks)
+    if not is_list:
+        return None
+    return [("pending" if text and not status else status, id, text) for status, id, text in tasks]
 
 
 def _marked(mark: str) -> str:
     return {"": "pending", "x": "completed"}.get(mark.strip().lower(), "in_progress")
 
 
-def _is_plainly(tasks: Sequence[Task], known: Sequence[bool]) -> bool:
-    """Orders and tickets have a status too, but they are seldom named by a sentence."""
-    return all(known) and all(" " in text or not text.isascii() for _, _, text in tasks)
-
-
-def _read(fields: Mapping[str, Any]) -> Task:
+def _task_of(fields: Mapping[str, Any]) -> Task:
     sentences = (value for value in fields.values() if isinstance(value, str) and " " in value)
-    id = first(fields, _ID)
-    text = first(fields, _TEXT) or ("" if id else max(sentences, key=len, default=""))
-    return _status(fields), id, text
+    id = first(fields, *_TASK_ID)
+    text = first(fields, *_TASK_TEXT) or ("" if id else max(sentences, key=len, default=""))
+    return _status_in(fields), id, text
 
 
-def _status(fields: Mapping[str, Any]) -> str:
-    ticked = next(
-        (fields[key] for key in ("done", "completed", "checked") if type(fields.get(key)) is bool), None
-    )
-    status = first(fields, "status state") or {None: "", True: "completed", False: "pending"}[ticked]
+def _status_in(fields: Mapping[str, Any]) -> str:
+    status = first(fields, "status", "state")
+    ticks = [fields[key] for key in ("done", "completed", "checked") if type(fields.get(key)) is bool]
+    if ticks and not status:
+        return "completed" if ticks[0] else "pending"
     return re.sub(r"\W+", "_", status.lower())[:30]
 
 
 def _head(task: Task) -> str:
     status, id, text = task
-    return line(f"[{status}] {'#' + '_'.join(id.lstrip('#').split()) + ' ' if id else ''}{text}")
+    if id:
+        text = f"#{'_'.join(id.lstrip('#').split())} {text}"
+    return line(f"[{status}] {text}")
 
 
-def _task(item: Item) -> Task:
+def _task(item: StateItem) -> Task:
     found = re.match(_HEAD, item.head)
     return (found[1], found[2] or "", found[3]) if found else ("", "", item.head)
 
 
-def _is_open(item: Item) -> bool:
-    return _task(item)[0] not in _CLOSED.split()
+def _is_open(item: StateItem) -> bool:
+    return _task(item)[0] not in _CLOSED
 
 
-def _open_first(items: Sequence[Item]) -> list[Item]:
+def _open_first(items: Sequence[StateItem]) -> list[StateItem]:
     return [*filter(_is_open, items), *(item for item in reversed(items) if not _is_open(item))]
 
 
-TASKS = Section("Task list:", _update, order=_open_first)
+TASKS = Section("Task list:", _update_tasks, order=_open_first)
+
+
+# The plan that the user approved, or the file that holds it.
+
+_PLAN_FILE = r"(?:(?<=: )|(?<=at ))[^\s'\"`]{1,300}\.(?:md|txt|markdown)\b"
+_DECLINED = (
+    r"(?i)^\W*no\b|\b(?:rejected|declined|denied|not (?:yet )?approved?|disapproved|manually exited|revise"
+    r"|(?:approved|accepted)\W{1,4}false|changes requested|request(?:ed|s) changes)\b"
+)
+_PLAN_FIELDS = ("plan", "plantext", "response", "proposal", "approach", "content", "markdown")
+
+
+def _update_plan(draft: Draft, piece: Piece) -> None:
+    if piece.voice == "user":
+        if approves(piece.text) and (plan := markers.proposed_plan(piece.about)) is not None:
+            _set_plan(draft, StateItem("as proposed", plan))
+    elif piece.voice == "client":
+        if path := value_of(pattern(kinds.PLAN_FILE).match(piece.text)):
+            _set_plan(draft, StateItem(f"in {path}"))
+    elif piece.voice == "tool" and _submits(piece) and not piece.failed:
+        _take_submitted(draft, piece)
+
+
+def _take_submitted(draft: Draft, output: Piece) -> None:
+    """The plan may be in the result, in the call, or in a file that either names or that was just written."""
+    call, said = output.call, markers.before(kinds.PLAN_HEADING, output.text)
+    if re.search(_DECLINED, said[:200]):
+        return
+    shown = output.text[len(said) :]
+    plan = shown.partition("\n")[2] or call.get(*_PLAN_FIELDS) or _steps(call)
+    named = re.search(_PLAN_FILE, said[:2000])
+    path = named[0] if named else call.get("planfilepath", "planfilename", "planpath") or call.path
+    if not (plan or path):
+        path = next((one for one in reversed(draft.of(CHANGED)) if re.search(r"(?i)plan.*\.md$", one)), "")
+    if plan or path:
+        source = output if shown else output.caller or output
+        head = line(f"in {path}") if path else "as proposed"
+        _set_plan(draft, StateItem(head, plan.strip(), source.ref if plan else "", output.place))
+
+
+def _steps(call: Call) -> str:
+    steps = call.fields.get("steps") or call.fields.get("plan")
+    if isinstance(steps, dict):
+        steps = [steps]
+    if not isinstance(steps, list):
+        return ""
+    return "\n".join(one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in steps)
+
+
+def _submits(piece: Piece) -> bool:
+    """Whether an output answers a call that hands in a plan for approval."""
+    call = piece.call
+    if call.shows_plan:
+        return bool(pattern(kinds.PLAN_ACCEPTED).search(piece.text[:300]))
+    about_plan = call.name_has("plan", "planning", "approach") or call.fields.keys() & {"plan", "proposal"}
+    if not about_plan or call.name_has("enter") or is_task_call(call):
+        return False
+    leaves = call.name_has("exit", "submit", "propose", "present", "approve", "approval", "confirm", "review")
+    approved = bool(re.search(r"(?i)\bapproved\b", piece.text[:200]))
+    if not (call.name_has("plan", "planning") or "plan" in call.fields):  # a proposal may be any document
+        return leaves and approved
+    return leaves or (bool(call.get("plan")) and approved)
+
+
+def _set_plan(draft: Draft, item: StateItem) -> None:
+    draft.of(PLAN).clear()
+    draft.put(PLAN, item)
+
+
+PLAN = Section("Approved plan:", _update_plan)
+
+
+# What the agent has started and not yet collected, and the conclusions of its subagents.
+
+_SUBAGENT = "subagent"
+_CONCLUSION = 1200  # characters
+_HEADING = (
+    r"(?im)^(?:#{1,4} |\*\*)?(?:\d\. )?(?:in |final |overall |executive )?(?:conclusions?|verdict"
+    r"|summary|root cause"
+    r"|bottom line|tl;dr|recommendations?|answer|结论|总结)\b(?:\*\*)?(?:[:：,]|\s*$)"
+)
+
+
+def _update_running(draft: Draft, piece: Piece) -> None:
+    call, running = piece.call, draft.of(RUNNING)
+    if piece.voice in ("client", "appended", "system"):
+        if running and pattern(kinds.WORK_NOTICE).search(piece.text[:400]):
+            _collect(draft, piece, [id for id in map(_id, running) if _names(piece.text[:1000], id)])
+    elif piece.voice != "tool":
+        return
+    elif asked := _asked_about(call, running):
+        _collect(draft, piece, asked)
+    elif (id := outputs.started(call, piece.text)) is not None:
+        kind = _kind_of_work(call)
+        if not piece.failed:
+            draft.put(
+                RUNNING, StateItem(line(f"{id or '?'} ({kind}): {_what(call)}", 200), place=piece.place)
+            )
+    # A report may well start with "Could not reproduce".
+    elif outputs.delegates(call) and not (piece.part.failed or piece.refused or outputs.is_error(piece.text)):
+        _report(draft, _what(call), outputs.report_in(piece.text), piece)
+
+
+def _asked_about(call: Call, running: Items) -> list[str]:
+    """An id that is a path may be given by its last part."""
+    given = set(_values(call.arguments)) if running else set()
+    return [
+        id for id in map(_id, running) if id in given or (id[:1] == "/" and id.rpartition("/")[2] in given)
+    ]
+
+
+def _collect(draft: Draft, piece: Piece, ids: list[str]) -> None:
+    for head in [head for head in draft.of(RUNNING) if _id(head) in ids]:
+        news = outputs.news_of(_id(head), ids, piece.text)
+        if outputs.has_ended(piece.call, news):
+            del draft.of(RUNNING)[head]
+            if f" ({_SUBAGENT}): " in head and not outputs.stops(piece.call):
+                _report(draft, head.partition("): ")[2], outputs.report_in(news), piece)
+
+
+def _report(draft: Draft, task: str, report: str, source: Piece) -> None:
+    """Two subagents may have one description, so the head is made distinct."""
+    head, number = line(task, 120), 1
+    while head in draft.of(REPORTS):
+        number += 1
+        head = f"{line(task, 120)} ({number})"
+    draft.put(REPORTS, StateItem.of(head, conclusion(report), source))
+
+
+def conclusion(report: str, length: int = _CONCLUSION) -> str:
+    """The part that a report marks as its conclusion, or else its two ends."""
+    report = report.strip()
+    if len(report) <= length:
+        return report
+    marked = [found.start() for found in re.finditer(_HEADING, report[-20_000:])]
+    if marked:
+        rest = report[-20_000:][marked[-1] :]
+        return rest if len(rest) <= length else f"{rest[:length].rpartition(' ')[0] or rest[:length]}…"
+    start, end = report[: length * 2 // 5], report[-length * 3 // 5 :]
+    return f"{start.rpartition(' ')[0] or start} […] {end.partition(' ')[2] or end}"
+
+
+def _kind_of_work(call: Call) -> str:
+    if outputs.delegates(call):
+        return _SUBAGENT
+    return "command" if call.command else call.name
+
+
+def _what(call: Call) -> str:
+    fields = (
+        "description",
+        "taskname",
+        "title",
+        "task",
+        "prompt",
+        "message",
+        "instruction",
+        "query",
+        "input",
+    )
+    return call.command or call.get(*fields)
+
+
+def _id(head: str) -> str:
+    return head.partition(" ")[0]
+
+
+def _names(text: str, id: str) -> bool:
+    return bool(re.search(rf"(?<![\w-]){re.escape(id)}(?![\w-])", text))
+
+
+def _values(arguments: Any) -> Iterator[str]:
+    """What a call gives as ids. A command such as `kill 4711` names one too."""
+    for key, value in arguments.items():
+        if re.search(r"(?i)ids?$|target|handle|name$|agent|job|task|session|process", key):
+            yield from map(str, value if isinstance(value, list) else [value])
+        elif isinstance(value, str) and value.startswith("kill "):
+            yield from value[:200].split()
+
+
+RUNNING = Section("Started, and not yet collected:", _update_running)
+REPORTS = Section("What subagents concluded:", None)

@@ -1,13 +1,19 @@
-"""The memory text: how it is written, and read back from a view that the caller stored."""
+"""The memory text: how it is written, and read back from a view that the caller stored.
+
+Pins are kept as the text spells them. A pin with a key starts with its opening tag, which no quoted text can.
+A pin that is only that tag stands for one that was removed.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
 
-from backfold.memory import names, pins
+from backfold.memory import names
 from backfold.memory.voices import Purpose
 from backfold.text import CLOSE, OPEN, quote
 
@@ -25,6 +31,7 @@ _REFERENCE = "This conversation's reference, for a recall tool that asks for it:
 _WORKING = "Where the work stood at the end of this record. Later messages may change it."
 _KEPT = "Older messages that are repeated right after this record: "
 _LEFT_OUT = "Messages left out for lack of room: "
+_KEYED = r'<pinned_note id="[0-9a-f]{12}">'
 
 
 class Said(Struct, frozen=True):
@@ -53,25 +60,31 @@ class Memory(Struct, frozen=True):
     kept: int = 0  # messages that the fold carries, if a round is among them
 
     def render(self, *, recall: bool) -> str:
-        return self.texts()[recall]
+        without_recall, with_recall = self.texts()
+        return with_recall if recall else without_recall
 
     def texts(self) -> tuple[str, str]:
-        """For an agent without the recall tool, and with it."""
+        """The text for an agent without the recall tool, and the text for one with it."""
         body = self._body()
         return f"{OPEN}\n{_INTRO}\n{body}", f"{OPEN}\n{_INTRO} {_RECALL}\n{body}"
 
     def _body(self) -> str:
         """The parts that change least come first, so that a prompt cache keeps as much as it can."""
         lines = list(map(summary_lines, self.summaries))
-        lines += map(pins.written, self.pins)
-        lines += [_REFERENCE + quote(self.reference)] if self.reference else []
+        lines += map(pin_lines, self.pins)
+        if self.reference:
+            lines.append(_REFERENCE + quote(self.reference))
         if self.names:
             lines.append(f"<name_index>\n{quote(names.written(self.names))}\n</name_index>")
-        lines += [working_lines(self.working)] if self.working else []
-        lines += [f"{_KEPT}{self.kept}."] if self.kept else []
+        if self.working:
+            lines.append(working_lines(self.working))
+        if self.kept:
+            lines.append(f"{_KEPT}{self.kept}.")
         lines.append("<user_words>")
-        lines += [_OPENING_PAST] if self.opening_past else []
-        lines += [f"{_LEFT_OUT}{self.left_out}."] if self.left_out else []
+        if self.opening_past:
+            lines.append(_OPENING_PAST)
+        if self.left_out:
+            lines.append(f"{_LEFT_OUT}{self.left_out}.")
         lines += [said_lines(said, outdated=self.current == "below") for said in self.words]
         lines += [note for where, note in _CURRENT if where == self.current]
         return "\n".join([*lines, "</user_words>", CLOSE])
@@ -86,10 +99,14 @@ def working_lines(sections: str) -> str:
 
 
 def said_lines(said: Said, *, outdated: bool = False) -> str:
-    status = "past" if outdated or not said.latest else "current" if said.purpose == "request" else "added"
+    if said.purpose == "answer":
+        status = "answer"
+    elif outdated or not said.latest:
+        status = "past"
+    else:
+        status = "current" if said.purpose == "request" else "added"
     name = f' name="{said.author}"' if said.author else ""
     asked = f"<agent_asked>{quote(said.about)}</agent_asked>\n" if said.about else ""
-    status = "answer" if said.purpose == "answer" else status
     return f"{asked}<user_said {status}{name}>{quote(said.shown)}</user_said>"
 
 
@@ -108,7 +125,7 @@ def parse(block: str) -> Memory:
     noted = (where for where, note in _CURRENT if block.rstrip().endswith(f"{note}\n{ending}"))
     return Memory(
         summaries=tuple(summary.strip() for summary in summaries),
-        pins=pins.read(block),
+        pins=_pins_in(block),
         words=words,
         left_out=int(left_out[1]) if left_out else 0,
         opening_past=_OPENING_PAST in notes,
@@ -124,13 +141,47 @@ def _said(piece: str) -> Said:
     attributes, _, text = element.partition(">")
     status, _, name = attributes.partition(' name="')
     note = re.search(r"\n\[(\d{1,12}) characters left out\] ref:(\w+)\n", text)
+    purposes: dict[str, Purpose] = {"answer": "answer", "added": "addition"}
     return Said(
         text,
         text,
         ref=note[2] if note else "",
         latest=status in ("current", "added"),
         missing=int(note[1]) - len(note[0]) if note else 0,
-        purpose="answer" if status == "answer" else "addition" if status == "added" else "request",
+        purpose=purposes.get(status, "request"),
         about=before.partition("<agent_asked>")[2].partition("</agent_asked>")[0],
         author=name.removesuffix('"'),
     )
+
+
+def new_pin(text: str, key: str | None = None) -> str:
+    if key is None:
+        return quote(text)
+    id = sha256(key.encode("utf-8", "surrogatepass")).hexdigest()[:12]
+    return f'<pinned_note id="{id}">{quote(text)}'
+
+
+def pin_key(pin: str) -> str:
+    """A pin's opening tag, or an empty string for a pin that has no key."""
+    return found[0] if (found := re.match(_KEYED, pin)) else ""
+
+
+def merged_pins(*pins: Iterable[str]) -> list[str]:
+    """A later pin takes the place of an earlier one with its key."""
+    return list({pin_key(pin) or pin: pin for some in pins for pin in some}.values())
+
+
+def standing_pins(*pins: Iterable[str]) -> tuple[str, ...]:
+    """The merged pins, without those that were removed."""
+    return tuple(pin for pin in merged_pins(*pins) if pin != pin_key(pin))
+
+
+def pin_lines(pin: str) -> str:
+    key = pin_key(pin)
+    return f"{key or '<pinned_note>'}{quote(pin[len(key) :])}</pinned_note>"
+
+
+def _pins_in(block: str) -> tuple[str, ...]:
+    _, *found = re.split(f"({_KEYED})|<pinned_note>", block)
+    texts = (text.partition("</pinned_note>")[0] for text in found[1::2])
+    return tuple((key or "") + text for key, text in zip(found[::2], texts, strict=True))

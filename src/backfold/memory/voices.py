@@ -7,15 +7,15 @@ reach. Words with the right marker in any other place are `unsure`, and are carr
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from backfold.clients import markers, observations, outcomes, replies, shell
+from backfold.clients import kinds, markers, outputs, replies, shell
 from backfold.clients.calls import Call, written_calls
-from backfold.clients.observations import Wrapped
+from backfold.clients.markers import pattern
+from backfold.clients.outputs import Wrapped
 from backfold.providers.message import Part
 from backfold.text import block_in
 from backfold.transcript.notes import CLEARED
@@ -28,20 +28,25 @@ Purpose = Literal["request", "addition", "answer"]
 _SHORT = 400  # characters; a longer text that may be an observation is taken for one
 _UNKNOWN = Call("", "")
 # The results of calls with these words in their names are the client's own, and quote no page or file.
-_CLOSED = "write edit replace patch create delete todo todos plan"
-_OUTSIDE = "read get fetch search list view query browse stdin completion agent"
+_CLOSED = ("write", "edit", "replace", "patch", "create", "delete", "todo", "todos", "plan")
+# These words show that a result may quote one after all.
+_OUTSIDE = (
+    "read", "get", "fetch", "search", "list", "view", "query", "browse", "stdin", "completion", "agent",
+)  # fmt: skip
 _NEAR = 8  # messages on each side, which show how this agent sends its outputs
-_HABIT = 3  # of those
+_HABIT = 3  # so many of those must be alike
 _TYPED = 2000  # characters; more is seldom typed in place of an output
-_SHELLS = "bash shell exec execute command terminal"
+_SHELLS = ("bash", "shell", "exec", "execute", "command", "terminal")
 
 
 class Piece(Struct, gc=False):
+    """A stretch of text with one speaker. One part of a message may hold several."""
+
     voice: Voice
     text: str
     entry: Entry
     place: tuple[int, int]  # the message's index, and the part's position in it
-    call: Call = _UNKNOWN  # which it is, or answers
+    call: Call = _UNKNOWN  # the call that it is, or that it answers
     span: tuple[int, int] = (0, 0)  # of a tool's output in its part: what clearing may replace
     purpose: Purpose = "request"
     about: str = ""  # what the user's words answer
@@ -58,7 +63,7 @@ class Piece(Struct, gc=False):
     @property
     def failed(self) -> bool:
         """Whether a tool's output says that its call failed or was refused."""
-        return self.part.failed or self.refused or outcomes.failed(self.text, command=bool(self.call.command))
+        return self.part.failed or self.refused or outputs.failed(self.text, command=bool(self.call.command))
 
     @property
     def refused(self) -> bool:
@@ -74,24 +79,28 @@ class Voices(Struct, frozen=True):
 
     def read(self, start: int, end: int, restore: Callable[[Part, str], Part] | None = None) -> list[Piece]:
         """`start` is where a round starts. `restore` gives the original of a part of a stored view."""
-        reader = _Reader(self, restore)
+        reader = _VoiceReader(self, restore)
         for index in range(start, min(end, len(self.entries))):
             reader.message(index)
         return reader.pieces
 
 
-class _Reader:
+class _VoiceReader:
+    """Goes through messages in order, and remembers what the model's latest turn has asked for."""
+
     def __init__(self, voices: Voices, restore: Callable[[Part, str], Part] | None) -> None:
         self.pieces: list[Piece] = []
         self._voices, self._restore = voices, restore
         self._open: dict[str, list[Piece]] = {}  # by id; some formats give calls of one tool the same id
         self._said = ""  # by the model, in its latest turn
         self._written: list[Call] | None = None  # the calls in that text which are not yet answered
-        self._in_turn = self._called = self._answered = False
-        self._skill: Call | None = None  # whose instructions are the next text
+        self._in_turn = False  # the latest message belongs to the model's turn
+        self._called = False  # that turn has a call that the API carries
+        self._answered = False  # an output has followed that turn
+        self._skill: Call | None = None  # the call whose skill's instructions are the next text
         self._turn: Piece | None = None  # the model's latest text
         self._observed: Call | None = None  # the call that this message's observation answers
-        self._goes_on = False
+        self._goes_on = False  # that observation goes on in the next text
         self._place = 0, 0
 
     def message(self, index: int) -> None:
@@ -126,7 +135,8 @@ class _Reader:
         elif part.kind == "reasoning":
             self._add("reasoning", part.text)
         elif role == "model":
-            self._said += f"\n{part.text}" * (part.kind == "text")
+            if part.kind == "text":
+                self._said += f"\n{part.text}"
             self._model(part)
         elif role == "system":
             self._add("system", part.text)
@@ -134,25 +144,27 @@ class _Reader:
                 self._add("user", words, purpose="addition")
         elif part.kind == "text":
             self._text(part.text[: len(part.text) - len(block_in(part.text))])
-        else:  # an attachment is the user's, but its text is not the user's words
-            self._add("user" if part.kind == "media" else "client", "" if part.kind == "media" else part.text)
-            if part.kind == "media" and part.text:
+        elif part.kind == "media":  # an attachment is the user's, but its text is not the user's words
+            self._add("user", "")
+            if part.text:
                 self._add("client", part.text)
+        else:
+            self._add("client", part.text)
 
     def _model(self, part: Part) -> None:
-        """The model may have made up an observation in its own turn, so none holds the user's words."""
+        """An observation inside the model's own turn may be made up, so it is never the user's words."""
         found = (
-            observations.after_action(part.text)
-            if part.kind == "text" and not self._voices.has_calls
-            else None
+            outputs.after_action(part.text) if part.kind == "text" and not self._voices.has_calls else None
         )
         calls = written_calls(part.text[: found.start]) if found else []
-        self._turn = self._add("model", part.text[: found.start] if found and calls else part.text)
-        if found and calls:
-            output = self._add("tool", part.text[found.body[0] :], calls[0])
-            output.span, output.caller = found.body, self._turn
-            if replies.whom_it_asks(calls[0]) and len(output.text) <= _TYPED:
-                self._add("unsure", output.text, calls[0])
+        if not (found and calls):
+            self._turn = self._add("model", part.text)
+            return
+        self._turn = self._add("model", part.text[: found.start])
+        output = self._add("tool", part.text[found.body[0] :], calls[0])
+        output.span, output.caller = found.body, self._turn
+        if replies.whom_it_asks(calls[0]) and len(output.text) <= _TYPED:
+            self._add("unsure", output.text, calls[0])
 
     def _text(self, text: str) -> None:
         if self._skill and not text.lstrip().startswith(("<system", "[Request")):
@@ -181,14 +193,14 @@ class _Reader:
             self._typed(text)
 
     def _observation(self, text: str) -> Wrapped | None:
-        """Nothing before the model's first turn is one."""
+        """The tool's output in a text in the user's role. There is none before the model's first turn."""
         voices, whole = self._voices, (0, len(text))
         if not (self._said or self._called):
             return None
         # Where the API carries the calls, a block of code is only shown.
         calls = [call for call in self._calls() if call.sure or not voices.has_calls]
         after_call = bool(calls or self._observed)
-        found = observations.wrapped(text, after_call=after_call)
+        found = outputs.wrapped(text, after_call=after_call)
         if found and found.sure:
             return found
         if voices.is_observation and voices.is_observation(text):
@@ -198,11 +210,11 @@ class _Reader:
         if self._waits_for_user():
             return found
         expected = any(call.sure for call in calls)
-        if observations.framed(text, after_call=after_call) and self._around(_is_framed) >= _HABIT:
+        if outputs.framed(text, after_call=after_call) and self._around(_is_framed) >= _HABIT:
             return Wrapped(0, found.body if found else whole, len(text), sure=expected)
-        return found or (
-            Wrapped(0, whole, len(text), sure=False) if expected and self._is_due(text) else None
-        )
+        if not found and expected and self._is_due(text):
+            return Wrapped(0, whole, len(text), sure=False)
+        return found
 
     def _refuses(self, text: str) -> bool:
         """Whether a client refuses a call that the model wrote as text."""
@@ -227,19 +239,23 @@ class _Reader:
         return not marked or (bool(words or replies.mid_turn(text)) and not self._around(_is_wrapped))
 
     def _may_be_typed(self, text: str) -> bool:
-        """An agent that wraps its outputs would have wrapped this. No proof: pages can fake the habit."""
+        """Whether the user may have typed a text that stands where an output is due.
+
+        An agent that wraps its other outputs would have wrapped this one. That is only a hint, since a
+        fetched page can imitate the wrapper.
+        """
         if not _SHORT < len(text) <= _TYPED:
             return len(text) <= _SHORT
         own = self._voices.is_observation
         wraps = self._around(lambda other: _is_wrapped(other) or _is_framed(other) or (own and own(other)))
-        return wraps >= _HABIT and not observations.framed(text)
+        return wraps >= _HABIT and not outputs.framed(text)
 
     def _around(self, test: Callable[[str], object]) -> int:
         """How many of the messages in the user's role near this one pass a test."""
         index, entries = self._place[0], self._voices.entries
         near = (*entries[max(index - _NEAR, 0) : index], *entries[index + 1 : index + _NEAR + 1])
         firsts = (part for one in near if one.message.role == "user" for part in one.message.parts[:1])
-        return sum(bool(part.kind == "text" and test(part.text)) for part in firsts)
+        return sum(1 for part in firsts if part.kind == "text" and test(part.text))
 
     def _calls(self) -> list[Call]:
         if self._written is None:
@@ -250,15 +266,15 @@ class _Reader:
         """A tool's output, and then any words of the user that came in it."""
         output = text[span[0] : span[1]]
         self._answered = True
-        if call.named("skill") and markers.announces_skill(output):
+        if call.name_has("skill") and markers.announces_skill(output):
             self._skill = call
         end, blocks = markers.appended(output)
         notes = [(output.rfind(block), words) for block in blocks if (words := replies.mid_turn(block))]
-        if (at := replies.closing_note(output[:end])) > 0 and self._observed:
-            notes, end = [(at, replies.in_closing_note(output[at:end])), *notes], at
+        if self._observed and (note := replies.closing_note(output[:end])):
+            notes, end = [note, *notes], note[0]
         piece = self._add("tool", output[:end].rstrip() if end < len(output) else output, call)
         piece.caller = caller or self._turn
-        piece.span = span[0], span[0] + notes[0][0] if notes else span[1]
+        piece.span = (span[0], span[0] + notes[0][0]) if notes else span
         if inside := list(_words_in(piece)):
             piece.span = 0, 0
         for voice, words, about, purpose in inside:
@@ -282,7 +298,8 @@ class _Reader:
                 self._add("client", block)
         command, typed = markers.slash_command(blocks)
         following = next(self._texts_from_here(), "") if command else ""
-        if (typed or markers.skill_in(following)) and not markers.is_local_output(text[-2000:] + following):
+        asks = typed or markers.skill_in(following)
+        if asks and not pattern(kinds.COMMAND_OUTPUT).search((text[-2000:] + following)[:2000]):
             self._add("user", f"{command} {typed}".strip())
         if note or (words and self._observed):
             self._add("user", note or words.strip(), purpose="addition")
@@ -305,11 +322,11 @@ class _Reader:
 
 
 def _is_framed(text: str) -> bool:
-    return text.startswith(CLEARED) or observations.framed(text)
+    return text.startswith(CLEARED) or outputs.framed(text)
 
 
 def _is_wrapped(text: str) -> bool:
-    return not text.startswith(CLEARED) and observations.wrapped(text, after_call=True) is not None
+    return not text.startswith(CLEARED) and outputs.wrapped(text, after_call=True) is not None
 
 
 def _words_in(output: Piece) -> Iterator[tuple[Voice, str, str, Purpose]]:
@@ -318,14 +335,14 @@ def _words_in(output: Piece) -> Iterator[tuple[Voice, str, str, Purpose]]:
     asked = replies.whom_it_asks(call)
     if (reason := replies.refusal(text, known_only=bool(asked))) is not None:
         # A shell's failed output starts with its exit code, so with the flag set this is the client's text.
-        believed = _is_closed(call) or (output.part.failed and call.named(_SHELLS))
+        believed = _is_closed(call) or (output.part.failed and call.name_has(*_SHELLS))
         what = " ".join(f"{call.name} {call.path or call.command}".split())[:200]
         if reason:
             yield "user" if believed else "unsure", reason, f"[a call that the user refused] {what}", "answer"
     elif note := replies.mid_turn(text) or (replies.ends_the_task(call) and replies.tagged(text)):
         purpose: Purpose = "request" if replies.ends_the_task(call) else "addition"
         yield "user" if _is_closed(call) else "unsure", note, "", purpose
-    elif asked and not (output.part.failed or is_error(text)):
+    elif asked and not (output.part.failed or outputs.is_error(text)):
         for question, answer in replies.answers(call, text):
             # Some tools only show their question, and the answer is the user's next message.
             echoed = len(question) > 15 and question in answer
@@ -337,18 +354,11 @@ def _is_closed(call: Call) -> bool:
     """Whether no page, file or model can have written the call's result."""
     if replies.ends_the_task(call) or replies.whom_it_asks(call) == "user":
         return True
-    if call.get("command mode action operation").lower() in _OUTSIDE.split() or call.get("url"):
+    if call.get("command", "mode", "action", "operation").lower() in _OUTSIDE or call.get("url"):
         return False
     if call.command:
         return shell.quotes_nothing(call.command)
-    return call.named(_CLOSED) and not call.named(_OUTSIDE)
-
-
-def is_error(text: str) -> bool:
-    """Stricter than for other outputs, since a person may well answer "cannot say"."""
-    return bool(
-        re.match(r"<tool_use_error>|\w*Error\b[: ]|The tool execution failed|\[Tool output was", text)
-    )
+    return call.name_has(*_CLOSED) and not call.name_has(*_OUTSIDE)
 
 
 def without_injected(part: Part, role: str) -> str:
@@ -360,5 +370,5 @@ def without_injected(part: Part, role: str) -> str:
     if part.kind != "text" or role != "user":
         return part.text
     words, blocks = markers.split(part.text[: len(part.text) - len(block_in(part.text))])
-    files = filter(markers.quotes_file, blocks)  # these stay, as they would in a tool's output
+    files = filter(pattern(kinds.QUOTED_FILE).match, blocks)  # these stay, as they would in a tool's output
     return "\n".join([words, markers.slash_command(blocks)[1], *map(replies.mid_turn, blocks), *files])

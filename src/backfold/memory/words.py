@@ -1,12 +1,17 @@
-"""The user's own words, with what they answer, and which of them the memory text keeps."""
+"""The user's own words, with what they answer, and which of them the memory text keeps.
+
+`said_in` collects them from a conversation's pieces, and `choose` fits them into their share.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from msgspec.structs import replace
 
+from backfold.clients import markers
 from backfold.memory.text import Said, said_lines
 from backfold.memory.voices import Piece
 from backfold.text import Count, head_and_tail
@@ -61,10 +66,12 @@ def said_in(pieces: Iterable[Piece], before: Iterable[Said] = ()) -> list[Said]:
         elif piece.voice == "user" and piece.text:
             purpose = "addition" if piece.purpose == "request" and _goes_on(piece.text) else piece.purpose
             # Requests with no model turn between them are one.
-            first = purpose == "request" and (latest is None or turn is not last_turn)
-            if first:
+            is_new = purpose == "request" and (latest is None or turn is not last_turn)
+            if is_new:
                 latest, last_turn = len(said), turn
-            about = piece.about if purpose == "answer" else _answered(piece) if first else ""
+                about = _answered(piece)
+            else:
+                about = piece.about if purpose == "answer" else ""
             author = re.sub(r"[^\w .@-]", "_", piece.entry.message.author[:80])
             said.append(
                 Said(piece.text, piece.text, piece.ref, purpose != "answer", 0, purpose, about, author)
@@ -78,8 +85,8 @@ def _goes_on(text: str) -> bool:
 
 def _answered(reply: Piece) -> str:
     """What a short reply refers to: all that it approves, or else the question before it."""
-    if "<proposed_plan>" in reply.about and approves(reply.text):  # the working state has that
-        return ""
+    if approves(reply.text) and markers.proposed_plan(reply.about) is not None:
+        return ""  # the working state has the plan
     asked = re.search(r"[?？]", reply.about[-400:])
     if approves(reply.text) or (asked and len(reply.text) <= 30):
         return reply.about
@@ -100,77 +107,101 @@ def needed(words: Sequence[Said], most: int, count: Count) -> int:
 
 def choose(words: Sequence[Said], share: int, count: Count) -> tuple[Said, ...]:
     """The words that fit the share, in order. The latest request always stays."""
-
-    def cut(said: Said, tokens: int) -> str:
-        return _cut(said, tokens, count)
-
-    def least(said: Said, tokens: int = _LEAST) -> Said:
-        about = said.about and head_and_tail(
-            said.about, _QUESTION * (1 + (said.purpose == "answer")), count, lambda _: "[…]"
-        )
-        return replace(said, shown=said.text if len(said.text) <= _SHORT else cut(said, tokens), about=about)
-
-    def cost(said: Said) -> int:
-        return count(said_lines(said)) + 1
-
     if not words:
         return ()
-    last = max(range(len(words)), key=lambda index: (words[index].purpose == "request", index))
-    shown = {last: least(words[last], share // 2)}
-    room = share - cost(shown[last])
-    last_said = {(said.text, said.about, said.author): index for index, said in enumerate(words)}
-    rule = [said.purpose != "request" or bool(_RULE.search(said.text[:20_000])) for said in words]
+    choice = _WordChoice(words, share, count)
+    # When room is short, the agent's question is dropped before the user's reply to it.
+    choice.add_messages()
+    choice.add_questions()
+    choice.lengthen()
+    return tuple(choice.shown[index] for index in sorted(choice.shown))
 
-    def rank(index: int) -> tuple[int, ...]:
-        said = words[index]
-        empty = (
-            len(said.text) < 60
-            and not said.about
-            and (re.fullmatch(_PLEASANTRY, said.text) or _goes_on(said.text))
-        )
-        idle = bool(empty) or last_said[said.text, said.about, said.author] != index
-        long = len(said.text) > _SHORT and said.purpose != "answer"
-        # Among messages of similar length the newer wins, so that old trivia cannot crowd out new text.
-        return idle, not said.latest, long, not rule[index], len(said.text) // 100, -index
 
-    # What a reply answers goes before the reply itself does.
-    ranked = [index for index in sorted(range(len(words)), key=rank) if index != last]
-    for index in ranked:
-        said = least(words[index])
-        said = said if said.purpose == "answer" else replace(said, about="")
-        if cost(said) <= room:
-            shown[index], room = said, room - cost(said)
-    approved = [
-        index
-        for index in sorted(shown, reverse=True)
-        if words[index].purpose == "request" and words[index].about
-    ]
-    for number, index in enumerate(
-        sorted(approved, key=lambda index: (index != last, not _is_plan(words[index].about)))
-    ):
-        needed = index == last or (number < 2 and _is_plan(words[index].about))
-        most = share // 2 if needed else _QUESTION * (2 if number < 2 else 1)
-        tokens = min(most, count(shown[index].about) + room - 12)
-        longer = replace(
-            shown[index], about=head_and_tail(words[index].about, tokens, count, lambda _: "[…]")
+class _WordChoice:
+    """The messages that are shown so far, by their index, and the room that is left."""
+
+    def __init__(self, words: Sequence[Said], share: int, count: Count) -> None:
+        self._words, self._share, self._count = words, share, count
+        self._is_rule = [
+            said.purpose != "request" or bool(_RULE.search(said.text[:20_000])) for said in words
+        ]
+        self._last = max(range(len(words)), key=lambda index: (words[index].purpose == "request", index))
+        self.shown = {self._last: self._shortest(words[self._last], share // 2)}
+        self._room = share - self._cost(self.shown[self._last])
+
+    def add_messages(self) -> None:
+        """Adds each message that fits in its shortest form, the most needed first."""
+        words = self._words
+        newest = {(said.text, said.about, said.author): index for index, said in enumerate(words)}
+
+        def rank(index: int) -> tuple[int, ...]:
+            said = words[index]
+            idle = _says_nothing(said) or newest[said.text, said.about, said.author] != index
+            long = len(said.text) > _SHORT and said.purpose != "answer"
+            # Among messages of similar length the newer wins, so that old trivia cannot crowd out new text.
+            return idle, not said.latest, long, not self._is_rule[index], len(said.text) // 100, -index
+
+        for index in sorted(set(range(len(words))) - {self._last}, key=rank):
+            said = self._shortest(words[index], _LEAST)
+            if said.purpose != "answer":
+                said = replace(said, about="")
+            if (cost := self._cost(said)) <= self._room:
+                self.shown[index] = said
+                self._room -= cost
+
+    def add_questions(self) -> None:
+        """Adds what the requests reply to. The latest request comes first, then plans, then the newest."""
+        words = self._words
+        replying = [index for index in self.shown if words[index].purpose == "request" and words[index].about]
+        replying.sort(key=lambda index: (index != self._last, not _is_plan(words[index].about), -index))
+        for number, index in enumerate(replying):
+            shown, about = self.shown[index], words[index].about
+            if index == self._last or (number < 2 and _is_plan(about)):
+                most = self._share // 2
+            else:
+                most = 2 * _QUESTION if number < 2 else _QUESTION
+            tokens = min(most, self._count(shown.about) + self._room - 12)
+            longer = replace(shown, about=self._ends(about, tokens))
+            if tokens >= _QUESTION and (more := self._cost(longer) - self._cost(shown)) <= self._room:
+                self.shown[index] = longer
+                self._room -= more
+
+    def lengthen(self) -> None:
+        """Gives the room that is left to messages that were cut: the latest, then rules, then the newest."""
+        words = self._words
+        for index in sorted(self.shown, key=lambda at: (not words[at].latest, not self._is_rule[at], -at)):
+            said, shown = words[index], self.shown[index].shown
+            if self._room <= 20 or shown == said.text:
+                continue
+            had, most = self._count(shown), self._share if said.latest else self._share // 3
+            longer = _cut(said, min(had + self._room, most), self._count)
+            if len(longer) > len(shown):
+                self.shown[index] = replace(self.shown[index], shown=longer)
+                self._room -= self._count(longer) - had
+
+    def _shortest(self, said: Said, tokens: int) -> Said:
+        about = said.about and self._ends(
+            said.about, 2 * _QUESTION if said.purpose == "answer" else _QUESTION
         )
-        if tokens >= _QUESTION and cost(longer) - cost(shown[index]) <= room:
-            shown[index], room = longer, room + cost(shown[index]) - cost(longer)
-    # Room that is left lengthens the messages that were cut: the latest, then rules, then the newest.
-    for index in sorted(shown, key=lambda index: (not words[index].latest, not rule[index], -index)):
-        if room > 20 and shown[index].shown != words[index].text:
-            had = count(shown[index].shown)
-            longer = replace(
-                shown[index],
-                shown=cut(words[index], min(had + room, share if words[index].latest else share // 3)),
-            )
-            if len(longer.shown) > len(shown[index].shown):
-                shown[index], room = longer, room + had - count(longer.shown)
-    return tuple(shown[index] for index in sorted(shown))
+        shown = said.text if len(said.text) <= _SHORT else _cut(said, tokens, self._count)
+        return replace(said, shown=shown, about=about)
+
+    def _ends(self, text: str, tokens: int) -> str:
+        return head_and_tail(text, tokens, self._count, lambda _: "[…]")
+
+    def _cost(self, said: Said) -> int:
+        return self._count(said_lines(said)) + 1
+
+
+def _says_nothing(said: Said) -> bool:
+    """Whether a message is only a pleasantry, or only tells the agent to go on."""
+    if len(said.text) >= 60 or said.about:
+        return False
+    return bool(re.fullmatch(_PLEASANTRY, said.text)) or _goes_on(said.text)
 
 
 def bounded(said: Said, tokens: int, count: Count) -> Said:
-    """Without the middle of a paste that no later fold could show, since every fold is stored."""
+    """Drops the middle of a paste that no later fold could show, since every fold is stored."""
     if len(said.text) <= max(tokens * 8, _SHORT):
         return said
     text = _cut(said, tokens, count)
@@ -184,3 +215,23 @@ def _cut(said: Said, tokens: int, count: Count) -> str:
 
 def _is_plan(text: str) -> bool:
     return len(re.findall(r"(?m)^\W{0,6}\d+[.)] ", text[:20_000])) > 1
+
+
+def current_pictures(pieces: Iterable[Piece]) -> list[int]:
+    """The indexes of the messages with the current request's pictures. Text cannot carry those."""
+    found: list[int] = []
+    for by_model, group in groupby(pieces, lambda piece: piece.entry.message.role == "model"):
+        if by_model:
+            continue
+        reply = list(group)
+        said = [piece for piece in reply if piece.voice == "user" and piece.text]
+        attached = [
+            piece.place[0]
+            for piece in reply
+            if piece.voice == "user" and piece.part.kind == "media" and piece.part.media
+        ]
+        # Some agents send a tool's screenshot as a user message, right after the tool's result.
+        if said or not any(piece.voice == "tool" for piece in reply):
+            replaces = any(map(stands_alone, said)) if said else bool(attached)
+            found = attached if replaces else [*found, *attached]
+    return list(dict.fromkeys(found))

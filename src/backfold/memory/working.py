@@ -1,33 +1,37 @@
-"""The working state: the table of its sections, and how they are built, fitted, written and read back."""
+"""The working state: the table of its sections, and how they share the memory text's room with the rest.
+
+A new section is one `Section` and one row of `TABLE`. `updated` builds the sections from a conversation's
+pieces. `divide` then fits them, the user's words and the index into the `Shares`. Each part is sure of a
+share, and may grow into what the others leave.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from backfold.memory.environment import ENVIRONMENT
+from backfold.memory import words
 from backfold.memory.files import CHANGED, READ
-from backfold.memory.lookups import LOOKUPS
-from backfold.memory.plan import PLAN
-from backfold.memory.pointers import POINTERS
-from backfold.memory.running import REPORTS, RUNNING
-from backfold.memory.section import Given, Item, Items, Section, Work
-from backfold.memory.skills import SKILLS
-from backfold.memory.tasks import TASKS
-from backfold.memory.unattributed import UNATTRIBUTED
+from backfold.memory.quoted import ENVIRONMENT, LOOKUPS, POINTERS, SKILLS, UNATTRIBUTED
+from backfold.memory.section import (
+    Draft,
+    Given,
+    Section,
+    Sections,
+    item_lines,
+    read_sections,
+    written,
+)
+from backfold.memory.tasks import PLAN, REPORTS, RUNNING, TASKS
+from backfold.memory.text import Said, said_lines, working_lines
 from backfold.memory.voices import Piece
-from backfold.text import Count, head_and_tail, quote
-from backfold.text import head as start_of
-
-Sections = Mapping[str, Items]
+from backfold.text import Count
 
 
-class Row(Struct, frozen=True):
-    """Shares are of the memory text."""
+class SectionRow(Struct, frozen=True):
+    """A section, with its shares of the memory text."""
 
     name: str  # for the live page
     section: Section
@@ -39,23 +43,29 @@ class Row(Struct, frozen=True):
 
 # Sections are written, served and spared by clearing in this order.
 TABLE = (
-    Row("tasks", TASKS, 0.06, 0.3, urgent=True),
-    Row("running", RUNNING, 0.02, 0.06, urgent=True),
-    Row("environment", ENVIRONMENT, 0.03, 0.15, urgent=True),
-    Row("plan", PLAN, 0.06, 0.25, urgent=True),
-    Row("lookups", LOOKUPS, 0.3, 0.85, urgent=True, names=True),
-    Row("changed", CHANGED, 0.04, 0.1, urgent=True, names=True),
-    Row("skills", SKILLS, 0.03, 0.35),
-    Row("pointers", POINTERS, 0.01, 0.2),
-    Row("reports", REPORTS, 0.03, 0.1),
-    Row("unattributed", UNATTRIBUTED, 0.02, 0.05),
-    Row("read", READ, 0.03, 0.04, names=True),
+    SectionRow("tasks", TASKS, 0.06, 0.3, urgent=True),
+    SectionRow("running", RUNNING, 0.02, 0.06, urgent=True),
+    SectionRow("environment", ENVIRONMENT, 0.03, 0.15, urgent=True),
+    SectionRow("plan", PLAN, 0.06, 0.25, urgent=True),
+    SectionRow("lookups", LOOKUPS, 0.3, 0.85, urgent=True, names=True),
+    SectionRow("changed", CHANGED, 0.04, 0.1, urgent=True, names=True),
+    SectionRow("skills", SKILLS, 0.03, 0.35),
+    SectionRow("pointers", POINTERS, 0.01, 0.2),
+    SectionRow("reports", REPORTS, 0.03, 0.1),
+    SectionRow("unattributed", UNATTRIBUTED, 0.02, 0.05),
+    SectionRow("read", READ, 0.03, 0.04, names=True),
 )
 
-_MORE = "(more, left out for lack of room)"
-_SPARSEST = 12  # characters in a token; a text that is too long by this measure is not even counted
-_LEAST_BODY = 25  # tokens; less says nothing
-_ITEM = r"(?m)^- (.*?)(?: ref:([0-9a-f]{10}))?$(?:\n<state_text>\n((?s:.*?))\n</state_text>)?|^(\S.*)"
+
+# Shares of the room that the frozen zone leaves.
+_SUMMARY = 0.025
+_SUMMARIES = 0.10
+_WORDS = 0.09
+_SYSTEM = 0.10
+_PICTURES = 0.25
+_NAMES = 0.09  # a share of the budget, since a large frozen zone does not reduce the need for names
+_LEAN = 20_000  # the least room that economy divides
+_SURE = 0.6  # of their own shares, what the user's words and the index keep whatever the others need
 
 
 class Tracked(Struct):
@@ -65,27 +75,26 @@ class Tracked(Struct):
 
 
 def updated(sections: Sections, pieces: Iterable[Piece], given: Given) -> Sections:
-    work = Work(given, {heading: dict(items) for heading, items in sections.items()})
+    draft = Draft(given, {heading: dict(items) for heading, items in sections.items()})
     updates = [row.section.update for row in TABLE if row.section.update]
     for piece in pieces:
         if piece.voice not in ("model", "call", "reasoning"):  # a call counts once it is answered
             for update in updates:
-                update(work, piece)
-    return work.sections
+                update(draft, piece)
+    return draft.sections
 
 
 def still_needed(sections: Sections, later: Sequence[Piece], given: Given) -> Sections:
     """The sections without what the active zone replaces."""
-    headings = [
-        row.section.heading for row in TABLE if row.section.replaceable and sections.get(row.section.heading)
-    ]
+    replaceable = (row.section.heading for row in TABLE if row.section.replaceable)
+    headings = [heading for heading in replaceable if sections.get(heading)]
     after = updated(sections, later, given) if headings else {}
-    return {
-        **sections,
-        **{
-            h: {key: item for key, item in sections[h].items() if after[h].get(key) is item} for h in headings
-        },
-    }
+    needed = dict(sections)
+    for heading in headings:
+        needed[heading] = {
+            key: item for key, item in sections[heading].items() if after[heading].get(key) is item
+        }
+    return needed
 
 
 def places(sections: Sections) -> list[tuple[int, int]]:
@@ -94,87 +103,116 @@ def places(sections: Sections) -> list[tuple[int, int]]:
     return list(dict.fromkeys(item.place for item in items if item.place))
 
 
-def written(section: Section, items: Sequence[Item], tokens: int, count: Count) -> str:
-    """The section within `tokens`."""
-    for packed in chain([items], section.packings(items)):
-        if sum(len(item.body) for item in packed) <= tokens * _SPARSEST:
-            text = "\n".join([section.heading, *map(_lines, packed)])
-            if count(text) < tokens:
-                return text
-    return _cut(section, packed, tokens, count)
-
-
-def _cut(section: Section, items: Sequence[Item], tokens: int, count: Count) -> str:
-    """Heads come first, and bodies share the rest."""
-    more = any(item.head == _MORE for item in items)
-    ranked = section.order([item for item in items if item.head != _MORE])
-    room, shown = tokens - count(section.heading) - 1, dict[str, Item]()
-    if more or sum(count(_lines(replace(item, body=""))) + 1 for item in ranked) > room:
-        more, room = True, room - count(_MORE) - 2
-    for item in ranked:
-        if (needed := count(_lines(bare := replace(item, body=""))) + 1) <= room:
-            shown[item.head], room = bare, room - needed
-    bodies = _bodies(section, [item for item in ranked if item.body and item.head in shown], room, count)
-    lines = [
-        _lines(replace(shown[item.head], body=bodies.get(item.head, "")))
-        for item in items
-        if item.head in shown
-    ]
-    return "\n".join([section.heading, *lines, *[f"- {_MORE}"] * more]) if lines else ""
-
-
-def _bodies(section: Section, items: Sequence[Item], room: int, count: Count) -> dict[str, str]:
-    frame = count("\n<state_text>\n\n</state_text>")
-
-    def cost(body: str) -> int:
-        return count(body[: max(room, 0) * _SPARSEST + _SPARSEST]) + frame
-
-    bodies = {item.head: item.body for item in items}
-    if sum(map(cost, bodies.values())) <= room:
-        return bodies
-    kept = {}
-    if section.whole:
-        for head, body in bodies.items():
-            if (needed := cost(body)) <= room:
-                kept[head], room = body, room - needed
-        return kept
-    # The best are cut to one size, and short ones leave their rest to the others.
-    best = list(bodies)[: max(room, 0) // (frame + 2 * _LEAST_BODY) or int(room >= frame + _LEAST_BODY)]
-    for done, head in enumerate(sorted(best, key=lambda head: len(bodies[head]))):
-        kept[head] = _within(bodies[head], room // (len(best) - done) - frame, count)
-        room -= count(kept[head]) + frame
-    return kept
-
-
-def _within(body: str, tokens: int, count: Count) -> str:
-    """A body that has lost its end already keeps only its start."""
-    if body.endswith("…"):
-        return f"{start_of(body[:-1], tokens - 1, count)}…"
-    return head_and_tail(body, tokens, count, lambda _: "[…]")
-
-
-def _lines(item: Item) -> str:
-    head = f"- {quote(item.head)}{f' ref:{item.ref}' if item.ref else ''}"
-    return f"{head}\n<state_text>\n{quote(item.body)}\n</state_text>" if item.body else head
-
-
-def read(text: str) -> Sections:
-    """The inverse of `written`, for all sections."""
-    sections: dict[str, Items] = {}
-    items: Items = {}
-    for head, ref, body, heading in re.findall(_ITEM, text):
-        if heading:
-            items = sections.setdefault(heading, {})
-        else:
-            items[head] = Item(head, body, ref)
-    return sections
-
-
 def by_section(text: str) -> list[tuple[str, str]]:
     """The name and the lines of each section of a written working state."""
-    found = read(text)
+    found = read_sections(text)
     return [
-        (row.name, "\n".join(map(_lines, found[row.section.heading].values())))
+        (row.name, "\n".join(map(item_lines, found[row.section.heading].values())))
         for row in TABLE
         if row.section.heading in found
     ]
+
+
+class Shares(Struct, frozen=True):
+    """The tokens that each part of a fold may take."""
+
+    summary: int
+    summaries: int
+    words: int
+    names: int
+    system: int
+    pictures: int
+    more_words: int  # what economy takes from the user's words. They get it back if some would be lost
+
+    @classmethod
+    def of(cls, whole_room: int, budget: int, recent: int) -> Shares:
+        """`recent` is what a fold in economy leaves of the newest rounds, and otherwise 0."""
+        room = whole_room
+        if recent:  # every turn pays for the memory text, so in economy it suits the rounds that stay
+            room, budget = (min(size, max(_LEAN, 2 * recent)) for size in (room, budget))
+        summary = max(min(round(room * _SUMMARY), 3000), min(256, room // 12), 20)
+        return cls(
+            summary,
+            max(round(room * _SUMMARIES), 2 * summary),
+            round(room * _WORDS),
+            min(round(budget * _NAMES), room // 4, 12_000),
+            round(whole_room * _SYSTEM),
+            round(whole_room * _PICTURES),
+            round((whole_room - room) * _WORDS),
+        )
+
+    @property
+    def total(self) -> int:
+        """The working state has no share of its own: it lives on what these three do not need."""
+        return self.summaries + self.words + self.names
+
+    def summary_of(self, zone: int) -> int:
+        """The tokens for one zone's summary: fewer for a small zone, more for a huge one."""
+        usual = min(self.summary, max(zone // 5, 40))
+        return max(usual, min(zone // 24, self.summaries - self.summary, 3 * self.summary))
+
+
+class Division(Struct, frozen=True):
+    words: tuple[Said, ...]
+    working: str
+    names: int  # the tokens that the index may take
+    tokens: int  # of all three
+
+
+class _Claim(Struct):
+    """One part's claim on the room."""
+
+    fit: Callable[[int], int]  # fits the part into so many tokens, and returns how many it takes
+    given: int = 0
+    taken: int = 0
+
+
+def divide(
+    shares: Shares, summaries: int, said: Sequence[Said], sections: Sections, names: int, count: Count
+) -> Division:
+    """`summaries` is the tokens that they take, and `names` the tokens that the index could fill."""
+    count = cache(count)
+    frame = count(working_lines("-")) if any(sections.values()) else 0
+    left = shares.total - min(summaries, shares.summaries + shares.summary) - frame
+
+    @cache
+    def chosen(tokens: int) -> tuple[Said, ...]:
+        return words.choose(said, tokens, count)
+
+    @cache
+    def section(row: SectionRow, tokens: int) -> str:
+        return written(row.section, [*sections[row.section.heading].values()], tokens, count)
+
+    def size(row: SectionRow, tokens: int) -> int:
+        return count(text) + 1 if (text := section(row, tokens)) else 0
+
+    def serve(claim: _Claim, most: float) -> None:
+        nonlocal left
+        if (given := min(round(most), claim.taken + left)) > claim.given:
+            before, claim.given, claim.taken = claim.taken, given, claim.fit(given)
+            left -= claim.taken - before
+
+    quotes = _Claim(lambda tokens: sum(count(said_lines(one)) + 1 for one in chosen(tokens)))
+    index = _Claim(lambda tokens: tokens)
+    claims = {row: _Claim(partial(size, row)) for row in TABLE if sections.get(row.section.heading)}
+
+    def for_index(share: float) -> float:
+        return min(names, share - sum(claim.taken for row, claim in claims.items() if row.names))
+
+    serve(quotes, shares.words * _SURE)
+    for row, claim in claims.items():
+        serve(claim, shares.total * row.sure)
+    serve(index, for_index(shares.names * _SURE))
+    for row, claim in claims.items():
+        if row.urgent:
+            serve(claim, shares.total * row.most)
+    serve(quotes, shares.words)
+    serve(index, for_index(shares.names))
+    for row, claim in claims.items():
+        if not row.urgent:
+            serve(claim, shares.total * row.most)
+    left += shares.more_words
+    serve(quotes, words.needed(said, shares.total, count))
+    text = "\n".join(filter(None, (section(row, claim.given) for row, claim in claims.items())))
+    tokens = frame + sum(claim.taken for claim in (quotes, index, *claims.values()))
+    return Division(chosen(quotes.given), text, index.taken, tokens)
