@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from itertools import chain, count, groupby, takewhile
 from pathlib import Path
 
-from backfold.replay.files import load
+from backfold.replay import files
 from backfold.replay.simulation import Setup, blank
 from backfold.summarizers.request import SummaryRequest
 from backfold.transcript.counting import estimate
@@ -24,7 +24,8 @@ def read(request, form=None):
 
 
 def read_file(path):
-    return read(load(Path(path).read_bytes(), lambda warning: print(f"{path}: {warning}", file=sys.stderr)))
+    loaded = files.read(Path(path).read_bytes(), lambda warning: print(f"{path}: {warning}", file=sys.stderr))
+    return read(loaded.request)
 
 
 def as_chat(path):

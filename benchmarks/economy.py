@@ -11,7 +11,7 @@ from statistics import mean
 from common import SETUP, print_table
 
 from backfold import Policy
-from backfold.replay.files import load
+from backfold.replay.files import read
 from backfold.replay.recording import Recording
 from backfold.replay.report import share
 from backfold.replay.score import total
@@ -47,7 +47,9 @@ if __name__ == "__main__":
     parser.add_argument("--least", type=int, default=68_000, metavar="N")
     parser.add_argument("--keep-recent", type=int, nargs="+", default=(6_000, 12_000, 20_000), metavar="N")
     given = parser.parse_args()
-    recordings = (Recording(load(Path(file).read_bytes(), print), given.window) for file in given.files)
+    recordings = (
+        Recording(read(Path(file).read_bytes(), print).request, given.window) for file in given.files
+    )
     print_table(
         [
             "`keep_recent`",

@@ -16,13 +16,12 @@ from pathlib import Path
 
 from common import print_table
 
-from backfold.clients import compaction
 from backfold.replay.files import read
 
 PLACES = {
-    compaction.CLAUDE: ".claude/projects/project/{}.jsonl",
-    compaction.CODEX: ".codex/sessions/2026/01/01/rollout-{}.jsonl",
-    compaction.GEMINI: ".gemini/tmp/project/chats/session-{}.json",
+    "Claude Code": ".claude/projects/project/{}.jsonl",
+    "Codex": ".codex/sessions/2026/01/01/rollout-{}.jsonl",
+    "Gemini CLI": ".gemini/tmp/project/chats/session-{}.json",
 }
 
 

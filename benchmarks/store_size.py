@@ -15,7 +15,7 @@ from pathlib import Path
 from common import print_table
 
 from backfold import Session
-from backfold.replay.files import load
+from backfold.replay.files import read
 from backfold.replay.recording import Recording
 
 
@@ -39,7 +39,7 @@ def row(name, text, stored):
 def rows(files, window):
     sizes = []
     for file in map(Path, files):
-        request = load(file.read_bytes(), print)
+        request = read(file.read_bytes(), print).request
         text = json.dumps(request, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
         sizes.append((len(text), stored_bytes(request, window)))
         yield row(file.name, *sizes[-1])

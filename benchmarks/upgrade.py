@@ -95,7 +95,7 @@ def as_the_release(plan, release, folder):
 def main():
     from common import print_table
 
-    from backfold.replay.files import load
+    from backfold.replay.files import read
     from backfold.replay.recording import Recording
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -107,7 +107,7 @@ def main():
     given = parser.parse_args()
     transcripts = {}
     for file in given.files:
-        recording = Recording(load(file.read_bytes(), print), given.window)
+        recording = Recording(read(file.read_bytes(), print).request, given.window)
         moments = recording.moments[:: -(len(recording.moments) // TURNS + 1)][::-1]
         transcripts[file.stem] = recording.form.name, list(map(recording.request, moments))
     with tempfile.TemporaryDirectory() as folder:

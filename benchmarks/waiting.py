@@ -12,7 +12,7 @@ from pathlib import Path
 from common import SETUP, print_table
 
 from backfold import Policy
-from backfold.replay.files import load
+from backfold.replay.files import read
 from backfold.replay.recording import Recording
 from backfold.replay.score import total
 from backfold.replay.simulation import simulate
@@ -47,7 +47,7 @@ if __name__ == "__main__":
     parser.add_argument("--window", type=int, nargs="+", default=(32_000, 64_000), metavar="N")
     parser.add_argument("--summary-seconds", type=float, default=SETUP.summary_seconds, metavar="S")
     given = parser.parse_args()
-    requests = [load(Path(file).read_bytes(), print) for file in given.files]
+    requests = [read(Path(file).read_bytes(), print).request for file in given.files]
     print_table(
         ["", "waiting", "of blocking-only's", "cost", "older names in view", "the rest, by recall"],
         (row for window in given.window for row in rows(requests, window, given.summary_seconds)),

@@ -4,10 +4,10 @@ import json
 
 import pytest
 from support.conversations import Agent
+from support.logs import load
 from support.validator import HISTORY_KEY, size, validate
 
 from backfold import Session
-from backfold.replay.files import load
 from backfold.replay.recording import Recording
 from backfold.transcript.counting import estimate
 

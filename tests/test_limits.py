@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from support.logs import load
 
 import backfold
 from backfold import InvalidRequestError, Session
-from backfold.replay.files import MAX_FILE, load
+from backfold.replay.files import MAX_FILE
 
 HELLO = {"role": "user", "content": "Hello."}
 

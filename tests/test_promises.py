@@ -181,7 +181,13 @@ def test_no_module_holds_the_state_of_a_conversation():
         if not module.name.startswith(("backfold.__main__", "backfold.integrations.")):
             values = vars(importlib.import_module(module.name)).items()
             found |= {id(value): name for name, value in values if name[:2] != "__" and holds_state(value)}
-    read_once = {"catalogue", "prices_of", "_secret_names", "urlsplit"}  # caches of what never changes
+    read_once = {
+        "catalogue",
+        "prices_of",
+        "_secret_names",
+        "urlsplit",
+        "_joined_markers",
+    }  # caches of what never changes
     assert set(found.values()) == {*read_once, "main", "before_forks", "after_forks"}  # commands, and hooks
 
 

@@ -19,6 +19,14 @@ class InvalidRequestError(BackfoldError, ValueError):
     """The request cannot be read. The message names the place and the cause."""
 
 
+class ShapeError(InvalidRequestError):
+    """What stands at `place` in a message is of the wrong type or value. `value` is None if nothing does."""
+
+    def __init__(self, message: str, place: str = "", value: object = None) -> None:
+        super().__init__(message)
+        self.place, self.value = place, value
+
+
 class NestingError(InvalidRequestError):
     """The request is nested too deeply. The relay refuses it, though it forwards other unreadable ones."""
 

@@ -13,7 +13,7 @@ from support.provider import Provider, Raw
 from support.validator import validate
 from support.views import grown
 
-from backfold.replay.file_text import decode
+from backfold.files import decode
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "conversation.json"
 

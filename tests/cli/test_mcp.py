@@ -209,7 +209,7 @@ def run(monkeypatch, tmp_path):
     """`backfold run -- claude`, with a function of its command and variables in the client's place."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
-    monkeypatch.setattr("backfold.clients.wiring.claude.MANAGED_FOLDERS", ())
+    monkeypatch.setattr("backfold.clients.claude.launch.MANAGED_FOLDERS", ())
     # These would outlast the test, in its process.
     monkeypatch.setattr("backfold.relay.server.tune_process", lambda: None)
     monkeypatch.setattr("backfold.cli.proxying.log_to", lambda handler, values: None)

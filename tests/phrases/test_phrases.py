@@ -25,7 +25,9 @@ def found_in(files, pattern):
 def test_every_phrase_has_a_chinese_twin_with_the_same_fields():
     assert list(catalogue("zh")) == list(ENGLISH)
     for key, chinese in catalogue("zh").items():
-        assert key in ("page.of", "replay.answer") or re.search("[\u4e00-\u9fff]", chinese), key
+        assert key in ("page.of", "replay.answer", "replay.comma") or re.search("[\u4e00-\u9fff]", chinese), (
+            key
+        )
         assert not re.search("[\u4e00-\u9fff]|{}", ENGLISH[key]), key
         assert sorted(re.findall("{.*?}", ENGLISH[key])) == sorted(re.findall("{.*?}", chinese)), key
 

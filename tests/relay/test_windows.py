@@ -11,7 +11,7 @@ from support.provider import Provider, Raw, path_for
 from support.views import grown
 
 import backfold
-from backfold.clients import compaction
+from backfold.clients import client_of, usual_limits
 from backfold.providers.models import Window
 from backfold.relay.settings import read_toml, settings_from
 
@@ -50,7 +50,7 @@ def asked(provider):
     ],
 )
 def test_a_client_is_recognised_with_its_usual_limit(headers, model, point):
-    assert compaction.USUAL[compaction.client_of(headers)](model, headers).compacts_at == point
+    assert usual_limits()[client_of(headers)](model, headers).compacts_at == point
 
 
 def test_only_a_recognised_client_is_folded_far_below_the_window(provider, caplog):
@@ -208,7 +208,7 @@ def test_an_overflow_raises_an_assumed_window(provider, too_low):
 
 def test_a_model_with_no_family_gets_its_clients_window(provider, caplog):
     with proxy(provider.url, summarizer="digest") as client:
-        client.relay.windows.rules = {compaction.CODEX: lambda model, headers: Window(9_000, 9_000, 6_000)}
+        client.relay.windows.rules = {"Codex": lambda model, headers: Window(9_000, 9_000, 6_000)}
         client.headers.update(CODEX)
         assert outcome(post(client, grown("responses", 5_500, model="mine"))) == "compressed"
     assert "Assuming 9,000 tokens, as for Codex" in caplog.text

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import pytest
 from support.conversations import Agent
+from support.logs import load
 from support.summarizers import Recorder
 from support.views import play
 
 from backfold import Session
 from backfold.core.state import TALLIES
-from backfold.replay.files import load
 from backfold.replay.recording import Recording
 from backfold.store import reading
 from backfold.store.contents import DamagedRecordError

@@ -3,7 +3,7 @@
 import re
 
 from backfold import Policy, Session
-from backfold.memory import working
+from backfold.memory.section import read_sections
 from backfold.memory.text import parse
 from support.conversations import Agent
 from support.validator import validate
@@ -45,7 +45,7 @@ def said(view):
 
 def state(view, section):
     """A section of the working state: each item's body, by its head."""
-    items = working.read(parse(memory_of(view)).working).get(section.heading, {})
+    items = read_sections(parse(memory_of(view)).working).get(section.heading, {})
     return {head: item.body for head, item in items.items()}
 
 

@@ -44,7 +44,7 @@ def compress(
         backfold compress request.json --window 48000 -o smaller.json
     """
     from backfold import CompressionError, Event, ModelSummarizer, Policy, providers
-    from backfold.clients.logs.unread import strings
+    from backfold.clients.logs import strings
     from backfold.core.turn import Progress
     from backfold.errors import InvalidRequestError
     from backfold.session.driver import Driver

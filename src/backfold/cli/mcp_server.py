@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from backfold.cli.mcp_protocol import Tool, ToolError
-from backfold.clients.our_tools import FOLD_TOOL, RECALL_TOOL
+from backfold.clients.calls import FOLD_TOOL, RECALL_TOOL
 from backfold.core import fold_tool
 from backfold.errors import SettingError, StoreDownError
 from backfold.providers.plain import Json

@@ -79,8 +79,8 @@ def options(command: Command) -> Command:
 
 def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
     """Every setting by name, where a flag beats the file, and the `Settings` that the relay takes."""
+    from backfold.files import decode
     from backfold.relay.settings import read_toml, settings_from
-    from backfold.replay.file_text import decode
 
     given = {name: value for name, value in flags.items() if value is not None}
     values: dict[str, Any] = {"lang": shared.locale(), "log_format": "text"}

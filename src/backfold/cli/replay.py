@@ -67,8 +67,8 @@ def replay(
 ) -> None:
     """Show what backfold would have saved and lost in recorded conversations. Nothing is sent anywhere.
 
-    With no FILE, it reads your newest logs of Claude Code, Codex and Gemini CLI. A FILE is a coding agent's
-    log, a request body or a list of messages.
+    With no FILE, it reads the newest logs of your coding agents. A FILE is a coding agent's log, a
+    request body or a list of messages.
 
     \b
         backfold replay
@@ -109,11 +109,13 @@ def replay(
 
 
 def _found(most: int, lang: str) -> list[str]:
-    from backfold.clients.wiring import history
+    from backfold.clients import history
 
     if not (files := history.recent(most)):
         places = ", ".join(shared.shown(str(folder)) for folder, _ in history.places())
-        raise click.ClickException(phrase("replay.no_logs", lang, places=places))
+        *others, last = (client.name for client in history.keepers())
+        names = phrase("replay.comma", lang).join(others)
+        raise click.ClickException(phrase("replay.no_logs", lang, others=names, last=last, places=places))
     return files
 
 

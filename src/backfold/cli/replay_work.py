@@ -16,7 +16,7 @@ from functools import partial
 import click
 
 from backfold.cli import shared
-from backfold.clients.wiring import history
+from backfold.clients import history
 from backfold.providers import named
 from backfold.replay.comparison import Result, compare
 from backfold.replay.recording import Recording
@@ -41,7 +41,9 @@ class Work:
                 loaded = shared.loaded(file, self.format)
                 limits = partial(history.limits, loaded.client, loaded.replies)
                 form = named(self.format) if self.format else None
-                recording = Recording(loaded.request, self.window, form, loaded.replies, limits)
+                recording = Recording(
+                    loaded.request, self.window, form, loaded.replies, limits, loaded.client_texts
+                )
                 return compare(shared.shown(file), loaded, recording, self.strategies, self.setup)
         except click.ClickException as problem:
             return problem.message

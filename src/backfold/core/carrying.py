@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from backfold.core.rewrite import Layout, Rewrite
-from backfold.memory import pictures
 from backfold.memory.voices import Piece
+from backfold.memory.words import current_pictures
 from backfold.transcript import open_calls
 from backfold.transcript.open_calls import OpenCall
 from backfold.transcript.transcript import within
@@ -53,7 +53,7 @@ def pictured(layout: Layout, rewrite: Rewrite, pieces: Sequence[Piece], share: i
     earlier = [i for i in (rewrite.fold.carried if rewrite.fold else ()) if _has_media(layout, i)]
     before = [piece for index in earlier for piece in layout.voices.read(_round(layout, index)[0], index + 1)]
     kept: dict[int, int] = {}
-    for index in reversed(pictures.of_current_request([*before, *pieces])):
+    for index in reversed(current_pictures([*before, *pieces])):
         for indexes in (_with_lead(layout, index), [index] * entries[index].message.starts_turn):
             sizes = {i: _carried_tokens(layout, i) for i in indexes if i not in kept}
             if sizes and sum(sizes.values()) <= share:

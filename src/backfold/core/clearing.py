@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby
 
-from backfold.clients.our_tools import RECALL_TOOL, is_our_tool
+from backfold.clients import kinds
+from backfold.clients.calls import RECALL_TOOL, is_our_tool
+from backfold.clients.markers import pattern
+from backfold.clients.outputs import is_pointer
 from backfold.core.carrying import report_tokens
 from backfold.core.policy import may_clear
 from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Rewrite
 from backfold.errors import RedactionError
-from backfold.memory import pointers, working
+from backfold.memory import working
+from backfold.memory.section import read_sections
 from backfold.memory.voices import Piece
 from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
@@ -140,13 +144,13 @@ def new_edit(layout: Layout, kind: EditKind, text: str) -> Edit:
 
 
 def _spared(layout: Layout, rewrite: Rewrite, pieces: list[Piece]) -> set[Place]:
-    known = working.read(rewrite.fold.memory.working if rewrite.fold else "")
+    known = read_sections(rewrite.fold.memory.working if rewrite.fold else "")
     spared, room = set(), layout.limits.room * _SPARED
     for place in working.places(working.updated(known, pieces, layout.given(redacted=False))):
         if place[0] >= layout.active(rewrite) and (tokens := layout.part_tokens(place, rewrite)) <= room:
             spared.add(place)
             room -= tokens
-    return spared | {piece.place for piece in outputs(pieces) if pointers.is_pointer(piece.text)}
+    return spared | {piece.place for piece in outputs(pieces) if is_pointer(piece.text)}
 
 
 def _stale_notes(pieces: list[Piece], old: list[Piece]) -> list[Piece]:
@@ -155,7 +159,7 @@ def _stale_notes(pieces: list[Piece], old: list[Piece]) -> list[Piece]:
     notes = [
         Piece("tool", piece.text, piece.entry, piece.place, span=(0, len(piece.part.text)))
         for piece in pieces
-        if piece.voice == "client" and piece.text.startswith("<environment_details>")
+        if piece.voice == "client" and pattern(kinds.SNAPSHOT).match(piece.text)
         if piece.text == piece.part.text.strip()
     ]
     return [note for note in notes[:-1] if note.place[0] in observed]

@@ -13,7 +13,7 @@ from backfold.core.folding import Failure
 from backfold.core.rewrite import Rewrite
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
-from backfold.memory.pins import standing
+from backfold.memory.text import standing_pins
 from backfold.text import Count
 
 PINS = 0.2  # pins are never dropped, so they may take only this share of the room
@@ -30,14 +30,14 @@ def apply_remedy(step: Step, rejected_units: int) -> None:
 
 
 def too_many(pins: list[str], room: int, count: Count) -> bool:
-    return sum(map(count, standing(pins))) > room * PINS
+    return sum(map(count, standing_pins(pins))) > room * PINS
 
 
 def apply_pins(step: Step) -> None:
     pins, fold = step.state.pins, step.rewrite.fold
     with suppress(RedactionError):  # the next turn tries again
         fold = fold or (folding.inherited(step.layout) if pins else None)
-    if fold and (wanted := standing(fold.memory.pins, pins)) != fold.memory.pins:
+    if fold and (wanted := standing_pins(fold.memory.pins, pins)) != fold.memory.pins:
         fold = folding.with_memory(fold, replace(fold.memory, pins=wanted), step.layout.transcript.count)
         step.change(step.layout.revised(step.rewrite, fold), "pinned", None)
 

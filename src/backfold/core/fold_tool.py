@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from backfold.clients.calls import Call
-from backfold.clients.our_tools import FOLD_TOOL, is_our_tool
+from backfold.clients.calls import FOLD_TOOL, fold_focus
 from backfold.core.rewrite import Layout
 from backfold.memory.section import line
 from backfold.providers.base import Format
@@ -20,11 +17,6 @@ FOCUS_DESCRIPTION = "What the summary should keep for the work that comes next."
 RESULT = (
     "Noted. If it frees enough, the older messages will be summarized in the background. Go on with"
     " your work."
-)
-
-# Some agents call their tools from a script.
-_IN_SCRIPT = (
-    rf"\btools\.\w*backfold_+{FOLD_TOOL}\(\s*(?:\{{\s*\"?focus\"?:\s*[\"'`](.{{0,2000}}?)[\"'`]\s*,?\s*\}})?"
 )
 
 
@@ -44,13 +36,6 @@ def asked(layout: Layout, start: int) -> str | None:
     first = (0, *within(transcript.starts, 0, start + 1))[-1]
     for piece in reversed(layout.voices.read(first, len(transcript))):
         new = piece.voice == "tool" and piece.caller and piece.caller.place[0] >= start
-        if new and (focus := _focus(piece.call)) is not None and not piece.failed:
+        if new and (focus := fold_focus(piece.call)) is not None and not piece.failed:
             return line(focus)
     return None
-
-
-def _focus(call: Call) -> str | None:
-    if is_our_tool(call.name, FOLD_TOOL):
-        return call.get("focus")
-    scripted = re.search(_IN_SCRIPT, call.text) if call.name == "exec" else None
-    return scripted[1] or "" if scripted else None

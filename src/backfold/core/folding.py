@@ -13,12 +13,10 @@ from backfold.core import carrying
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.memory import names, words, working
 from backfold.memory.names import Tally
-from backfold.memory.pins import standing
-from backfold.memory.section import Given
-from backfold.memory.shares import Shares, divide
-from backfold.memory.text import Memory, summary_lines
+from backfold.memory.section import Given, Sections, read_sections
+from backfold.memory.text import Memory, standing_pins, summary_lines
 from backfold.memory.voices import Piece
-from backfold.memory.working import Sections, Tracked
+from backfold.memory.working import Shares, Tracked, divide
 from backfold.providers.base import Format
 from backfold.providers.plain import Json
 from backfold.recall.archive import Archive
@@ -244,7 +242,7 @@ def make_fold(
     quoted = any(said.purpose == "request" for said in memory.words)
     memory = replace(
         memory,
-        pins=standing(memory.pins, pins),
+        pins=standing_pins(memory.pins, pins),
         opening_past=bool(plan.opening) and (memory.opening_past or quoted or asked_since),
         current="below" if asked_since else "quoted" if quoted else "opening" if plan.opening else None,
         reference=reference_of(plan.key + plan.seal.zone) if reference_of else "",
@@ -336,14 +334,14 @@ def _memory_tokens(
     news = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
     # What the last fold shows is enough to go by, and is the same after a restart.
-    sections = working.updated(working.read(memory.working), news, layout.given())
+    sections = working.updated(read_sections(memory.working), news, layout.given())
     said, wanted = words.said_in(news, memory.words), _names_wanted(memory, folded, count)
     divided = divide(shares, min(shares.summaries, summaries), said, sections, wanted, count).tokens
     return (
         count(_FRAME)
         + min(shares.summaries, summaries)
         + divided
-        + sum(map(count, standing(memory.pins, pins)))
+        + sum(map(count, standing_pins(memory.pins, pins)))
     )
 
 
@@ -353,5 +351,5 @@ def _news(layout: Layout) -> int:
 
 
 def _tracked_anew(layout: Layout, end: int) -> Sections:
-    inherited = working.read(layout.inherited().working)
+    inherited = read_sections(layout.inherited().working)
     return working.updated(inherited, layout.redacted.read(_news(layout), end), layout.given())

@@ -5,11 +5,12 @@ The client does not know about folds, so it believes that the model still sees t
 
 from __future__ import annotations
 
+from backfold.clients.outputs import is_pointer
 from backfold.core import clearing
 from backfold.core.clearing import Edits
 from backfold.core.rewrite import Layout, Rewrite, in_view
 from backfold.errors import RedactionError
-from backfold.memory import pointers
+from backfold.memory.quoted import pointer_target
 from backfold.text import head_and_tail, quote
 
 _SHARE = 0.15  # of the room
@@ -21,15 +22,13 @@ def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edit
     """For the pointers from `start` on, the newest first, while the view stays under `ceiling` units."""
     transcript, edits = layout.transcript, Edits()
     parts = (part for entry in transcript.entries[start:] for part in entry.message.parts)
-    if not (rewrite and any(part.kind == "result" and pointers.is_pointer(part.text) for part in parts)):
+    if not (rewrite and any(part.kind == "result" and is_pointer(part.text) for part in parts)):
         return edits
     room = min(round(layout.limits.room * _SHARE), ceiling - layout.size(rewrite))
     found = [
-        one
-        for one in clearing.outputs(layout.voices.read(start, len(transcript)))
-        if pointers.is_pointer(one.text)
+        one for one in clearing.outputs(layout.voices.read(start, len(transcript))) if is_pointer(one.text)
     ]
-    targets = {piece.place: pointers.target(transcript.entries, piece) for piece in found}
+    targets = {piece.place: pointer_target(transcript.entries, piece) for piece in found}
     shown = {place for at, place in targets.items() if at in rewrite.edits}
     for piece in reversed(found):
         place = targets[piece.place]

@@ -19,10 +19,9 @@ from backfold.core.policy import Policy, carries
 from backfold.core.zones import Frozen, Limits, Thresholds
 from backfold.memory.names import Tally
 from backfold.memory.section import Given
-from backfold.memory.shares import Shares
 from backfold.memory.text import Memory, parse
 from backfold.memory.voices import Piece, Voices
-from backfold.memory.working import Tracked
+from backfold.memory.working import Shares, Tracked
 from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
 from backfold.providers.models import Window

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from backfold.errors import InvalidRequestError
+from backfold.errors import ShapeError
 from backfold.providers.message import Answer, Api, Envelope, Marker, Media, Message, Part, Role
 from backfold.providers.plain import Json, dumps, expect, fields, get, items
 
@@ -88,7 +88,9 @@ class Format(ABC):
         role = message.get("role")
         if not isinstance(role, str) or role not in self.roles:
             known = ", ".join(self.roles)
-            raise InvalidRequestError(f"{place}.role: expected one of {known}, found {role!r:.40}")
+            raise ShapeError(
+                f"{place}.role: expected one of {known}, found {role!r:.40}", f"{place}.role", role
+            )
         return self.roles[role]
 
     def read_content(self, content: Any, place: str) -> list[Part]:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
-from backfold.errors import InvalidRequestError
+from backfold.errors import ShapeError
 
 Json = dict[str, Any]
 
@@ -150,5 +150,5 @@ def expect(value: Any, kind: type, place: str) -> Any:
     if not isinstance(value, kind):
         wanted = {"dict": "an object", "list": "a list", "str": "a string"}[kind.__name__]
         found = "nothing" if value is None else type(value).__name__
-        raise InvalidRequestError(f"{place}: expected {wanted}, found {found}")
+        raise ShapeError(f"{place}: expected {wanted}, found {found}", place, value)
     return value

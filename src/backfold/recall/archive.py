@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.clients import markers
-from backfold.clients.observations import wrapped
-from backfold.clients.our_tools import RECALL_TOOL, is_our_tool
+from backfold.clients.calls import RECALL_TOOL, is_our_tool
+from backfold.clients.outputs import wrapped
 from backfold.providers.base import Format
 from backfold.providers.message import Part
 from backfold.providers.plain import Json

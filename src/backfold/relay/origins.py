@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from backfold.clients import compaction
+from backfold.clients import client_of
+from backfold.clients.client import Headers
 from backfold.providers.message import Envelope
 from backfold.store.journal import Origin
 from backfold.text import one_line
@@ -18,11 +19,9 @@ class Origins:
     def __init__(self) -> None:
         self._working: OrderedDict[bytes, tuple[tuple[str, bool], float]] = OrderedDict()  # by tenant
 
-    def of(
-        self, tenant: bytes, headers: compaction.Headers, envelope: Envelope, messages: int, now: float
-    ) -> Origin:
+    def of(self, tenant: bytes, headers: Headers, envelope: Envelope, messages: int, now: float) -> Origin:
         """An errand has no tools. It comes from a coding agent, or differs from what its sender is doing."""
-        agent, shape = compaction.client_of(headers), (envelope.model[:200], bool(envelope.tools))
+        agent, shape = client_of(headers), (envelope.model[:200], bool(envelope.tools))
         usual, at = self._working.get(tenant, (shape, now))
         side = not envelope.tools and bool(agent or (usual != shape and now - at < _BESIDE))
         if envelope.tools or (messages > _OPENING and not side):

@@ -135,7 +135,9 @@ class Proxy:
         if self._access.opens_text(path[1:].partition(b"/")[0]):  # a mistyped address must not go upstream
             return refuse(404, "the page is at /TOKEN/_backfold/")
         if headers.get(b"upgrade", b"").lower() == b"websocket":
-            return refuse(426, "WebSocket is not relayed; use HTTP")  # the status that makes Codex fall back
+            return refuse(
+                426, "WebSocket is not relayed; use HTTP"
+            )  # the status that makes a client fall back
         url = self._target(path, scope["query_string"])
         if url is None:
             return refuse(404, "no upstream serves this path")
@@ -149,7 +151,7 @@ class Proxy:
             return refuse(502, problem)
 
     def _with_token_apart(self, headers: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
-        """Codex's built-in provider takes no new header, so it sends `OpenAI-Project: TOKEN PROJECT`."""
+        """A client that takes no new header sends the token as `OpenAI-Project: TOKEN PROJECT`."""
         for name, value in headers:
             first, _, project = value.partition(b" ")
             if name == b"openai-project" and self._token and hmac.compare_digest(first, self._token):

@@ -6,14 +6,13 @@ import json
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import httpx2
 
-from backfold.clients import compaction
+from backfold.clients import client_of, usual_limits
 from backfold.phrases import Notice
 from backfold.providers.calling.lookup import assumption
 from backfold.providers.calling.windows import ask_provider, ask_window, is_hosted
@@ -54,7 +53,7 @@ class Windows:
     """Kept per tenant, since limits differ between accounts. Without `probe`, no upstream is asked."""
 
     def __init__(self, store_client: StoreClient | None, *, probe: bool = True) -> None:
-        self.rules: Mapping[str, compaction.Rule] = compaction.USUAL  # by client
+        self.rules = usual_limits()  # by client
         self._probe = probe
         self._store_client = store_client
         self._lane = store_client and store_client.lane()
@@ -87,7 +86,7 @@ class Windows:
         if self._probe and not (settings.window or known.learned):
             with suppress(httpx2.TransportError):  # The request itself will meet this error, and report it.
                 await _ask(model, known, channel, request, now)
-        client = compaction.client_of(request.headers)
+        client = client_of(request.headers)
         rule = self.rules.get(client)
         believed = rule(model, request.headers) if rule else None
         served = None if settings.window else self._of_served(alias, known)

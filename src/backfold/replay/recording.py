@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.clients.logs.timeline import Reply
+from backfold.clients.logs import LoggedReply
 from backfold.core.calibration import Calibration
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
@@ -75,8 +75,9 @@ class Recording:
         request: Any,
         window: int | None,
         form: Format | None = None,
-        replies: Sequence[Reply] = (),
+        replies: Sequence[LoggedReply] = (),
         client_window: Callable[[str], Window | None] = lambda model: None,
+        client_texts: frozenset[str] = frozenset(),
     ) -> None:
         """`replies` are a log's own records. `client_window` gives its client's limits for a model."""
         if providers.held_by_server(request, form):
@@ -94,7 +95,7 @@ class Recording:
             self.model, window, lambda notice: None, served=read.envelope.window
         )
         self._read = read
-        self.user_messages = typed_in(self.entries)
+        self.user_messages = typed_in(self.entries, client_texts)
         self.moments = list(_moments(read, replies))
         self.counted = any(moment.logged.prompt for moment in self.moments)  # by the provider
         self.density, self.unseen = usage.fitted(
@@ -136,7 +137,7 @@ class Recording:
         return replace(blank, transcript=Transcript(blank.transcript.form, self._count))
 
 
-def _moments(read: Request, replies: Sequence[Reply]) -> Iterator[Moment]:
+def _moments(read: Request, replies: Sequence[LoggedReply]) -> Iterator[Moment]:
     transcript = read.transcript
     entries = transcript.entries
     lengths = [start for start in transcript.starts if start]

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from backfold.clients.logs.timeline import Reply, mark
+from backfold.clients.logs import LoggedReply, mark
 from backfold.core.calibration import plausible
 from backfold.providers.prices import CACHE_LEAST
 from backfold.transcript.transcript import Entry
@@ -33,13 +33,13 @@ class Logged(Struct):
     by_hand: bool = False
 
 
-def matched(turns: Sequence[Sequence[Entry]], replies: Sequence[Reply]) -> list[Logged]:
+def matched(turns: Sequence[Sequence[Entry]], replies: Sequence[LoggedReply]) -> list[Logged]:
     """One for each of the model's turns. Replies that were rewound belong to none."""
     places: defaultdict[str, list[int]] = defaultdict(list)
     for number, reply in enumerate(replies):
         for one in filter(None, reply.marks):
             places[one].append(number)
-    found, after, before = [], 0, Reply()
+    found, after, before = [], 0, LoggedReply()
     for position, turn in enumerate(turns):
         parts = [part for entry in turn for part in entry.message.parts]
         # An id is surer than a text, which a model may repeat.
@@ -56,7 +56,7 @@ def matched(turns: Sequence[Sequence[Entry]], replies: Sequence[Reply]) -> list[
     return found
 
 
-def _logged(before: Reply, since: Sequence[Reply]) -> Logged:
+def _logged(before: LoggedReply, since: Sequence[LoggedReply]) -> Logged:
     reply, compacted = since[-1], any(one.compacted for one in since)
     shrunk = compacted or 0 < reply.prompt < before.prompt * _SHRUNK
     repeated = min(before.prompt, reply.prompt)

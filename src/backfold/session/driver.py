@@ -27,7 +27,7 @@ from backfold.core.policy import Policy
 from backfold.core.state import Job, State
 from backfold.core.turn import Order, Progress, Step
 from backfold.errors import BackfoldError, RedactionError, SettingError
-from backfold.memory import pins
+from backfold.memory.text import merged_pins, new_pin, standing_pins
 from backfold.providers.base import Format
 from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
@@ -254,11 +254,11 @@ class Driver:
 
     def pin(self, text: str, key: str | None = None) -> None:
         """An empty text removes the pin with this key."""
-        pin = pins.made(self.latest.transcript.cleaned(text), key)
+        pin = new_pin(self.latest.transcript.cleaned(text), key)
         with self._lock:
-            every = pins.merged(self.state.pins, [pin])
+            every = merged_pins(self.state.pins, [pin])
             if text and self.room is not None and fallbacks.too_many(every, self.room, self._count):
-                tokens, share = sum(map(self._count, pins.standing(every))), fallbacks.PINS
+                tokens, share = sum(map(self._count, standing_pins(every))), fallbacks.PINS
                 raise SettingError(
                     f"the pins would take {tokens} tokens, which is over {share:.0%} of the room"
                 )

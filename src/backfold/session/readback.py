@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from backfold.memory import pins
-from backfold.memory.text import Memory
+from backfold.memory.text import Memory, standing_pins
 
 if TYPE_CHECKING:
     from backfold.core.feedback import Sent
@@ -25,7 +24,7 @@ def memory_text(state: State, stored: Rewrite | None) -> str:
     if not (fold or (layout and layout.frozen.inherited)):
         return ""
     memory = fold.memory if fold else layout.inherited() if layout else Memory()
-    wanted, has_recall = pins.standing(memory.pins, state.pins), bool(layout and layout.has_recall)
+    wanted, has_recall = standing_pins(memory.pins, state.pins), bool(layout and layout.has_recall)
     if fold and wanted == memory.pins:
         return fold.texts[has_recall]
     return replace(memory, pins=wanted).render(recall=has_recall)

@@ -15,7 +15,7 @@ from backfold.core.history import refs_of
 from backfold.core.labels import Tip
 from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Learned, Ticket
-from backfold.memory.pins import key_of
+from backfold.memory.text import pin_key
 from backfold.recall.archive import Archive
 from backfold.recall.reference import reference_of
 from backfold.store import originals, records, retention
@@ -190,7 +190,7 @@ class StoredConversation:
         for before, after, message in originals:
             batch.add("message", records.dump_message(message), after, before)
         for pin in pins:
-            batch.add("pin", records.dump(pin), parent=key_of(pin).encode())
+            batch.add("pin", records.dump(pin), parent=pin_key(pin).encode())
         return batch
 
     def add_tally(self, batch: Batch, fold: Fold | None) -> bytes | None:

@@ -22,7 +22,7 @@ from backfold.core.rewrite import Rewrite
 from backfold.core.state import Job, Learned, State
 from backfold.core.turn import Step
 from backfold.errors import RedactionError
-from backfold.memory import pins
+from backfold.memory.text import merged_pins
 from backfold.providers.plain import plain
 from backfold.store import records
 from backfold.store.client import StoreCall, StoreClient
@@ -212,7 +212,7 @@ class StoreSync:
             self.lane.submit(partial(self.stored.add_outcome, outcome, tokens), writes=True)
 
     def pin(self, pin: str) -> None:
-        self.unsaved_pins = pins.merged(self.unsaved_pins, [pin])
+        self.unsaved_pins = merged_pins(self.unsaved_pins, [pin])
         self._with_pins(
             partial(self.stored.pin, self.stored.batch(self._clock.now(), pins=self.unsaved_pins))
         )
@@ -260,7 +260,7 @@ class StoreSync:
                     self.journal = Journal()
                 elif deleted:
                     self.unsaved_pins = state.pins
-                state.pins = pins.merged(new, state.pins, new, self.unsaved_pins)
+                state.pins = merged_pins(new, state.pins, new, self.unsaved_pins)
             return True, head
 
         return (yield from self._read(work)) or (False, None)

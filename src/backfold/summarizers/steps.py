@@ -9,13 +9,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from backfold.clients import background, outcomes, replies, shell
+from backfold.clients import outputs, replies, shell
 from backfold.clients.calls import Call, parsed
 from backfold.memory.files import touched
-from backfold.memory.packing import bare
-from backfold.memory.running import conclusion
+from backfold.memory.quoted import bare
 from backfold.memory.section import line
-from backfold.memory.tasks import is_task_call
+from backfold.memory.tasks import conclusion, is_task_call
 from backfold.memory.voices import Piece
 
 _ERROR = (
@@ -118,14 +117,14 @@ class _Steps:
             return  # the working state has these
         elif not (
             replies.whom_it_asks(call) == "user"
-            or call.named("skill plan think")
+            or call.name_has("skill", "plan", "think")
             or (changed and not call.command)
         ):
             self._outcome(piece)
 
     def _outcome(self, piece: Piece) -> None:
         call, what = piece.call, _spelled(piece.call)
-        output = re.sub(_ESCAPE, "", _ends(outcomes.unwrapped(piece.text)))
+        output = re.sub(_ESCAPE, "", _ends(outputs.unwrapped(piece.text)))
         errors = re.findall(_ERROR, output) if call.command or piece.failed else []
         aim = shell.aim(call.command) if call.command else call.path or what
         # A search that finds nothing exits with 1 too.
@@ -145,14 +144,16 @@ class _Steps:
             if not piece.failed:
                 self._solve(aim, piece)
             verdicts = re.findall(_VERDICT, output) if call.command else []
-            gist = background.report_in(output) if background.delegates(call) else output
+            gist = outputs.report_in(output) if outputs.delegates(call) else output
             shown = line(verdicts[-1], 100) if verdicts else _gist(gist, last=bool(call.command))
             step = Step(
                 "ran" if call.command else "called",
                 f"{what} → {shown or ('no output, not ok' if piece.failed else 'ok')}",
                 piece.ref * bool(shown),
             )
-            searches = call.named("grep glob ls list find") or call.named("output stdin wait")
+            searches = call.name_has("grep", "glob", "ls", "list", "find") or call.name_has(
+                "output", "stdin", "wait"
+            )
             step.weight = (
                 bool(verdicts)
                 + bool(re.search(r"git (?:commit|push)|gh pr|install", call.command))
@@ -205,7 +206,7 @@ def _gist(output: str, *, last: bool) -> str:
             return line(bare(value), 120)
     if not last:
         return line(output, 120)
-    lines = [one for one in output.splitlines() if re.search(r"\w", one) and not outcomes.is_frame(one)]
+    lines = [one for one in output.splitlines() if re.search(r"\w", one) and not outputs.is_frame(one)]
     return line(" ".join(lines) if sum(map(len, lines)) < 100 else lines[-1], 100)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from backfold.clients.observations import wrapped
+from backfold.clients.outputs import wrapped
 
 CLEARED = "[Tool output was cleared to save context]"
 SHORTENED = "was shortened to save context"

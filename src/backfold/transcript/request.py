@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.clients.our_tools import RECALL_TOOL
+from backfold.clients.calls import RECALL_TOOL
 from backfold.errors import NestingError
 from backfold.providers.base import Format, offers, unmarked
 from backfold.providers.message import Envelope

@@ -12,7 +12,8 @@ from typing import Any, Literal, overload
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.clients.markers import COLLAPSED, SESSION_CONTEXT
+from backfold.clients import kinds
+from backfold.clients.markers import pattern
 from backfold.errors import InvalidRequestError, NestingError
 from backfold.providers.base import MARKERS, Format
 from backfold.providers.message import Message, Part
@@ -356,7 +357,7 @@ def read_entry(form: Format, message: Any, index: int) -> tuple[Entry, Any]:
     if (length := sum([len(part.text) for part in read.parts])) > _LONGEST:
         raise InvalidRequestError(f"{place}: {length:,} characters of text; the limit is {_LONGEST:,}")
     for part in read.parts if form.collapses_results else ():
-        part.collapsed = part.kind == "result" and COLLAPSED in part.text
+        part.collapsed = part.kind == "result" and bool(pattern(kinds.COLLAPSED).search(part.text))
     return Entry(read, *keys_of(read)), private
 
 
@@ -390,7 +391,9 @@ def hash_of_unkeyed(hashes: list[bytes]) -> bytes:
 
 
 def is_unkeyed(part: Part) -> bool:
-    return part.kind == "reasoning" or (part.kind == "text" and part.text.startswith(SESSION_CONTEXT))
+    return part.kind == "reasoning" or (
+        part.kind == "text" and bool(pattern(kinds.REGENERATED).match(part.text))
+    )
 
 
 def _spelled(part: Part) -> bytes:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from backfold.core.rewrite import Fold
-from backfold.memory import names, pins, working
-from backfold.memory.text import Memory, said_lines
+from backfold.memory import names, working
+from backfold.memory.text import Memory, pin_lines, said_lines
 from backfold.providers.plain import Json
 from backfold.store.reading import StoredFold
 from backfold.store.records import StoredTurn
@@ -73,7 +73,7 @@ def parts_of(turn: StoredTurn, fold: Fold | None, reader: Reader) -> list[Json]:
 
 def _sections(memory: Memory) -> Iterator[tuple[str, str]]:
     yield "summaries", "\n\n".join(memory.summaries)
-    yield "pins", "\n".join(map(pins.written, memory.pins))
+    yield "pins", "\n".join(map(pin_lines, memory.pins))
     yield "names", names.written(memory.names) if memory.names else ""
     yield from working.by_section(memory.working)
     yield "words", "\n".join(said_lines(said, outdated=memory.current == "below") for said in memory.words)
