@@ -47,7 +47,7 @@ def compress(
         backfold compress request.json --window 48000 -o smaller.json
     """
     from backfold import ModelSummarizer
-    from backfold.clients.logs.unread import strings
+    from backfold.clients.logs import strings
 
     shared.refuse_overwriting(output, file)
     if summarizer_url and summarizer == "digest":

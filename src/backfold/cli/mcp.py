@@ -19,7 +19,7 @@ import click
 
 from backfold import __version__
 from backfold.cli import shared
-from backfold.clients.our_tools import FOLD_TOOL, RECALL_TOOL
+from backfold.clients.calls import FOLD_TOOL, RECALL_TOOL
 from backfold.errors import SettingError, StoreDownError
 from backfold.providers.plain import Json, get
 from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION

@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.progress import track
 
 from backfold.cli import shared
-from backfold.clients.wiring import history
+from backfold.clients import history
 from backfold.phrases import phrase
 from backfold.providers import named
 from backfold.replay.comparison import FileResult, compare
@@ -51,7 +51,9 @@ class Replayer:
                 loaded = shared.loaded(file, self.format)
                 limits = partial(history.limits, loaded.client, loaded.replies)
                 form = named(self.format) if self.format else None
-                recording = Recording(loaded.request, self.window, form, loaded.replies, limits)
+                recording = Recording(
+                    loaded.request, self.window, form, loaded.replies, limits, loaded.client_texts
+                )
                 return compare(shared.shown(file), loaded, recording, self.strategies, self.setup)
         except click.ClickException as problem:
             return problem.message

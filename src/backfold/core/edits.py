@@ -11,12 +11,17 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from backfold.clients.our_tools import RECALL_TOOL, is_our_tool
+from backfold.clients import kinds
+from backfold.clients.calls import RECALL_TOOL, is_our_tool
+from backfold.clients.markers import pattern
+from backfold.clients.outputs import is_pointer
 from backfold.core.carrying import report_tokens
 from backfold.core.policy import may_clear
 from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Rewrite, in_view
 from backfold.errors import RedactionError
-from backfold.memory import pointers, working
+from backfold.memory import working
+from backfold.memory.quoted import pointer_target
+from backfold.memory.section import read_sections
 from backfold.memory.voices import Piece
 from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
@@ -149,13 +154,13 @@ def _new_edit(layout: Layout, kind: EditKind, text: str) -> Edit:
 
 def _spared(layout: Layout, rewrite: Rewrite, pieces: list[Piece]) -> set[Place]:
     """The outputs that the working state is made from, as far as they fit, and those that only point back."""
-    known = working.read(rewrite.fold.memory.working if rewrite.fold else "")
+    known = read_sections(rewrite.fold.memory.working if rewrite.fold else "")
     spared, room = set(), layout.limits.room * _SPARED
     for place in working.places(working.updated(known, pieces, layout.given(redacted=False))):
         if place[0] >= layout.active(rewrite) and (tokens := layout.part_tokens(place, rewrite)) <= room:
             spared.add(place)
             room -= tokens
-    return spared | {piece.place for piece in _outputs(pieces) if pointers.is_pointer(piece.text)}
+    return spared | {piece.place for piece in _outputs(pieces) if is_pointer(piece.text)}
 
 
 def _stale_notes(pieces: list[Piece], old: list[Piece]) -> list[Piece]:
@@ -164,7 +169,7 @@ def _stale_notes(pieces: list[Piece], old: list[Piece]) -> list[Piece]:
     notes = [
         Piece("tool", piece.text, piece.entry, piece.place, span=(0, len(piece.part.text)))
         for piece in pieces
-        if piece.voice == "client" and piece.text.startswith("<environment_details>")
+        if piece.voice == "client" and pattern(kinds.SNAPSHOT).match(piece.text)
         if piece.text == piece.part.text.strip()
     ]
     return [note for note in notes[:-1] if note.place[0] in observed]
@@ -236,13 +241,11 @@ def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edit
     """
     transcript, edits = layout.transcript, Edits()
     parts = (part for entry in transcript.entries[start:] for part in entry.message.parts)
-    if not (rewrite and any(part.kind == "result" and pointers.is_pointer(part.text) for part in parts)):
+    if not (rewrite and any(part.kind == "result" and is_pointer(part.text) for part in parts)):
         return edits
     room = min(round(layout.limits.room * _RESTORED), ceiling - layout.size(rewrite))
-    found = [
-        one for one in _outputs(layout.voices.read(start, len(transcript))) if pointers.is_pointer(one.text)
-    ]
-    targets = {piece.place: pointers.target(transcript.entries, piece) for piece in found}
+    found = [one for one in _outputs(layout.voices.read(start, len(transcript))) if is_pointer(one.text)]
+    targets = {piece.place: pointer_target(transcript.entries, piece) for piece in found}
     shown = {place for at, place in targets.items() if at in rewrite.edits}
     for piece in reversed(found):
         place = targets[piece.place]

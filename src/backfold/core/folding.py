@@ -15,12 +15,10 @@ from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.memory import names, words, working
 from backfold.memory.name_finding import found_in, names_in
 from backfold.memory.names import Tally
-from backfold.memory.pins import standing
-from backfold.memory.section import Given
-from backfold.memory.shares import Shares, divide
-from backfold.memory.text import Memory, summary_lines
+from backfold.memory.section import Given, Sections, read_sections
+from backfold.memory.text import Memory, standing_pins, summary_lines
 from backfold.memory.voices import Piece
-from backfold.memory.working import Sections, Tracked
+from backfold.memory.working import Shares, Tracked, divide
 from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import Archive
@@ -258,7 +256,7 @@ def make_fold(
         current = "opening"
     memory = replace(
         memory,
-        pins=standing(memory.pins, pins),
+        pins=standing_pins(memory.pins, pins),
         opening_past=bool(plan.opening) and (memory.opening_past or quoted or asked_since),
         current=current,
         reference=reference_of(plan.key + plan.seal.zone) if reference_of else "",
@@ -350,14 +348,14 @@ def _memory_tokens(
     added = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
     # What the last fold shows is enough to go by, and is the same after a restart.
-    sections = working.updated(working.read(memory.working), added, layout.given())
+    sections = working.updated(read_sections(memory.working), added, layout.given())
     said, wanted = words.said_in(added, memory.words), _names_wanted(memory, folded, count)
     divided = divide(shares, min(shares.summaries, summaries), said, sections, wanted, count).tokens
     return (
         count(_FRAME)
         + min(shares.summaries, summaries)
         + divided
-        + sum(map(count, standing(memory.pins, pins)))
+        + sum(map(count, standing_pins(memory.pins, pins)))
     )
 
 
@@ -368,5 +366,5 @@ def _first_unsummarized(layout: Layout) -> int:
 
 def _tracked_anew(layout: Layout, end: int) -> Sections:
     """The working state up to `end`, for a fold that did not keep its own, such as a stored one."""
-    inherited = working.read(layout.inherited().working)
+    inherited = read_sections(layout.inherited().working)
     return working.updated(inherited, layout.redacted.read(_first_unsummarized(layout), end), layout.given())

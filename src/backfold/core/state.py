@@ -20,7 +20,7 @@ from backfold.core.folding import Failure, Plan, Written
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.errors import RedactionError
-from backfold.memory.pins import standing
+from backfold.memory.text import standing_pins
 from backfold.recall.archive import Archive, Original
 from backfold.transcript.notes import refs_of
 from backfold.transcript.seal import Seal
@@ -143,7 +143,7 @@ class State(Struct):
             memory = layout.inherited()
         else:
             return ""
-        wanted, has_recall = standing(memory.pins, self.pins), bool(layout and layout.has_recall)
+        wanted, has_recall = standing_pins(memory.pins, self.pins), bool(layout and layout.has_recall)
         if fold and wanted == memory.pins:
             return fold.text_for(recall=has_recall)
         return replace(memory, pins=wanted).render(recall=has_recall)

@@ -215,7 +215,7 @@ def _summarizer(model: BaseLlm, settings: Json) -> Summarizer:
     return summarize
 
 
-# The rest of this file translates Google ADK's contents, which have Gemini's shape whichever model reads them.
+# The rest of this file translates Google ADK's contents, which have Gemini's shape for any model.
 
 
 # ADK retells another agent's turns in the user's role, with one part for each thing that it did.

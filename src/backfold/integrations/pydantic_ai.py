@@ -220,7 +220,7 @@ def _summarizer(model: Model, window: int | None, settings: Any) -> Summarizer:
     return described(summarize, model.model_name, model.context_window, window)
 
 
-# The rest of this file translates Pydantic AI's messages. A response is read whole, and a request part by part.
+# The rest of this file translates Pydantic AI's messages: a response whole, a request part by part.
 
 
 _LOADERS = ("tool-search", "capability-load")  # later calls need what their results loaded

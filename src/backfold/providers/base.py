@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from backfold.errors import InvalidRequestError
+from backfold.errors import InvalidRequestError, ShapeError
 from backfold.providers.message import (
     MARKERS,
     Envelope,
@@ -154,7 +154,9 @@ class Provider(ABC):
         role = message.get("role")
         if not isinstance(role, str) or role not in self.roles:
             known = ", ".join(self.roles)
-            raise InvalidRequestError(f"{place}.role: expected one of {known}, found {role!r:.40}")
+            raise ShapeError(
+                f"{place}.role: expected one of {known}, found {role!r:.40}", f"{place}.role", role
+            )
         return self.roles[role]
 
     def read_content(self, content: Any, place: str) -> list[Part]:

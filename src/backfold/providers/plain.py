@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from backfold.errors import InvalidRequestError, NestingError
+from backfold.errors import NestingError, ShapeError
 
 Json = dict[str, Any]
 
@@ -178,7 +178,7 @@ def expect(value: Any, kind: type, place: str) -> Any:
     if not isinstance(value, kind):
         wanted = {"dict": "an object", "list": "a list", "str": "a string"}[kind.__name__]
         found = "nothing" if value is None else type(value).__name__
-        raise InvalidRequestError(f"{place}: expected {wanted}, found {found}")
+        raise ShapeError(f"{place}: expected {wanted}, found {found}", place, value)
     return value
 
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from backfold.clients.our_tools import RECALL_TOOL
+from backfold.clients.calls import RECALL_TOOL
 from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import REF, Original, unescaped

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import httpx2
 
-from backfold.clients import compaction
+from backfold.clients import client_of
+from backfold.clients.client import Headers
 from backfold.core.feedback import Sent
 from backfold.phrases import Notice
 from backfold.providers.message import Envelope
@@ -90,13 +91,13 @@ class Origins:
         self._working: OrderedDict[bytes, tuple[tuple[str, bool], float]] = OrderedDict()  # by tenant
 
     def of(
-        self, tenant: bytes, headers: compaction.Headers, envelope: Envelope, messages: int, now: float
+        self, tenant: bytes, headers: Headers, envelope: Envelope, messages: int, now: float
     ) -> tuple[str, bool]:
         """The client's name, and whether it is an errand.
 
         An errand has no tools. It comes from a coding agent, or differs from what its sender is doing.
         """
-        agent, shape = compaction.client_of(headers), (envelope.model[:200], bool(envelope.tools))
+        agent, shape = client_of(headers), (envelope.model[:200], bool(envelope.tools))
         usual, at = self._working.get(tenant, (shape, now))
         side = not envelope.tools and bool(agent or (usual != shape and now - at < _BESIDE))
         if envelope.tools or (messages > _OPENING and not side):

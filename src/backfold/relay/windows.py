@@ -11,7 +11,6 @@ import json
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,7 +18,7 @@ from typing import TypeVar
 
 import httpx2
 
-from backfold.clients import compaction
+from backfold.clients import client_of, usual_limits
 from backfold.phrases import Notice
 from backfold.providers.asking import ask_loaded, ask_provider, ask_window, is_hosted
 from backfold.providers.base import Loading, Route
@@ -79,7 +78,7 @@ class Windows:
     """It keeps windows by tenant, since limits differ between accounts. Without `probe` it asks no server."""
 
     def __init__(self, store_client: StoreClient | None, *, probe: bool = True) -> None:
-        self.rules: Mapping[str, compaction.Rule] = compaction.USUAL  # by client
+        self.rules = usual_limits()  # by client
         self._probe = probe
         self._store_client = store_client
         self._lane = store_client and store_client.lane()
@@ -149,7 +148,7 @@ class Windows:
         if self._probe and not (settings.window or known.learned):
             with suppress(httpx2.TransportError):  # The request itself will meet this error, and report it.
                 await _ask(asked, known)
-        client = compaction.client_of(headers)
+        client = client_of(headers)
         rule = self.rules.get(client)
         believed = rule(model, headers) if rule else None  # what the client takes the window to be
         served = None if settings.window else self._of_served(asked.alias, known)

@@ -18,7 +18,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.clients.logs.timeline import Reply, mark
+from backfold.clients.logs import LoggedReply, mark
 from backfold.core.learned import Calibration, plausible
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
@@ -76,8 +76,9 @@ class Recording:
         request: Any,
         window: int | None,
         form: Provider | None = None,
-        replies: Sequence[Reply] = (),
+        replies: Sequence[LoggedReply] = (),
         client_window: Callable[[str], Window | None] = lambda model: None,
+        client_texts: frozenset[str] = frozenset(),
     ) -> None:
         """`replies` are a log's own records. `client_window` gives its client's limits for a model."""
         if providers.held_by_server(request, form):
@@ -92,7 +93,7 @@ class Recording:
         self.model_window = self.client_window or window_for(
             self.model, window, tell=lambda notice: None, served=read.envelope.window
         )
-        self.user_messages = typed_in(self.entries)
+        self.user_messages = typed_in(self.entries, client_texts)
         self.moments = list(_moments(read, replies))
         self.has_usage = any(moment.logged.prompt for moment in self.moments)
         self.density, self.unseen = _fitted(self.moments, self.form.density(self.model))
@@ -126,7 +127,7 @@ class Recording:
         return Layout.of(request, Policy(), self.model_window, Calibration(point, point))
 
 
-def _moments(read: Request, replies: Sequence[Reply]) -> Iterator[Moment]:
+def _moments(read: Request, replies: Sequence[LoggedReply]) -> Iterator[Moment]:
     transcript, entries = read.transcript, read.transcript.entries
     # A request was made before each of the model's turns, and after a last message that has no reply.
     lengths = [start for start in transcript.starts if start]
@@ -186,13 +187,13 @@ class _Past:
         return bisect_right(starts, whole.rfind(text, 0, starts[before])) - 1
 
 
-def _matched(turns: Sequence[Sequence[Entry]], replies: Sequence[Reply]) -> Iterator[Logged]:
+def _matched(turns: Sequence[Sequence[Entry]], replies: Sequence[LoggedReply]) -> Iterator[Logged]:
     """What the log says of each of the model's turns. Replies that were rewound belong to none."""
     numbers: defaultdict[str, list[int]] = defaultdict(list)  # of the replies that have each mark
     for number, reply in enumerate(replies):
         for one in filter(None, reply.marks):
             numbers[one].append(number)
-    start, before = 0, Reply()  # The replies before `start` are used up.
+    start, before = 0, LoggedReply()  # The replies before `start` are used up.
     for turn in turns:
         parts = [part for entry in turn for part in entry.message.parts]
         # Ids are tried first, since a model may repeat a text.
@@ -210,7 +211,7 @@ def _matched(turns: Sequence[Sequence[Entry]], replies: Sequence[Reply]) -> Iter
             start, before = found + 1, replies[found]
 
 
-def _logged(before: Reply, since: Sequence[Reply]) -> Logged:
+def _logged(before: LoggedReply, since: Sequence[LoggedReply]) -> Logged:
     reply, compacted = since[-1], any(one.compacted for one in since)
     shrunk = compacted or 0 < reply.prompt < before.prompt * _SHRUNK
     repeated, hit_rate = min(before.prompt, reply.prompt), None

@@ -20,7 +20,7 @@ from backfold.core.rewrite import Fold, Rewrite
 from backfold.core.state import Job, State, StoredRefs
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError
-from backfold.memory import pins
+from backfold.memory.text import merged_pins, pin_key
 from backfold.providers.plain import plain
 from backfold.recall.archive import Archive, reference_of
 from backfold.store import lookup, originals, records, retention
@@ -172,7 +172,7 @@ class StoredConversation:
                         state.clear()
                     else:  # a `Session` goes on, and stores itself again
                         self.unsaved_pins = state.pins
-                state.pins = pins.merged(new_pins, state.pins, new_pins, self.unsaved_pins)
+                state.pins = merged_pins(new_pins, state.pins, new_pins, self.unsaved_pins)
         return True, head
 
     def _new_items(self, kind: Literal["pin", "message"], store: Store) -> list[tuple[Item, bytes]]:
@@ -305,7 +305,7 @@ class StoredConversation:
             for at in indexes:
                 batch.add("message", records.dump_message(_original(request, at)), keys[at + 1], keys[at])
         for pin in new_pins:
-            batch.add("pin", records.dump(pin), parent=pins.key_of(pin).encode())
+            batch.add("pin", records.dump(pin), parent=pin_key(pin).encode())
         return batch
 
     def _write(self, batch: Batch, known: Known, store: Store) -> bool:
@@ -360,7 +360,7 @@ class StoredConversation:
             self._lane.submit(add, "write")
 
     def pin(self, pin: str) -> None:
-        self.unsaved_pins = pins.merged(self.unsaved_pins, [pin])
+        self.unsaved_pins = merged_pins(self.unsaved_pins, [pin])
         batch = self._batch(self._clock.now(), None, (), self.unsaved_pins)
 
         def write(store: Store) -> bool:

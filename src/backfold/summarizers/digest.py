@@ -17,13 +17,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from backfold.clients import background, outcomes, replies, shell
+from backfold.clients import outputs, replies, shell
 from backfold.clients.calls import Call, parsed
 from backfold.memory.files import touched
-from backfold.memory.packing import bare
-from backfold.memory.running import conclusion
+from backfold.memory.quoted import bare
 from backfold.memory.section import line
-from backfold.memory.tasks import is_task_call
+from backfold.memory.tasks import conclusion, is_task_call
 from backfold.memory.voices import Piece
 from backfold.summarizers.request import SummaryRequest
 from backfold.text import Count
@@ -278,7 +277,7 @@ class _StepReader:
 
     def _read_outcome(self, piece: Piece) -> None:
         call = piece.call
-        output = re.sub(_TERMINAL_ESCAPE, "", _ends(outcomes.unwrapped(piece.text)))
+        output = re.sub(_TERMINAL_ESCAPE, "", _ends(outputs.unwrapped(piece.text)))
         aim = shell.aim(call.command) if call.command else (call.path or _spelled(call))
         error = _error_in(output, piece)
         if error is not None:
@@ -299,8 +298,8 @@ class _StepReader:
         verdicts = re.findall(_VERDICT_LINE, output) if call.command else []
         if verdicts:
             shown = line(verdicts[-1], 100)
-        elif background.delegates(call):
-            shown = _gist(background.report_in(output), call)
+        elif outputs.delegates(call):
+            shown = _gist(outputs.report_in(output), call)
         else:
             shown = _gist(output, call)
         kind = "ran" if call.command else "called"
@@ -314,7 +313,7 @@ class _StepReader:
             step.priority += 1
         if re.search(r"git (?:commit|push)|gh pr|install", call.command):
             step.priority += 1
-        if call.named("grep glob ls list find") or call.named("output stdin wait"):
+        if call.name_has("grep", "glob", "ls", "list", "find") or call.name_has("output", "stdin", "wait"):
             step.priority -= 1
         _supersede(self._last_runs, spelled, step)
 
@@ -352,7 +351,7 @@ def _needs_no_line(call: Call) -> bool:
     """Other parts of the memory text carry tasks, answers, skills and plans. Thinking has no outcome."""
     if is_task_call(call) and not (call.command or call.path):
         return True
-    return replies.whom_it_asks(call) == "user" or call.named("skill plan think")
+    return replies.whom_it_asks(call) == "user" or call.name_has("skill", "plan", "think")
 
 
 def _error_in(output: str, piece: Piece) -> str | None:
@@ -395,7 +394,7 @@ def _gist(output: str, call: Call) -> str:
             return line(bare(value), 120)
     if not call.command:
         return line(output, 120)
-    lines = [one for one in output.splitlines() if re.search(r"\w", one) and not outcomes.is_frame(one)]
+    lines = [one for one in output.splitlines() if re.search(r"\w", one) and not outputs.is_frame(one)]
     return line(" ".join(lines) if sum(map(len, lines)) < 100 else lines[-1], 100)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from backfold.clients.observations import wrapped
+from backfold.clients.outputs import wrapped
 from backfold.providers.message import Part
 from backfold.transcript.transcript import Entry
 

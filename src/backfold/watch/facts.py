@@ -18,8 +18,8 @@ import msgspec
 
 from backfold.core.events import Event
 from backfold.core.rewrite import Fold
-from backfold.memory import names, pins, working
-from backfold.memory.text import Memory, said_lines
+from backfold.memory import names, working
+from backfold.memory.text import Memory, pin_lines, said_lines
 from backfold.phrases import catalogue, phrase
 from backfold.providers.message import Part
 from backfold.providers.plain import Json
@@ -277,7 +277,7 @@ def view_parts(turn: StoredTurn | None, fold: Fold | None, viewer: Viewer) -> li
 
 def _sections(memory: Memory) -> Iterator[tuple[str, str]]:
     yield "summaries", "\n\n".join(memory.summaries)
-    yield "pins", "\n".join(map(pins.written, memory.pins))
+    yield "pins", "\n".join(map(pin_lines, memory.pins))
     yield "names", names.written(memory.names) if memory.names else ""
     yield from working.by_section(memory.working)
     yield "words", "\n".join(said_lines(said, outdated=memory.current == "below") for said in memory.words)

@@ -9,7 +9,6 @@ base revision had them already. Any other text is reviewed, or else leaves the r
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import io
 import os
@@ -27,6 +26,7 @@ from backfold.agents.review.changes import Change, added_lines, masked_diff
 from backfold.agents.review.git import INDEX, WORKING_TREE, git, git_fields, object_start, object_starts
 from backfold.agents.secrets.files import HEAD_BYTES, is_named_as_text, is_secret_file
 from backfold.agents.tools import Folder, ToolError
+from backfold.files import decode
 
 SKIPPED_BY_DEFAULT = ("secret", "lock", "minified", "generated")
 
@@ -53,7 +53,7 @@ _LINK, _SUBMODULE = "120000", "160000"  # git's modes
 _MOST_LINKS = 8
 _LARGEST = 64 << 20  # bytes of one file that are held in memory
 _LARGEST_RECODED = 1 << 20  # bytes of a file whose diff is made here, since git calls it binary
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 _TEXT_SHARE = 0.9  # of a file's characters
 
@@ -196,8 +196,8 @@ class Snapshot:
 
 
 def text_of(data: bytes) -> str:
-    """UTF-8, or what a byte order mark says."""
-    return data.decode(next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig"), "replace")
+    """Only a byte order mark counts, or a zero byte could make a script's code unreadable to the model."""
+    return decode(data, "replace", only_marks=True)
 
 
 def marked_generated(names: Sequence[str], revision: str) -> frozenset[str]:
