@@ -172,3 +172,16 @@ def test_links(page):
     targets = [(page.parent / file if file else page, anchor) for file, anchor in links]
     assert [file for file, _ in targets if not file.exists()] == []
     assert [(file.name, anchor) for file, anchor in targets if anchor and anchor not in anchors(file)] == []
+
+
+def test_the_architecture_names_files_and_definitions_that_exist():
+    text, source = (ROOT / "docs" / "architecture.md").read_text("utf-8"), ROOT / "src" / "backfold"
+    text = text.partition("\n## Tests")[0]
+    paths = re.findall(r"`((?!tests/)\w+/[\w/.]*|\w+\.py)`", text)
+    assert [path for path in paths if not (source / path).exists()] == []
+    assert {f"{room.name}/" for room in source.glob("[a-z]*/")} <= {*paths}
+    steps = re.findall(r"`([\w/]+\.py)`, `(\w+)` \|", text)
+    types = [(path, name) for name, path in re.findall(r"\| `(\w+)` \| `([\w/]+\.py)`", text)]
+    assert steps and types
+    for path, name in steps + types:
+        assert re.search(rf"(def|class) {name}\b", (source / path).read_text("utf-8")), (path, name)
