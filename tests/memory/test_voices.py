@@ -507,6 +507,15 @@ def test_the_reason_in_a_refusal(result, reason):
         ("get_customer_question", None),
         ("create_customer_request", None),
         ("submit_user_feedback", None),
+        ("ask_followup_question", "user"),
+        ("AskUserQuestion", "user"),
+        ("plan_mode_respond", "user"),
+        ("respond_with_plan", "user"),
+        ("floorplan_responder", None),
+        ("ask_claude", None),
+        ("mcp__cli__ask-codex", None),
+        ("ask-gemini", None),
+        ("ask_opencode", None),
     ],
 )
 def test_whom_a_tool_asks(name, whom):

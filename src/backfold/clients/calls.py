@@ -73,7 +73,7 @@ class Call(Struct, frozen=True, dict=True):
     @property
     def shows_plan(self) -> bool:
         """Whether the tool shows a plan, and waits for the user's reply."""
-        return bool(pattern(kinds.PLAN_TOOL).search(self.name[-200:]))
+        return self.words >= {"plan", "respond"}
 
     @cached_property
     def path(self) -> str:

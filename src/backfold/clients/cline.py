@@ -79,7 +79,6 @@ _MARKERS = (
     Marker(kinds.FAILURE, "The tool execution failed"),
     Marker(kinds.ERROR, "The tool execution failed"),
     Marker(kinds.TASK_FIELD, "taskprogress"),
-    Marker(kinds.PLAN_TOOL, "plan_mode_respond", r"plan[_-]?(?:mode[_-]?)?respond"),
     Marker(kinds.PLAN_ACCEPTED, "ACT MODE"),
 )
 
