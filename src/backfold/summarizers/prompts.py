@@ -19,9 +19,8 @@ _TASK = (
 )
 _FOLLOW_UP = (
     "Pause the work, and call no tool. This message is from the software that manages your context, not from "
-    "the user. Part of the conversation above is about to be replaced by a summary, from which you will"
-    " go on "
-    "working. Write that summary.\nThe part starts {start}. It ends {end}."
+    "the user. Part of the conversation above is about to be replaced by a summary, from which you will "
+    "go on working. Write that summary.\nThe part starts {start}. It ends {end}."
 )
 _MERGE = (
     "Merge these summaries of one AI agent's conversation, oldest first, into one. Keep what still matters; "
@@ -55,9 +54,8 @@ _OWN_DATA = (
     "system's instructions and this message."
 )
 _RULES = (
-    "Invent no request. Copy paths, names, numbers and errors exactly. Write in the conversation's own"
-    " language, "
-    "in at most {words} words. Answer inside <summary></summary> tags."
+    "Invent no request. Copy paths, names, numbers and errors exactly. Write in the conversation's own "
+    "language, in at most {words} words. Answer inside <summary></summary> tags."
 )
 
 Block = tuple[str, str, str]  # tag, attributes, quoted text
@@ -96,7 +94,8 @@ def _instructions(task: str, data: str, policy: Policy, focus: str | None, max_t
     return "\n\n".join(line for line in lines if line)
 
 
-def blocks(pieces: Iterable[Piece]) -> Iterator[Block]:
+def blocks(pieces: Iterable[Piece], summaries: Iterable[str]) -> Iterator[Block]:
+    yield from (("earlier_summary", "", quote(summary)) for summary in summaries)
     for piece in pieces:
         voice, part = piece.voice, piece.part
         media = part.media if voice == "tool" or (part.kind == "media" and voice != "client") else ()

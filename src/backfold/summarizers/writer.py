@@ -14,6 +14,7 @@ from backfold.core.folding import Failure, FollowUp, Plan, Spent, Written
 from backfold.core.policy import Policy
 from backfold.errors import RedactionError
 from backfold.memory.text import Memory, summary_lines
+from backfold.memory.voices import Piece
 from backfold.providers.rejections import rejection
 from backfold.providers.replies import Usage
 from backfold.summarizers import prompts
@@ -42,7 +43,7 @@ _LEAST_CHUNK = 100
 class Meter:
     """Adds up what the calls of one job use."""
 
-    def __init__(self, ask: Callable[[SummaryRequest], object], count: Count | None) -> None:
+    def __init__(self, ask: Ask, count: Count | None) -> None:
         """`count` estimates the calls that report no usage. With None, calls are free."""
         self._ask, self._count = ask, count
         self._calls: list[Usage] = []
@@ -92,14 +93,19 @@ class Writer(Struct):
         meter = Meter(ask, None if isinstance(self.summarizer, Digest) else self.count)
         return replace(self._write(plan, meter.ask, beside), spent=meter.spent())
 
+    def prompt_of(self, plan: Plan, request: SummaryRequest) -> str:
+        """What a model reads for a request, or would read in the digest's place. Replay prices this."""
+        if not isinstance(request, DigestRequest):
+            return request.instructions + request.transcript
+        merge = bool(request.summaries)
+        task = prompts.instructions(self.policy, plan.focus, request.max_tokens, merge=merge)
+        return task + "\n".join(map(prompts.written, prompts.blocks(request.pieces, request.summaries)))
+
     def _write(self, plan: Plan, ask: Ask, beside: Beside) -> Written | Failure:
         try:
             old, rest = self._to_merge(plan)
-            merged = (
-                beside(partial(self._condense, plan, ask, _earlier(old), plan.shares.summary, merge=True))
-                if old
-                else str
-            )
+            merge = partial(self._condense, plan, ask, plan.shares.summary, summaries=old)
+            merged = beside(merge) if old else lambda: ""
             try:
                 new, cached = self._new(plan, ask)
             except Exception:
@@ -143,15 +149,12 @@ class Writer(Struct):
             view = None
         if view and (answer := self._follow_up(plan, view, ask)):
             return answer
-        zone = list(prompts.blocks(plan.pieces))
-        text = self._condense(plan, ask, zone, plan.max_tokens, merge=False) if zone else ""
-        return text, False if view else None
+        return self._condense(plan, ask, plan.max_tokens, pieces=plan.pieces), False if view else None
 
     def _follow_up(self, plan: Plan, view: FollowUp, ask: Ask) -> tuple[str, bool] | None:
         """None if a transcript is worth a try."""
-        text = prompts.follow_up(
-            self.policy, plan.focus, plan.max_tokens, view, first=plan.memory == Memory()
-        )
+        first = plan.memory == Memory()
+        text = prompts.follow_up(self.policy, plan.focus, plan.max_tokens, view, first=first)
         try:
             answer = ask(FollowUpRequest(text, "", plan.max_tokens, view))
             if goes_on_working(str(answer)):
@@ -164,25 +167,26 @@ class Writer(Struct):
         usage = answer.usage if isinstance(answer, Summary) else Usage()
         return summary, 2 * (usage.cached or 0) >= (usage.prompt or view.tokens)
 
-    def _condense(self, plan: Plan, ask: Ask, blocks: list[Block], tokens: int, *, merge: bool) -> str:
-        """One text of about `tokens`, however many calls that takes."""
+    def _condense(
+        self, plan: Plan, ask: Ask, tokens: int, pieces: Sequence[Piece] = (), summaries: Sequence[str] = ()
+    ) -> str:
+        """One text of about `tokens` for the pieces or for the summaries, however many calls that takes."""
         if isinstance(self.summarizer, Digest):  # it has no window, and its answer needs no check
-            instructions = prompts.instructions(self.policy, plan.focus, tokens, merge=merge)
-            earlier, text = [text for _, _, text in blocks if merge], "\n".join(map(prompts.written, blocks))
-            pieces = () if merge else plan.pieces
-            return str(ask(DigestRequest(instructions, text, tokens, pieces, earlier, plan.given.carries)))
+            quoted = list(map(quote, summaries))
+            return str(ask(DigestRequest("", "", tokens, pieces, quoted, plan.given.carries)))
         size = None
-        while True:
-            parts = self._pieces(plan, ask, blocks, tokens, merge=merge)
+        while blocks := list(prompts.blocks(pieces, summaries)):
+            parts = self._in_chunks(plan, ask, blocks, tokens, merge=bool(summaries))
             text = "\n\n".join(parts)
             before, size = size, self.count(text)
             if len(parts) == 1 or size <= tokens * 1.25:
                 return text
             if before is not None and size >= before:
                 raise SummaryError("oversized")
-            blocks, merge = _earlier(parts), True
+            pieces, summaries = (), parts
+        return ""
 
-    def _pieces(self, plan: Plan, ask: Ask, blocks: list[Block], tokens: int, *, merge: bool) -> list[str]:
+    def _in_chunks(self, plan: Plan, ask: Ask, blocks: list[Block], tokens: int, *, merge: bool) -> list[str]:
         """A summary of each chunk. If the summarizer's window overflows, it tries smaller chunks."""
         while True:
             window = self._window(plan)
@@ -240,9 +244,8 @@ class Writer(Struct):
         frame = self.count(prompts.written((tag, attributes, ""))) + 1
         at = 0
         while at == 0 or at < len(text):
-            piece = (
-                head(text[at : at + room * 8], max(room - frame, room // 2), self.count) or text[at : at + 1]
-            )
+            ahead = text[at : at + room * 8]
+            piece = head(ahead, max(room - frame, room // 2), self.count) or ahead[:1]
             if at + len(piece) < len(text):  # end between lines or words where there are any
                 ends = (piece.rfind(gap, len(piece) // 2) + 1 for gap in "\n ")
                 piece = piece[: next(filter(None, ends), len(piece))]
@@ -253,7 +256,3 @@ class Writer(Struct):
 def _most(plan: Plan, tokens: int) -> int:
     """The longest answer that is accepted where `tokens` were asked for."""
     return 2 * max(tokens, min(plan.shares.summary, 256)) + 32
-
-
-def _earlier(summaries: Sequence[str]) -> list[Block]:
-    return [("earlier_summary", "", quote(summary)) for summary in summaries]
