@@ -8,7 +8,7 @@ from support.views import memory_of
 
 from backfold import Policy, Session
 from backfold.memory import names
-from backfold.memory.name_finding import names_in
+from backfold.memory.names import names_in
 from backfold.memory.text import Memory, parse
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request

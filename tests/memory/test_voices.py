@@ -13,8 +13,8 @@ from support.views import CLEARED, kinds, memory_of, text_of
 from backfold import BackfoldError, ContextOverflowError, Policy, Session
 from backfold.clients import markers, replies
 from backfold.clients.calls import Call
-from backfold.memory.files import CHANGED
 from backfold.memory.quoted import ENVIRONMENT, UNATTRIBUTED
+from backfold.memory.tasks import CHANGED
 from backfold.relay.settings import settings_from
 
 # These tests are about what happens after a request is parsed, which is the same in every format.

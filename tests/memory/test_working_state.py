@@ -8,9 +8,8 @@ from support.validator import ALL_FORMATS, messages_of, validate
 from support.views import CLEARED, kinds, memory_of, text_of
 
 from backfold import Policy, Session
-from backfold.memory.files import CHANGED, READ
 from backfold.memory.quoted import LOOKUPS, POINTERS, SKILLS
-from backfold.memory.tasks import PLAN, REPORTS, RUNNING, TASKS
+from backfold.memory.tasks import CHANGED, PLAN, READ, REPORTS, RUNNING, TASKS
 from backfold.transcript.counting import estimate
 
 # These tests are about what happens after a request is parsed, which is the same in every format.

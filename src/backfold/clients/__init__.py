@@ -1,7 +1,7 @@
 """What backfold knows of coding agents and other clients.
 
 Each client has one module or folder, which describes it as a `Client`, and one row in `CLIENTS`. The other
-modules serve all clients. `markers`, `calls`, `shell`, `replies` and `outputs` read a conversation, `logs`
+modules serve all clients. `markers`, `calls`, `effects`, `replies` and `outputs` read a conversation, `logs`
 and `history` read logs, and `launching` starts a client behind a proxy.
 """
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from backfold.clients import kinds, shell
+from backfold.clients import effects, kinds
 from backfold.clients.calls import Call, by_plain_key, first, parsed
 from backfold.clients.markers import before, pattern, value_of
 
@@ -246,7 +246,7 @@ def _printed_pid(command: str, output: str) -> str | None:
     if "$!" in command:  # the command prints the id itself, perhaps with no label
         label += "?"
     pid = re.search(rf"(?im)^{label}(\d{{2,8}})$", output)
-    return pid[1] if pid and shell.in_background(command) else None
+    return pid[1] if pid and effects.in_background(command) else None
 
 
 def stops(call: Call) -> bool:

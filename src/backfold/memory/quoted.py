@@ -17,10 +17,11 @@ from msgspec.structs import replace
 
 from backfold.clients import kinds, markers, outputs
 from backfold.clients.calls import Call, parsed, spelled
+from backfold.clients.effects import DELETED
 from backfold.clients.markers import pattern, value_of
-from backfold.memory.files import DELETED, touched
 from backfold.memory.section import Draft, Section, StateItem, line
 from backfold.memory.voices import Piece
+from backfold.providers.plain import Json
 from backfold.transcript.transcript import Entry
 
 _LONGEST_JSON = 200_000  # characters
@@ -58,22 +59,17 @@ ENVIRONMENT = Section(
 
 def _update_skills(draft: Draft, piece: Piece) -> None:
     """Keeps the instructions of each skill that the agent has loaded, since it must go on following them."""
-    call, items = piece.call, draft.of(SKILLS)
+    call, items, text = piece.call, draft.of(SKILLS), piece.text
     if piece.voice == "client":
         # Its instructions follow the result that announced it.
-        name = (
-            call.get("skill", "name", "command") if call.name_has("skill") else markers.skill_in(piece.text)
-        )
+        name = call.get("skill", "name", "command") if call.name_has("skill") else markers.skill_in(text)
         if name:
-            draft.put(SKILLS, StateItem.of(name, piece.text, piece))
+            draft.put(SKILLS, StateItem.of(name, text, piece))
     elif piece.voice == "tool" and (name := _loaded(piece)) and not piece.failed:
-        announced = markers.announces_skill(piece.text)
-        # A later read of the same file may be of a few lines only.
-        if not (name in items and len(items[name].body) > len(piece.text) and not call.name_has("skill")):
-            draft.put(
-                SKILLS,
-                StateItem(name) if announced else StateItem.of(name, outputs.unwrapped(piece.text), piece),
-            )
+        if name in items and len(items[name].body) > len(text) and not call.name_has("skill"):
+            return  # A later read of the same file may be of a few lines only.
+        whole = StateItem.of(name, outputs.unwrapped(text), piece)
+        draft.put(SKILLS, StateItem(name) if markers.announces_skill(text) else whole)
 
 
 def _loaded(piece: Piece) -> str:
@@ -82,16 +78,15 @@ def _loaded(piece: Piece) -> str:
     has_field = call.get("skill", "skillname", "skillid")
     by_shape = has_field and call.name_has("load", "use", "activate", "invoke", "open")
     by_name = call.name_has("skill", "skills", "playbook", "runbook")
-    if (by_shape or by_name) and not call.name_has(
-        "list", "search", "find", "create", "write", "delete", "install"
-    ):
+    manages = call.name_has("list", "search", "find", "create", "write", "delete", "install")
+    if (by_shape or by_name) and not manages:
         name = has_field or call.get("name", "id", "command", "playbook", "runbook", "slug")
         return " ".join(name.split())[:200]
     if name := value_of(pattern(kinds.SKILL_RESULT).match(piece.text)):
         return name if name in call.text and not call.path else ""
     if "SKILL.md" not in call.text[:5000]:
         return ""
-    paths = touched(piece)[1]
+    paths = piece.touched.read
     return " and ".join(found[1] for path in paths if (found := re.search(r"([^/\\]+)[/\\]SKILL\.md$", path)))
 
 
@@ -128,12 +123,10 @@ def _update_pointers(draft: Draft, piece: Piece) -> None:
     if outputs.is_pointer(piece.text):
         if place := pointer_target(entries, piece):
             entry, head = entries[place[0]], line(piece.call.path or spelled(piece.call), 500)
-            draft.put(
-                POINTERS,
-                StateItem(head, entry.message.parts[place[1]].text.strip(), entry.ref(place[1]), place),
-            )
+            body = entry.message.parts[place[1]].text.strip()
+            draft.put(POINTERS, StateItem(head, body, entry.ref(place[1]), place))
     elif items:
-        for path in touched(piece)[0]:
+        for path in piece.touched.changed:
             items.pop(path.removesuffix(DELETED), None)
 
 
@@ -144,10 +137,8 @@ def _update_unattributed(draft: Draft, piece: Piece) -> None:
     """Keeps text that may be the user's or a tool's, but not as the user's words."""
     if piece.voice == "unsure":
         where = f"in the result of {line(spelled(piece.call), 160)}" if piece.call.name else "in a message"
-        ref = piece.ref
-        draft.put(
-            UNATTRIBUTED, StateItem(f"{where} ({ref[:4]})", piece.text[:4000].strip(), ref, piece.place)
-        )
+        head, body = f"{where} ({piece.ref[:4]})", piece.text[:4000].strip()
+        draft.put(UNATTRIBUTED, StateItem(head, body, piece.ref, piece.place))
 
 
 UNATTRIBUTED = Section(
@@ -193,9 +184,7 @@ def _without_echo(value: Any, call: str) -> Any:
     return kept if isinstance(value, list) else kept[0]
 
 
-def _in_forms(
-    items: Sequence[StateItem], values: dict[str, Any], left_out: dict[str, int]
-) -> list[StateItem]:
+def _in_forms(items: Sequence[StateItem], values: Json, left_out: dict[str, int]) -> list[StateItem]:
     """Writes JSON keys once, as a form, and then only values. A form is an item, so stored views keep it."""
     forms, packed = dict[str, StateItem](), []
     for item in items:

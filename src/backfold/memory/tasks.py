@@ -1,4 +1,4 @@
-"""The sections for the work in hand: the task list, the approved plan, and what runs in the background.
+"""The sections for the work in hand: the task list, the files, the approved plan, and background work.
 
 Each is read from the shapes of the agent's calls, so that any agent's tools work. A task tool may rewrite the
 whole list, or update one item at a time.
@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from backfold.clients import kinds, markers, outputs
 from backfold.clients.calls import Call, by_plain_key, first, parsed
+from backfold.clients.effects import DELETED
 from backfold.clients.markers import pattern, value_of
-from backfold.memory.files import CHANGED
 from backfold.memory.section import Draft, Items, Section, StateItem, line
 from backfold.memory.voices import Piece
 from backfold.memory.words import approves
@@ -43,6 +43,9 @@ _TASK_TEXT = (
 )  # fmt: skip
 _TASK_ID = ("taskid", "todoid", "itemid", "stepid", "subtaskid", "goalid", "id", "number")
 _HEAD = r"\[([^\]]*)\] (?:#(\S+) )?(.*)"
+# An example is "Created task 7".
+_NEW_ID = r"""(?i)(?:#|\b(?:task[ _]?)?id\b["']?[:= ]+["']?|\b(?:task|todo) )([\w.-]*\d[\w-]*|[a-f]{6}\b)"""
+_NOT_UPDATING = ("list", "read", "view", "get", "output", "stop", "kill", "result")
 _BOX = r"(?m)^[ \t]*(?:[-*+] |\d+[.)] )?\[([ xX~/-]?)\] +(\S.*)"
 
 Task = tuple[str, str, str]  # status, id, text
@@ -65,13 +68,10 @@ def _update_tasks(draft: Draft, piece: Piece) -> None:
         return
     if piece.failed and not call.task_field:  # a list that rides along with another call holds anyway
         return
+    adds = call.fields.get("merge") is True or call.name_has("add", "append")
     if listed is None:
         _one_item(draft, piece)
-    elif (
-        call.fields.get("merge") is True
-        or call.name_has("add", "append")
-        or any(not task[2] for task in listed)
-    ):
+    elif adds or not all(text for _, _, text in listed):
         for task in listed:
             _set_task(draft, piece, task)
     else:
@@ -86,21 +86,10 @@ def _one_item(draft: Draft, piece: Piece) -> None:
     # One tool may do it all, with the verb as an argument.
     verb = Call(f"{call.name}_{call.get('action', 'command', 'operation', 'op')[:40]}", "")
     if verb.name_has("create", "add", "new") and text and not call.get("prompt", "message"):
-        made = re.search(
-            r"""(?i)(?:#|\b(?:task[ _]?)?id\b["']?[:= ]+["']?|\b(?:task|todo) )([\w.-]*\d[\w-]*"""
-            r"""|[a-f]{6}\b)""",
-            output[:300],
-        )
+        task = status or "pending", id or value_of(re.search(_NEW_ID, output[:300])), text
         details = call.get("description", "details", "notes")
-        _set_task(
-            draft,
-            piece,
-            (status or "pending", id or value_of(made), text),
-            "" if details == text else details,
-        )
-    elif (id or text) and not verb.name_has(
-        "list", "read", "view", "get", "output", "stop", "kill", "result"
-    ):
+        _set_task(draft, piece, task, "" if details == text else details)
+    elif (id or text) and not verb.name_has(*_NOT_UPDATING):
         status = status or _status_after(verb)
         if id:
             _set_task(draft, piece, (status, id, call.get("subject", "title", "content")))
@@ -221,6 +210,36 @@ def _open_first(items: Sequence[StateItem]) -> list[StateItem]:
 TASKS = Section("Task list:", _update_tasks, order=_open_first)
 
 
+# The files that the agent has changed, and those that it has only read.
+
+
+def _update_files(draft: Draft, piece: Piece) -> None:
+    if piece.voice != "tool":
+        return
+    changed, read = piece.touched
+    for head in changed:
+        path = head.removesuffix(DELETED)
+        draft.of(CHANGED).pop(path, None)
+        draft.of(CHANGED).pop(path + DELETED, None)
+        for other in [other for other in draft.of(READ) if _same(path, other)]:
+            del draft.of(READ)[other]
+        draft.put(CHANGED, StateItem(" ".join(head.split())))
+    for path in read:
+        if not any(_same(path, other) for other in draft.of(CHANGED)):
+            draft.put(READ, StateItem(" ".join(path.split())))
+
+
+def _same(one: str, other: str) -> bool:
+    """An agent may read a file by its relative path, and change it by its absolute one."""
+    short, long = (one, other) if len(one) < len(other) else (other, one)
+    is_mixed = long.startswith("/") and not short.startswith("/")
+    return short == long or (is_mixed and long.endswith(f"/{short.removeprefix('./')}"))
+
+
+CHANGED = Section("Files changed:", _update_files)
+READ = Section("Files only read:", None)
+
+
 # The plan that the user approved, or the file that holds it.
 
 _PLAN_FILE = r"(?:(?<=: )|(?<=at ))[^\s'\"`]{1,300}\.(?:md|txt|markdown)\b"
@@ -294,11 +313,13 @@ PLAN = Section("Approved plan:", _update_plan)
 # What the agent has started and not yet collected, and the conclusions of its subagents.
 
 _SUBAGENT = "subagent"
+_ABOUT_WORK = (
+    "description", "taskname", "title", "task", "prompt", "message", "instruction", "query", "input",
+)  # fmt: skip
 _CONCLUSION = 1200  # characters
 _HEADING = (
-    r"(?im)^(?:#{1,4} |\*\*)?(?:\d\. )?(?:in |final |overall |executive )?(?:conclusions?|verdict"
-    r"|summary|root cause"
-    r"|bottom line|tl;dr|recommendations?|answer|结论|总结)\b(?:\*\*)?(?:[:：,]|\s*$)"
+    r"(?im)^(?:#{1,4} |\*\*)?(?:\d\. )?(?:in |final |overall |executive )?(?:conclusions?|verdict|summary"
+    r"|root cause|bottom line|tl;dr|recommendations?|answer|结论|总结)\b(?:\*\*)?(?:[:：,]|\s*$)"
 )
 
 
@@ -312,11 +333,9 @@ def _update_running(draft: Draft, piece: Piece) -> None:
     elif asked := _asked_about(call, running):
         _collect(draft, piece, asked)
     elif (id := outputs.started(call, piece.text)) is not None:
-        kind = _kind_of_work(call)
         if not piece.failed:
-            draft.put(
-                RUNNING, StateItem(line(f"{id or '?'} ({kind}): {_what(call)}", 200), place=piece.place)
-            )
+            head = line(f"{id or '?'} ({_kind_of_work(call)}): {_what(call)}", 200)
+            draft.put(RUNNING, StateItem(head, place=piece.place))
     # A report may well start with "Could not reproduce".
     elif outputs.delegates(call) and not (piece.part.failed or piece.refused or outputs.is_error(piece.text)):
         _report(draft, _what(call), outputs.report_in(piece.text), piece)
@@ -368,18 +387,7 @@ def _kind_of_work(call: Call) -> str:
 
 
 def _what(call: Call) -> str:
-    fields = (
-        "description",
-        "taskname",
-        "title",
-        "task",
-        "prompt",
-        "message",
-        "instruction",
-        "query",
-        "input",
-    )
-    return call.command or call.get(*fields)
+    return call.command or call.get(*_ABOUT_WORK)
 
 
 def _id(head: str) -> str:

@@ -65,11 +65,7 @@ class Memory(Struct, frozen=True):
 
     def texts(self) -> tuple[str, str]:
         """The text for an agent without the recall tool, and the text for one with it."""
-        body = self._body()
-        return f"{OPEN}\n{_INTRO}\n{body}", f"{OPEN}\n{_INTRO} {_RECALL}\n{body}"
-
-    def _body(self) -> str:
-        """The parts that change least come first, so that a prompt cache keeps as much as it can."""
+        # The parts that change least come first, so that a prompt cache keeps as much as it can.
         lines = list(map(summary_lines, self.summaries))
         lines += map(pin_lines, self.pins)
         if self.reference:
@@ -87,7 +83,8 @@ class Memory(Struct, frozen=True):
             lines.append(f"{_LEFT_OUT}{self.left_out}.")
         lines += [said_lines(said, outdated=self.current == "below") for said in self.words]
         lines += [note for where, note in _CURRENT if where == self.current]
-        return "\n".join([*lines, "</user_words>", CLOSE])
+        body = "\n".join([*lines, "</user_words>", CLOSE])
+        return f"{OPEN}\n{_INTRO}\n{body}", f"{OPEN}\n{_INTRO} {_RECALL}\n{body}"
 
 
 def summary_lines(summary: str) -> str:

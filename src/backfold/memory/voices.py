@@ -12,8 +12,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from backfold.clients import kinds, markers, outputs, replies, shell
+from backfold.clients import effects, kinds, markers, outputs, replies
 from backfold.clients.calls import Call, written_calls
+from backfold.clients.effects import Touched
 from backfold.clients.markers import pattern
 from backfold.clients.outputs import Wrapped
 from backfold.providers.message import Part
@@ -69,6 +70,17 @@ class Piece(Struct, gc=False):
     def refused(self) -> bool:
         return replies.refusal(self.text[: replies.BRIEF + 1]) is not None
 
+    @property
+    def touched(self) -> Touched:
+        """The files that the call of this output has changed and read."""
+        call, files = self.call, effects.touched_by(self.call)
+        if (files.changed or files.read) and self.failed:
+            return Touched() if self.refused else effects.touched_despite_failure(call)
+        is_edit = files.changed and not call.command
+        if is_edit and (call.fields.get("dryrun") is True or outputs.changed_nothing(self.text)):
+            return Touched()
+        return files
+
 
 class Voices(Struct, frozen=True):
     """Reads a conversation's messages as pieces."""
@@ -113,30 +125,21 @@ class _VoiceReader:
         for position, part in enumerate(message.parts):
             self._place = index, position
             self._part(self._restore(part, message.role) if self._restore else part, message.role)
-        self._claim_screenshots(self.pieces[first:])
-
-    def _claim_screenshots(self, pieces: list[Piece]) -> None:
-        """A picture that came with an observation is the tool's."""
-        for piece in pieces:
+        for piece in self.pieces[first:]:  # A picture that came with an observation is the tool's.
             if self._observed and piece.voice == "user" and piece.part.kind == "media":
                 piece.voice, piece.call = "tool", self._observed
 
     def _part(self, part: Part, role: str) -> None:
         if part.kind == "call":
             self._called = True
-            self._open.setdefault(part.id, []).append(
-                self._add("call", part.text, Call(part.name, part.text))
-            )
+            piece = self._add("call", part.text, Call(part.name, part.text))
+            self._open.setdefault(part.id, []).append(piece)
         elif part.kind == "result":
             caller = waiting.pop(0) if (waiting := self._open.get(part.id)) else None
-            self._output(
-                part.text, (0, len(part.text)), caller.call if caller else Call(part.name, ""), caller
-            )
+            self._output(part.text, caller.call if caller else Call(part.name, ""), caller=caller)
         elif part.kind == "reasoning":
             self._add("reasoning", part.text)
         elif role == "model":
-            if part.kind == "text":
-                self._said += f"\n{part.text}"
             self._model(part)
         elif role == "system":
             self._add("system", part.text)
@@ -153,9 +156,10 @@ class _VoiceReader:
 
     def _model(self, part: Part) -> None:
         """An observation inside the model's own turn may be made up, so it is never the user's words."""
-        found = (
-            outputs.after_action(part.text) if part.kind == "text" and not self._voices.has_calls else None
-        )
+        found = None
+        if part.kind == "text":
+            self._said += f"\n{part.text}"
+            found = None if self._voices.has_calls else outputs.after_action(part.text)
         calls = written_calls(part.text[: found.start]) if found else []
         if not (found and calls):
             self._turn = self._add("model", part.text)
@@ -172,9 +176,9 @@ class _VoiceReader:
             self._skill = None
         elif self._goes_on and self._observed:
             self._goes_on = False
-            self._output(text, (0, len(text)), self._observed)
+            self._output(text, self._observed)
         elif self._refuses(text):
-            self._output(text, (0, len(text)), self._calls().pop(0))
+            self._output(text, self._calls().pop(0))
         elif found := self._observation(text):
             calls = self._calls()
             named = next((at for at, call in enumerate(calls) if found.tool in ("", call.name)), None)
@@ -185,7 +189,7 @@ class _VoiceReader:
             self._observed, self._goes_on = call, found.goes_on
             self._typed(text[: found.start])
             if found.body[0] < found.body[1] or not found.goes_on:
-                self._output(text, found.body, call)
+                self._output(text[slice(*found.body)], call, start=found.body[0])
             self._typed(text[found.end :])
             # A wrapper may hold the outputs of several calls. With none, each call gets its own text.
             self._answered = found.sure
@@ -262,9 +266,8 @@ class _VoiceReader:
             self._written = [] if self._called else written_calls(self._said)
         return self._written
 
-    def _output(self, text: str, span: tuple[int, int], call: Call, caller: Piece | None = None) -> None:
-        """A tool's output, and then any words of the user that came in it."""
-        output = text[span[0] : span[1]]
+    def _output(self, output: str, call: Call, *, start: int = 0, caller: Piece | None = None) -> None:
+        """Adds a tool's output, which is at `start` in its part, and then any words of the user in it."""
         self._answered = True
         if call.name_has("skill") and markers.announces_skill(output):
             self._skill = call
@@ -274,17 +277,40 @@ class _VoiceReader:
             notes, end = [note, *notes], note[0]
         piece = self._add("tool", output[:end].rstrip() if end < len(output) else output, call)
         piece.caller = caller or self._turn
-        piece.span = (span[0], span[0] + notes[0][0]) if notes else span
-        if inside := list(_words_in(piece)):
+        piece.span = start, start + (notes[0][0] if notes else len(output))
+        self._words_in(piece)
+        if self.pieces[-1] is not piece:  # The user's words are never cleared.
             piece.span = 0, 0
-        for voice, words, about, purpose in inside:
-            self._add(voice, words, call, about=about, purpose=purpose)
         for _, words in notes:
-            purpose = "request" if replies.ends_the_task(call) else "addition"
-            self._add("user" if _is_closed(call) else "unsure", words, call, purpose=purpose)
+            self._note(words, call)
         # The tool may have written these too, so they are not taken for the client's.
         for block in blocks:
             self._add("appended", block, call)
+
+    def _words_in(self, output: Piece) -> None:
+        """Adds the user's words where they make up a whole output, each with what it answers."""
+        call, text = output.call, output.text
+        asked = replies.whom_it_asks(call)
+        if (reason := replies.refusal(text, known_only=bool(asked))) is not None:
+            # A shell's failed output starts with its exit code, so with the flag set, the client wrote this.
+            believed = _is_closed(call) or (output.part.failed and call.name_has(*_SHELLS))
+            what = " ".join(f"{call.name} {call.path or call.command}".split())[:200]
+            if reason:
+                about = f"[a call that the user refused] {what}"
+                self._add("user" if believed else "unsure", reason, call, purpose="answer", about=about)
+        elif note := replies.mid_turn(text) or (replies.ends_the_task(call) and replies.tagged(text)):
+            self._note(note, call)
+        elif asked and not (output.part.failed or outputs.is_error(text)):
+            for question, answer in replies.answers(call, text):
+                # Some tools only show their question, and the answer is the user's next message.
+                echoed = len(question) > 15 and question in answer
+                if not echoed and (asked == "user" or len(answer) <= _SHORT):
+                    self._add(asked, answer, call, purpose="answer", about=question)
+
+    def _note(self, words: str, call: Call) -> None:
+        """Adds words that the user seems to have typed while the call ran."""
+        purpose: Purpose = "request" if replies.ends_the_task(call) else "addition"
+        self._add("user" if _is_closed(call) else "unsure", words, call, purpose=purpose)
 
     def _typed(self, text: str) -> None:
         if not text or text.isspace():
@@ -329,27 +355,6 @@ def _is_wrapped(text: str) -> bool:
     return not text.startswith(CLEARED) and outputs.wrapped(text, after_call=True) is not None
 
 
-def _words_in(output: Piece) -> Iterator[tuple[Voice, str, str, Purpose]]:
-    """The user's words where they make up a whole output, each with what it answers."""
-    call, text = output.call, output.text
-    asked = replies.whom_it_asks(call)
-    if (reason := replies.refusal(text, known_only=bool(asked))) is not None:
-        # A shell's failed output starts with its exit code, so with the flag set this is the client's text.
-        believed = _is_closed(call) or (output.part.failed and call.name_has(*_SHELLS))
-        what = " ".join(f"{call.name} {call.path or call.command}".split())[:200]
-        if reason:
-            yield "user" if believed else "unsure", reason, f"[a call that the user refused] {what}", "answer"
-    elif note := replies.mid_turn(text) or (replies.ends_the_task(call) and replies.tagged(text)):
-        purpose: Purpose = "request" if replies.ends_the_task(call) else "addition"
-        yield "user" if _is_closed(call) else "unsure", note, "", purpose
-    elif asked and not (output.part.failed or outputs.is_error(text)):
-        for question, answer in replies.answers(call, text):
-            # Some tools only show their question, and the answer is the user's next message.
-            echoed = len(question) > 15 and question in answer
-            if not echoed and (asked == "user" or len(answer) <= _SHORT):
-                yield asked, answer, question, "answer"
-
-
 def _is_closed(call: Call) -> bool:
     """Whether no page, file or model can have written the call's result."""
     if replies.ends_the_task(call) or replies.whom_it_asks(call) == "user":
@@ -357,7 +362,7 @@ def _is_closed(call: Call) -> bool:
     if call.get("command", "mode", "action", "operation").lower() in _OUTSIDE or call.get("url"):
         return False
     if call.command:
-        return shell.quotes_nothing(call.command)
+        return effects.quotes_nothing(call.command)
     return call.name_has(*_CLOSED) and not call.name_has(*_OUTSIDE)
 
 

@@ -23,10 +23,8 @@ _RULE = re.compile(
 )
 _APPROVAL = (
     r"(?i)\W*(?:(?:great|perfect|good|thanks|please|let[’']?s)\W+){0,2}(?:(?:y|yes|yeah|yep|yup|ok|okay"
-    r"|sure|agreed?|approved?"
-    r"|confirm(?:ed)?|lgtm|gtg|proceed|correct|go(?: ahead| for it| with|\W*$)"
-    r"|do (?:it|that|this|so|both|all|them)"
-    r"|(?:that |this )?(?:sounds|looks) (?:good|great|right|fine)"
+    r"|sure|agreed?|approved?|confirm(?:ed)?|lgtm|gtg|proceed|correct|go(?: ahead| for it| with|\W*$)"
+    r"|do (?:it|that|this|so|both|all|them)|(?:that |this )?(?:sounds|looks) (?:good|great|right|fine)"
     r"|(?:implement|execute|apply) (?:it|that|this|(?:the|this|your) plan)"
     r"|option \w|the (?:first|second|third|last|former|latter)|s[ií]|oui|ja|sim|да)\b|[1-9a-d]\W*$"
     r"|好|是的|可以|行|对|同意|确认|就这|按这|はい|お願い|네)|\s*[👍✅]"
@@ -73,9 +71,8 @@ def said_in(pieces: Iterable[Piece], before: Iterable[Said] = ()) -> list[Said]:
             else:
                 about = piece.about if purpose == "answer" else ""
             author = re.sub(r"[^\w .@-]", "_", piece.entry.message.author[:80])
-            said.append(
-                Said(piece.text, piece.text, piece.ref, purpose != "answer", 0, purpose, about, author)
-            )
+            new = Said(piece.text, piece.text, piece.ref, purpose=purpose, about=about, author=author)
+            said.append(replace(new, latest=purpose != "answer"))
     return [replace(one, latest=False) if at < (latest or 0) else one for at, one in enumerate(said)]
 
 
@@ -87,13 +84,10 @@ def _answered(reply: Piece) -> str:
     """What a short reply refers to: all that it approves, or else the question before it."""
     if approves(reply.text) and markers.proposed_plan(reply.about) is not None:
         return ""  # the working state has the plan
-    asked = re.search(r"[?？]", reply.about[-400:])
-    if approves(reply.text) or (asked and len(reply.text) <= 30):
-        return reply.about
-    if not (asked and len(reply.text) <= _REPLY):
-        return ""
     questions = [line for line in reply.about[-400:].split("\n") if re.search(r"[?？]", line)]
-    return "\n".join(questions).strip()
+    if approves(reply.text) or (questions and len(reply.text) <= 30):
+        return reply.about
+    return "\n".join(questions).strip() if len(reply.text) <= _REPLY else ""
 
 
 def needed(words: Sequence[Said], most: int, count: Count) -> int:
@@ -180,9 +174,7 @@ class _WordChoice:
                 self._room -= self._count(longer) - had
 
     def _shortest(self, said: Said, tokens: int) -> Said:
-        about = said.about and self._ends(
-            said.about, 2 * _QUESTION if said.purpose == "answer" else _QUESTION
-        )
+        about = self._ends(said.about, 2 * _QUESTION if said.purpose == "answer" else _QUESTION)
         shown = said.text if len(said.text) <= _SHORT else _cut(said, tokens, self._count)
         return replace(said, shown=shown, about=about)
 
@@ -224,12 +216,9 @@ def current_pictures(pieces: Iterable[Piece]) -> list[int]:
         if by_model:
             continue
         reply = list(group)
-        said = [piece for piece in reply if piece.voice == "user" and piece.text]
-        attached = [
-            piece.place[0]
-            for piece in reply
-            if piece.voice == "user" and piece.part.kind == "media" and piece.part.media
-        ]
+        users = [piece for piece in reply if piece.voice == "user"]
+        said = [piece for piece in users if piece.text]
+        attached = [one.place[0] for one in users if one.part.kind == "media" and one.part.media]
         # Some agents send a tool's screenshot as a user message, right after the tool's result.
         if said or not any(piece.voice == "tool" for piece in reply):
             replaces = any(map(stands_alone, said)) if said else bool(attached)

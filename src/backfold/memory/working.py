@@ -13,18 +13,9 @@ from functools import cache, partial
 from msgspec import Struct
 
 from backfold.memory import words
-from backfold.memory.files import CHANGED, READ
 from backfold.memory.quoted import ENVIRONMENT, LOOKUPS, POINTERS, SKILLS, UNATTRIBUTED
-from backfold.memory.section import (
-    Draft,
-    Given,
-    Section,
-    Sections,
-    item_lines,
-    read_sections,
-    written,
-)
-from backfold.memory.tasks import PLAN, REPORTS, RUNNING, TASKS
+from backfold.memory.section import Draft, Given, Section, Sections, item_lines, read_sections, written
+from backfold.memory.tasks import CHANGED, PLAN, READ, REPORTS, RUNNING, TASKS
 from backfold.memory.text import Said, said_lines, working_lines
 from backfold.memory.voices import Piece
 from backfold.text import Count
@@ -91,9 +82,8 @@ def still_needed(sections: Sections, later: Sequence[Piece], given: Given) -> Se
     after = updated(sections, later, given) if headings else {}
     needed = dict(sections)
     for heading in headings:
-        needed[heading] = {
-            key: item for key, item in sections[heading].items() if after[heading].get(key) is item
-        }
+        newest = after[heading]
+        needed[heading] = {head: item for head, item in sections[heading].items() if newest.get(head) is item}
     return needed
 
 

@@ -94,7 +94,7 @@ class Archive:
         return archive
 
     def add(self, entry: Entry, positions: Iterable[int] | None = None) -> None:
-        parts, role = entry.message.parts, entry.message.role
+        parts, role, author = entry.message.parts, entry.message.role, entry.message.author
         if positions is None:
             positions = range(len(parts))
         for position in positions:
@@ -103,10 +103,8 @@ class Archive:
             ref = entry.ref(position)
             # An output that was cleared earlier is added again when it is folded. It then moves to its place
             # among the folded texts, because a search scores a text by its neighbours too.
-            original = self._originals.pop(ref, None)
-            if not original:
-                original = Original(ref, role, self.restore(parts[position], role), entry.message.author)
-            self._originals[ref] = original
+            known = self._originals.pop(ref, None)
+            self._originals[ref] = known or Original(ref, role, self.restore(parts[position], role), author)
 
     def restore(self, part: Part, role: str) -> Part:
         """Returns the part with its full text, if it comes from a view that had cleared or shortened it."""
@@ -158,6 +156,4 @@ def suffix_of(secret: bytes, prefix: bytes) -> str:
 def suffix_in(text: str) -> str:
     """Returns the suffix if the text is a long ref, and otherwise an empty string."""
     found = re.fullmatch(REF, text.strip(), re.IGNORECASE)
-    if found and found[3]:
-        return found[3].lower()
-    return ""
+    return found[3].lower() if found and found[3] else ""

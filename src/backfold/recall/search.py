@@ -176,8 +176,8 @@ class Search:
         self._exact: dict[int, list[tuple[int, Span]]] = {}  # by text; the most exact place first
         self._rarities: list[float] = []  # by term
         self._scores: defaultdict[int, float] = defaultdict(float)  # by passage
-        self._named_speakers = {
-            name for name in set(speakers) if any(_is_named_by(name, term) for term in self._terms)
+        self._naming = {  # the terms that name each speaker
+            name: {term for term in self._terms if _is_named_by(name, term)} for name in set(speakers)
         }
         for occurrences in self._scan():
             self._score(occurrences)
@@ -191,7 +191,7 @@ class Search:
         hits = []
         for index, score in best.items():
             exactness = self._exact[index][0][0] if index in self._exact else 0
-            if self._speakers[index] in self._named_speakers:
+            if self._naming[self._speakers[index]]:
                 score *= _NAMED_SPEAKER
             hits.append(Hit(index, exactness, score))
         distinct: dict[tuple[str, str], Hit] = {}
@@ -204,10 +204,8 @@ class Search:
         if index in self._exact:
             spans = [span for _, span in self._exact[index]]
         else:
-            first = self._first_passages[index]
-            scores = [
-                self._scores.get(passage, 0.0) for passage in range(first, self._first_passages[index + 1])
-            ]
+            first, end = self._first_passages[index : index + 2]
+            scores = [self._scores.get(passage, 0.0) for passage in range(first, end)]
             ranked = sorted(range(len(scores)), key=lambda number: -scores[number])[: 2 * _MOST_SPOTS]
             good = (number for number in ranked if scores[number] >= 0.7 * scores[ranked[0]])
             spans = [span for number in good for span in self._densest(self._texts[index], number)]
@@ -220,7 +218,6 @@ class Search:
     def _scan(self) -> list[_Occurrences]:
         """Notes the exact matches, and returns how often each term is in each passage."""
         by_term = [_Occurrences() for _ in self._terms]
-        naming = {name: [_is_named_by(name, term) for term in self._terms] for name in self._named_speakers}
         for index, text in enumerate(self._texts):
             lower, first = _lowered(text), self._first_passages[index]
             if exact := [found for needle in self._needles for found in _exact_places(needle, text, lower)]:
@@ -229,9 +226,7 @@ class Search:
                 for at, worth in term.places(text, lower):
                     asked = len(text) - at < _PASSAGE and bool(_QUESTION.match(text, at))
                     occurrences.add(first + at // _PASSAGE, worth, asked=asked)
-            # A term that names the speaker counts as if the text began with it.
-            for occurrences, named in zip(by_term, naming.get(self._speakers[index], ()), strict=False):
-                if named:
+                if term in self._naming[self._speakers[index]]:  # It counts as if the text began with it.
                     occurrences.add(first, 1, asked=False)
         return by_term
 
@@ -258,19 +253,15 @@ class Search:
         start = max(passage * _PASSAGE - _CLOSE, 0)
         piece = text[start : (passage + 1) * _PASSAGE + _CLOSE]
         lower = _lowered(piece)
-        places = [list(term.places(piece, lower)) for term in self._terms]
+        places = {term: list(term.places(piece, lower)) for term in self._terms}
 
         def around(middle: int) -> float:
             return sum(
                 rarity * max((worth / (1 + abs(at - middle) / _CLOSE) for at, worth in found), default=0)
-                for rarity, found in zip(self._rarities, places, strict=True)
+                for rarity, found in zip(self._rarities, places.values(), strict=True)
             )
 
-        spans = [
-            (at, at + len(term.text))
-            for term, found in zip(self._terms, places, strict=True)
-            for at, _ in found
-        ]
+        spans = [(at, at + len(term.text)) for term, found in places.items() for at, _ in found]
         best = max(spans, key=lambda span: around(span[0]), default=None)
         return [(start + best[0], start + best[1])] if best else []
 
@@ -294,9 +285,7 @@ def _exact_places(needle: str, text: str, lower: str) -> Iterator[tuple[int, Spa
             if (at := within.find(wanted, end)) < 0:
                 break
             end = at + len(wanted)
-            exactness = 1
-            if text.startswith(needle, at):
-                exactness += 1
+            exactness = 2 if text.startswith(needle, at) else 1
             if _is_edge(text, at) and _is_edge(text, end):
                 exactness += 1
             yield exactness, (at, end)

@@ -17,9 +17,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from backfold.clients import outputs, replies, shell
+from backfold.clients import effects, outputs, replies
 from backfold.clients.calls import Call, parsed
-from backfold.memory.files import touched
 from backfold.memory.quoted import bare
 from backfold.memory.section import line
 from backfold.memory.tasks import conclusion, is_task_call
@@ -63,7 +62,7 @@ class _DigestStep(Struct):
 
 @dataclass(frozen=True)
 class DigestRequest(SummaryRequest):
-    """The digest reads pieces, or earlier summaries, in place of the transcript."""
+    """The digest reads pieces, or earlier summaries. It needs neither instructions nor a transcript."""
 
     pieces: Sequence[Piece] = ()
     summaries: Sequence[str] = ()
@@ -84,15 +83,10 @@ class Digest:
         root = _common_folder([step.text for step in steps])
         lines = {_written(step, root, chinese=chinese): step for step in steps}
         header = f"{_ROOT_IN_CHINESE if chinese else _ROOT_IN_ENGLISH} {root}"
-        room = request.max_tokens
-        if root:
-            room -= self.count(header) + 1
+        room = request.max_tokens - (self.count(header) + 1 if root else 0)
         kept = set()
         for text in _best_first(lines):
-            if room <= 8:
-                break
-            needed = self.count(text) + 1
-            if needed <= room:
+            if room > 8 and (needed := self.count(text) + 1) <= room:
                 kept.add(text)
                 room -= needed
         body = "\n".join(text for text in lines if text in kept)
@@ -124,9 +118,7 @@ def _written(step: _DigestStep, root: str, *, chinese: bool) -> str:
     text = step.text.replace(root, "…/") if root else step.text
     if kind := _KINDS.get(step.kind):
         text = f"{kind.chinese if chinese else kind.english}: {text}"
-    if step.ref:
-        text += f" ref:{step.ref}"
-    return f"- {text}"
+    return f"- {text} ref:{step.ref}" if step.ref else f"- {text}"
 
 
 def _best_first(lines: dict[str, _DigestStep]) -> list[str]:
@@ -151,10 +143,7 @@ def _steps_in_summary(summary: str) -> list[_DigestStep]:
             continue
         text = text.removeprefix("- ").replace("…/", root or "…/")
         label, _, rest = text.partition(": ")
-        if label in kinds:
-            steps.append(_DigestStep(kinds[label], rest))
-        else:
-            steps.append(_DigestStep("", line(text, 440)))
+        steps.append(_DigestStep(kinds[label], rest) if label in kinds else _DigestStep("", line(text, 440)))
     return steps
 
 
@@ -162,8 +151,7 @@ def _steps_in_summary(summary: str) -> list[_DigestStep]:
 
 _ERROR_LINE = (
     r"(?m)^.{0,200}?(?:\w*(?:Error|Exception)\b:|\berror(?:\[\w+\]| TS\d+)?:|\bFAIL(?:ED)?\b|\bfatal:"
-    r"|\bpanic:"
-    r"|\b[1-9]\d* (?:failed|errors?)\b|command not found|No such file).*"
+    r"|\bpanic:|\b[1-9]\d* (?:failed|errors?)\b|command not found|No such file).*"
 )
 _VERDICT_LINE = (
     r"(?im)^.{0,200}?(?:\d+ (?:passed|pass\b|passing|tests?\b|issues?\b|files? changed)|^ok\b|^PASS\b"
@@ -172,12 +160,10 @@ _VERDICT_LINE = (
 # A sentence that starts like this says what the model is about to do, and not what it found.
 INTENT = (
     r"(?i)\W*(?:(?:now|next|first|then|so|also|ok(?:ay)?|finally)\W+)*(?:let(?: me|'s| us)"
-    r"|i(?:[’']ll| will|[’']m (?:going|now|\w+ing)"
-    r"| am (?:going|\w+ing)| (?:also |just |still )?(?:need|want) to| should)|we need to"
-    r"|(?:update|add|fix|run|check)\w* "
+    r"|i(?:[’']ll| will|[’']m (?:going|now|\w+ing)| am (?:going|\w+ing)"
+    r"| (?:also |just |still )?(?:need|want) to| should)|we need to|(?:update|add|fix|run|check)\w* "
     r"|i (?:now )?(?:have|understand|see) (?:a |the |enough )?(?:\w+ )?(?:understanding|picture|context"
-    r"|issue\.)|step \d)"
-    r"|现在|让我|接下来|我将|我来|我需要|首先"
+    r"|issue\.)|step \d)|现在|让我|接下来|我将|我来|我需要|首先"
 )
 _CHEER = (
     r"(?i)^(?:\W*(?:perfect|great|excellent|good|done|ok(?:ay)?|i see|got it"
@@ -191,16 +177,8 @@ _TERMINAL_ESCAPE = r"\x1b\[[\d;?]*[A-Za-z]"
 _WRITTEN_CALL = r"```|<tool_call>|<function=|\n<[a-z_]+>\n|\nAction\b|\nCalling tools:"
 # These arguments say how a call runs, and not what it does. They are spelled as in `Call.fields`.
 _DULL_ARGUMENTS = (
-    "description",
-    "timeout",
-    "yieldtimems",
-    "maxoutputtokens",
-    "outputmode",
-    "limit",
-    "headlimit",
-    "taskprogress",
-    "workdir",
-)
+    "description", "timeout", "yieldtimems", "maxoutputtokens", "outputmode", "limit", "headlimit", "workdir",
+)  # fmt: skip
 _PATHS_PER_LINE = 6
 
 
@@ -233,39 +211,31 @@ class _StepReader:
     def read_request(self, piece: Piece) -> None:
         text, author = line(piece.text, 120), line(piece.entry.message.author, 40)
         self._path_lists = {}
-        step = self._add("asked", f'{author} "{text}"'.lstrip())
-        if text.endswith("…"):
-            step.ref = piece.ref
-        if len(text) > 20:
-            step.priority = 1
+        ref = piece.ref if text.endswith("…") else ""
+        self._add("asked", f'{author} "{text}"'.lstrip(), ref, important=len(text) > 20)
 
     def read_conclusion(self, piece: Piece) -> None:
         """Reads a reply with which the model ended its turn."""
         text = _model_text(piece)
-        step = self._add("concluded", _prose(conclusion(_without_code(text), 500), 520), piece.ref)
-        if len(text) > 150:
-            step.priority = 1
+        shown = _prose(conclusion(_without_code(text), 500), 520)
+        self._add("concluded", shown, piece.ref, important=len(text) > 150)
 
     def read_remark(self, piece: Piece) -> None:
         """Reads what the model said before a call, and keeps the sentences that are not about its plans."""
         text = re.split(_WRITTEN_CALL, _model_text(piece), maxsplit=1)[0]
         sentences = re.split(r"(?<=[.!?:])\s+|(?<=[。！？：])", text[:2000].removeprefix("Thought:"))
         found = _prose(" ".join(one for one in sentences if not re.match(INTENT, one)), 240).rstrip(":")
-        if len(found.encode("utf-8", "replace")) <= 40:  # Bytes are fairer to Chinese than characters.
-            return
-        step = self._add("noted", found)
-        if found.endswith("…"):
-            step.ref = piece.ref
-        if re.search(_FINDING, found):
-            step.priority = 1
+        if len(found.encode("utf-8", "replace")) > 40:  # Bytes are fairer to Chinese than characters.
+            ref = piece.ref if found.endswith("…") else ""
+            self._add("noted", found, ref, important=bool(re.search(_FINDING, found)))
 
     def read_result(self, piece: Piece) -> None:
         call = piece.call
-        changed, read = touched(piece)
+        changed, read = piece.touched
         for path in changed:
             self._solve(path, call)
             self._list_path("changed", path)
-        only_looks = shell.only_looks(call.command) if call.command else bool(read)
+        only_looks = effects.only_looks(call.command) if call.command else bool(read)
         only_edits = changed and not call.command
         if piece.refused:
             self._add("refused", _spelled(call), piece.ref)
@@ -276,46 +246,33 @@ class _StepReader:
             self._read_outcome(piece)
 
     def _read_outcome(self, piece: Piece) -> None:
-        call = piece.call
-        output = re.sub(_TERMINAL_ESCAPE, "", _ends(outputs.unwrapped(piece.text)))
-        aim = shell.aim(call.command) if call.command else (call.path or _spelled(call))
-        error = _error_in(output, piece)
-        if error is not None:
-            self._add_failure(piece, aim, error)
+        call, spelled, output = piece.call, _spelled(piece.call), outputs.unwrapped(piece.text)
+        if len(output) >= 8000:
+            output = f"{output[:3000]}\n{output[-5000:]}"
+        output = re.sub(_TERMINAL_ESCAPE, "", output)
+        aim = effects.aim(call.command) if call.command else (call.path or spelled)
+        if (error := _error_in(output, piece)) is not None:
+            text = f"{spelled} → {line(error, 160)}"
+            step = self._add("unsolved", text, piece.ref, important=bool(call.command or call.path))
+            _supersede(self._unsolved, aim, step)
             return
         if not piece.failed:
             self._solve(aim, call)
-        self._add_run(piece, output)
+        _supersede(self._last_runs, spelled, self._add_run(piece, spelled, output))
 
-    def _add_failure(self, piece: Piece, aim: str, error: str) -> None:
-        step = self._add("unsolved", f"{_spelled(piece.call)} → {line(error, 160)}", piece.ref)
-        if piece.call.command or piece.call.path:
-            step.priority = 1
-        _supersede(self._unsolved, aim, step)
-
-    def _add_run(self, piece: Piece, output: str) -> None:
-        call, spelled = piece.call, _spelled(piece.call)
+    def _add_run(self, piece: Piece, spelled: str, output: str) -> _DigestStep:
+        call = piece.call
         verdicts = re.findall(_VERDICT_LINE, output) if call.command else []
-        if verdicts:
-            shown = line(verdicts[-1], 100)
-        elif outputs.delegates(call):
-            shown = _gist(outputs.report_in(output), call)
-        else:
-            shown = _gist(output, call)
-        kind = "ran" if call.command else "called"
-        if shown:
-            step = self._add(kind, f"{spelled} → {shown}", piece.ref)
-        elif piece.failed:
-            step = self._add(kind, f"{spelled} → no output, not ok")
-        else:
-            step = self._add(kind, f"{spelled} → ok")
-        if verdicts:
-            step.priority += 1
+        report = outputs.report_in(output) if outputs.delegates(call) else output
+        shown = line(verdicts[-1], 100) if verdicts else _gist(report, call)
+        outcome = shown or ("no output, not ok" if piece.failed else "ok")
+        kind, ref = "ran" if call.command else "called", piece.ref if shown else ""
+        step = self._add(kind, f"{spelled} → {outcome}", ref, important=bool(verdicts))
         if re.search(r"git (?:commit|push)|gh pr|install", call.command):
             step.priority += 1
-        if call.name_has("grep", "glob", "ls", "list", "find") or call.name_has("output", "stdin", "wait"):
+        if call.name_has("grep", "glob", "ls", "list", "find", "output", "stdin", "wait"):
             step.priority -= 1
-        _supersede(self._last_runs, spelled, step)
+        return step
 
     def _solve(self, aim: str, call: Call) -> None:
         if step := self._unsolved.pop(aim, None):
@@ -334,8 +291,8 @@ class _StepReader:
             f"{one} (×{times})" if times > 1 and kind == "changed" else one for one, times in paths.items()
         )
 
-    def _add(self, kind: str, text: str, ref: str = "") -> _DigestStep:
-        step = _DigestStep(kind, text, ref)
+    def _add(self, kind: str, text: str, ref: str = "", *, important: bool = False) -> _DigestStep:
+        step = _DigestStep(kind, text, ref, 1 if important else 0)
         self.steps.append(step)
         return step
 
@@ -370,21 +327,17 @@ def _error_in(output: str, piece: Piece) -> str | None:
 def _spelled(call: Call) -> str:
     """Writes a call as its command, or as its name and a few arguments: the path, then the short ones."""
     if call.command:
-        return f"`{line(shell.brief(call.command), 160)}`"
-    telling = [
-        (key, value)
+        return f"`{line(effects.brief(call.command), 160)}`"
+    dull = (*_DULL_ARGUMENTS, call.task_field)
+    telling = {
+        key: value
         for (key, value), plain_key in zip(call.arguments.items(), call.fields, strict=False)
-        if plain_key not in _DULL_ARGUMENTS and not key.startswith("-")
-    ]
-    ordered = sorted(
-        telling or call.arguments.items(), key=lambda pair: (pair[1] != call.path, len(str(pair[1])) > 100)
-    )
+        if plain_key not in dull and not key.startswith("-")
+    }
+    pairs = (telling or call.arguments).items()
+    ordered = sorted(pairs, key=lambda pair: (pair[1] != call.path, len(str(pair[1])) > 100))
     arguments = (f"{key}={line(str(value), 300 if value == call.path else 70)}" for key, value in ordered[:4])
     return f"{call.name or 'a tool'}({', '.join(arguments)})"
-
-
-def _ends(output: str) -> str:
-    return output if len(output) < 8000 else f"{output[:3000]}\n{output[-5000:]}"
 
 
 def _gist(output: str, call: Call) -> str:

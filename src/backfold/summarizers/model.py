@@ -15,8 +15,7 @@ from backfold.core.cost import INSTRUCTION
 from backfold.errors import NestingError
 from backfold.providers import usage_of
 from backfold.providers.base import Provider
-from backfold.providers.endpoint import Endpoint, resolve
-from backfold.providers.endpoint import split_name as split_name
+from backfold.providers.endpoint import Endpoint, resolve, split_name
 from backfold.providers.inheritance import (
     Inherited,
     headers_for_another_model,
@@ -238,9 +237,8 @@ async def _call(client: ModelClient, body: Json) -> Json:
     except CallError as error:
         if error.kind in ("unreachable", "broken"):
             raise ProviderDownError("error", f"no answer from {client.host}: {error}") from None
-        if error.status == 429 or error.status >= 500:
-            raise ProviderDownError("error", str(error)) from None
-        raise SummaryError("error", str(error)) from None
+        failure = ProviderDownError if error.status == 429 or error.status >= 500 else SummaryError
+        raise failure("error", str(error)) from None
 
 
 def _summary(answer: Answer, responses: Sequence[Json]) -> Summary:
