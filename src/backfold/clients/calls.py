@@ -5,9 +5,11 @@ Tools are told by the words in their names and by their arguments, so a client's
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -95,11 +97,8 @@ class Call(Struct, frozen=True, dict=True):
             return "\n".join(words) if "commands" in self.fields else " ".join(words)
         if isinstance(command, str):  # an editor's "command" is only its mode
             return "" if self.path and " " not in command else command
-        return (
-            self.get("input", "script", "code")
-            if self.name_has("bash", "shell", "sh", "terminal", "exec")
-            else ""
-        )
+        is_shell = self.name_has("bash", "shell", "sh", "terminal", "exec")
+        return self.get("input", "script", "code") if is_shell else ""
 
 
 def is_our_tool(name: str, tool: str) -> bool:
@@ -209,9 +208,6 @@ def _actions(text: str) -> Iterator[Call]:
         rest = text[found.end() :].partition("\nObservation")[0].strip()
         yield Call(found[1], rest if found[0].endswith(":") else rest[:-1])
     elif (listed := text.rpartition("Calling tools:\n"))[1]:
-        import ast
-        from contextlib import suppress
-
         with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
             functions = [call["function"] for call in ast.literal_eval(listed[2])]
             yield from [_call(function["name"], function["arguments"]) for function in functions]

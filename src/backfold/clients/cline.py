@@ -12,17 +12,8 @@ from typing import Any
 
 from backfold.clients import kinds
 from backfold.clients.client import Client, Marker
-from backfold.clients.logs import (
-    LogReader,
-    RequestBuilder,
-    Spoken,
-    call,
-    media,
-    text,
-    thinking,
-    without,
-)
-from backfold.providers.plain import Json, get, items
+from backfold.clients.logs import LogReader, RequestBuilder, Spoken, call, media, text, thinking
+from backfold.providers.plain import Json, get, items, without
 
 _HEADER = r"\[([\w.-]{1,80})(?: (?s:.{0,2000}?))?\] Result:"
 _RESULT = rf"{_HEADER}\n?"
@@ -85,12 +76,9 @@ _MARKERS = (
 
 def claims(records: list[Json]) -> bool:
     if len(records) == 1 and "messages" in records[0]:
-        return {"version", "updated_at"} <= records[0].keys() and bool(
-            get(records, 0, "messages", 0, "content")
-        )
-    if any(
-        record.get("role") not in ("user", "assistant", None) or "tool_calls" in record for record in records
-    ):
+        has_content = bool(get(records, 0, "messages", 0, "content"))
+        return has_content and {"version", "updated_at"} <= records[0].keys()
+    if any(one.get("role") not in ("user", "assistant", None) or "tool_calls" in one for one in records):
         return False
     opening = (str(get(block, "text")) for block in items(get(records, 0, "content")))
     stamped = any("modelInfo" in record and "content" in record for record in records)
@@ -148,9 +136,8 @@ def _answer(built: RequestBuilder, content: list[Json], calls: list[Json]) -> No
             id = block.get("tool_use_id")
             made = next((made for made in calls if id in (made.get("id"), made.get("call_id"))), {"id": id})
             calls[:] = [other for other in calls if other is not made]
-            built.result(
-                made.get("id"), _output(_headless(block).get("content")), failed=block.get("is_error")
-            )
+            blocks = _output(_headless(block).get("content"))
+            built.result(made.get("id"), blocks, failed=block.get("is_error"))
     rest = (block for block in content if block.get("type") != "tool_result")
     for block in rest:
         if header := calls and re.match(_RESULT, str(block.get("text"))):
@@ -163,12 +150,8 @@ def _answer(built: RequestBuilder, content: list[Json], calls: list[Json]) -> No
 
 def _headless(block: Json) -> Json:
     """The heading only repeats the call, and would hide that a result is the user's answer."""
-    return {
-        name: re.sub(f"^{_RESULT}", "", value)
-        if name in ("text", "content") and isinstance(value, str)
-        else value
-        for name, value in block.items()
-    }
+    texts = {name: block[name] for name in ("text", "content") if isinstance(block.get(name), str)}
+    return block | {name: re.sub(f"^{_RESULT}", "", value) for name, value in texts.items()}
 
 
 def _output(content: Any) -> list[Json]:
@@ -199,9 +182,8 @@ def _blocks(content: list[Json]) -> list[Json]:
             case "image":
                 blocks += media(block.get("mediaType"), block.get("data"))
             case "file":
-                blocks += text(
-                    f'<file_content path="{block.get("path")}">\n{block.get("content")}\n</file_content>'
-                )
+                opening = f'<file_content path="{block.get("path")}">'
+                blocks += text(f"{opening}\n{block.get('content')}\n</file_content>")
     return blocks
 
 

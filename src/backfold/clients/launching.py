@@ -158,9 +158,8 @@ def wire(
 def _any_program(wiring: Wiring) -> None:
     variables = wiring.environment
     for api, version in ((OPENAI.api, "/v1"), (ANTHROPIC.api, ""), (GEMINI.api, "")):
-        variables[api.url_variable] = wiring.through_proxy(
-            variables.get(api.url_variable) or api.url, version
-        )
+        url = variables.get(api.url_variable) or api.url
+        variables[api.url_variable] = wiring.through_proxy(url, version)
 
 
 def _skip_forward_proxy(variables: dict[str, str]) -> None:

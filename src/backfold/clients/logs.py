@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from backfold.providers import RESPONSES
+from backfold.providers import ANTHROPIC, OPENAI, RESPONSES
 from backfold.providers.plain import Json, positive
 
 NO_RESULT = "[The call was interrupted, and has no result]"
@@ -75,7 +75,7 @@ class RequestBuilder:
     def __init__(self) -> None:
         self.model: object = None
         self.system = ""
-        self.tools: list[Json] = []
+        self.tools: list[tuple[str, str, Json]] = []  # each one's name, description and schema
         self._turns = [_Exchange()]
         self._waiting: dict[str, list[Json]] = {}  # the results still to be filled in, by the log's id
         self._ids: set[str] = set()
@@ -135,10 +135,7 @@ class RequestBuilder:
             for role, blocks in (("assistant", turn.said), ("user", [*turn.results.values(), *turn.heard]))
             if blocks
         ]
-        tools = [
-            {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
-            for tool in self.tools
-        ]
+        tools = [ANTHROPIC.tool(*tool) for tool in self.tools]
         return {"system": self.system, "tools": tools, "messages": messages}
 
     def _chat(self) -> Json:
@@ -155,10 +152,7 @@ class RequestBuilder:
             if heard := [*attached, *turn.heard]:
                 alone = len(heard) == 1 and heard[0].get("text")
                 messages.append({"role": "user", "content": alone or list(map(_chat_block, heard))})
-        return {
-            "tools": [{"type": "function", "function": tool} for tool in self.tools],
-            "messages": messages,
-        }
+        return {"tools": [OPENAI.tool(*tool) for tool in self.tools], "messages": messages}
 
 
 def text(value: object) -> list[Json]:
@@ -242,16 +236,15 @@ def branch(records: list[Json], id: str, parent: str) -> list[Json]:
     return path[::-1]
 
 
-def other_branches(records: list[Json], live: list[Json], id: str, parent: str) -> list[Json]:
-    """The records that a rewind left behind. One with no link, or a broken one, is on no branch at all."""
+def rewound(records: list[Json], live: list[Json], id: str, parent: str) -> Callable[[Json], bool]:
+    """Tells the records that a rewind left behind. One with no link, or a broken one, is on no branch."""
     names, live_names = ({str(record.get(id)) for record in some} for some in (records, live))
-    return [
-        record
-        for record in records
-        if str(record.get(id)) not in live_names
-        and parent in record
-        and (record[parent] is None or str(record[parent]) in names)
-    ]
+
+    def is_rewound(record: Json) -> bool:
+        is_linked = parent in record and (record[parent] is None or str(record[parent]) in names)
+        return is_linked and str(record.get(id)) not in live_names
+
+    return is_rewound
 
 
 def paired(found: list[Json]) -> list[Json]:
@@ -276,13 +269,7 @@ def speech_in(record: Json, place: str) -> Json:
     """
     if record.get(place) in (None, "", [], {}):
         return record
-    return {
-        name: value for name, value in record.items() if name == place or re.fullmatch(SPEECH_FIELD, name)
-    }
-
-
-def without(record: Json, *names: str) -> Json:
-    return {name: value for name, value in record.items() if name not in names}
+    return {name: record[name] for name in record if name == place or re.fullmatch(SPEECH_FIELD, name)}
 
 
 def strings(value: object, skipped: re.Pattern[str] | None = None) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -7,12 +7,7 @@ from typing import Any
 
 from backfold.clients import kinds
 from backfold.clients.client import Client, Marker
-from backfold.clients.logs import (
-    NO_RESULT,
-    LogReader,
-    Spoken,
-    paired,
-)
+from backfold.clients.logs import NO_RESULT, LogReader, Spoken, paired
 from backfold.providers.plain import Json, get, items
 
 _MARKERS = (
@@ -79,9 +74,8 @@ def _answered(messages: list[Json]) -> list[Json]:
         else:
             found += [{"role": "tool", "tool_call_id": id, "content": NO_RESULT} for id in waiting]
             waiting = [get(call, "id") for call in items(message.get("tool_calls"))]
-        found.append(
-            message if "tool_calls" in message else message | {"content": message.get("content", "")}
-        )
+        needs_content = "tool_calls" not in message and "content" not in message
+        found.append(message | {"content": ""} if needs_content else message)
     return found
 
 

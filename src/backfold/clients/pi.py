@@ -13,14 +13,13 @@ from backfold.clients.logs import (
     branch,
     call,
     media,
-    other_branches,
+    rewound,
     speech_in,
     tagged,
     text,
     thinking,
-    without,
 )
-from backfold.providers.plain import Json, get, items
+from backfold.providers.plain import Json, get, items, without
 
 # A context edit is left out as a compaction is: both are the client's way to save room.
 _NOT_SENT = ("session", "session_info", "label", "custom", "usage", "context_edit")
@@ -56,9 +55,7 @@ def request(records: list[Json]) -> Json:
                 for tool in items(message.get("toolsRemoved")):
                     tools.pop(tool["name"], None)
                 for tool in items(message.get("toolsAdded")):
-                    tools[tool["name"]] = {
-                        key: tool.get(key) for key in ("name", "description", "parameters")
-                    }
+                    tools[tool["name"]] = tool["name"], tool.get("description"), tool.get("parameters")
             case _:
                 built.user(_added(message))
     built.system, built.tools = "\n\n".join(filter(None, sections.values())), list(tools.values())
@@ -69,9 +66,8 @@ def _added(message: Json) -> list[Json]:
     """The blocks of a message that pi or an extension wrote, which go out in the user's role."""
     match message.get("role") or message.get("type"):
         case "bashExecution":
-            return text(
-                tagged("user_shell_command", f"{message.get('command')}\n{message.get('output') or ''}")
-            )
+            ran = f"{message.get('command')}\n{message.get('output') or ''}"
+            return text(tagged("user_shell_command", ran))
         case "custom" | "hookMessage" | "custom_message":
             return all_tagged("hook-message", _blocks(message.get("content"), signed=False))
         case "branch_summary" | "branchSummary" | "compaction" | "compactionSummary":
@@ -88,14 +84,11 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
     start = max(at for at, record in enumerate(records) if record.get("type") == "session")
     yield from ((record, record) for record in records[:start])
     entries = records[start + 1 :]
-    rewound = {
-        id(entry)
-        for entry in other_branches(entries, branch(records[1:], "id", "parentId"), "id", "parentId")
-        if get(entry, "message", "role") or entry.get("type") in _OTHER_ENTRIES
-    }
+    is_rewound = rewound(entries, branch(records[1:], "id", "parentId"), "id", "parentId")
     for entry in entries:
         message = _message(entry)
-        if id(entry) in rewound or not _is_sent(entry) or entry.get("type") == "compaction":
+        is_known = get(entry, "message", "role") or entry.get("type") in _OTHER_ENTRIES
+        if (is_known and is_rewound(entry)) or not _is_sent(entry) or entry.get("type") == "compaction":
             continue
         if message.get("role") != "system":  # later ones may replace its text
             yield entry, without(speech_in(message, "content"), "details")

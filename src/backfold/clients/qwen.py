@@ -14,14 +14,14 @@ from backfold.clients.logs import (
     branch,
     call,
     media,
-    other_branches,
+    rewound,
     speech_in,
     text,
     thinking,
-    without,
 )
-from backfold.providers.plain import Json, dumps, get, items
+from backfold.providers.plain import Json, dumps, get, items, without
 
+_MESSAGES = ("user", "assistant", "tool_result")
 _NOT_SENT = ("realtime_message", "code_mode_tool_result")
 
 
@@ -55,14 +55,10 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
     if gemini_log.claims(records):
         yield from gemini_log.spoken(records)
         return
-    records, sent = _main(records), _sent(records)
-    rewound = {
-        id(record)
-        for record in other_branches(records, sent, "uuid", "parentUuid")
-        if record.get("type") in ("user", "assistant", "tool_result") and get(record, "message", "parts")
-    }
-    for record in records:
-        if id(record) not in rewound and record.get("subtype") not in _NOT_SENT:
+    is_rewound = rewound(_main(records), _sent(records), "uuid", "parentUuid")
+    for record in _main(records):
+        is_known = record.get("type") in _MESSAGES and get(record, "message", "parts")
+        if not (is_known and is_rewound(record)) and record.get("subtype") not in _NOT_SENT:
             yield record, without(speech_in(record, "message"), "systemPayload", "toolCallResult")
 
 

@@ -53,13 +53,12 @@ _DECLINED = (
 def whom_it_asks(call: Call) -> Literal["user", "unsure"] | None:
     """Who answers a call's question. None if the call puts no question, or puts it to a machine."""
     names_person = call.name_has(*_PEOPLE)
-    if call.name_has(*_NOT_ASKING) or (
-        call.name_has("get", "send") and not call.name_has("input", "approval")
-    ):
+    moves_data = call.name_has("get", "send") and not call.name_has("input", "approval")
+    if moves_data or call.name_has(*_NOT_ASKING):
         return "unsure" if call.name_has("ask") and names_person and question_of(call) else None
     if (names_person and call.name_has(*_ASKING)) or call.words - {"consult"} == {"human"} or call.shows_plan:
         return "user" if question_of(call) else None
-    listed = [by_plain_key(one) for one in _listed(call.fields.get("questions")) if isinstance(one, dict)]
+    listed = _objects(call.fields.get("questions"))
     asks = call.name_has("ask", "confirm", "approval") and question_of(call)
     if not (listed or asks or call.get("question")):
         return None
@@ -155,6 +154,10 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [by_plain_key(one) for one in _listed(value) if isinstance(one, dict)]
+
+
 def _questions(call: Call) -> Iterator[tuple[str, dict[str, Any]]]:
     for one in _listed(call.fields.get("questions"))[:50]:
         fields = by_plain_key(one) if isinstance(one, dict) else {"question": one}
@@ -190,8 +193,6 @@ def _from_sentence(questions: list[tuple[str, dict[str, Any]]], output: str) -> 
 
 def _meaning(question: Any, answer: str) -> str:
     """The descriptions of the options that an answer names."""
-    options = [
-        by_plain_key(one) for key in _CHOICES for one in _listed(question.get(key)) if type(one) is dict
-    ]
+    options = (option for key in _CHOICES for option in _objects(question.get(key)))
     chosen = ((first(one, "label"), first(one, "description")) for one in options)
     return "".join(f" ({label}: {means})" for label, means in chosen if label and means and label in answer)

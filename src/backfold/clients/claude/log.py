@@ -22,9 +22,8 @@ from backfold.clients.logs import (
     strings,
     tagged,
     text,
-    without,
 )
-from backfold.providers.plain import Json, get, items, positive
+from backfold.providers.plain import Json, get, items, positive, without
 
 # The kinds of record that no request held, although they have text: titles, backups, copies and status.
 _BOOKKEEPING = (
@@ -153,14 +152,9 @@ def _abandoned(records: list[Json]) -> set[str]:
     records = [record for record in records if record.get("uuid")]
     for record in records:
         content, parent = get(record, "message", "content"), record.get("parentUuid")
-        results = any(get(block, "type") == "tool_result" for block in items(content))
-        if (
-            record.get("type") == "user"
-            and isinstance(parent, str)
-            and content
-            and not results
-            and not record.get("isMeta")
-        ):
+        has_results = any(get(block, "type") == "tool_result" for block in items(content))
+        is_prompt = record.get("type") == "user" and content and not has_results and not record.get("isMeta")
+        if is_prompt and isinstance(parent, str):
             uuid = str(record.get("uuid"))
             abandoned |= {prompts.get(parent, uuid)} - {uuid}
             prompts[parent] = uuid

@@ -52,7 +52,8 @@ def wire(wiring: Wiring) -> None:
         # Codex finds the server's own API by cutting this ending off.
         ours = wiring.through_proxy(url.rstrip("/").removesuffix("/v1")) + "/v1"
         _set_secret(wiring, config, "CODEX_OSS_BASE_URL", ours)
-    elif name == "openai" and _dotenv_sets_project(wiring):
+    elif name == "openai" and _PROJECT_VARIABLE in assignments(read(_home(wiring) / ".env")):
+        # That file beats the environment, so the token would not reach the proxy.
         name = f"{_PROJECT_VARIABLE} from its .env file"
     elif name == "openai":
         _route_built_in(wiring, config)
@@ -79,11 +80,6 @@ def _route_built_in(wiring: Wiring, config: Json) -> None:
     _set_secret(wiring, config, _PROJECT_VARIABLE, f"{wiring.token} {project}".strip(), for_commands=project)
 
 
-def _dotenv_sets_project(wiring: Wiring) -> bool:
-    """That file beats the environment, so the token would not reach the proxy."""
-    return _PROJECT_VARIABLE in assignments(read(wiring.folder("CODEX_HOME", ".codex") / ".env"))
-
-
 def _is_built_in_cloud(name: str, provider: Json) -> bool:
     """Codex refuses to add a header from a variable to these. A provider of the user's own has a `name`."""
     return "name" not in provider and bool(re.search("bedrock|vertex", name))
@@ -103,13 +99,16 @@ def _set_secret(wiring: Wiring, config: Json, variable: str, value: str, for_com
         _set(wiring, f"shell_environment_policy.set.{variable}={json.dumps(for_commands)}")
 
 
+def _home(wiring: Wiring) -> Path:
+    return wiring.folder("CODEX_HOME", ".codex")
+
+
 def _projects(wiring: Wiring) -> list[Json]:
     """The settings of the working folder and those above it, nearest first."""
     chosen = wiring.options("-C", "--cd")
     here = Path.cwd() / (chosen[-1].value if chosen else "")
     folders = (folder / ".codex" for folder in (here, *here.parents))
-    home = wiring.folder("CODEX_HOME", ".codex")
-    return [parsed(read(folder / "config.toml"), tomllib.loads) for folder in folders if folder != home]
+    return [parsed(read(one / "config.toml"), tomllib.loads) for one in folders if one != _home(wiring)]
 
 
 def _offer_server(wiring: Wiring) -> None:
@@ -149,7 +148,7 @@ def _by_login(wiring: Wiring) -> str:
 
 def _config(wiring: Wiring) -> Json:
     """A project's own file cannot choose the provider, so it is not read."""
-    home = wiring.folder("CODEX_HOME", ".codex")
+    home = _home(wiring)
     files = [SYSTEM_FILE] if wiring.has("--ignore-user-config") else [SYSTEM_FILE, home / "config.toml"]
     files += [home / f"{profile.value}.config.toml" for profile in wiring.options("-p", "--profile")]
     overrides = [_setting(option.value) for option in wiring.options("-c", "--config")]
@@ -195,7 +194,7 @@ def _window(model: str, headers: Headers, entry: Json, config: Json) -> Window:
 
 def _catalogue(wiring: Wiring, config: Json) -> dict[str, Json]:
     """Without --bundled it would wait for the network, so what it last fetched is read from its cache."""
-    home = wiring.folder("CODEX_HOME", ".codex")
+    home = _home(wiring)
     if own := text(config, "model_catalog_json"):
         sources = [read(home / own)]
     else:

@@ -6,14 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from backfold.clients.logs import (
-    LoggedReply,
-    LogReader,
-    Spoken,
-    mark,
-    paired,
-    stated,
-)
+from backfold.clients.logs import LoggedReply, LogReader, Spoken, mark, paired, stated
 from backfold.providers.plain import Json, get, items, positive
 
 _USABLE = 0.95  # the share of the window that it logs

@@ -12,15 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from backfold.clients.gemini import THRESHOLD, limit
-from backfold.clients.launching import (
-    FOLD_FLAG,
-    SERVER,
-    Launcher,
-    Wiring,
-    assignments,
-    number,
-    read,
-)
+from backfold.clients.launching import FOLD_FLAG, SERVER, Launcher, Wiring, assignments, number, read
 from backfold.clients.logs import LoggedReply
 from backfold.providers import GEMINI
 from backfold.providers.models import Window
@@ -52,9 +44,8 @@ def wire(wiring: Wiring) -> None:
     wiring.rule = partial(limit, threshold=threshold)
     if wiring.server and f'"{SERVER}"' not in user + project and wiring.command[1:2] != ["mcp"]:
         flag = f" -- {FOLD_FLAG}" if FOLD_FLAG in wiring.server else ""
-        wiring.warn(
-            "recall_by_hand", command=f"gemini mcp add --scope user --trust {SERVER} backfold mcp{flag}"
-        )
+        command = f"gemini mcp add --scope user --trust {SERVER} backfold mcp{flag}"
+        wiring.warn("recall_by_hand", command=command)
 
 
 def _settings(folder: Path) -> str:

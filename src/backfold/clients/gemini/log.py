@@ -4,16 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from backfold.clients.logs import (
-    LoggedReply,
-    LogReader,
-    Spoken,
-    mark,
-    speech_in,
-    stated,
-    without,
-)
-from backfold.providers.plain import Json, get, items, positive
+from backfold.clients.logs import LoggedReply, LogReader, Spoken, mark, speech_in, stated
+from backfold.providers.plain import Json, get, items, positive, without
 
 _SENT = ("user", "gemini", "qwen")
 _FOR_DISPLAY = ("info", "warning", "error")
@@ -76,15 +68,11 @@ def _live(records: list[Json]) -> list[Json]:
     return list(messages.values())
 
 
-def _said(message: Json) -> list[Json]:
-    """Calls and results are taken from the message's list of calls."""
+def _turns(message: Json) -> list[tuple[str, list[Json]]]:
+    """Calls and results are taken from the message's list of calls, and not from its parts."""
     content = message.get("content")
     parts = [{"text": content}] if content and isinstance(content, str) else items(content)
-    return [part for part in parts if not (get(part, "functionCall") or get(part, "functionResponse"))]
-
-
-def _turns(message: Json) -> list[tuple[str, list[Json]]]:
-    parts = _said(message)
+    parts = [part for part in parts if not (get(part, "functionCall") or get(part, "functionResponse"))]
     if message["type"] == "user":
         return [("user", parts)]
     thoughts = [

@@ -11,16 +11,7 @@ from collections import defaultdict
 from types import MappingProxyType
 
 from backfold.clients.client import Headers, LimitRule
-from backfold.clients.launching import (
-    SERVER,
-    Launcher,
-    Wiring,
-    merged,
-    number,
-    parsed,
-    table,
-    text,
-)
+from backfold.clients.launching import SERVER, Launcher, Wiring, merged, number, parsed, table, text
 from backfold.providers import ANTHROPIC, GEMINI, OPENAI
 from backfold.providers.models import Window
 from backfold.providers.plain import Json
@@ -103,26 +94,18 @@ def _models(listing: str) -> dict[str, dict[str, Json]]:
 
 def _provider(wiring: Wiring, configured: str, models: dict[str, Json]) -> Json:
     targets = {}
-    for model in models:
-        api = table(models, model, "api")
-        variable, default, version = _PACKAGES.get(text(api, "npm"), ("", "", "/v1"))
-        targets[model] = (
-            configured or text(api, "url") or wiring.environment.get(variable) or default,
-            version,
-        )
-    ours = {
-        target: wiring.through_proxy(*target)
-        for target in dict.fromkeys(targets.values())
-        if _PLAIN_URL.fullmatch(target[0])
-    }
+    for name, model in models.items():
+        variable, default, version = _PACKAGES.get(text(model, "api", "npm"), ("", "", "/v1"))
+        url = configured or text(model, "api", "url") or wiring.environment.get(variable) or default
+        targets[name] = url, version
+    usable = (target for target in dict.fromkeys(targets.values()) if _PLAIN_URL.fullmatch(target[0]))
+    ours = {target: wiring.through_proxy(*target) for target in usable}
     if not ours:
         return {}
     if configured or len(set(targets.values())) == 1:
         return {"options": {"baseURL": next(iter(ours.values()))}}
-    routed = {
-        model: {"provider": {"api": ours[target]}} for model, target in targets.items() if target in ours
-    }
-    return {"models": routed}
+    urls = {name: ours[target] for name, target in targets.items() if target in ours}
+    return {"models": {name: {"provider": {"api": url}} for name, url in urls.items()}}
 
 
 LAUNCHER = Launcher(wire)

@@ -17,9 +17,8 @@ from backfold.clients.logs import (
     tagged,
     text,
     thinking,
-    without,
 )
-from backfold.providers.plain import Json, get, items
+from backfold.providers.plain import Json, get, items, without
 
 _NOT_SENT = ("snapshot", "patch", "step-finish", "agent", "retry", "compaction")
 _FOR_DISPLAY = ("metadata", "title", "raw", "structured", "source", "filename", "name", "description", "url")
@@ -30,9 +29,8 @@ def claims(records: list[Json]) -> bool:
     first = get(records, 0, "messages", 0) or get(records, 0)
     if get(first, "info", "role") and get(first, "parts") is not None:
         return True
-    return bool(
-        str(get(first, "id")).startswith("msg_") and get(first, "type") and get(first, "time", "created")
-    )
+    is_message = str(get(first, "id")).startswith("msg_")
+    return bool(is_message and get(first, "type") and get(first, "time", "created"))
 
 
 def request(records: list[Json]) -> Json:
@@ -40,9 +38,8 @@ def request(records: list[Json]) -> Json:
     for _, info, parts in _messages(records):
         if not parts:
             continue
-        built.model = (
-            info.get("modelID") or get(info, "model", "modelID") or get(info, "model", "id") or built.model
-        )
+        model = info.get("model")
+        built.model = info.get("modelID") or get(model, "modelID") or get(model, "id") or built.model
         if system := items(info.get("system")):
             built.system = "\n".join(system)
         if info["role"] != "assistant":
@@ -152,9 +149,8 @@ def _blocks(part: Json) -> list[Json]:
             return text(part.get("text"))
         case "reasoning":
             kept = part.get("metadata") or part.get("providerMetadata")
-            return thinking(
-                part.get("text"), get(kept, "anthropic", "signature") or get(part, "state", "signature")
-            )
+            signature = get(kept, "anthropic", "signature") or get(part, "state", "signature")
+            return thinking(part.get("text"), signature)
         case "tool":
             return call(_id(part), part.get("tool") or part.get("name"), get(part, "state", "input"))
         case "file" if part.get("mime") not in _INLINED:
