@@ -4,21 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from backfold.clients import logs
 from backfold.clients.client import Client
-from backfold.clients.logs import (
-    LogReader,
-    RequestBuilder,
-    Spoken,
-    all_tagged,
-    branch,
-    call,
-    media,
-    rewound,
-    speech_in,
-    tagged,
-    text,
-    thinking,
-)
+from backfold.clients.logs import LogReader, RequestBuilder, Spoken
 from backfold.providers.plain import Json, get, items, without
 
 # A context edit is left out as a compaction is: both are the client's way to save room.
@@ -67,11 +55,11 @@ def _added(message: Json) -> list[Json]:
     match message.get("role") or message.get("type"):
         case "bashExecution":
             ran = f"{message.get('command')}\n{message.get('output') or ''}"
-            return text(tagged("user_shell_command", ran))
+            return logs.text(logs.tagged("user_shell_command", ran))
         case "custom" | "hookMessage" | "custom_message":
-            return all_tagged("hook-message", _blocks(message.get("content"), signed=False))
+            return logs.all_tagged("hook-message", _blocks(message.get("content"), signed=False))
         case "branch_summary" | "branchSummary" | "compaction" | "compactionSummary":
-            return text(tagged("session-summary", message.get("summary") or ""))
+            return logs.text(logs.tagged("session-summary", message.get("summary") or ""))
     return []
 
 
@@ -84,22 +72,22 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
     start = max(at for at, record in enumerate(records) if record.get("type") == "session")
     yield from ((record, record) for record in records[:start])
     entries = records[start + 1 :]
-    is_rewound = rewound(entries, branch(records[1:], "id", "parentId"), "id", "parentId")
+    is_rewound = logs.rewound(entries, logs.branch(records[1:], "id", "parentId"), "id", "parentId")
     for entry in entries:
         message = _message(entry)
         is_known = get(entry, "message", "role") or entry.get("type") in _OTHER_ENTRIES
         if (is_known and is_rewound(entry)) or not _is_sent(entry) or entry.get("type") == "compaction":
             continue
         if message.get("role") != "system":  # later ones may replace its text
-            yield entry, without(speech_in(message, "content"), "details")
+            yield entry, without(logs.speech_in(message, "content"), "details")
         if message is not entry:
-            yield entry, without(speech_in(entry, "message"), "message")
+            yield entry, without(logs.speech_in(entry, "message"), "message")
 
 
 def _messages(records: list[Json]) -> list[Json]:
     found: list[Json] = []
     begun = False
-    for entry in filter(_is_sent, branch(records[1:], "id", "parentId")):
+    for entry in filter(_is_sent, logs.branch(records[1:], "id", "parentId")):
         if entry.get("type") == "compaction":  # it stays only if the log lacks what it stands for
             if not begun:
                 found.append({"type": "compaction", "summary": entry.get("summary")})
@@ -121,20 +109,20 @@ def _is_sent(entry: Json) -> bool:
 
 
 def _blocks(content: object, *, signed: bool) -> list[Json]:
-    blocks = text(content)
+    blocks = logs.text(content)
     for block in items(content):
         signature = block.get("thinkingSignature") if signed else None
         match block.get("type"):
             case "text":
-                blocks += text(block.get("text"))
+                blocks += logs.text(block.get("text"))
             case "image":
-                blocks += media(block.get("mimeType"), block.get("data"))
+                blocks += logs.media(block.get("mimeType"), block.get("data"))
             case "thinking" if signature and block.get("redacted"):
                 blocks.append({"type": "redacted_thinking", "data": signature})
             case "thinking":
-                blocks += thinking(block.get("thinking"), signature)
+                blocks += logs.thinking(block.get("thinking"), signature)
             case "toolCall":
-                blocks += call(block.get("id"), block.get("name"), block.get("arguments"))
+                blocks += logs.call(block.get("id"), block.get("name"), block.get("arguments"))
     return blocks
 
 

@@ -5,20 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from backfold.clients import logs
 from backfold.clients.client import Client
 from backfold.clients.gemini import log as gemini_log
-from backfold.clients.logs import (
-    LogReader,
-    RequestBuilder,
-    Spoken,
-    branch,
-    call,
-    media,
-    rewound,
-    speech_in,
-    text,
-    thinking,
-)
+from backfold.clients.logs import LogReader, RequestBuilder, Spoken
 from backfold.providers.plain import Json, dumps, get, items, without
 
 _MESSAGES = ("user", "assistant", "tool_result")
@@ -44,7 +34,7 @@ def request(records: list[Json]) -> Json:
         for part in parts:
             if result := get(part, "functionResponse"):
                 response = result.get("response")
-                blocks = text(_output(response)) + _blocks(items(result.get("parts")))
+                blocks = logs.text(_output(response)) + _blocks(items(result.get("parts")))
                 built.result(result.get("id") or result.get("name"), blocks, failed=get(response, "error"))
             else:
                 built.user(_blocks([part]))
@@ -55,11 +45,11 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
     if gemini_log.claims(records):
         yield from gemini_log.spoken(records)
         return
-    is_rewound = rewound(_main(records), _sent(records), "uuid", "parentUuid")
+    is_rewound = logs.rewound(_main(records), _sent(records), "uuid", "parentUuid")
     for record in _main(records):
         is_known = record.get("type") in _MESSAGES and get(record, "message", "parts")
         if not (is_known and is_rewound(record)) and record.get("subtype") not in _NOT_SENT:
-            yield record, without(speech_in(record, "message"), "systemPayload", "toolCallResult")
+            yield record, without(logs.speech_in(record, "message"), "systemPayload", "toolCallResult")
 
 
 def _main(records: list[Json]) -> list[Json]:
@@ -73,7 +63,7 @@ def _sent(records: list[Json]) -> list[Json]:
     # Only a rewind starts the conversation anew. Any other record without a parent has lost its link.
     linked = [r if r.get("parentUuid") or _rewinds(r) else r | {"parentUuid": ""} for r in records[: end + 1]]
     found: list[Json] = []
-    for record in branch(linked, "uuid", "parentUuid"):
+    for record in logs.branch(linked, "uuid", "parentUuid"):
         if record.get("type") != "system" and record.get("subtype") not in _NOT_SENT:
             found.append(record)
         elif not found:  # a compaction stays only if the log lacks what it stands for
@@ -96,13 +86,13 @@ def _blocks(parts: list[Any]) -> list[Json]:
     blocks = []
     for part in parts:
         if made := get(part, "functionCall"):
-            blocks += call(made.get("id") or made.get("name"), made.get("name"), made.get("args"))
+            blocks += logs.call(made.get("id") or made.get("name"), made.get("name"), made.get("args"))
         elif blob := get(part, "inlineData") or get(part, "fileData"):
-            blocks += media(blob.get("mimeType"), blob.get("data") or blob.get("fileUri"))
+            blocks += logs.media(blob.get("mimeType"), blob.get("data") or blob.get("fileUri"))
         elif get(part, "thought"):
-            blocks += thinking(part.get("text"), part.get("thoughtSignature"))
+            blocks += logs.thinking(part.get("text"), part.get("thoughtSignature"))
         else:
-            blocks += text(get(part, "text") or part)
+            blocks += logs.text(get(part, "text") or part)
     return blocks
 
 

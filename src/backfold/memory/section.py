@@ -1,6 +1,6 @@
 """What every section of the working state is made of, and how one is written and read back.
 
-A `Section` has a function that updates its items from each piece of the conversation. It is written as a
+A `Section` has a function that updates its items from the conversation's pieces. It is written as a
 heading and a list, cut to the tokens that it is given.
 """
 
@@ -13,7 +13,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.memory.voices import Piece
+from backfold.memory.voices import Piece, Voice
 from backfold.text import Count, head_and_tail, quote
 from backfold.text import head as start_of
 from backfold.transcript.transcript import Entry
@@ -70,6 +70,7 @@ class Draft(Struct, frozen=True):
 class Section(Struct, frozen=True):
     heading: str  # stored views are read back by it, so it never changes
     update: Callable[[Draft, Piece], None] | None  # None if another section's `update` fills it
+    voices: tuple[Voice, ...] = ("tool",)  # of the pieces that `update` gets
     whole: bool = False  # a body is shown whole or not at all
     # This gives the same items again and again, in ever fewer tokens.
     packings: Callable[[Sequence[StateItem]], Iterable[Sequence[StateItem]]] = lambda items: ()

@@ -60,10 +60,7 @@ def _names_tasks(call: Call) -> bool:
 
 
 def _update_tasks(draft: Draft, piece: Piece) -> None:
-    call = piece.call
-    if piece.voice != "tool":
-        return
-    listed = _list_in(call)
+    call, listed = piece.call, _list_in(piece.call)
     if listed is None and not _names_tasks(call):
         return
     if piece.failed and not call.task_field:  # a list that rides along with another call holds anyway
@@ -214,8 +211,6 @@ TASKS = Section("Task list:", _update_tasks, order=_open_first)
 
 
 def _update_files(draft: Draft, piece: Piece) -> None:
-    if piece.voice != "tool":
-        return
     changed, read = piece.touched
     for head in changed:
         path = head.removesuffix(DELETED)
@@ -257,7 +252,7 @@ def _update_plan(draft: Draft, piece: Piece) -> None:
     elif piece.voice == "client":
         if path := value_of(pattern(kinds.PLAN_FILE).match(piece.text)):
             _set_plan(draft, StateItem(f"in {path}"))
-    elif piece.voice == "tool" and _submits(piece) and not piece.failed:
+    elif _submits(piece) and not piece.failed:
         _take_submitted(draft, piece)
 
 
@@ -307,7 +302,7 @@ def _set_plan(draft: Draft, item: StateItem) -> None:
     draft.put(PLAN, item)
 
 
-PLAN = Section("Approved plan:", _update_plan)
+PLAN = Section("Approved plan:", _update_plan, voices=("user", "client", "tool"))
 
 
 # What the agent has started and not yet collected, and the conclusions of its subagents.
@@ -325,11 +320,9 @@ _HEADING = (
 
 def _update_running(draft: Draft, piece: Piece) -> None:
     call, running = piece.call, draft.of(RUNNING)
-    if piece.voice in ("client", "appended", "system"):
+    if piece.voice != "tool":
         if running and pattern(kinds.WORK_NOTICE).search(piece.text[:400]):
             _collect(draft, piece, [id for id in map(_id, running) if _names(piece.text[:1000], id)])
-    elif piece.voice != "tool":
-        return
     elif asked := _asked_about(call, running):
         _collect(draft, piece, asked)
     elif (id := outputs.started(call, piece.text)) is not None:
@@ -407,5 +400,7 @@ def _values(arguments: Any) -> Iterator[str]:
             yield from value[:200].split()
 
 
-RUNNING = Section("Started, and not yet collected:", _update_running)
+RUNNING = Section(
+    "Started, and not yet collected:", _update_running, voices=("tool", "client", "appended", "system")
+)
 REPORTS = Section("What subagents concluded:", None)

@@ -67,11 +67,10 @@ class Tracked(Struct):
 
 def updated(sections: Sections, pieces: Iterable[Piece], given: Given) -> Sections:
     draft = Draft(given, {heading: dict(items) for heading, items in sections.items()})
-    updates = [row.section.update for row in TABLE if row.section.update]
     for piece in pieces:
-        if piece.voice not in ("model", "call", "reasoning"):  # a call counts once it is answered
-            for update in updates:
-                update(draft, piece)
+        for row in TABLE:
+            if row.section.update and piece.voice in row.section.voices:
+                row.section.update(draft, piece)
     return draft.sections
 
 

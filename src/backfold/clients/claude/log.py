@@ -10,19 +10,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from backfold.clients import replies
-from backfold.clients.logs import (
-    LoggedReply,
-    LogReader,
-    Spoken,
-    mark,
-    media,
-    speech_in,
-    stated,
-    strings,
-    tagged,
-    text,
-)
+from backfold.clients import logs, replies
+from backfold.clients.logs import LoggedReply, LogReader, Spoken
 from backfold.providers.plain import Json, get, items, positive, without
 
 # The kinds of record that no request held, although they have text: titles, backups, copies and status.
@@ -66,7 +55,7 @@ def request(records: list[Json]) -> Json:
     model = None
     for uuid, (role, message) in _messages(records).items():
         content = get(message, "content")
-        blocks = text(content) or items(content)
+        blocks = logs.text(content) or items(content)
         blocks = [block for block in blocks if get(block, "type") != "text" or str(block.get("text")).strip()]
         if role == "user":
             for block in blocks:
@@ -95,13 +84,13 @@ def request(records: list[Json]) -> Json:
 def spoken(records: list[Json]) -> Iterator[Spoken]:
     for record in _live(records):
         if _is_attachment(record):  # its reader keeps all the text of any kind that it does not know
-            yield record, speech_in(record, "attachment") | {"attachment": None}
+            yield record, logs.speech_in(record, "attachment") | {"attachment": None}
         elif record.get("type") in ("user", "assistant") and get(record, "message", "content"):
             content = record["message"]["content"]
             if isinstance(content, list):  # a call is dropped if it has no result, as the client drops it
                 content = [block for block in content if get(block, "type") != "tool_use"]
-            message = speech_in(record["message"], "content") | {"content": content}
-            yield record, speech_in(record, "message") | {"message": message}
+            message = logs.speech_in(record["message"], "content") | {"content": content}
+            yield record, logs.speech_in(record, "message") | {"message": message}
         elif not _is_bookkeeping(record):
             yield record, without(record, *_COPIES)
 
@@ -179,7 +168,7 @@ def _attachment(record: Json) -> list[Json]:
         return _reminder(f"{attachment.get('hookName')} hook success: {sent}") if sent else []
     if kind == "file" and (file := _file(attachment)):
         return file
-    said = "\n".join(dict.fromkeys(value for _, value in strings(attachment, _NOTES) if value.strip()))
+    said = "\n".join(dict.fromkeys(value for _, value in logs.strings(attachment, _NOTES) if value.strip()))
     return _reminder(f"{_heading(attachment)}:\n{said}") if said else []
 
 
@@ -201,7 +190,7 @@ def _rendered(record: Json) -> list[Json]:
     found: list[Json] = []
     for message in items(record.get("rendered")):
         content = get(message, "content")
-        for block in text(content) or items(content):
+        for block in logs.text(content) or items(content):
             if get(block, "type") == "text":
                 found += _reminder(str(block.get("text", "")))
             else:
@@ -214,14 +203,17 @@ def _queued(attachment: Json) -> list[Json]:
     prompt = attachment.get("prompt")
     others = [block for block in items(prompt) if get(block, "type") in _MEDIA]
     rest = [block for block in items(prompt) if get(block, "type") not in _MEDIA] if others else prompt
-    said = "\n".join(value for _, value in strings(rest, _NOTES))
+    said = "\n".join(value for _, value in logs.strings(rest, _NOTES))
     typed = (
         get(attachment, "origin", "kind") in (None, "human")
         and attachment.get("commandMode") in (None, "prompt")
         and not attachment.get("isMeta")
     )
     if typed and said:
-        return text(tagged(_TAG, f"The user sent a new message while you were working:\n{said}")) + others
+        return (
+            logs.text(logs.tagged(_TAG, f"The user sent a new message while you were working:\n{said}"))
+            + others
+        )
     return _reminder(said) + others
 
 
@@ -231,7 +223,7 @@ def _file(attachment: Json) -> list[Json]:
     if isinstance(content := get(file, "content"), str):
         result = _reminder(f"Result of calling the Read tool:\n{content}")
     else:
-        result = media(get(file, "type") or "application/pdf", get(file, "base64"))
+        result = logs.media(get(file, "type") or "application/pdf", get(file, "base64"))
     arguments = json.dumps({"file_path": attachment.get("filename")}, ensure_ascii=False)
     return _reminder(f"Called the Read tool with the following input: {arguments}") + result if result else []
 
@@ -244,7 +236,7 @@ def _reminder(said: str) -> list[Json]:
     said = re.sub(r"<(?=/?system[-_]reminder)", "&lt;", said)
     if replies.mid_turn(said):
         said = f"This is not from the user:\n{said}"
-    return text(tagged(_TAG, said)) if said.strip() else []
+    return logs.text(logs.tagged(_TAG, said)) if said.strip() else []
 
 
 def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
@@ -261,11 +253,11 @@ def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
         if reply is coming:
             reply.model, coming = str(get(message, "model") or ""), LoggedReply()
         content, usage = get(message, "content"), get(message, "usage")
-        reply.marks += [mark(get(block, "id") or get(block, "text")) for block in items(content)]
-        reply.marks.append(mark(content))
+        reply.marks += [logs.mark(get(block, "id") or get(block, "text")) for block in items(content)]
+        reply.marks.append(logs.mark(content))
         names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
         if prompt := sum(positive(get(usage, name)) for name in names):
-            reply.prompt, reply.cached = prompt, stated(get(usage, "cache_read_input_tokens"))
+            reply.prompt, reply.cached = prompt, logs.stated(get(usage, "cache_read_input_tokens"))
         reply.output = max(reply.output, positive(get(usage, "output_tokens")))
         reply.hour_cache |= bool(positive(get(usage, "cache_creation", "ephemeral_1h_input_tokens")))
     return list(found.values())

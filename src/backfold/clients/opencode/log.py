@@ -7,17 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from backfold.clients.logs import (
-    LogReader,
-    RequestBuilder,
-    Spoken,
-    call,
-    media,
-    speech_in,
-    tagged,
-    text,
-    thinking,
-)
+from backfold.clients import logs
+from backfold.clients.logs import LogReader, RequestBuilder, Spoken
 from backfold.providers.plain import Json, get, items, without
 
 _NOT_SENT = ("snapshot", "patch", "step-finish", "agent", "retry", "compaction")
@@ -70,7 +61,7 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
 
 def _beside_parts(message: Json, place: str) -> Json:
     """What a message holds apart from its list of parts, which is in `place` if all is well."""
-    rest = without(speech_in(message, place), "info", "files", "error")
+    rest = without(logs.speech_in(message, place), "info", "files", "error")
     return without(rest, place) if isinstance(message.get(place), list) and place != "text" else rest
 
 
@@ -119,12 +110,12 @@ def _newer(message: Json) -> tuple[Json, list[Json]]:
         return info, _own_part("system-message", message.get("text"))
     if kind in ("user", "compaction"):
         files = [file | {"type": "file"} for file in items(message.get("files"))]
-        return info, text(message.get("text") or message.get("summary")) + files
+        return info, logs.text(message.get("text") or message.get("summary")) + files
     return info, [] if kind.endswith("-switched") else [message]
 
 
 def _own_part(tag: str, value: object) -> list[Json]:
-    return [{"type": "text", "text": tagged(tag, value), "synthetic": True}]
+    return [{"type": "text", "text": logs.tagged(tag, value), "synthetic": True}]
 
 
 def _client_texts(records: list[Json]) -> Iterator[str]:
@@ -146,17 +137,17 @@ def _failed(info: Json, parts: list[Json]) -> bool:
 def _blocks(part: Json) -> list[Json]:
     match part.get("type"):
         case "text":
-            return text(part.get("text"))
+            return logs.text(part.get("text"))
         case "reasoning":
             kept = part.get("metadata") or part.get("providerMetadata")
             signature = get(kept, "anthropic", "signature") or get(part, "state", "signature")
-            return thinking(part.get("text"), signature)
+            return logs.thinking(part.get("text"), signature)
         case "tool":
-            return call(_id(part), part.get("tool") or part.get("name"), get(part, "state", "input"))
+            return logs.call(_id(part), part.get("tool") or part.get("name"), get(part, "state", "input"))
         case "file" if part.get("mime") not in _INLINED:
-            return media(part.get("mime"), part.get("url") or part.get("uri") or part.get("data"))
+            return logs.media(part.get("mime"), part.get("url") or part.get("uri") or part.get("data"))
         case "subtask":  # its prompt is in the call that follows
-            return text("The following tool was executed by the user")
+            return logs.text("The following tool was executed by the user")
     return []
 
 
@@ -165,10 +156,10 @@ def _answer(built: RequestBuilder, part: Json) -> None:
     state = part.get("state") if part.get("type") == "tool" else None
     if state and state.get("status") in ("completed", "error"):
         partial = get(state, "metadata", "interrupted") and get(state, "metadata", "output")
-        blocks = text(state.get("output") or partial)
+        blocks = logs.text(state.get("output") or partial)
         for item in (*items(state.get("content")), *items(state.get("attachments"))):
             blocks += _blocks({"type": "file"} | item)
-        blocks += text(get(state, "error", "message") or state.get("error"))
+        blocks += logs.text(get(state, "error", "message") or state.get("error"))
         built.result(_id(part), blocks, failed=state["status"] == "error")
 
 
