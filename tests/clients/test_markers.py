@@ -42,6 +42,12 @@ def test_every_kind_has_a_marker_and_none_matches_what_a_person_types():
         assert not markers.pattern(kind).search("Please mend the cart."), markers.pattern(kind)
 
 
+def test_a_run_id_is_dropped_only_at_the_end_of_the_user_field():
+    user = "user_1_session_0a1b2c3d-0000-4000-8000-0a1b2c3d4e5f"
+    assert markers.without_run_id(user) == "user_1"
+    assert markers.without_run_id(f"{user}\nann") == f"{user}\nann"
+
+
 def test_a_kind_with_no_marker_matches_nothing():
     assert not kinds.OPENING.compiled([]).search("Please mend the cart.")
 

@@ -32,7 +32,7 @@ SETTING = MarkerKind(r"\s*(%s)")  # the start of a block of which only the newes
 PARTIAL_SETTING = MarkerKind()  # the same, where a newer block may give only the elements that changed
 SNAPSHOT = MarkerKind()  # the start of a description of the environment that comes with every output
 FOLDER = MarkerKind(r"(?m)%s ?((?:/|~|[A-Za-z]:[\\/])[^\n<)]{1,500})")  # the label of the working folder
-RUN_ID = MarkerKind("(?m)%s")  # the part of a request's user field that differs in each run
+RUN_ID = MarkerKind()  # the part of a request's user field that differs in each run
 # Stored keys depend on these two, so a new marker of either kind makes old conversations look edited.
 REGENERATED = MarkerKind()  # the start of a text that the client writes anew when it resumes
 COLLAPSED = MarkerKind()  # a note in an old result that the client has cut down
