@@ -16,8 +16,7 @@ from common import print_table, read_file
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from backfold.memory.name_finding import Use, found_in
-from backfold.memory.names import WEIGHTS, features_of
+from backfold.memory.names import WEIGHTS, Use, features_of, found_in
 
 IN_VIEW = 10  # messages after a cut that the view still shows
 AHEAD = 30  # messages after those, whose calls need names; also the distance between cuts

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from backfold.core import carrying
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.memory import names, words, working
-from backfold.memory.name_finding import found_in, names_in
-from backfold.memory.names import Tally
+from backfold.memory.names import Tally, found_in, names_in
 from backfold.memory.section import Given, Sections, read_sections
 from backfold.memory.text import Memory, standing_pins, summary_lines
 from backfold.memory.voices import Piece

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from backfold.memory.name_finding import strings
+from backfold.memory.names import strings
 from backfold.providers.base import Provider
 from backfold.providers.message import Message, Part
 from backfold.transcript.transcript import Entry

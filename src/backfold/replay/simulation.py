@@ -17,7 +17,7 @@ from backfold.core.folding import Failure, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Turn
-from backfold.memory.name_finding import MessageNames, found_in
+from backfold.memory.names import MessageNames, found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
 from backfold.providers.replies import Usage
@@ -213,7 +213,7 @@ class _SimulatedJobThread(JobThread):
             answer.usage = Usage(request.view.tokens, request.view.tokens)
         else:
             answer = Summary(write(request))
-        prompt = estimate(request.instructions + request.transcript)
+        prompt = estimate(self._writer.prompt_of(plan, request))
         self._simulation.scorer.summary(prompt, estimate(answer), cached=answer.usage.prompt)
         if seconds > timeout:
             raise SummaryError("timeout")

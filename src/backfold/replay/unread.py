@@ -17,11 +17,11 @@ from typing import Any
 from msgspec import Struct
 
 from backfold import providers
-from backfold.clients.logs import SPEECH_FIELD, Spoken, strings, without
+from backfold.clients.logs import SPEECH_FIELD, Spoken, strings
 from backfold.errors import InvalidRequestError, ShapeError
 from backfold.providers.base import Provider
 from backfold.providers.message import Part
-from backfold.providers.plain import Json, get
+from backfold.providers.plain import Json, get, without
 from backfold.replay.file_text import LISTS
 
 _PROSE = re.compile(r"[ \n\x80-\U0010ffff]")  # ids, signatures and encoded media have none of these

@@ -17,9 +17,10 @@ from backfold.core.events import Event
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
 from backfold.providers.base import Provider
+from backfold.providers.endpoint import split_name
 from backfold.providers.models import Window, window_for
 from backfold.session.jobs import JobQueue, JobThread
-from backfold.summarizers.model import ModelSummarizer, split_name
+from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.text import Count
 from backfold.transcript.redaction import Redact

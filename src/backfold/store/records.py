@@ -22,8 +22,7 @@ from backfold.core.folding import Failure, Spent, Written
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Edit, EditKind, Fold, Rewrite
 from backfold.core.state import Ticket
-from backfold.memory.name_finding import Use
-from backfold.memory.names import Tally
+from backfold.memory.names import Tally, Use
 from backfold.memory.text import Memory
 from backfold.providers.plain import encode_leniently
 from backfold.store import legacy
