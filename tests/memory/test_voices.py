@@ -13,8 +13,8 @@ from support.views import CLEARED, kinds, memory_of, text_of
 from backfold import BackfoldError, ContextOverflowError, Policy, Session
 from backfold.clients import markers, replies
 from backfold.clients.calls import Call
-from backfold.memory.files import CHANGED
 from backfold.memory.quoted import ENVIRONMENT, UNATTRIBUTED
+from backfold.memory.tasks import CHANGED
 from backfold.relay.settings import settings_from
 
 # These tests are about what happens after a request is parsed, which is the same in every format.
@@ -507,6 +507,15 @@ def test_the_reason_in_a_refusal(result, reason):
         ("get_customer_question", None),
         ("create_customer_request", None),
         ("submit_user_feedback", None),
+        ("ask_followup_question", "user"),
+        ("AskUserQuestion", "user"),
+        ("plan_mode_respond", "user"),
+        ("respond_with_plan", "user"),
+        ("floorplan_responder", None),
+        ("ask_claude", None),
+        ("mcp__cli__ask-codex", None),
+        ("ask-gemini", None),
+        ("ask_opencode", None),
     ],
 )
 def test_whom_a_tool_asks(name, whom):

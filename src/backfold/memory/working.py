@@ -13,18 +13,9 @@ from functools import cache, partial
 from msgspec import Struct
 
 from backfold.memory import words
-from backfold.memory.files import CHANGED, READ
 from backfold.memory.quoted import ENVIRONMENT, LOOKUPS, POINTERS, SKILLS, UNATTRIBUTED
-from backfold.memory.section import (
-    Draft,
-    Given,
-    Section,
-    Sections,
-    item_lines,
-    read_sections,
-    written,
-)
-from backfold.memory.tasks import PLAN, REPORTS, RUNNING, TASKS
+from backfold.memory.section import Draft, Given, Section, Sections, item_lines, read_sections, written
+from backfold.memory.tasks import CHANGED, PLAN, READ, REPORTS, RUNNING, TASKS
 from backfold.memory.text import Said, said_lines, working_lines
 from backfold.memory.voices import Piece
 from backfold.text import Count
@@ -76,11 +67,10 @@ class Tracked(Struct):
 
 def updated(sections: Sections, pieces: Iterable[Piece], given: Given) -> Sections:
     draft = Draft(given, {heading: dict(items) for heading, items in sections.items()})
-    updates = [row.section.update for row in TABLE if row.section.update]
     for piece in pieces:
-        if piece.voice not in ("model", "call", "reasoning"):  # a call counts once it is answered
-            for update in updates:
-                update(draft, piece)
+        for row in TABLE:
+            if row.section.update and piece.voice in row.section.voices:
+                row.section.update(draft, piece)
     return draft.sections
 
 
@@ -91,9 +81,8 @@ def still_needed(sections: Sections, later: Sequence[Piece], given: Given) -> Se
     after = updated(sections, later, given) if headings else {}
     needed = dict(sections)
     for heading in headings:
-        needed[heading] = {
-            key: item for key, item in sections[heading].items() if after[heading].get(key) is item
-        }
+        newest = after[heading]
+        needed[heading] = {head: item for head, item in sections[heading].items() if newest.get(head) is item}
     return needed
 
 
