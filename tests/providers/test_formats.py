@@ -13,7 +13,7 @@ from support.summarizers import Recorder
 from support.validator import messages_of, validate
 from support.views import grown, kinds, memory_of, play, text_of
 
-from backfold import Policy, Session
+from backfold import InvalidRequestError, Policy, Session, providers
 
 MARKER = {"type": "ephemeral"}
 ALL_BUT_THE_NEWEST = Policy(target=0.001)
@@ -165,6 +165,23 @@ def test_a_history_that_the_server_holds_passes_through_and_says_so(format, held
         assert [(event.kind, event.reason) for event in view.events] == [("skipped", "server_held")]
     assert ["the server holds its history" in record.getMessage() for record in caplog.records] == [True]
     assert not session.observe_error("prompt is too long")
+
+
+def test_a_thread_does_not_excuse_a_request_with_no_messages():
+    with pytest.raises(InvalidRequestError, match="has no 'messages'"):
+        Session(window=8_000).prepare({"model": "claude-sonnet-4-5", "thread": {"type": "continue"}})
+
+
+def test_a_tool_with_an_input_schema_shows_messages_whatever_else_it_has():
+    tool = {"name": "read", "input_schema": {"type": "object"}, "function": {"name": "read"}}
+    messages = [{"role": "user", "content": "Go."}]
+    assert providers.evident({"messages": messages, "tools": [tool]}, messages) is providers.ANTHROPIC
+
+
+def test_a_total_that_a_gateway_adds_to_claudes_usage_does_not_hide_the_cached_tokens():
+    usage = {"input_tokens": 50, "cache_read_input_tokens": 900, "output_tokens": 5, "total_tokens": 55}
+    for response in ({"type": "message_start", "message": {"usage": usage}}, {"usage": usage}):
+        assert providers.usage_of(response).prompt == 950
 
 
 def test_calls_that_one_reasoning_item_led_are_not_cut_from_it():

@@ -1,7 +1,7 @@
 """The table of providers, and the questions that take all of them: whose request, route or usage is this?
 
 To add an API, write a subclass of `base.Provider` in a module of its own, and give it a row in `PROVIDERS`.
-Shared code reads the table each time that it needs it, and never tests which provider it has.
+Shared code reads the table each time that it needs it. Only this file knows which APIs resemble one another.
 
 `endpoint`, `client`, `asking` and `price_list` do I/O. The core may import all the other modules.
 """
@@ -20,7 +20,7 @@ from backfold.providers.converse import ConverseProvider
 from backfold.providers.gemini import GeminiProvider
 from backfold.providers.ollama import OllamaProvider
 from backfold.providers.openai import OpenAIProvider
-from backfold.providers.plain import Json, fields, get, items, positive
+from backfold.providers.plain import Json, fields, get, items, own, positive
 from backfold.providers.replies import Usage
 from backfold.providers.responses import ResponsesProvider
 
@@ -42,8 +42,9 @@ PROVIDERS: Mapping[str, Provider] = MappingProxyType(
 FormatName = Literal["openai", "responses", "anthropic", "gemini", "converse", "ollama"]
 # These APIs resemble one another, so detection asks them in this order, after any other row.
 _ASKED_LAST = (CONVERSE, OLLAMA, GEMINI, OPENAI, RESPONSES, ANTHROPIC)
+# Each of these is much like another API, and any one message can rule it out.
+_LOOKALIKES = (CONVERSE, OLLAMA)
 DEFAULT = OPENAI  # for a request that shows no format
-_DEFAULT_FOR_CALLS = GEMINI  # Its tool call may have no field but a name.
 
 # These routes carry a conversation in an API that backfold does not read.
 _UNREAD_ROUTES = (
@@ -94,11 +95,8 @@ def held_by_server(request: Any, form: Provider | None) -> bool:
     body = None if isinstance(request, list) else fields(request)
     if body is None:
         return False
-    return any(
-        one.envelope(body).server_held
-        for one in ([form] if form else _candidates(body))
-        if not body.keys().isdisjoint(one.history_fields)
-    )
+    forms = [form] if form else _candidates(body)
+    return any(one.is_held(body) for one in forms)
 
 
 def copied(body: Json | None, messages: list[Any]) -> Any:
@@ -139,7 +137,9 @@ def evident(body: Json | None, messages: Iterable[Any]) -> Provider | None:
     for form in candidates:
         if form.is_shown_by(body or {}, found):
             return form
-    return next((form for form in candidates if body and form.is_hinted_by(body)), None)
+    if get(body, "system") or get(body, "thread") or get(body, "tools", 0, "input_schema"):
+        return ANTHROPIC
+    return OPENAI if get(body, "tools", 0, "function") else None
 
 
 def still_evident(
@@ -147,34 +147,28 @@ def still_evident(
 ) -> Provider | None:
     """What is evident once these messages have changed. It seldom has to look at the others."""
     found = evident(body, [messages[index] for index in changed])
-    if found is not known and any(form and form.is_lookalike for form in (found, known)):
+    if found is not known and (found in _LOOKALIKES or known in _LOOKALIKES):
         return evident(body, messages)
-    if known and known.borrows_blocks:
-        return known
-    return found or known
+    # Servers that are compatible with Chat Completions take other APIs' blocks too.
+    return known if known is OPENAI else found or known
 
 
 def likely(body: Json | None, messages: list[Any]) -> Provider:
     """The best guess for plain text, which several APIs write alike."""
-    if get(messages, 0, "role") in ("system", "developer"):
-        return DEFAULT
-    model = str(get(body, "model"))
-    return next((form for form in PROVIDERS.values() if model.startswith(form.own_models)), DEFAULT)
+    has_system_message = get(messages, 0, "role") in ("system", "developer")
+    return ANTHROPIC if str(get(body, "model")).startswith("claude") and not has_system_message else DEFAULT
 
 
 def check_format(given: Provider, body: Json | None, messages: list[Any]) -> None:
-    """Refuses a request in another format, if `given` would let all of its blocks pass as unknown ones."""
-    if given.is_lookalike:
-        return
-    for other in PROVIDERS.values():
-        resembles = other.is_misread and other is not given and other.list_field == given.list_field
-        if resembles and other.is_shown_by(body or {}, [fields(message) or {} for message in messages]):
-            raise InvalidRequestError(f"the request is in the format {other.name!r}, not {given.name!r}")
+    """Refuses a request in Converse, if `given` would read it without seeing a word or a call."""
+    is_misled = given not in _LOOKALIKES and given.list_field == CONVERSE.list_field
+    if is_misled and CONVERSE.is_shown_by(body or {}, [fields(message) or {} for message in messages]):
+        raise InvalidRequestError(f"the request is in the format 'converse', not {given.name!r}")
 
 
 def of_call(call: Any) -> Provider:
-    """The format of one tool call from a response."""
-    form = next((form for form in _candidates(None) if form.claims_call(call)), _DEFAULT_FOR_CALLS)
+    """The format of one tool call from a response. Gemini's may have no field but a name."""
+    form = next((form for form in _candidates(None) if form.claims_call(call)), GEMINI)
     if not form.read_call(call).name:
         raise InvalidRequestError(f"expected a tool call, found {_kind(call)} with no tool's name in it")
     return form
@@ -187,7 +181,7 @@ def _candidates(body: Json | None) -> list[Provider]:
         return ordered
     if field := _list_field(body, PROVIDERS.values()):
         return [form for form in ordered if form.list_field == field]
-    return [form for form in ordered if not body.keys().isdisjoint(form.history_fields)]
+    return [RESPONSES]  # It alone takes a request with no list.
 
 
 def _foreign_format(body: Json | None, messages: Sequence[Json]) -> str | None:
@@ -250,30 +244,35 @@ def unknown_fields(body: Json) -> Json:
     }
 
 
+def prompt_tokens(response: Any) -> int:
+    """`usage_of(response).prompt`, but quick enough for every event of a stream."""
+    whole, usage, readers = _find_usage(fields(response) or {})
+    for form in readers:
+        if (size := form.prompt_tokens(usage, whole)) is not None:
+            return size
+    return 0
+
+
 def usage_of(response: Any) -> Usage:
     """The usage in a response or a stream's event. It also takes the usage alone."""
+    _, usage, _ = _find_usage(fields(response) or {})
+
+    def stated(kind: str, default: Any = 0) -> Any:
+        paths = (path.split(".") for form in PROVIDERS.values() for path in getattr(form.usage_fields, kind))
+        values = (get(usage, *path) for path in paths if path[0] in usage)
+        return max((positive(value) for value in values if value is not None), default=default)
+
+    output = stated("output") + stated("reasoning")
+    return Usage(prompt_tokens(response), stated("cached", None), output, stated("written"))
+
+
+def _find_usage(found: Json) -> tuple[Json, Json, Iterable[Provider]]:
+    """The response, out of any event that wraps it, its usage, and the providers that keep usage there."""
     forms = PROVIDERS.values()
-    whole, place = _find_usage(fields(response) or {})
-    usage = (fields(whole[place]) or {}) if place else whole
-    readers = [form for form in forms if not place or place in form.usage_fields.places]
-    sizes = (form.prompt_tokens(usage, whole) for form in readers)
-    prompt = next((size for size in sizes if size is not None), 0)
-
-    def stated(kind: str) -> list[int]:
-        paths = (path.split(".") for form in forms for path in getattr(form.usage_fields, kind))
-        return [
-            positive(value) for path in paths if path[0] in usage and (value := get(usage, *path)) is not None
-        ]
-
-    output = max(stated("output"), default=0) + max(stated("reasoning"), default=0)
-    return Usage(prompt, max(stated("cached"), default=None), output, max(stated("written"), default=0))
-
-
-def _find_usage(found: Json) -> tuple[Json, str]:
-    """The response, out of the event that wraps it, and its field that holds the usage, if one does."""
-    for form in PROVIDERS.values():
-        for whole in (found, fields(found.get(form.usage_fields.wrapper)) or {}):
+    for form in forms:
+        inner = found.get(form.usage_fields.wrapper)
+        for whole in (found, own(inner)) if inner else (found,):
             for place in form.usage_fields.places:
                 if whole.get(place):
-                    return whole, place
-    return found, ""
+                    return whole, own(whole[place]), [f for f in forms if place in f.usage_fields.places]
+    return found, found, forms

@@ -1,4 +1,4 @@
-"""Anthropic Messages, at Anthropic itself and on Vertex and Bedrock."""
+"""Anthropic Messages, at Anthropic itself and on Vertex and Bedrock, and what Converse shares with it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from backfold.providers.message import (
     markers,
     merged,
     sealed_tokens,
-    unknown,
 )
 from backfold.providers.openai import keeps_its_shape
 from backfold.providers.plain import (
@@ -37,13 +36,14 @@ from backfold.providers.plain import (
     positive,
     without,
 )
-from backfold.providers.replies import Answer, Stream, UsageFields
+from backfold.providers.replies import Answer, Stream, UsageFields, stop_of, text_in
 
 _THINKING = ("thinking", "redacted_thinking")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _OWN_BLOCKS = (*_THINKING, *_CALLS, "tool_result", "image", "document", "compaction", "tool_addition")
 _CLIENT_TOOLS = "custom|bash_|text_editor_|computer_|memory_|browser_"
 _PASSES = ("message", "fallback_message")
+_STATE_USAGE = ("message_start", "message_delta")
 _PAGE = 2_000  # tokens for a page's text and its image
 _TOKEN = "ANTHROPIC_AUTH_TOKEN"
 _MOST_OUTPUT = 8192  # Nearly every model allows this many tokens.
@@ -90,7 +90,31 @@ class AnthropicStream(Stream):
         return {"content": blocks, "stop_reason": self._stop} | self._usage
 
 
-class AnthropicProvider(Provider):
+class ClaudeProvider(Provider):
+    """An API that serves Claude, which counts and thinks alike in all of them."""
+
+    framing = (4, 4, 24)
+    groups_results = True
+
+    def media_tokens(self, item: Media, model: str) -> int:
+        if not item.mime.startswith("image"):
+            return _PAGE * media.pages(item)
+        return min(media.patches(media.image_size(item), 28), 4_784 if _version(model) >= (4, 7) else 1_568)
+
+    def tools_framing(self, model: str) -> int:
+        return 500 if (4, 5) <= _version(model) < (4, 7) else 320
+
+    def density(self, model: str) -> float:
+        version = _version(model)
+        if not any(version):  # Other makers' models are served in this format too.
+            return 1.0
+        return 1.5 if version >= (4, 7) else 1.15
+
+    def drops_reasoning(self, model: str) -> bool:
+        return _version(model) < ((4, 5) if "opus" in model else (4, 6))
+
+
+class AnthropicProvider(ClaudeProvider):
     name = "anthropic"
     api = Api("https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY", _TOKEN), _TOKEN)
     path = "/v1/messages"
@@ -105,13 +129,8 @@ class AnthropicProvider(Provider):
     )
     request_fields = RequestFields(
         known=(
-            "system",
-            "output_config",
-            "thinking",
-            "stop_sequences",
-            "cache_control",
-            "inference_geo",
-            "speed",
+            *("system", "output_config", "thinking", "stop_sequences", "cache_control"),
+            *("inference_geo", "speed"),
         ),
         not_inherited="anthropicversion|previousmessageid|thread|compaction|fallbackcredittoken|mcpservers"
         "|container|taskbudget|speed|diagnostics",
@@ -119,15 +138,11 @@ class AnthropicProvider(Provider):
         rules=("inference_geo",),
     )
     overflow_words = ("prompt is too long: {tokens} tokens > {limit} maximum.",)
-    own_models = ("claude",)
-    history_fields = ("thread",)
     call_fields = ("input",)
     reply_field = "content"
     stream = AnthropicStream
-    groups_results = True
     shares_gateways = True
     list_headers = (_BETAS,)
-    framing = (4, 4, 24)
     header_arguments = (
         ("betas", _BETAS),
         ("user_profile_id", "anthropic-user-profile-id"),
@@ -139,8 +154,8 @@ class AnthropicProvider(Provider):
             get(block, "type") in _OWN_BLOCKS for block in items(message.get("content"))
         )
 
-    def is_hinted_by(self, body: Json) -> bool:
-        return bool(body.get("system") or body.get("thread") or get(body, "tools", 0, "input_schema"))
+    def is_held(self, request: Json) -> bool:
+        return bool(get(request, "thread", "type") == "continue")
 
     def envelope(self, request: Json) -> Envelope:
         model = model_of(request)
@@ -150,7 +165,6 @@ class AnthropicProvider(Provider):
             tools=request.get("tools") or None,
             output_limit=positive(request.get("max_tokens")),
             user=user_of(request),
-            server_held=get(request, "thread", "type") == "continue",
             binds_reasoning=binds_reasoning(model),
             # A bare list does not say how its model thinks.
             needs_lead=not request or get(request, "thinking", "type") == "enabled",
@@ -182,11 +196,8 @@ class AnthropicProvider(Provider):
 
     def read_block(self, block: Json, place: str) -> Part:
         kind = block.get("type")
-        if kind == "text":
-            return Part("text", expect(block.get("text"), str, f"{place}.text"))
         if kind in _THINKING:
-            hidden = sealed_tokens(block.get("data")) or _signed_tokens(block.get("signature"))
-            return Part("reasoning", str(block.get("thinking") or ""), hidden=hidden)
+            return thinking_part(block.get("thinking"), block.get("signature"), block.get("data"))
         if kind in _CALLS:
             name, id = str(block.get("name") or ""), str(block.get("id") or "")
             program = str(get(block.get("caller"), "tool_id") or "")
@@ -197,8 +208,8 @@ class AnthropicProvider(Provider):
             return self._source(block, place)
         if kind == "compaction":
             return Part("other", str(block.get("content") or ""))
-        part = unknown(block)
-        if "tool_use_id" in block:  # a server tool's result
+        part = super().read_block(block, place)
+        if "tool_use_id" in block and kind != "text":  # a server tool's result
             part.kind, part.id, part.fixed = "result", str(block["tool_use_id"]), True
         return part
 
@@ -219,20 +230,6 @@ class AnthropicProvider(Provider):
         mime = source.get("media_type") or ("image" if block["type"] == "image" else "application/pdf")
         return media.inline(str(mime), source.get("data"), source.get("url") or source.get("file_id"))
 
-    def media_tokens(self, item: Media, model: str) -> int:
-        if not item.mime.startswith("image"):
-            return _PAGE * media.pages(item)
-        return min(media.patches(media.image_size(item), 28), 4_784 if _version(model) >= (4, 7) else 1_568)
-
-    def tools_framing(self, model: str) -> int:
-        return 500 if (4, 5) <= _version(model) < (4, 7) else 320
-
-    def density(self, model: str) -> float:
-        version = _version(model)
-        if not any(version):  # Other makers' models are served in this format too.
-            return 1.0
-        return 1.5 if version >= (4, 7) else 1.15
-
     def prompt_tokens(self, usage: Json, response: Json) -> int | None:
         if "input_tokens" not in usage:
             return None
@@ -241,7 +238,7 @@ class AnthropicProvider(Provider):
         passes = [entry for entry in items(usage.get("iterations")) if get(entry, "type") in _PASSES]
         if not passes and any(map(positive, own(usage.get("server_tool_use")).values())):
             return 0
-        return super().prompt_tokens(own(passes[-1]) if passes else usage, response) or 0
+        return self.usage_fields.prompt_in(own(passes[-1]) if passes else usage)
 
     def with_result(self, message: Any, slot: int, text: str) -> Json:
         block = own(get(message, "content", slot))
@@ -284,9 +281,6 @@ class AnthropicProvider(Provider):
             and all(re.match(_CLIENT_TOOLS, kind) for kind in kinds)
         )
 
-    def drops_reasoning(self, model: str) -> bool:
-        return _version(model) < ((4, 5) if "opus" in model else (4, 6))
-
     def follow_up(self, request: Json, text: str, limit: int) -> Json:
         *earlier, last = request["messages"]
         # No user message may follow a system message.
@@ -311,9 +305,9 @@ class AnthropicProvider(Provider):
         return headers | {_BETAS: needed} if needed else without(headers, _BETAS)
 
     def answer(self, response: Json) -> Answer:
-        text = "".join(get(block, "text") or "" for block in items(response.get("content")))
-        calls = any(get(block, "type") in _CALLS for block in items(response.get("content")))
-        return Answer(text, self.stop(response.get("stop_reason")), calls)
+        blocks = items(response.get("content"))
+        calls = any(get(block, "type") in _CALLS for block in blocks)
+        return Answer(text_in(blocks), stop_of(response.get("stop_reason")), calls)
 
     def output_limit(self, window: int) -> int:
         return max(1, min(_MOST_OUTPUT, window // 8))
@@ -326,9 +320,6 @@ class AnthropicProvider(Provider):
             marked = blocks[-1] | {"cache_control": {"type": "ephemeral"}}  # Nothing is cached without it.
             body["messages"] = [*messages[:-1], self.with_block(messages[-1], -1, marked)]
         return body | {"max_tokens": self.output_limit(window)}
-
-    def turn_call(self, request: Json) -> tuple[str, Json]:
-        return self.path, request | {"stream": True}
 
     def said(self, response: Json, model: str) -> tuple[list[Json], list[Json]]:
         blocks = [
@@ -353,12 +344,7 @@ class AnthropicProvider(Provider):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def with_usage(self, earlier: Json, event: Json) -> Json:
-        if event.get("type") in ("message_start", "message_delta"):
-            return _with_usage(earlier, event)
-        return event
-
-    def served_model(self, event: Json) -> object:
-        return event.get("model") or get(event, "message", "model")
+        return _with_usage(earlier, event) if event.get("type") in _STATE_USAGE else event
 
 
 class _CloudRoute(Route):
@@ -402,14 +388,14 @@ def _spend(request: Json, tokens: int) -> Json:
     left = positive(budget.get("total") if budget.get("remaining") is None else budget["remaining"])
     if not left:
         return request
-    return request | {
-        "output_config": config | {"task_budget": budget | {"remaining": max(left - tokens, 1)}}
-    }
+    budget["remaining"] = max(left - tokens, 1)
+    return request | {"output_config": config | {"task_budget": budget}}
 
 
-def _signed_tokens(signature: Any) -> int:
+def thinking_part(text: Any, signature: Any, redacted: Any) -> Part:
     """A signature is base64 of the whole thinking, however little of it is shown, and a small envelope."""
-    return max(0, (len(signature) * 3 // 4 - 175) * 2 // 9) if isinstance(signature, str) else 0
+    signed = max(0, (len(signature) * 3 // 4 - 175) * 2 // 9) if isinstance(signature, str) else 0
+    return Part("reasoning", str(text or ""), hidden=sealed_tokens(redacted) or signed)
 
 
 def _version(model: str) -> tuple[int, int]:

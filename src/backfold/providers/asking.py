@@ -15,9 +15,7 @@ from typing import Any
 import httpx2
 
 from backfold import providers
-from backfold.providers.base import Loading
 from backfold.providers.endpoint import Headers, Send
-from backfold.providers.inheritance import inherited
 from backfold.providers.models import Window
 from backfold.providers.plain import Json, as_object, encode_json, get, items, positive
 
@@ -74,24 +72,23 @@ async def ask_provider(
 
 
 async def ask_loaded(
-    send: Send, url: httpx2.URL, headers: dict[bytes, bytes], body: Json, loading: Loading, model: str
+    send: Send, url: httpx2.URL, headers: dict[bytes, bytes], body: Json, page: str, field: str
 ) -> int | None:
-    """Loads the model as the request `body` is about to, and reads its window.
+    """Sends a `Provider.load_call`, and reads the model's window from `field` on the `page`.
 
     It is 0 if the server does not say, and None if the server is down or lacks the model. The list of loaded
     models alone would not do, since another caller may have loaded this one with other options.
     """
-    content = encode_json(inherited(body) | loading.body)
     typed = headers | {b"content-type": b"application/json"}
-    load = httpx2.Request("POST", url, headers=typed, content=content)
+    load = httpx2.Request("POST", url, headers=typed, content=encode_json(body))
     load.extensions["timeout"] = _WHILE_LOADING.as_dict()
     try:
         if not (loaded := await send(load)).is_success:
             return None if loaded.status_code == 404 else 0
-        page = await _page(send, url.copy_with(path=loading.page), headers, _WHILE_LOADING)
+        listing = await _page(send, url.copy_with(path=page), headers, _WHILE_LOADING)
     except httpx2.RequestError as error:
         return None if isinstance(error, httpx2.ConnectError) else 0
-    return _stated(page, loading.field, model)
+    return _stated(listing, field, body["model"])
 
 
 def is_hosted(host: str, model: str) -> bool:

@@ -32,19 +32,8 @@ from backfold.providers.message import (
     unknown,
     unmarked,
 )
-from backfold.providers.plain import (
-    Json,
-    as_object,
-    as_sent,
-    dumps,
-    expect,
-    get,
-    items,
-    own,
-    positive,
-    without,
-)
-from backfold.providers.replies import Answer, Reply, Stop, Stream, ToolCall, UsageFields, stop_of
+from backfold.providers.plain import Json, as_object, as_sent, dumps, expect, get, items, own, without
+from backfold.providers.replies import Answer, Reply, Stream, ToolCall, UsageFields
 
 MEDIA_NOTE = "[Media was removed to keep the request small enough to send]"
 REASONING_NOTE = "[Reasoning omitted]"
@@ -84,14 +73,6 @@ class RequestFields(Struct, frozen=True):
     rules: tuple[str, ...] = ()  # These say where text may go, and frameworks send them on as they are.
 
 
-class Loading(Struct, frozen=True):
-    """How to make a server load a model, and where it then states the window that it chose."""
-
-    body: Json
-    page: str
-    field: str
-
-
 class Provider(ABC):
     """Readers take plain data. Editors take the caller's own message and return a new one."""
 
@@ -105,11 +86,6 @@ class Provider(ABC):
 
     # Detection. It looks only at the providers whose `list_field` the request has.
 
-    is_lookalike: ClassVar[bool] = False  # It resembles another API, and any one message can rule it out.
-    borrows_blocks: ClassVar[bool] = False  # Its compatible servers take other APIs' blocks too.
-    is_misread: ClassVar[bool] = False  # The API that it resembles would read it without seeing a word.
-    own_models: ClassVar[tuple[str, ...]] = ()  # Plain text is in this format if its model starts with one.
-    history_fields: ClassVar[tuple[str, ...]] = ()  # These may say that the server holds the history.
     call_fields: ClassVar[tuple[str, ...]] = ()  # Any of these shows that a tool call is of this API.
 
     def claims(self, message: Json) -> bool:
@@ -119,10 +95,6 @@ class Provider(ABC):
     def is_shown_by(self, body: Json, messages: Sequence[Json]) -> bool:
         return any(map(self.claims, messages))
 
-    def is_hinted_by(self, body: Json) -> bool:
-        """Whether the other fields point to this API, when no message shows any."""
-        return False
-
     def claims_call(self, call: Any) -> bool:
         return any(get(call, field) is not None for field in self.call_fields)
 
@@ -130,11 +102,15 @@ class Provider(ABC):
         """Whether the API takes this value in place of a list of one message."""
         return False
 
+    def is_held(self, request: Json) -> bool:
+        """Whether the server holds the history, so that the request carries only the newest messages."""
+        return False
+
     # Reading
 
     list_field: ClassVar[str] = "messages"  # where a request keeps its messages
     parts_field: ClassVar[str] = "content"  # where a message keeps its text or its blocks
-    text_type: ClassVar[str] = "text"
+    text_type: ClassVar[str] = "text"  # empty if its blocks have no type
     roles: ClassVar[Mapping[str, Role]] = {"system": "system", "user": "user", "assistant": "model"}
     opens_with_user: ClassVar[bool] = True
     merges_neighbours: ClassVar[bool] = True  # Model messages in a row are one turn.
@@ -191,11 +167,8 @@ class Provider(ABC):
 
     # Counting
 
-    framing: ClassVar[tuple[int, int, int]] = (
-        3,
-        4,
-        4,
-    )  # tokens around a request, a message, a call or result
+    # The tokens around a request, around a message, and around a call or a result
+    framing: ClassVar[tuple[int, int, int]] = (3, 4, 4)
     output_shares_window: ClassVar[bool] = True
 
     def media_tokens(self, item: Media, model: str) -> int:
@@ -215,7 +188,7 @@ class Provider(ABC):
 
     def prompt_tokens(self, usage: Json, response: Json) -> int | None:
         """The prompt's size. It is None if the usage is not this API's, and 0 if it is of no use to us."""
-        return sum(positive(usage.get(name)) for name in self.usage_fields.prompt) or None
+        return self.usage_fields.prompt_in(usage) or None
 
     # Editing
 
@@ -238,7 +211,7 @@ class Provider(ABC):
         return own(message) | {self.parts_field: blocks}
 
     def text_block(self, text: str) -> Json:
-        return {"type": self.text_type, "text": text}
+        return {"type": self.text_type, "text": text} if self.text_type else {"text": text}
 
     def as_blocks(self, content: Any) -> list[Any]:
         return [self.text_block(content)] if content and isinstance(content, str) else items(content)
@@ -333,7 +306,6 @@ class Provider(ABC):
     header_arguments: ClassVar[tuple[tuple[str, str], ...]] = ()  # what its SDK sends as which header
     list_headers: ClassVar[tuple[str, ...]] = ()  # Two values for one of these headers add up.
     shares_gateways: ClassVar[bool] = False  # A gateway takes the same rules in every API that has this.
-    stop_reasons: ClassVar[Mapping[str, Stop]] = {}  # those that the shared `stop_of` does not know
     stream: ClassVar[type[Stream]] = Stream
 
     def base_url(self, given: str) -> str:
@@ -382,9 +354,6 @@ class Provider(ABC):
     def answer(self, response: Json) -> Answer:
         """The text of a whole response, and why the model stopped."""
 
-    def stop(self, reason: object) -> Stop:
-        return self.stop_reasons.get(str(reason)) or stop_of(reason)
-
     # Follow-ups are summary calls that repeat a view, so that the provider reads it from its cache.
 
     def takes_follow_up(self, request: Json) -> bool:
@@ -432,7 +401,7 @@ class Provider(ABC):
 
     def turn_call(self, request: Json) -> tuple[str, Json]:
         """The path and the body that ask for the reply to a view, as a stream if the API has one."""
-        return self.path, request
+        return self.path, request | {"stream": True}
 
     def model_message(self, text: str, model: str = "") -> Json:
         return {"role": "assistant", self.parts_field: text}
@@ -467,18 +436,16 @@ class Provider(ABC):
     models_path: ClassVar[str] = ""  # where a server lists its models, after `api.url`
     window_field: ClassVar[str] = ""  # the name under which that list states a window
     loads_models: ClassVar[bool] = False  # The request or the server sets the window, and not the model.
+    needs_messages: ClassVar[bool] = True  # If not, a request with none is of another kind, and is passed on.
+    opening_events: ClassVar[tuple[str, ...]] = ()  # These are empty, and an error may still follow them.
 
     def route(self, path: str, query: Container[str]) -> Route | None:
         """The route, if a POST to this path carries a conversation in this format."""
         return Route(self) if path.endswith(self.path) else None
 
-    def loading(self, host: str, path: str, body: Json) -> Loading | None:
-        """How to learn the window that this request will get, if its server loads models on demand."""
+    def load_call(self, host: str, path: str, body: Json) -> tuple[Json, str] | None:
+        """A body that makes the server load this request's model, and the page that then has its window."""
         return None
-
-    def is_empty(self, body: Json) -> bool:
-        """Whether a request is one that the API takes with no conversation in it."""
-        return False
 
     def strictness(self, body: Json) -> Json:
         """The fields that make a server report an overflow, where it would drop old messages in silence."""
@@ -496,10 +463,6 @@ class Provider(ABC):
         """An error body as the events of a stream, for a request that `fails_late`."""
         return [error]
 
-    def only_opens(self, event: Json) -> bool:
-        """Whether an event is an empty opening, which an error may still follow."""
-        return False
-
     def unwrapped(self, event: Json) -> Json:
         """An event or a response, out of any envelope that a host puts it in."""
         return event
@@ -510,7 +473,7 @@ class Provider(ABC):
 
     def served_model(self, event: Json) -> object:
         """The model that a response, or one of its events, says that it came from."""
-        return event.get("model")
+        return event.get("model") or get(event, self.usage_fields.wrapper, "model")
 
 
 @dataclass(frozen=True)
@@ -535,9 +498,6 @@ class Route:
     def body(self, original: Json, view: Json) -> Json:
         """The body that sends a view. It undoes what `request` did."""
         return without(view, "model") if self.model and "model" not in original else view
-
-    def may_fail_late(self, body: Json) -> bool:
-        return self.late_errors or self.form.fails_late(body)
 
     def summary_path(self, path: str, form: Provider, model: str, *, own: bool = False) -> str | None:
         """Where this server takes a summary call in `form`, which has the same `api` as this route.

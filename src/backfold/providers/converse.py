@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from base64 import b64encode
 from collections.abc import Container, Sequence
 from itertools import groupby, pairwise
 from typing import Any
@@ -11,13 +10,14 @@ from urllib.parse import quote
 
 from backfold.errors import InvalidRequestError
 from backfold.providers import media
-from backfold.providers.anthropic import AnthropicProvider, binds_reasoning
+from backfold.providers.anthropic import ClaudeProvider, binds_reasoning, thinking_part
 from backfold.providers.base import REASONING_NOTE, Api, Provider, RequestFields, Route, without_refused
 from backfold.providers.message import Envelope, Marker, Media, Message, Part, merged, unknown
 from backfold.providers.plain import (
     Json,
     as_object,
     as_sent,
+    as_text,
     dumps,
     expect,
     get,
@@ -26,11 +26,10 @@ from backfold.providers.plain import (
     positive,
     without,
 )
-from backfold.providers.replies import Answer, Stream, UsageFields
+from backfold.providers.replies import Answer, Stream, UsageFields, stop_of, text_in
 
 ROUTE = re.compile(r"/model/(.+)/converse(?:-stream)?$")  # An ARN has slashes in it.
 
-_CLAUDE = AnthropicProvider()  # A model counts and thinks alike in either format.
 _POINT = "cachePoint"  # a cache marker, which is a block of its own here
 _MEDIA = ("image", "document", "video", "audio")
 _BLOCKS = frozenset(
@@ -65,7 +64,7 @@ class ConverseStream(Stream):
         return self._rest | {"output": {"message": {"role": "assistant", "content": content}}}
 
 
-class ConverseProvider(Provider):
+class ConverseProvider(ClaudeProvider):
     name = "converse"
     trace_name = "aws.bedrock"
     api = Api(
@@ -84,12 +83,8 @@ class ConverseProvider(Provider):
     )
     request_fields = RequestFields(
         known=(
-            "modelId",
-            "toolConfig",
-            "inferenceConfig",
-            "requestMetadata",
-            "performanceConfig",
-            "guardrailConfig",
+            *("modelId", "toolConfig", "inferenceConfig"),
+            *("requestMetadata", "performanceConfig", "guardrailConfig"),
         ),
         not_inherited="modelid|promptvariables|toolconfig|inferenceconfig|additionalmodelresponsefieldpaths"
         "|streamprocessingmode|performanceconfig",
@@ -97,14 +92,13 @@ class ConverseProvider(Provider):
         of_one_model=("inference_profile",),
     )
     overflow_words = ("Input is too long for requested model.",)
-    is_lookalike = True
-    is_misread = True
     call_fields = ("toolUse", "toolUseId")
     tool_groups = ("toolSpec",)
     reply_field = "output"
     stream = ConverseStream
-    groups_results = True
-    framing = AnthropicProvider.framing
+    text_type = ""
+    needs_messages = False  # With none, Bedrock runs a stored prompt.
+    opening_events = ("messageStart",)
 
     def claims(self, message: Json) -> bool:
         blocks = map(own, items(message.get("content")))
@@ -162,7 +156,7 @@ class ConverseProvider(Provider):
                 part.failed = inner.get("status") == "error"
                 return part
             case "reasoningContent":
-                return _reasoning(inner, place)
+                return _reasoning(inner)
             case "guardContent" if "text" in inner:
                 return Part("text", expect(get(inner, "text", "text"), str, f"{place}.text.text"))
             case "guardContent" if "image" in inner:
@@ -186,16 +180,7 @@ class ConverseProvider(Provider):
     def media_tokens(self, item: Media, model: str) -> int:
         if item.mime.startswith(("audio", "video")):
             return round(media.seconds(item) * (32 if item.mime.startswith("audio") else 290))
-        return _CLAUDE.media_tokens(item, model)
-
-    def tools_framing(self, model: str) -> int:
-        return _CLAUDE.tools_framing(model)
-
-    def density(self, model: str) -> float:
-        return _CLAUDE.density(model)
-
-    def text_block(self, text: str) -> Json:
-        return {"text": text}
+        return super().media_tokens(item, model)
 
     def with_result(self, message: Any, slot: int, text: str) -> Json:
         result = own(get(message, "content", slot, "toolResult")) | {"content": [self.text_block(text)]}
@@ -280,9 +265,6 @@ class ConverseProvider(Provider):
             and not (get(request, "outputConfig", "textFormat") or request.get("guardrailConfig"))
         )
 
-    def drops_reasoning(self, model: str) -> bool:
-        return _CLAUDE.drops_reasoning(model)
-
     def cut_short(self, request: Json, length: int) -> Json:
         *kept, last = request["messages"][:length]
         marker = _point_in([block for later in request["messages"][length:] for block in later["content"]])
@@ -299,8 +281,8 @@ class ConverseProvider(Provider):
 
     def answer(self, response: Json) -> Answer:
         blocks = items(get(response, "output", "message", "content"))
-        text = "".join(get(block, "text") or "" for block in blocks)
-        return Answer(text, self.stop(response.get("stopReason")), any(get(b, "toolUse") for b in blocks))
+        calls = any(get(block, "toolUse") for block in blocks)
+        return Answer(text_in(blocks), stop_of(response.get("stopReason")), calls)
 
     def turn_request(
         self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
@@ -321,14 +303,9 @@ class ConverseProvider(Provider):
         return [{"role": "assistant", "content": blocks}], [block for block in blocks if "toolUse" in block]
 
     def route(self, path: str, query: Container[str]) -> Route | None:
-        found = ROUTE.search(path)
-        if found is None:
-            return None
-        return ConverseRoute(self, found[1], cloud="bedrock", late_errors=path.endswith("-stream"))
-
-    def is_empty(self, body: Json) -> bool:
-        """With no messages, Bedrock runs a stored prompt."""
-        return not body.get("messages")
+        if found := ROUTE.search(path):
+            return ConverseRoute(self, found[1], cloud="bedrock", late_errors=path.endswith("-stream"))
+        return None
 
     def error_body(self, status: int, message: str, code: str | None) -> Json:
         kind = "ValidationException"
@@ -337,9 +314,6 @@ class ConverseProvider(Provider):
         elif status >= 500:
             kind = "ServiceUnavailableException"
         return {"__type": kind, "message": message}
-
-    def only_opens(self, event: Json) -> bool:
-        return "messageStart" in event
 
 
 class ConverseRoute(Route):
@@ -357,15 +331,10 @@ def _thinking(request: Json) -> Any:
     return get(fields, "thinking") or get(fields, "reasoning_config")
 
 
-def _reasoning(inner: Json, place: str) -> Part:
-    sealed = inner.get("redactedContent")
-    block = {
-        "type": "thinking",
-        "thinking": get(inner, "reasoningText", "text"),
-        "signature": get(inner, "reasoningText", "signature"),
-        "data": b64encode(sealed).decode() if isinstance(sealed, bytes) else sealed,
-    }
-    return _CLAUDE.read_block(block, place)
+def _reasoning(inner: Json) -> Part:
+    shown, sealed = inner.get("reasoningText"), inner.get("redactedContent")
+    redacted = as_text(sealed) if isinstance(sealed, bytes) else sealed
+    return thinking_part(get(shown, "text"), get(shown, "signature"), redacted)
 
 
 def _has_no_types(message: Json) -> bool:

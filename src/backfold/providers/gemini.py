@@ -14,7 +14,7 @@ from backfold.providers import media
 from backfold.providers.base import Api, Provider, RequestFields, Route, model_of
 from backfold.providers.message import Envelope, Marker, Media, Message, Part, unknown
 from backfold.providers.plain import Json, as_sent, dumps, expect, fields, get, items, own, positive, without
-from backfold.providers.replies import Answer, Stream, UsageFields, stop_of
+from backfold.providers.replies import Answer, Stream, UsageFields, stop_of, text_in
 
 _SNAKE = re.compile(r"[A-Z]")
 # google-genai takes these in its `config`, but the API has them at the top of the body.
@@ -50,15 +50,12 @@ class GeminiStream(Stream):
         parts = [own(part) for part in items(get(event, "candidates", 0, "content", "parts"))]
         for part in parts:
             last = self._parts[-1] if self._parts else {}
-            if (
-                _is_unsigned_text(part)
-                and _is_unsigned_text(last)
-                and part.get("thought") == last.get("thought")
-            ):
+            is_alike = part.get("thought") == last.get("thought")
+            if is_alike and _is_unsigned_text(part) and _is_unsigned_text(last):
                 self._parts[-1] = last | {"text": last["text"] + part["text"]}
             else:
                 self._parts.append(part)
-        return "".join(part.get("text", "") for part in parts if not part.get("thought"))
+        return text_in(part for part in parts if not part.get("thought"))
 
     def response(self) -> Json:
         candidate = {"content": {"parts": self._parts}, "finishReason": self._finish}
@@ -104,6 +101,7 @@ class GeminiProvider(Provider):
     list_field = "contents"
     collapses_results = True
     parts_field = "parts"
+    text_type = ""
     roles = {"user": "user", "model": "model", "function": "user", "tool": "user"}  # noqa: RUF012
     framing = (0, 1, 4)
     output_shares_window = False
@@ -165,17 +163,11 @@ class GeminiProvider(Provider):
 
     def prompt_tokens(self, usage: Json, response: Json) -> int | None:
         # The two fields are two spellings of one count, so they must not be added up.
-        return max(positive(usage.get(name)) for name in self.usage_fields.prompt) or None
-
-    def text_block(self, text: str) -> Json:
-        return {"text": text}
+        return positive(usage.get("promptTokenCount") or usage.get("prompt_token_count")) or None
 
     def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
         content = _as_content(message)
         return content | {"parts": [*content["parts"], self.text_block(text)]}
-
-    def user_message(self, text: str, marker: Marker | None = None) -> Json:
-        return {"role": "user", "parts": [self.text_block(text)]}
 
     def with_block(self, message: Any, slot: int, block: Json) -> Json:
         return super().with_block(_as_content(message), slot, block)
@@ -243,7 +235,7 @@ class GeminiProvider(Provider):
     def answer(self, response: Json) -> Answer:
         candidate = get(response, "candidates", 0)
         parts = items(get(candidate, "content", "parts"))
-        text = "".join(get(part, "text") or "" for part in parts if not get(part, "thought"))
+        text = text_in(part for part in parts if not get(part, "thought"))
         finish = get(candidate, "finishReason")
         if get(response, "promptFeedback", "blockReason"):
             return Answer(text, "refused")

@@ -84,7 +84,6 @@ class Envelope(Struct, frozen=True):
     output_limit: int = 0
     window: Window | None = None  # where the request or its server sets it, and not the model
     user: str = ""  # the end user, as the application names them
-    server_held: bool = False  # the request carries only the newest messages
     binds_reasoning: bool = False  # an edit invalidates the reasoning after it
     needs_lead: bool = False  # a follower is rejected without its reasoning
     # Some servers count a budget down over the messages. This takes tokens off the budget that a body states.

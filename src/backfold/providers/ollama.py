@@ -11,11 +11,11 @@ from itertools import islice
 from typing import Any
 
 from backfold.providers import media
-from backfold.providers.base import MEDIA_NOTE, Api, Loading, Provider, RequestFields, model_of
+from backfold.providers.base import MEDIA_NOTE, Api, Provider, RequestFields, model_of
 from backfold.providers.message import Envelope, Marker, Media, Message, Part
 from backfold.providers.models import Window
 from backfold.providers.plain import Json, dumps, expect, get, items, own, plain, positive, without
-from backfold.providers.replies import Answer, Stream, UsageFields
+from backfold.providers.replies import Answer, Stream, UsageFields, stop_of
 
 # The server picks its default by the machine's video memory. It drops what does not fit, with no error.
 _LEAST_DEFAULT = Window(4_096, 4_096, assumed_from="Ollama", notice="notice.no_num_ctx")
@@ -53,7 +53,8 @@ class OllamaProvider(Provider):
         not_inherited="truncate|shift|options|think|format|keepalive",
     )
     overflow_words = ("the input length exceeds the context length.",)
-    is_lookalike = True
+    window_field = "context_length"
+    needs_messages = False  # With none, Ollama loads or unloads a model.
     loads_models = True
     reply_field = "message"
     stream = OllamaStream
@@ -187,7 +188,7 @@ class OllamaProvider(Provider):
     def answer(self, response: Json) -> Answer:
         text, calls = get(response, "message", "content"), bool(get(response, "message", "tool_calls"))
         # The server ends a reply that repeats itself without marking it as done.
-        stop = "cut_off" if response.get("done") is False else self.stop(response.get("done_reason"))
+        stop = "cut_off" if response.get("done") is False else stop_of(response.get("done_reason"))
         return Answer(text if isinstance(text, str) else "", stop, calls)
 
     def turn_request(
@@ -202,18 +203,13 @@ class OllamaProvider(Provider):
         given = {name: value for name, value in own(response.get("message")).items() if value}
         return [self.model_message("") | given], items(given.get("tool_calls"))
 
-    def loading(self, host: str, path: str, body: Json) -> Loading | None:
+    def load_call(self, host: str, path: str, body: Json) -> tuple[Json, str] | None:
         if f".{host}".endswith(".ollama.com"):  # Ollama's own cloud gives each model its whole window.
             return None
         model = model_of(body)
         # A request with no messages loads the model. With a `keep_alive` of 0 it would unload it.
         settings = without(self.settings_for_summaries(body, model), "keep_alive")
-        load = settings | {"model": model, "messages": [], "stream": False}
-        return Loading(load, path.removesuffix("chat") + "ps", "context_length")
-
-    def is_empty(self, body: Json) -> bool:
-        """With no messages, Ollama loads or unloads a model."""
-        return not body.get("messages")
+        return settings | {"model": model, "messages": [], "stream": False}, path.removesuffix("chat") + "ps"
 
     def strictness(self, body: Json) -> Json:
         return {"truncate": False} if body.get("truncate") is None else {}

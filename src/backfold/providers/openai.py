@@ -1,6 +1,6 @@
 """OpenAI Chat Completions, the servers that are compatible with it, and Azure's routes.
 
-Responses shares its address, its routes and its way of counting media, and imports them from here.
+What Responses shares with it is here too.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from backfold.providers.base import (
 )
 from backfold.providers.message import Envelope, Media, Message, Part, loaded_by, marker_of
 from backfold.providers.plain import Json, as_sent, dumps, expect, get, items, own, positive, without
-from backfold.providers.replies import Answer, Stream, UsageFields, sendable
+from backfold.providers.replies import Answer, Stream, UsageFields, sendable, stop_of, text_in
 
 _NOT_PLAIN = ("audio", "web_search_options", "plugins")
 _SIGNED = ("reasoning_details", "thinking_blocks")  # where gateways keep signed reasoning
@@ -56,11 +56,50 @@ class OpenAIStream(Stream):
         return {"choices": [choice], "usage": self._usage}
 
 
-class OpenAIProvider(Provider):
-    name = "openai"
+class OpenAIFamily(Provider):
+    """OpenAI's two APIs have one address, the same routes on Azure, and one way of counting."""
+
     api = Api("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",))
-    path = "/chat/completions"
     models_path = "/models"
+    shares_gateways = True
+    opens_with_user = False
+
+    def media_tokens(self, item: Media, model: str) -> int:
+        if item.mime.startswith(("audio", "video")):
+            return round(10 * media.seconds(item))
+        if not item.mime.startswith("image"):
+            return _PAGE * media.pages(item)
+        if item.detail == "low":
+            return 85
+        width, height = media.image_size(item)
+        if re.search(r"gpt-4o|gpt-4\.1(?!-mini|-nano)|gpt-4-", model):
+            scale = min(1, 2048 / max(width, height), 768 / min(width, height))
+            return 85 + 170 * media.patches((width * scale, height * scale), 512)
+        is_newer = re.search(r"gpt-(5\.[6-9]|6)", model)
+        unresized = item.detail == "original" or (is_newer and item.detail != "high")
+        rate = next((rate for name, rate in _PATCH_RATES if name in model), 1.2)
+        return round(rate * min(media.patches((width, height), 32), 10_000 if unresized else 2_500))
+
+    def tools_text(self, tools: Any) -> str:
+        """OpenAI shows schemas as type declarations, which have the names and texts but few of the keys."""
+        keys = "type|function|name|description|parameters|properties|required|additionalProperties|strict"
+        return re.sub(rf'"(?:{keys})": |["{{}}]', "", dumps(tools))
+
+    def route(self, path: str, query: Container[str]) -> Route | None:
+        if not path.endswith(self.path):
+            return None
+        azure = _AZURE.search(path)
+        if azure is None:
+            return Route(self)
+        # Gateways have paths that start with /openai too, but they take no version.
+        if azure[1] or ("api-version" in query and "/v1/" not in azure[0]):
+            return DatedAzureRoute(self, cloud="azure", deployment=azure[1] or "")
+        return Route(self, cloud="azure")
+
+
+class OpenAIProvider(OpenAIFamily):
+    name = "openai"
+    path = "/chat/completions"
     usage_fields = UsageFields(
         prompt=("prompt_tokens",),
         output=("completion_tokens",),
@@ -83,10 +122,7 @@ class OpenAIProvider(Provider):
     call_fields = ("function",)
     reply_field = "choices"
     stream = OpenAIStream
-    shares_gateways = True
-    opens_with_user = False
     merges_neighbours = False
-    borrows_blocks = True
     roles = {  # noqa: RUF012
         "system": "system",
         "developer": "system",
@@ -102,9 +138,6 @@ class OpenAIProvider(Provider):
             or any(message.get(field) for field in ("tool_calls", "function_call", "reasoning_content"))
             or any(get(block, "type") in ("image_url", "file") for block in items(message.get("content")))
         )
-
-    def is_hinted_by(self, body: Json) -> bool:
-        return bool(get(body, "tools", 0, "function")) and not body.get("system")
 
     def envelope(self, request: Json) -> Envelope:
         return Envelope(
@@ -141,23 +174,16 @@ class OpenAIProvider(Provider):
         match block.get("type"):
             case "image_url":
                 image = block.get("image_url")
-                return media.as_part(
-                    media.from_url(get(image, "url") or image, "image", get(image, "detail"))
-                )
+                url = get(image, "url") or image
+                return media.as_part(media.from_url(url, "image", get(image, "detail")))
             case "file":
                 return file_part(block.get("file"))
             case "input_audio":
                 return media.as_part(Media("audio", str(get(block, "input_audio", "data") or "")))
         return super().read_block(block, place)
 
-    def media_tokens(self, item: Media, model: str) -> int:
-        return media_tokens(item, model)
-
     def tools_framing(self, model: str) -> int:
         return 80 if model.startswith("gpt-5") else 15
-
-    def tools_text(self, tools: Any) -> str:
-        return tools_text(tools)
 
     def without_reasoning(self, message: Any) -> Json:
         kept = without(message, *_SIGNED, "reasoning", "reasoning_content")
@@ -193,10 +219,10 @@ class OpenAIProvider(Provider):
     def answer(self, response: Json) -> Answer:
         choice = get(response, "choices", 0)
         content = get(choice, "message", "content")
-        text = content if isinstance(content, str) else "".join(get(b, "text") or "" for b in items(content))
+        text = content if isinstance(content, str) else text_in(items(content))
         refused = get(choice, "message", "refusal")
         calls = bool(get(choice, "message", "tool_calls") or get(choice, "message", "function_call"))
-        return Answer(text, "refused" if refused else self.stop(get(choice, "finish_reason")), calls)
+        return Answer(text, "refused" if refused else stop_of(get(choice, "finish_reason")), calls)
 
     def refuses_tools(self, model: str) -> bool:
         """These models always reason, and take tools only in the Responses format."""
@@ -227,9 +253,6 @@ class OpenAIProvider(Provider):
             message["tool_calls"] = calls
         return [message], calls
 
-    def route(self, path: str, query: Container[str]) -> Route | None:
-        return openai_route(self, path, query)
-
 
 class DatedAzureRoute(Route):
     """One of Azure's routes that need an api-version."""
@@ -240,18 +263,6 @@ class DatedAzureRoute(Route):
             return base + form.path
         deployment = self.deployment if own and self.deployment else model
         return f"{base}/deployments/{quote(deployment, safe='')}{form.path}"
-
-
-def openai_route(form: Provider, path: str, query: Container[str]) -> Route | None:
-    if not path.endswith(form.path):
-        return None
-    azure = _AZURE.search(path)
-    if azure is None:
-        return Route(form)
-    # Gateways have paths that start with /openai too, but they take no version.
-    if azure[1] or ("api-version" in query and "/v1/" not in azure[0]):
-        return DatedAzureRoute(form, cloud="azure", deployment=azure[1] or "")
-    return Route(form, cloud="azure")
 
 
 def keeps_its_shape(content: Any) -> bool:
@@ -265,9 +276,8 @@ def keeps_its_shape(content: Any) -> bool:
 
 def is_free_to_answer(request: Json, form_of_answer: object) -> bool:
     choice = request.get("tool_choice")
-    return form_of_answer in (None, "text") and not (
-        isinstance(choice, dict) or choice in ("required", "any")
-    )
+    must_call = isinstance(choice, dict) or choice in ("required", "any")
+    return form_of_answer in (None, "text") and not must_call
 
 
 def without_calls(body: Json) -> Json:
@@ -281,34 +291,12 @@ def without_calls(body: Json) -> Json:
     return body
 
 
-def tools_text(tools: Any) -> str:
-    """OpenAI shows schemas as type declarations, which have the names and texts but few of the keys."""
-    keys = "type|function|name|description|parameters|properties|required|additionalProperties|strict"
-    return re.sub(rf'"(?:{keys})": |["{{}}]', "", dumps(tools))
-
-
 def file_part(file: Any) -> Part:
     data = get(file, "file_data")
     if isinstance(data, str) and not data.startswith("data:"):
         return media.as_part(Media("application/pdf", data))
     source = data or get(file, "file_url") or get(file, "file_id")
     return media.as_part(media.from_url(source, "application/pdf"))
-
-
-def media_tokens(item: Media, model: str) -> int:
-    if item.mime.startswith(("audio", "video")):
-        return round(10 * media.seconds(item))
-    if not item.mime.startswith("image"):
-        return _PAGE * media.pages(item)
-    if item.detail == "low":
-        return 85
-    width, height = media.image_size(item)
-    if re.search(r"gpt-4o|gpt-4\.1(?!-mini|-nano)|gpt-4-", model):
-        scale = min(1, 2048 / max(width, height), 768 / min(width, height))
-        return 85 + 170 * media.patches((width * scale, height * scale), 512)
-    unresized = item.detail == "original" or (item.detail != "high" and re.search(r"gpt-(5\.[6-9]|6)", model))
-    rate = next((rate for name, rate in _PATCH_RATES if name in model), 1.2)
-    return round(rate * min(media.patches((width, height), 32), 10_000 if unresized else 2_500))
 
 
 def _sendable_call(given: Any) -> Json:

@@ -35,18 +35,15 @@ def fields(value: Any) -> Json | None:
     if declared is None:
         return dict(value.model_dump())
     # An SDK sends the fields that were set, under their wire names, and leaves out the client-side ones.
-    hidden = getattr(value, "__api_exclude__", ())
+    excluded = getattr(value, "__api_exclude__", ())
+    hidden = () if isinstance(excluded, dict) else excluded  # A dict names only parts of fields.
     return {
         (declared[name].alias if name in declared and name.endswith("_") else name): item
         for name, item in value
         if (name in value.model_fields_set or name in ("role", "type"))
         and item is not None
-        and not _is_hidden(name, hidden)
+        and name not in hidden
     }
-
-
-def _is_hidden(name: str, hidden: Any) -> bool:
-    return name in hidden and not isinstance(hidden, dict)
 
 
 def own(value: Any) -> Json:

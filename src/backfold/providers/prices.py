@@ -57,11 +57,9 @@ class Prices:
         lifetime: Lifetime | None = None,
     ) -> float:
         """Dollars for a turn whose first `repeated` tokens also opened a request `pause` seconds earlier."""
-        rates, warm = self.at(prompt, lifetime), pause <= (lifetime or Lifetime()).least
-        cached = repeated if warm and repeated >= CACHE_LEAST else 0
-        return (
-            cached * rates.cache_read + (prompt - cached) * rates.cache_write + output * rates.output
-        ) / 1e6
+        is_warm = pause <= (lifetime or Lifetime()).least
+        cached = repeated if is_warm and repeated >= CACHE_LEAST else 0
+        return self.billed(prompt, output, cached=cached, written=prompt - cached, lifetime=lifetime)
 
     def billed(
         self, prompt: int, output: int, *, cached: float, written: float, lifetime: Lifetime | None = None

@@ -7,12 +7,13 @@ gateways pass one API's words on in another's format.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from backfold.providers.plain import Json, as_object, dumps, get
+from backfold.providers.plain import Json, as_object, dumps, get, positive
 
 Stop = Literal["done", "cut_off", "refused"]
 
@@ -76,6 +77,9 @@ class UsageFields(Struct, frozen=True):
     places: tuple[str, ...] = ("usage",)  # the field of a response that holds all of the above
     wrapper: str = ""  # the field of a stream's event that holds the response, if one does
 
+    def prompt_in(self, usage: Json) -> int:
+        return sum(positive(usage.get(name)) for name in self.prompt if name in usage)
+
 
 class Stream:
     """Builds the response that the same request would have had without streaming.
@@ -94,6 +98,10 @@ class Stream:
 
     def response(self) -> Json:
         return self._last
+
+
+def text_in(blocks: Iterable[Any]) -> str:
+    return "".join(get(block, "text") or "" for block in blocks)
 
 
 def stop_of(*reasons: object) -> Stop:

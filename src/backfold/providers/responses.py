@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
 from typing import Any
 
 from backfold.providers import media
-from backfold.providers.base import Provider, RequestFields, Route, model_of, user_of
+from backfold.providers.base import RequestFields, model_of, user_of
 from backfold.providers.message import (
     Envelope,
     Media,
@@ -19,17 +18,9 @@ from backfold.providers.message import (
     sealed_tokens,
     unknown,
 )
-from backfold.providers.openai import (
-    OpenAIProvider,
-    file_part,
-    is_free_to_answer,
-    media_tokens,
-    openai_route,
-    tools_text,
-    without_calls,
-)
+from backfold.providers.openai import OpenAIFamily, file_part, is_free_to_answer, without_calls
 from backfold.providers.plain import Json, as_sent, dumps, expect, get, items, own, positive, without
-from backfold.providers.replies import Answer, Stream, UsageFields, sendable, stop_of
+from backfold.providers.replies import Answer, Stream, UsageFields, sendable, stop_of, text_in
 
 _SETTINGS = ("configuration_update", "additional_tools", "mcp_list_tools")
 _NOTICES = ("current_time_reminder", "reasoning_deadline", "compaction_trigger")
@@ -43,7 +34,6 @@ _TEXT_OUTPUTS = (
 )
 _CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "tool_search")
 _HOSTED = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
-_OPENING_EVENTS = ("response.created", "response.in_progress", "response.queued")
 
 
 class ResponsesStream(Stream):
@@ -65,12 +55,10 @@ class ResponsesStream(Stream):
         return self._last | {"output": self._last.get("output") or self._output}
 
 
-class ResponsesProvider(Provider):
+class ResponsesProvider(OpenAIFamily):
     name = "responses"
     trace_name = "openai"
-    api = OpenAIProvider.api
     path = "/responses"
-    models_path = "/models"
     usage_fields = UsageFields(
         prompt=("input_tokens",),
         output=("output_tokens",),
@@ -80,29 +68,22 @@ class ResponsesProvider(Provider):
     )
     request_fields = RequestFields(
         known=(
-            "instructions",
-            "text",
-            "include",
-            "reasoning",
-            "truncation",
-            "context_management",
-            "client_metadata",
+            *("instructions", "text", "include", "reasoning", "truncation"),
+            *("context_management", "client_metadata"),
         ),
         not_inherited="instructions|conversation|previousresponseid|truncation|maxtoolcalls|text"
         "|background(options)?|prewarm|comparisonresponseid",
     )
     overflow_words = ("Your input exceeds the context window of this model.",)
-    history_fields = ("previous_response_id", "conversation")
     call_fields = ("call_id",)
     tool_groups = ("tools",)
     reply_field = "output"
     stream = ResponsesStream
-    shares_gateways = True
     list_field = "input"
     text_type = "input_text"
     roles = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}  # noqa: RUF012
     item_per_message = True
-    opens_with_user = False
+    opening_events = ("response.created", "response.in_progress", "response.queued")
 
     def claims(self, message: Json) -> bool:
         kinds = ("input_text", "output_text", "input_image", "input_file")
@@ -113,6 +94,9 @@ class ResponsesProvider(Provider):
     def is_lone_message(self, value: Any) -> bool:
         return isinstance(value, str)
 
+    def is_held(self, request: Json) -> bool:
+        return bool(request.get("previous_response_id") or request.get("conversation"))
+
     def envelope(self, request: Json) -> Envelope:
         return Envelope(
             model=model_of(request),
@@ -120,7 +104,6 @@ class ResponsesProvider(Provider):
             tools=request.get("tools") or None,
             output_limit=positive(request.get("max_output_tokens")),
             user=user_of(request),
-            server_held=bool(request.get("previous_response_id") or request.get("conversation")),
             needs_lead=True,
         )
 
@@ -192,21 +175,14 @@ class ResponsesProvider(Provider):
                 return Part("media", media=(Media("audio", sound.data, sound.source),), keyed=unknown(block))
         return unknown(block)
 
-    def media_tokens(self, item: Media, model: str) -> int:
-        return media_tokens(item, model)
-
     def tools_framing(self, model: str) -> int:
         return 20
 
-    def tools_text(self, tools: Any) -> str:
-        return tools_text(tools)
-
     def prompt_tokens(self, usage: Json, response: Json) -> int | None:
-        if "input_tokens_details" not in usage and "total_tokens" not in usage:
-            return None  # Anthropic's `input_tokens` leaves out what was cached.
         if any(get(item, "type") in _HOSTED for item in items(response.get("output"))):
             return 0  # Hosted tools add up the prompts of several passes.
-        return super().prompt_tokens(usage, response)
+        # Anthropic has `input_tokens` too, but leaves out of it what was cached. It never has the details.
+        return super().prompt_tokens(usage, response) if "input_tokens_details" in usage else None
 
     def with_result(self, message: Any, slot: int, text: str) -> Json:
         item = own(message)
@@ -216,13 +192,8 @@ class ResponsesProvider(Provider):
         return item | {"output": self.result_content(item.get("output"), text)}
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
-        return {
-            "type": "function",
-            "name": name,
-            "description": description,
-            "parameters": schema,
-            "strict": False,
-        }
+        function = {"name": name, "description": description, "parameters": schema}
+        return {"type": "function", **function, "strict": False}
 
     def read_call(self, call: Any) -> Part:
         name, id = str(get(call, "name")), str(get(call, "call_id"))
@@ -257,29 +228,21 @@ class ResponsesProvider(Provider):
     def answer(self, response: Json) -> Answer:
         messages = [item for item in items(response.get("output")) if get(item, "type") == "message"]
         blocks = [block for item in messages for block in items(get(item, "content"))]
-        text = "".join(get(block, "text") or "" for block in blocks)
         reason = get(response, "incomplete_details", "reason")
         # llama.cpp says "completed" even when it stopped at the limit. So long an answer is rejected anyway.
         status = "incomplete" if reason else response.get("status")
         calls = any(get(item, "call_id") for item in items(response.get("output")))
-        return Answer(text, stop_of(status, reason, *(get(block, "type") for block in blocks)), calls)
+        return Answer(
+            text_in(blocks), stop_of(status, reason, *(get(block, "type") for block in blocks)), calls
+        )
 
     def turn_request(
         self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
     ) -> Json:
-        body = {
-            "model": model,
-            "instructions": system,
-            "input": list(messages),
-            "tools": tools,
-            "store": False,
-        }
+        body = {"model": model, "instructions": system, "input": list(messages), "tools": tools}
         if re.match(r"gpt-[34]|gpt-.*-chat", model):  # These models do not reason, and reject `include`.
-            return body
-        return body | {"include": ["reasoning.encrypted_content"]}
-
-    def turn_call(self, request: Json) -> tuple[str, Json]:
-        return self.path, request | {"stream": True}
+            return body | {"store": False}
+        return body | {"store": False, "include": ["reasoning.encrypted_content"]}
 
     def model_message(self, text: str, model: str = "") -> Json:
         block = {"type": "output_text", "text": text, "annotations": []}
@@ -294,32 +257,15 @@ class ResponsesProvider(Provider):
             call["arguments"] = sendable(call.get("arguments"))
         return output, calls
 
-    def route(self, path: str, query: Container[str]) -> Route | None:
-        return openai_route(self, path, query)
-
     def fails_late(self, body: Json) -> bool:
         return bool(body.get("stream"))
 
     def error_events(self, error: Json, model: str) -> list[Json]:
-        response = {
-            "id": "resp_backfold",
-            "object": "response",
-            "created_at": 0,
-            "model": model,
-            "output": [],
-        }
-        failed = {"status": "failed", "error": {name: error["error"][name] for name in ("code", "message")}}
+        response: Json = {"id": "resp_backfold", "object": "response", "created_at": 0}
+        response |= {"model": model, "output": []}
+        cause = {name: error["error"][name] for name in ("code", "message")}
+        begun, failed = response | {"status": "in_progress"}, response | {"status": "failed", "error": cause}
         return [
-            {
-                "type": "response.created",
-                "sequence_number": 0,
-                "response": response | {"status": "in_progress"},
-            },
-            {"type": "response.failed", "sequence_number": 1, "response": response | failed},
+            {"type": "response.created", "sequence_number": 0, "response": begun},
+            {"type": "response.failed", "sequence_number": 1, "response": failed},
         ]
-
-    def only_opens(self, event: Json) -> bool:
-        return event.get("type") in _OPENING_EVENTS
-
-    def served_model(self, event: Json) -> object:
-        return event.get("model") or get(event, "response", "model")
