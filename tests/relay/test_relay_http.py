@@ -17,11 +17,11 @@ from support.views import CLEARED, grown, text_of
 from backfold import Session
 from backfold.providers import OPENAI
 from backfold.providers.base import Route
-from backfold.providers.message import Envelope
 from backfold.providers.models import window_of
 from backfold.relay import exchange
 from backfold.relay.channel import SyncChannel, finish
-from backfold.relay.windows import WindowQuestion, Windows
+from backfold.relay.incoming import Incoming
+from backfold.relay.windows import Windows
 from backfold.session.config import Config
 
 CHAT = "/v1/chat/completions"
@@ -228,15 +228,13 @@ def test_windows_that_may_not_probe_ask_nobody(provider):
     request = httpx2.Request("POST", provider.url + CHAT)
     with httpx2.Client() as client:
 
-        def find(windows):
-            channel, envelope = SyncChannel(client.send), Envelope("gpt-oss-20b")
-            asked = WindowQuestion(
-                b"tenant", (b"tenant", ""), Config(), channel, request, Route(OPENAI), {}, envelope, 0
-            )
-            return finish(windows.find(asked))
+        def find(probe):
+            channel = SyncChannel(client.send)
+            call = Incoming(request, channel, Route(OPENAI), b"", {}, 0, b"tenant", None, "gpt-oss-20b")
+            return finish(Windows(None, lambda: 0, probe=probe).find(call, Config(), None))
 
-        assert (find(Windows(None, probe=False)), provider.calls) == (window_of("gpt-oss-20b"), [])
-        assert find(Windows(None)).size == 4096
+        assert (find(probe=False), provider.calls) == (window_of("gpt-oss-20b"), [])
+        assert find(probe=True).size == 4096
 
 
 @pytest.mark.parametrize(("window", "line"), [(None, "is unknown"), (6_000, "summary by")])

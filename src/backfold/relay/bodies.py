@@ -17,9 +17,9 @@ import httpx2
 import zstandard
 
 from backfold.core.events import Event
-from backfold.providers.base import Route
 from backfold.providers.plain import Json, decode_json, encode_json
 from backfold.relay.channel import Channel
+from backfold.relay.incoming import Incoming
 
 HEADER = "x-backfold"
 MAX_BODY = 64 << 20
@@ -137,11 +137,11 @@ def answer(
     return response
 
 
-def refusal(request: httpx2.Request, route: Route, body: Json, event: Event, model: str) -> httpx2.Response:
+def refusal(call: Incoming, event: Event) -> httpx2.Response:
     """The provider's own overflow error, for a request that no view can fit."""
-    error = route.overflow(event.tokens_after, event.budget, event.message())
-    if not route.form.fails_late(body):
-        return answer(request, 400, error)
-    events = route.form.error_events(error, model)
+    error = call.route.overflow(event.tokens_after, event.budget, event.message())
+    if not call.route.form.fails_late(call.body):
+        return answer(call.request, 400, error)
+    events = call.route.form.error_events(error, call.model)
     data = b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode_json(e)) for e in events)
-    return answer(request, 200, data, "text/event-stream")
+    return answer(call.request, 200, data, "text/event-stream")

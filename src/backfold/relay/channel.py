@@ -10,7 +10,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent import futures
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 
@@ -18,28 +18,6 @@ from backfold.summarizers.request import SummaryError
 from backfold.waiting import Waits, adrive, drive
 
 T = TypeVar("T")
-
-
-class ChunkReader(Protocol):
-    async def read(self, seconds: float | None = None) -> bytes | None:
-        """The next raw chunk, which is empty at the end. None means a timeout, which loses no data."""
-
-    async def close(self) -> None: ...
-
-
-class Channel(Protocol):
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop | None: ...
-
-    async def send(self, request: httpx2.Request) -> httpx2.Response:
-        """Returns with the body unread."""
-
-    async def fetch(self, request: httpx2.Request) -> httpx2.Response:
-        """Returns with the body read. Summary jobs call it from their own threads."""
-
-    def reader(self, stream: Any) -> ChunkReader: ...
-
-    async def wait(self, waits: Waits[T]) -> T: ...
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -59,12 +37,14 @@ class SyncChannel:
         self._send = send
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:
+        """Returns with the body unread."""
         return self._send(request, stream=True)
 
     async def fetch(self, request: httpx2.Request) -> httpx2.Response:
+        """Returns with the body read. Summary jobs call it from their own threads."""
         return self._send(request, follow_redirects=False)
 
-    def reader(self, stream: Any) -> ChunkReader:
+    def reader(self, stream: Any) -> _SyncReader:
         return _SyncReader(stream)
 
     async def wait(self, waits: Waits[T]) -> T:
@@ -93,11 +73,14 @@ class AsyncChannel:
                 return sending.result()
         raise SummaryError("cancelled")
 
-    def reader(self, stream: Any) -> ChunkReader:
+    def reader(self, stream: Any) -> _AsyncReader:
         return _AsyncReader(stream)
 
     async def wait(self, waits: Waits[T]) -> T:
         return await adrive(waits)
+
+
+Channel = SyncChannel | AsyncChannel
 
 
 class _SyncReader:
@@ -109,6 +92,7 @@ class _SyncReader:
         self._pending: futures.Future[bytes] | None = None
 
     async def read(self, seconds: float | None = None) -> bytes | None:
+        """The next raw chunk, which is empty at the end. None means a timeout, which loses no data."""
         if self._pending is None:
             if seconds is None:
                 return next(self._chunks, b"")
@@ -163,17 +147,13 @@ class Relayed(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """A response's raw bytes, each shown to `see` before it goes on."""
 
     def __init__(
-        self,
-        stream: object,
-        reader: ChunkReader,
-        see: Callable[[bytes], None],
-        end: Callable[[bool], None] | None = None,
+        self, stream: object, channel: Channel, see: Callable[[bytes], None], end: Callable[[bool], None]
     ) -> None:
         """`end` is told whether the stream broke off, when it does or is closed."""
-        self._end = end or (lambda broken: None)
         self._stream = stream
-        self._reader = reader
+        self._reader = channel.reader(stream)
         self._see = see
+        self._end = end
         self._held: list[bytes | Exception] = []
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from asyncio import CancelledError
+from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import quote
 
@@ -15,19 +16,20 @@ from backfold.core.events import CompressionError, Event
 from backfold.core.feedback import Sent
 from backfold.core.turn import Turn
 from backfold.errors import InvalidRequestError, NestingError
-from backfold.providers.base import Route
-from backfold.providers.message import Part
-from backfold.providers.plain import Json, decode_json, encode_json
+from backfold.providers.plain import decode_json, encode_json
 from backfold.providers.rejections import Rejection
 from backfold.providers.replies import Usage
-from backfold.relay import accounts, bodies, upstream
+from backfold.relay import bodies, upstream
 from backfold.relay.bodies import HEADER, refusal, with_body
-from backfold.relay.channel import Channel, Relayed
-from backfold.relay.common import Common
+from backfold.relay.channel import Relayed
+from backfold.relay.incoming import Incoming
+from backfold.relay.seen import Notices, Origins
+from backfold.relay.settings import Settings
 from backfold.relay.tap import Tap
-from backfold.relay.windows import Alias, WindowQuestion
+from backfold.relay.windows import Windows
 from backfold.session.driver import Driver
-from backfold.session.pool import Caller
+from backfold.session.pool import Caller, Pool
+from backfold.store.scope import Scope
 from backfold.summarizers.model import is_own_model
 from backfold.transcript.request import Request
 
@@ -39,150 +41,123 @@ _LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
 _HOLD_BYTES = 1 << 20
 
 
+@dataclass
 class Exchange:
-    def __init__(
-        self,
-        relay: Common,
-        channel: Channel,
-        request: httpx2.Request,
-        route: Route,
-        raw: bytes,
-        body: Json,
-        size: int,
-        names: tuple[str, str],
-    ) -> None:
-        self.relay = relay
-        self.channel = channel
-        self.request = request
-        self.route = route
-        self.raw = raw
-        self.body = body
-        self.size = size
-        self.shadow = relay.settings.shadow
-        self.tenant = accounts.tenant(request, relay.settings.tenant_header)
-        self.token_subject = accounts.token_subject(request, relay.settings.tenant_header)
-        self.scope = relay.scope(self.tenant, *names)
-        self.fold_due = False
-        self.model = ""
-        self.found: tuple[Driver, Turn] | None = None
-        self.sent: Sent | None = None
-        self.tag = 0  # of the turn that the next answer is about
-        self.events: list[Event] = []
-        self.outcome = "passed"
-        self.tokens: tuple[int, int] | None = None  # of the request, and of its view
-        self.waited = 0.0
-        self.unknown_window = False
-        self.may_help = False
-        self.overflowed = False
-        self.stale_thinking = False  # the provider says that it was made over another history
+    call: Incoming
+    scope: Scope
+    settings: Settings
+    pool: Pool
+    windows: Windows
+    notices: Notices
+    origins: Origins
+
+    found: tuple[Driver, Turn] | None = None  # A resend stays in its conversation.
+    events: list[Event] = field(default_factory=list)
+    waited: float = 0.0
+
+    # These are about the last try.
+    outcome: str = "passed"
+    sent: Sent | None = None
+    tokens: tuple[int, int] | None = None  # of the request, and of its view
+    fold_due: bool = False
+    tag: int = 0  # of the turn that the next answer is about
+    unknown_window: bool = False
+    rejected_for: str = ""  # the kind of the provider's rejection
+    may_help: bool = False  # Another view may cure that.
 
     async def run(self) -> httpx2.Response:
         try:
-            first = await self._prepare()
-            strict = self._strict(first)
-            response = await self._send(strict or first, hold=not self.shadow)
-            if self.may_help or (strict and self.overflowed):  # an error that we asked for stays with us
-                try:
-                    second = await self._second() if self.may_help else first
-                except BaseException:
-                    await self._close(response)
-                    raise
-                if second != (strict or first):
-                    await self._close(response)
-                    response = await self._send(second, hold=False)
+            response = await self._try_twice()
         except CompressionError as error:
             self.outcome = "refused"
             self._note_answer(given=False)
-            response = refusal(self.request, self.route, self.body, error.event, self.model)
+            response = refusal(self.call, error.event)
         except BaseException:
             self._note_answer(given=False)
             raise
-        finally:  # also when the client hangs up, or the upstream does not answer
-            if self.relay.metrics:
-                self.relay.metrics.request(self.outcome, self.events, self.tokens, self.waited)
-        self._tell(response)
+        response.headers[HEADER] = self._header()
+        return response
+
+    async def _try_twice(self) -> httpx2.Response:
+        first = await self._prepare()
+        strict = self._strict(first)
+        response = await self._send(strict or first, hold=not self.settings.shadow)
+        # An overflow that we asked the server to report stays with us.
+        if self.may_help or (strict and self.rejected_for == "overflow"):
+            try:
+                second = await self._second() if self.may_help else first
+            except BaseException:
+                await _close(response)
+                raise
+            if second != (strict or first):
+                await _close(response)
+                return await self._send(second, hold=False)
         return response
 
     def _strict(self, view: bytes | None) -> bytes | None:
         """The body for a first try, if our count may be low enough for the server to cut the view down."""
-        fields, sent = self.route.form.strictness(self.body), self.sent
-        if self.shadow or not (fields and sent and 2 * sent.tokens > sent.layout.limits.budget_tokens):
+        fields, sent = self.call.route.form.strictness(self.call.body), self.sent
+        is_near = sent and 2 * sent.tokens > sent.layout.limits.budget_tokens
+        if self.settings.shadow or not (fields and is_near):
             return None
-        return encode_json((decode_json(view) if view else self.body) | fields)
+        return encode_json((decode_json(view) if view else self.call.body) | fields)
 
     async def _second(self) -> bytes | None:
         """The body to resend."""
-        if self.sent or not self.stale_thinking:
+        if self.sent or self.rejected_for != "signature":
             return await self._prepare()
         # No view was prepared, and thinking that was made over a fold does not fit the original.
-        if (bare := self.route.form.without_thinking(self.route.request(self.body))) is None:
+        route, body = self.call.route, self.call.body
+        if (bare := route.form.without_thinking(route.request(body))) is None:
             return None
         self.outcome = "rewritten"
-        return encode_json(self.route.body(self.body, bare))
+        return encode_json(route.body(body, bare))
 
     async def _prepare(self) -> bytes | None:
         """The body to send, or None for the original."""
-        self.sent, self.tokens, self.outcome = None, None, "passed"
-        self.tag = 0
+        self.sent, self.tokens, self.outcome, self.tag = None, None, "passed", 0
         try:
             return await self._view()
         except NestingError:
-            if not self.shadow:
+            if not self.settings.shadow:
                 raise
         except CompressionError:
             # If the window was only guessed, the request is forwarded and the provider decides.
-            if not (
-                self.shadow or self.unknown_window or self.relay.windows.is_guess(self.tenant, self.model)
-            ):
+            if not (self.settings.shadow or self.unknown_window or self.windows.is_guess(self.call)):
                 raise
         except InvalidRequestError as error:
-            self.relay.notices.unread_body(self.route.form.name, str(error))
-            self.relay.notices.count("unread_body", self.route.form.name, self.relay.now())
+            self.notices.unread_body(self.call.route.form.name, str(error))
+            self.notices.count("unread_body", self.call.route.form.name)
         except Exception:
             log.exception("A fault in backfold; the original request is forwarded")
-            self.relay.notices.count("fault", "", self.relay.now())
+            self.notices.count("fault")
         self.sent = None
         return None
 
     async def _view(self) -> bytes | None:
-        relay, form = self.relay, self.route.form
-        request = self.route.request(self.body)
-        body, messages = providers.unpack(request, form)
-        envelope = form.envelope(body or {})
-        if envelope.server_held:
-            relay.notices.passed_on("server_held", relay.now())
+        call, form, shadow = self.call, self.call.route.form, self.settings.shadow
+        request = call.route.request(call.body)
+        _, messages = providers.unpack(request, form)
+        if form.is_held(request):
+            self.notices.passed_on("server_held")
             return None
-        self.model, settings, now = envelope.model, relay.settings.of(envelope.model), relay.now()
-        asked = WindowQuestion(
-            self.tenant,
-            self._alias,
-            settings,
-            self.channel,
-            self.request,
-            self.route,
-            self.body,
-            envelope,
-            now,
-        )
-        window = await relay.windows.find(asked)
+        envelope = form.envelope(request)
+        call.model, config = envelope.model, self.settings.of(envelope.model)
+        window = await self.windows.find(call, config, envelope.window)
         self.unknown_window = window is None or bool(window.assumed_from)
         if window is None:
-            relay.notices.count("unknown_window", self.model, now)
+            self.notices.count("unknown_window", call.model)
             return None
-        relay.notices.solved("unknown_window", self.model)
-        summarizer = None  # a shadow makes no calls, and so uses the digest
-        if not self.shadow:
-            summarizer = upstream.summarizer_for(
-                settings, self.channel, self.request, self.route, self.body, self.model
-            )
-        client, errand = relay.origins.of(self.tenant, self.request.headers, envelope, len(messages), now)
+        self.notices.solved("unknown_window", call.model)
+        summarizer = None if shadow else upstream.summarizer_for(call, config)  # A shadow makes no calls.
+        client, errand = self.origins.of(call.tenant, call.request.headers, envelope, len(messages))
         try:
-            driver, turn = self.found = self.found or await self._find(request)  # a resend keeps its own
-            turn.policy, turn.window, turn.loop = settings.policy, window, self.channel.loop
+            driver, turn = self.found = self.found or await self._find(request)
+            turn.policy, turn.window, turn.loop = config.policy, window, call.channel.loop
             turn.summarizer, turn.client, turn.errand = summarizer, client, errand
-            turn.own_model = not settings.summarizer_url and is_own_model(summarizer, form, self.model)
+            turn.own_model = not config.summarizer_url and is_own_model(summarizer, form, call.model)
             try:
-                view, sent = await self.channel.wait(driver.take(turn))
+                view, sent = await call.channel.wait(driver.take(turn))
             finally:
                 self.events += turn.events
                 self.waited += turn.waited
@@ -190,63 +165,64 @@ class Exchange:
         except CancelledError:
             self.outcome = "hung_up"
             raise
-        self.sent, self.tokens = sent, (sent.original_tokens, view.tokens)
-        self.fold_due = view.fold_due
+        self.sent, self.tokens, self.fold_due = sent, (sent.original_tokens, view.tokens), view.fold_due
         self.outcome = "rewritten" if sent.rewritten else "unchanged"
-        if self.shadow or not sent.rewritten:
+        if shadow or not sent.rewritten:
             return None
-        return encode_json(self.route.body(self.body, view.request))
+        return encode_json(call.route.body(call.body, view.request))
 
     async def _find(self, request: object) -> tuple[Driver, Turn]:
-        by_credential = self.scope.tenant == self.tenant
-        subject = self.token_subject if by_credential else None
-        on_loop = bool(self.channel.loop)
-        caller = Caller(self.scope, self.route.form, self.size, on_loop=on_loop, token_subject=subject)
-        return await self.channel.wait(self.relay.pool.find(caller, request))
+        call, on_loop = self.call, bool(self.call.channel.loop)
+        by_credential = self.scope.tenant == call.tenant
+        subject = call.token_subject if by_credential else None
+        caller = Caller(self.scope, call.route.form, call.size, on_loop=on_loop, token_subject=subject)
+        return await call.channel.wait(self.pool.find(caller, request))
 
     async def _send(self, body: bytes | None, *, hold: bool) -> httpx2.Response:
-        request = with_body(self.request, self.raw if body is None else body, encoded=body is None)
-        if not self.shadow and "accept-encoding" in request.headers:
+        call, channel, route = self.call, self.call.channel, self.call.route
+        request = with_body(call.request, call.raw if body is None else body, encoded=body is None)
+        if not self.settings.shadow and "accept-encoding" in request.headers:
             request.headers["accept-encoding"] = bodies.readable(request.headers["accept-encoding"])
         self._note_answer(given=True)
         ended = partial(self._ended, self.tag, self._measures_view)
         try:
-            response = await self.channel.send(request)
+            response = await channel.send(request)
         except httpx2.TransportError:
             ended(Usage(), 0)
             raise
-        replies = self._replied if self.found and self.found[1].needs_reply else None
-        tap = Tap(response, self.route.form, self._usage, self._rejected, replies, self._served, ended)
+        replied = None
+        if self.found and self.found[1].needs_reply:
+            replied = partial(self.found[0].note_reply, self.found[1])
+        served = partial(self.windows.served, call)
+        tap = Tap(response, route.form, self._usage, self._rejected, replied, served, ended)
         if response.is_closed:  # an event hook, or a mock transport, has read it already
             tap.feed(response.content)
             tap.feed(b"")
         else:
-            response.stream = Relayed(
-                response.stream, self.channel.reader(response.stream), tap.feed, tap.end
-            )
+            response.stream = Relayed(response.stream, channel, tap.feed, tap.end)
         deadline = None if response.is_error else time.monotonic() + HOLD_SECONDS
-        hold = hold and (response.is_error or self.route.may_fail_late(self.body))
+        hold = hold and (response.is_error or route.late_errors or route.form.fails_late(call.body))
         held = 0
         try:
             # Finish saving first, since the client's next request may go to another replica.
             if self.found:
-                await self.channel.wait(self.found[0].saved())
-                await self.channel.wait(self.found[0].rest())
+                await channel.wait(self.found[0].saved())
+                await channel.wait(self.found[0].rest())
             while hold and tap.opening and held < _HOLD_BYTES and isinstance(response.stream, Relayed):
                 length = await response.stream.hold(deadline and max(0.0, deadline - time.monotonic()))
                 hold, held = length > 0, held + length
         except BaseException:
-            await self._close(response)
+            await _close(response)
             raise
         return response
 
     @property
     def _measures_view(self) -> bool:
         """A shadow's usage is that of the original, and not of the view that it would have sent."""
-        return bool(self.sent and not (self.shadow and self.sent.rewritten))
+        return bool(self.sent and not (self.settings.shadow and self.sent.rewritten))
 
     def _usage(self, usage: Usage) -> None:
-        self.relay.windows.accepted(self.tenant, self.model, usage.prompt)
+        self.windows.accepted(self.call, usage.prompt)
         if self.found and self._measures_view:
             self.found[0].measured(usage, self.sent)
 
@@ -260,59 +236,47 @@ class Exchange:
         if self.found:
             self.found[0].note_answer(self.found[1], given=given)
 
-    @property
-    def _alias(self) -> Alias:
-        return self.token_subject or self.tenant, self.route.deployment or self.model
-
-    def _served(self, model: str) -> None:
-        # Anyone can give a deployment the name of another model.
-        if self.model and (
-            self.route.cloud == "azure" or self.relay.windows.is_guess(self.tenant, self.model)
-        ):
-            self.relay.windows.served(self._alias, model)
-
-    def _replied(self, reply: list[Part]) -> None:
-        if self.found:
-            self.found[0].note_reply(self.found[1], reply)
-
     def _rejected(self, rejection: Rejection) -> None:
-        limit, sent = rejection.limit, self.sent
+        self.rejected_for, limit = rejection.kind, rejection.limit
         if self.unknown_window and rejection.kind == "overflow" and not limit:
-            read = Request.blank(self.route.form).read(self.route.request(self.body))
-            units = sum(read.preamble.tokens) + read.transcript.tokens(0)
-            limit = int(0.9 * (sent.tokens if sent else units * self.route.form.density(self.model)))
-            limit = limit if limit >= _LEAST_GUESS else 0
+            limit = self._guessed_limit()
         if limit:
-            self.relay.windows.learn(self.tenant, self.model, limit, rejection, self.relay.now())
-        self.overflowed = rejection.kind == "overflow"
-        self.stale_thinking = rejection.kind == "signature"
-        helps = self.stale_thinking or (self.unknown_window and bool(limit))
-        if self.found and sent and not self.shadow:
-            helps = self.found[0].rejected(rejection, sent)
-        self.may_help = helps and not self.shadow
+            self.windows.learn(self.call, limit, rejection)
+        if self.settings.shadow:
+            return
+        if self.found and self.sent:
+            self.may_help = self.found[0].rejected(rejection, self.sent)
+        else:
+            self.may_help = rejection.kind == "signature" or (self.unknown_window and bool(limit))
 
-    def _tell(self, response: httpx2.Response) -> None:
+    def _guessed_limit(self) -> int:
+        """A little less than what has just overflowed, or 0 if that is too small to be believed."""
+        route = self.call.route
+        if self.sent:
+            tokens: float = self.sent.tokens
+        else:
+            read = Request.blank(route.form).read(route.request(self.call.body))
+            units = sum(read.preamble.tokens) + read.transcript.tokens(0)
+            tokens = units * route.form.density(self.call.model)
+        limit = int(0.9 * tokens)
+        return limit if limit >= _LEAST_GUESS else 0
+
+    def _header(self) -> str:
         event = self.events[-1] if self.events else None
         fields = [event.kind if event else self.outcome]
-        if self.shadow:
+        if self.settings.shadow:
             fields.append("shadow")
         if event:
             fields += [f"reason={event.reason}", f"before={event.tokens_before}"]
         if self.tokens:
             fields.append(f"tokens={self.tokens[1]}")
-            self.relay.totals.update(original_tokens=self.tokens[0], sent_tokens=self.tokens[1])
         if self.fold_due:
             fields.append("fold_due")
         if self.found:
             fields.append(f"conversation={quote(self.found[0].id, safe='@:/')}")
-        response.headers[HEADER] = "; ".join(fields)
-        self.relay.totals.update(["requests", self.outcome, *(event.kind for event in self.events)])
-        if self.relay.on_sent:
-            self.relay.on_sent(
-                self.request.headers, self.body, self.sent, self.found[0] if self.found else None
-            )
+        return "; ".join(fields)
 
-    @staticmethod
-    async def _close(response: httpx2.Response) -> None:
-        if isinstance(response.stream, Relayed):
-            await response.stream.aclose()
+
+async def _close(response: httpx2.Response) -> None:
+    if isinstance(response.stream, Relayed):
+        await response.stream.aclose()

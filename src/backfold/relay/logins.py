@@ -20,7 +20,7 @@ def subscription_of_token(token: str) -> str | None:
     return _subscription_of(Login((token,), (claims_of(token),)))
 
 
-def subscription(request: httpx2.Request, route: Route | None) -> str | None:
+def subscription(request: httpx2.Request, route: Route) -> str | None:
     """The name of the subscription that a request is made under, if any."""
     headers = request.headers
     tokens = tuple(_without_scheme(headers.get(name, "")) for name in ("authorization", "x-api-key"))
@@ -30,8 +30,8 @@ def subscription(request: httpx2.Request, route: Route | None) -> str | None:
         headers,
         request.url.host,
         request.url.path,
-        has_key="x-api-key" in headers or bool(route and route.cloud),
-        code_assist=bool(route and route.wrapped),
+        has_key="x-api-key" in headers or bool(route.cloud),
+        code_assist=route.wrapped,
     )
     return _subscription_of(login)
 

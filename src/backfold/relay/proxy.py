@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from http.cookiejar import DefaultCookiePolicy
 from typing import Any
 
 import httpx2
@@ -29,15 +30,7 @@ log = logging.getLogger("backfold")
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-_ONE_HOP = (
-    b"connection",
-    b"keep-alive",
-    b"te",
-    b"trailer",
-    b"upgrade",
-    b"proxy-authorization",
-    b"proxy-connection",
-)
+_ONE_HOP = b"connection keep-alive te trailer upgrade proxy-authorization proxy-connection".split()
 _SWEEP_SECONDS = 60
 
 
@@ -78,7 +71,8 @@ class Proxy:
             self._client = httpx2.AsyncClient(limits=limits, follow_redirects=False)
         except (ImportError, ValueError) as error:
             raise SettingError(f"cannot use the proxy that the environment names: {error}") from None
-        self._client.cookies.jar.set_policy(_no_cookies())
+        # Cookies belong to the clients, and only pass through.
+        self._client.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))
         # There is no read timeout: clients have their own, and hanging up cancels the call.
         self._extensions = {"timeout": httpx2.Timeout(None, connect=15).as_dict()}
 
@@ -129,17 +123,14 @@ class Proxy:
 
         path = self._admitted(scope["raw_path"], headers)
         if path is None and self._token:
-            return refuse(
-                401, "send the token in an x-backfold-token header, or as the first part of the path"
-            )
+            problem = "send the token in an x-backfold-token header, or as the first part of the path"
+            return refuse(401, problem)
         if path is None:
             return refuse(403, "requests from other sites' pages need a token")
         if self._access.opens_text(path[1:].partition(b"/")[0]):  # a mistyped address must not go upstream
             return refuse(404, "the page is at /TOKEN/_backfold/")
         if headers.get(b"upgrade", b"").lower() == b"websocket":
-            return refuse(
-                426, "WebSocket is not relayed; use HTTP"
-            )  # the status that makes a client fall back
+            return refuse(426, "WebSocket is not relayed; use HTTP")  # This status makes a client fall back.
         url = self._target(path, scope["query_string"])
         if url is None:
             return refuse(404, "no upstream serves this path")
@@ -239,9 +230,3 @@ def _passed(headers: Iterable[tuple[bytes, bytes]], *dropped: bytes) -> list[tup
     named = b",".join(value for name, value in headers if name == b"connection").lower().replace(b" ", b"")
     unwanted = {*_ONE_HOP, *dropped, *named.split(b",")}
     return [(name, value) for name, value in headers if name not in unwanted]
-
-
-def _no_cookies() -> Any:
-    from http.cookiejar import DefaultCookiePolicy
-
-    return DefaultCookiePolicy(allowed_domains=[])  # cookies belong to the clients, and only pass through

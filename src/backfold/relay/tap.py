@@ -46,13 +46,13 @@ class Tap:
         self._status = response.status_code
         self._framer = Framer(headers.get("content-type", ""))
         self._error = bytearray()  # the body, if the status is an error's
-        names = ("error", *form.usage_fields.places, *form.usage_fields.prompt)
+        names = ("error", *(form.usage_fields.places or form.usage_fields.prompt))
         self._signs = [name.encode() for name in names]  # An event with none of these is a mere delta.
         encoded = httpx2.Headers() if response.is_closed else headers  # httpx2 decodes what it has read.
         self._inflate = bodies.inflater(encoded.get("content-encoding", "").strip().lower())
         self._left = int(length) if (length := encoded.get("content-length", "")).isdigit() else -1
         self._usage_source: Json = {}
-        self._usage = Usage()
+        self._prompt = 0
         self._reading = True
 
     def feed(self, chunk: bytes) -> None:
@@ -67,12 +67,9 @@ class Tap:
 
     def end(self, broken: bool) -> None:
         on_end, self._on_end = self._on_end, None
-        if on_end is None:
-            return
-        if self._status >= 400:
-            on_end(self._usage, self._status)
-        else:
-            on_end(self._usage, 0 if broken or self._failed else None)
+        if on_end:
+            failure = 0 if broken or self._failed else None
+            on_end(providers.usage_of(self._usage_source), self._status if self._status >= 400 else failure)
 
     def parse(self, data: bytes, *, last: bool) -> None:
         """Reads decoded bytes. Unlike `feed`, it lets a fault of ours raise."""
@@ -102,9 +99,11 @@ class Tap:
             self._event(body, whole=True)
 
     def _event(self, event: object, *, whole: bool = False) -> None:
-        self.opening = self.opening and isinstance(event, dict) and self._form.only_opens(event)
         if not isinstance(event, dict):
+            self.opening = False
             return
+        if self.opening:  # An event's name is its type, or in AWS's streams its only field.
+            self.opening = any(name in (event.get("type"), *event) for name in self._form.opening_events)
         if is_error(event):
             self._failed = True
             self._reject(rejection(event))
@@ -119,12 +118,11 @@ class Tap:
 
     def _measure(self, event: Json) -> None:
         source = self._form.with_usage(self._usage_source, event)
-        usage = providers.usage_of(source)
-        if usage.prompt:
-            is_new = usage.prompt != self._usage.prompt
-            self._usage_source, self._usage = source, usage
+        if prompt := providers.prompt_tokens(source):
+            is_new = prompt != self._prompt
+            self._usage_source, self._prompt = source, prompt
             if is_new:
-                self._on_usage(usage)
+                self._on_usage(providers.usage_of(source))
 
     def _listen(self, event: Json, on_reply: Callable[[list[Part]], None], *, whole: bool) -> None:
         try:

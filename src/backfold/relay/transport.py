@@ -35,13 +35,10 @@ def http_client(
     from backfold.relay.clients import RelayClient, new_relay
     from backfold.session.sessions import FrontSettings
 
-    relay = new_relay(
-        summarizer,
-        FrontSettings(
-            window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
-        ),
+    settings = FrontSettings(
+        window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
     )
-    return RelayClient(relay, **options)
+    return RelayClient(new_relay(summarizer, settings), **options)
 
 
 def async_http_client(
@@ -59,10 +56,7 @@ def async_http_client(
     from backfold.relay.clients import AsyncRelayClient, new_relay
     from backfold.session.sessions import FrontSettings
 
-    relay = new_relay(
-        summarizer,
-        FrontSettings(
-            window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
-        ),
+    settings = FrontSettings(
+        window=window, policy=policy, store=store, on_event=on_event, redact=redact, sessions=sessions
     )
-    return AsyncRelayClient(relay, **options)
+    return AsyncRelayClient(new_relay(summarizer, settings), **options)

@@ -10,14 +10,13 @@ from functools import partial
 
 import httpx2
 
-from backfold.providers.base import Route
 from backfold.providers.endpoint import Endpoint, Send, resolve, split_name
 from backfold.providers.inheritance import headers_for_another_model, inherited, is_inherited_header
 from backfold.providers.plain import Json, decode_json, encode_json
 from backfold.relay.accounts import credentials, secrets_of
 from backfold.relay.bodies import with_body
 from backfold.relay.channel import Channel
-from backfold.relay.logins import subscription
+from backfold.relay.incoming import Incoming
 from backfold.session.config import Config
 from backfold.summarizers.model import LateSummarizer, ModelSummarizer, inheriting
 from backfold.summarizers.request import Summarizer
@@ -35,30 +34,29 @@ def headers_for_own_calls(sent: httpx2.Headers) -> dict[bytes, bytes]:
     return kept
 
 
-def summarizer_for(
-    settings: Config, channel: Channel, request: httpx2.Request, route: Route, body: Json, model: str
-) -> Summarizer | None:
+def summarizer_for(call: Incoming, settings: Config) -> Summarizer | None:
     """A named model is asked at the same upstream when that speaks its API, and it has no URL of its own."""
-    if settings.summarizer is None and subscription(request, route):
+    if settings.summarizer is None and call.subscription:
         return None
-    chosen = settings.summarizer or f"{route.form.name}:{model or 'default'}"
+    request, route, body, model = call.request, call.route, call.body, call.model or "default"
+    chosen = settings.summarizer or f"{route.form.name}:{model}"
     if isinstance(chosen, ModelSummarizer):
-        return _with_own_key(chosen, request, route, body, model)
+        return _with_own_key(chosen, call)
     if not isinstance(chosen, str):
         return chosen
     if chosen == "digest":
         return None
     form, name = split_name(chosen)
-    own = name == (model or "default")
+    own = name == model
     path = None
     if form.api is route.form.api and not settings.summarizer_url:
         path = route.summary_path(request.url.path, form, name, own=own)
     if path is None:
         # The key is looked for at the call. With none, each summary fails and says so, and the agent goes on.
         late = LateSummarizer(chosen, partial(resolve, chosen, settings.summarizer_url))
-        return _with_own_key(late, request, route, body, model)
+        return _with_own_key(late, call)
     fields = inherited(body, own_model=own) | form.settings_for_summaries(body, name)
-    send = partial(_reshaped, channel, partial(route.summary_body, body))
+    send = partial(_reshaped, call.channel, partial(route.summary_body, body))
     endpoint = partial(_same_upstream, chosen, send, request.url, request.headers, path, fields, own=own)
     summarizer = LateSummarizer(chosen, endpoint, fields)
     if settings.summarizer is None:
@@ -66,17 +64,16 @@ def summarizer_for(
     return summarizer
 
 
-def _with_own_key(
-    summarizer: ModelSummarizer, request: httpx2.Request, route: Route, body: Json, model: str
-) -> ModelSummarizer:
+def _with_own_key(summarizer: ModelSummarizer, call: Incoming) -> ModelSummarizer:
     """It inherits the request's rules if it calls the same server, but not the caller's account or name."""
-    if subscription(request, route):  # The API is another service, and takes none of a login's fields.
+    if call.subscription:  # The API is another service, and takes none of a login's fields.
         return summarizer
+    request = call.request
     personal = {*(name for name, _ in credentials(request)), "user-agent", "alt"}
     headers = {name: value for name, value in request.headers.items() if name not in personal}
     query = {name: request.url.params.get_list(name) for name in request.url.params if name not in personal}
     server = None if request.url.host.endswith(_UNKNOWN_SERVER) else request.url.netloc.decode()
-    return inheriting(summarizer, route.form, model, body, headers, query, server)
+    return inheriting(summarizer, call.route.form, call.model, call.body, headers, query, server)
 
 
 def _same_upstream(
