@@ -96,7 +96,7 @@ def held_by_server(request: Any, form: Provider | None) -> bool:
     if body is None:
         return False
     forms = [form] if form else _candidates(body)
-    return any(one.is_held(body) for one in forms)
+    return any(one.is_held(body) for one in forms if not body.keys().isdisjoint(one.history_fields))
 
 
 def copied(body: Json | None, messages: list[Any]) -> Any:

@@ -138,6 +138,7 @@ class AnthropicProvider(ClaudeProvider):
         rules=("inference_geo",),
     )
     overflow_words = ("prompt is too long: {tokens} tokens > {limit} maximum.",)
+    history_fields = ("thread",)
     call_fields = ("input",)
     reply_field = "content"
     stream = AnthropicStream

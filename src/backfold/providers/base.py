@@ -86,6 +86,7 @@ class Provider(ABC):
 
     # Detection. It looks only at the providers whose `list_field` the request has.
 
+    history_fields: ClassVar[tuple[str, ...]] = ()  # Only these can say that the server holds the history.
     call_fields: ClassVar[tuple[str, ...]] = ()  # Any of these shows that a tool call is of this API.
 
     def claims(self, message: Json) -> bool:
@@ -104,7 +105,7 @@ class Provider(ABC):
 
     def is_held(self, request: Json) -> bool:
         """Whether the server holds the history, so that the request carries only the newest messages."""
-        return False
+        return any(map(request.get, self.history_fields))
 
     # Reading
 

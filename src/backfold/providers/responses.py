@@ -75,6 +75,7 @@ class ResponsesProvider(OpenAIFamily):
         "|background(options)?|prewarm|comparisonresponseid",
     )
     overflow_words = ("Your input exceeds the context window of this model.",)
+    history_fields = ("previous_response_id", "conversation")
     call_fields = ("call_id",)
     tool_groups = ("tools",)
     reply_field = "output"
@@ -93,9 +94,6 @@ class ResponsesProvider(OpenAIFamily):
 
     def is_lone_message(self, value: Any) -> bool:
         return isinstance(value, str)
-
-    def is_held(self, request: Json) -> bool:
-        return bool(request.get("previous_response_id") or request.get("conversation"))
 
     def envelope(self, request: Json) -> Envelope:
         return Envelope(
