@@ -68,13 +68,13 @@ def against_usage(path):
     for line in map(json.loads, Path(path).read_text(encoding="utf-8").splitlines()):
         form = providers.named(line["format"])
         request = {"model": line["model"]} | line["request"]  # Gemini names its model in the URL
-        reported = form.prompt_tokens(line["usage"])
-        if form.envelope(request).server_held or not reported:
+        reported = providers.prompt_tokens(line["usage"])
+        if form.is_held(request) or not reported:
             skipped += 1
             continue
         with Session(window=NO_LIMIT, format=form.name) as session:
             errors[form.name, kind_of(request, form)].append(session.prepare(request).tokens / reported - 1)
-    groups = [(name, kind) for name in providers.FORMATS for kind in KINDS if (name, kind) in errors]
+    groups = [(name, kind) for name in providers.PROVIDERS for kind in KINDS if (name, kind) in errors]
     print_table(["against reported usage", *COLUMNS], [[", ".join(g), *spread(errors[g])] for g in groups])
     print(f"Skipped: {skipped} with a server-held history or no usable prompt size.")
 

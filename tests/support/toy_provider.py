@@ -13,7 +13,6 @@ class ToyProvider(Provider):
     usage_fields = UsageFields(prompt=("heard",), output=("spoken",), places=("meter",))
     request_fields = RequestFields(not_inherited="mood")
     overflow_words = ("The jar holds {limit} beads, not {tokens}.",)
-    stop_reasons = {"out_of_breath": "cut_off"}  # noqa: RUF012
 
     def answer(self, response):
-        return Answer(response["saying"], self.stop(response["ending"]))
+        return Answer(response["saying"], "cut_off" if response["ending"] == "out_of_breath" else "done")

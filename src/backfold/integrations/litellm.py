@@ -176,7 +176,7 @@ class BackfoldCallback(CustomLogger):
         translator, envelope = read.translator_for(kind, model), read.envelope(given, model)
         assert translator
         name = translator.list_field
-        if providers.named(translator.format).envelope(envelope).server_held:
+        if providers.named(translator.format).is_held(envelope):
             raise InvalidRequestError("the provider holds its history")
         if name not in given:
             raise InvalidRequestError(f"LiteLLM shows a callback only keywords, so write {name}=…")
