@@ -16,6 +16,7 @@ from support.scenes import Scene
 from support.toy_client import NUDGE
 
 from backfold import clients
+from backfold.clients import history
 
 TYPED = "Keep the old endpoint working too."
 TOY = {"user-agent": "toy/1.0"}
@@ -78,7 +79,7 @@ def test_replay_finds_its_log_and_counts_only_what_the_user_typed(add_row, tmp_p
             monkeypatch.delenv(name)
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
-    assert "found no log of Claude Code, Codex or Gemini CLI in" in run("replay").stderr
+    assert "found no log of Claude Code, " in run("replay").stderr
     add_row()
     report = json.loads(run("replay", "--json", "--window", 6_000).stdout)
     (file,), total = report["files"], report["total"]["backfold"]
@@ -103,3 +104,9 @@ def test_run_sends_it_through_the_proxy_at_the_users_own_limit(
     add_row()
     result = run("run", "--upstream", provider.url, "--summarizer", "digest", "--store", "memory", "toy")
     assert (result.exit_code, "<user_words>" in last_sent(provider)) == (200, is_folded)
+
+
+def test_replay_takes_its_usual_limit(add_row):
+    assert history.limits("Toy", [], "abacus") is None
+    add_row()
+    assert history.limits("Toy", [], "abacus").compacts_at == 6_000

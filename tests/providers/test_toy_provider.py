@@ -10,7 +10,7 @@ from support.fronts import KEY, proxy
 from support.toy_provider import ToyProvider
 from support.users import prose
 
-from backfold import BackfoldError, Session, providers
+from backfold import BackfoldError, Policy, Session, providers
 from backfold.providers.replies import Usage
 
 WINDOW = 6_000
@@ -42,7 +42,7 @@ class ToyServer(BaseHTTPRequestHandler):
 
 
 def is_summary(body):
-    return body["lines"][0]["role"] == "system"
+    return body["lines"][0]["role"] == "rules"
 
 
 @pytest.fixture
@@ -56,10 +56,10 @@ def toy(monkeypatch):
 
 
 def conversation(rounds=40):
-    lines = [{"role": "user", "words": "Sort the beads."}]
+    lines = [{"role": "human", "words": "Sort the beads."}]
     for number in range(rounds):
-        lines.append({"role": "assistant", "words": prose(150, number)})
-        lines.append({"role": "user", "words": f"Now jar {number}."})
+        lines.append({"role": "bot", "words": prose(150, number)})
+        lines.append({"role": "human", "words": f"Now jar {number}."})
     return {"model": "abacus", "lines": lines, "mood": "calm", "region": "eu"}
 
 
@@ -92,7 +92,7 @@ def test_the_proxy_learns_its_window_from_its_own_overflow_error(toy):
 
 
 def test_the_proxy_refuses_in_its_words(toy):
-    request = {"model": "abacus", "lines": [{"role": "system", "words": prose(9_000, 0)}]}
+    request = {"model": "abacus", "lines": [{"role": "rules", "words": prose(9_000, 0)}]}
     with proxy(toy.url, window=WINDOW) as client:
         response = talk(client, request)
     assert (response.status_code, toy.calls) == (400, [])
@@ -116,10 +116,18 @@ def test_it_can_be_named_as_a_summarizer_and_has_its_own_stop_reasons(toy, monke
         assert session.prepare(conversation(34)).events[-1].kind == outcome
 
 
+def test_a_message_that_we_add_has_its_name_for_the_role(toy):
+    request = conversation()
+    request["lines"].insert(0, {"role": "rules", "words": "Be brief."})
+    view = Session(window=WINDOW, policy=Policy(frozen_messages=1)).prepare(request)
+    assert [line["role"] for line in view.request["lines"][:3]] == ["rules", "human", "bot"]
+    assert "previous_review_summary" in view.request["lines"][1]["words"]
+
+
 def test_errors_list_it(toy):
-    with pytest.raises(BackfoldError, match="ollama, toy"):
+    with pytest.raises(BackfoldError, match=", toy$"):
         Session(format="other")
-    with pytest.raises(BackfoldError, match="'contents' or 'lines' field"):
+    with pytest.raises(BackfoldError, match=" or 'lines' field"):
         Session(window=WINDOW).prepare({})
 
 

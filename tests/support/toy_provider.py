@@ -10,6 +10,7 @@ class ToyProvider(Provider):
     path = "/toy/talk"
     list_field = "lines"
     parts_field = "words"
+    roles = {"rules": "system", "human": "user", "bot": "model"}  # noqa: RUF012
     usage_fields = UsageFields(prompt=("heard",), output=("spoken",), places=("meter",))
     request_fields = RequestFields(not_inherited="mood")
     overflow_words = ("The jar holds {limit} beads, not {tokens}.",)

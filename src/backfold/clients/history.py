@@ -86,9 +86,14 @@ def replies(reader: LogReader, records: list[Json]) -> tuple[LoggedReply, ...]:
 def limits(name: str | None, replies: Sequence[LoggedReply], model: str) -> Window | None:
     """The window under which a client wrote a log. It holds at least the largest prompt that was sent."""
     client = next((one for one in clients.CLIENTS if one.name == name), None)
-    if client is None or not client.launcher or not (logged_limit := launcher_of(client).logged_limit):
+    if client is None:
         return None
-    window = logged_limit(_unstarted(), model, replies)
+    if client.launcher and (logged_limit := launcher_of(client).logged_limit):
+        window = logged_limit(_unstarted(), model, replies)
+    elif client.usual_limit and (usual := client.usual_limit(model, {})):
+        window = usual
+    else:
+        return None
     largest = max((reply.prompt for reply in replies), default=0)
     listed = window_of(model)
     if listed and largest <= listed.input_limit < window.input_limit:

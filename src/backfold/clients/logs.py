@@ -48,8 +48,8 @@ class LogReader(Struct, frozen=True):
     claims: Callable[[list[Json]], bool]  # whether this client wrote them
     # The whole conversation, last reply included, without the client's own compactions.
     request: Callable[[list[Json]], Any]
-    # Each record with the part of it that should be found again in that request. Only what no request held
-    # may be left out. An unknown record is given whole, so that the user is told that its text was not read.
+    # Each record, with the part of it that the request should hold. Omit only what was never sent to the
+    # model. An unknown record is given whole, so that the user is told that its text was not read.
     spoken: Callable[[list[Json]], Iterable[Spoken]] = lambda records: zip(records, records, strict=True)
     # The texts in the user's role, as they stand in that request, of which the log shows that no user typed
     # them. Replay does not count these among the user's messages.

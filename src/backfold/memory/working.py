@@ -1,8 +1,8 @@
 """The working state: the table of its sections, and how they share the memory text's room with the rest.
 
-A new section is one `Section` and one row of `TABLE`. `updated` builds the sections from a conversation's
-pieces. `divide` then fits them, the user's words and the index into the `Shares`. Each part is sure of a
-share, and may grow into what the others leave.
+A new section is one `Section`, one row of `TABLE`, and its label for the live page in `phrases/`. `updated`
+builds the sections from a conversation's pieces. `divide` then fits them, the user's words and the index into
+the `Shares`. Each part is sure of a share, and may grow into what the others leave.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class SectionRow(Struct, frozen=True):
     names: bool = False  # it lists names, so the index gives up as much
 
 
-# Sections are written, served and spared by clearing in this order.
+# Earlier rows are written first, get their tokens first, and have the outputs behind them cleared last.
 TABLE = (
     SectionRow("tasks", TASKS, 0.06, 0.3, urgent=True),
     SectionRow("running", RUNNING, 0.02, 0.06, urgent=True),

@@ -136,6 +136,10 @@ class Provider(ABC):
             )
         return self.roles[role]
 
+    def role_name(self, role: Role) -> str:
+        """What a message that we write calls this role: the first name that `roles` has for it."""
+        return next((name for name, meant in self.roles.items() if meant == role), role)
+
     def read_content(self, content: Any, place: str) -> list[Part]:
         if content is None or isinstance(content, str):
             return [Part("text", content)] if content else []
@@ -218,7 +222,7 @@ class Provider(ABC):
         return [self.text_block(content)] if content and isinstance(content, str) else items(content)
 
     def user_message(self, text: str, marker: Marker | None = None) -> Json:
-        return self.with_text({"role": "user"}, text, marker)
+        return self.with_text({"role": self.role_name("user")}, text, marker)
 
     def with_text(self, message: Any, text: str, marker: Marker | None = None) -> Json:
         """The message with text after its own content."""
@@ -328,7 +332,10 @@ class Provider(ABC):
 
         Each API has its own name for the output limit, so this default leaves `limit` to the subclass.
         """
-        messages = [{"role": "system", self.parts_field: instructions}, self.user_message(text)]
+        messages = [
+            {"role": self.role_name("system"), self.parts_field: instructions},
+            self.user_message(text),
+        ]
         return {"model": model, self.list_field: messages}
 
     def settings_for_summaries(self, request: Json, model: str) -> Json:
@@ -397,7 +404,7 @@ class Provider(ABC):
         self, model: str, system: str, tools: list[Json], messages: list[Json], window: int
     ) -> Json:
         """An agent's request, as a session reads it."""
-        opening = {"role": "system", self.parts_field: system}
+        opening = {"role": self.role_name("system"), self.parts_field: system}
         return {"model": model, self.list_field: [opening, *messages], "tools": tools}
 
     def turn_call(self, request: Json) -> tuple[str, Json]:
@@ -405,7 +412,7 @@ class Provider(ABC):
         return self.path, request | {"stream": True}
 
     def model_message(self, text: str, model: str = "") -> Json:
-        return {"role": "assistant", self.parts_field: text}
+        return {"role": self.role_name("model"), self.parts_field: text}
 
     def said(self, response: Json, model: str) -> tuple[list[Json], list[Json]]:
         """A response's messages, fit to be sent back, and the tool calls among them."""
@@ -425,7 +432,9 @@ class Provider(ABC):
     def results(self, calls: Sequence[ToolCall], outputs: Sequence[str]) -> list[Json]:
         """The messages that answer a reply's calls."""
         results = [self.tool_result(call.raw, text) for call, text in zip(calls, outputs, strict=True)]
-        return [{"role": "user", self.parts_field: results}] if self.groups_results else results
+        return (
+            [{"role": self.role_name("user"), self.parts_field: results}] if self.groups_results else results
+        )
 
     # Relaying it
 
