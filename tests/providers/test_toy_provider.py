@@ -125,7 +125,7 @@ def test_a_message_that_we_add_has_its_name_for_the_role(toy):
 
 
 def test_errors_list_it(toy):
-    with pytest.raises(BackfoldError, match=", toy$"):
+    with pytest.raises(BackfoldError, match=r", toy$"):
         Session(format="other")
     with pytest.raises(BackfoldError, match=" or 'lines' field"):
         Session(window=WINDOW).prepare({})
