@@ -1,5 +1,6 @@
 """Stores that are locked, full, gone, damaged or newer, and processes that are killed."""
 
+import asyncio
 import json
 import logging
 import os
@@ -25,6 +26,7 @@ from backfold import BackfoldError, Policy, Session
 from backfold.errors import StoreDownError
 from backfold.store import client, originals
 from backfold.store import sqlite as sqlite_store
+from backfold.store.conversation import StoredConversation
 from backfold.store.database import database_at
 from backfold.store.lease import Lease
 from backfold.store.store import Store
@@ -368,3 +370,54 @@ def test_a_damaged_lease_is_replaced(sqlite, damage):
     with closing(sqlite3.connect(path_of(sqlite), isolation_level=None)) as connection:
         assert connection.execute(f"UPDATE backfold_leases SET {damage}").rowcount == 1
     assert "Summary number 1." in memory_of(folded_into(sqlite, grow(agent, 4_900)))
+
+
+def test_requests_that_wait_for_one_summary_count_its_fold_once(store, monkeypatch):
+    """Each of their saves holds the fold, since each is built before the first is written."""
+    built, all_built, build, write = [], threading.Event(), StoredConversation.save, Store.save
+
+    def building(stored, turn, *rest):
+        call = build(stored, turn, *rest)
+        built.append(turn.rewrite.fold)
+        if len(list(filter(None, built))) == 4:
+            all_built.set()
+        return call
+
+    def writing(opened, batch):
+        assert not batch.folds or all_built.wait(20)
+        write(opened, batch)
+
+    async def summarize(request):
+        while len(built) < 4:
+            await asyncio.sleep(0.01)
+        return "The work went on."
+
+    async def together(request):
+        async with session_on(store, summarize) as session:
+            await asyncio.gather(*(session.aprepare(request) for _ in range(4)))
+
+    monkeypatch.setattr(StoredConversation, "save", building)
+    monkeypatch.setattr(Store, "save", writing)
+    asyncio.run(together(grown("openai", 5_000).request()))
+    with Store(database_at(store)) as opened:  # other replicas may still wait for the outcome
+        assert opened.run("SELECT folds_since FROM backfold_leases WHERE outcome IS NOT NULL") == [(1,)]
+
+
+def test_usage_after_a_failed_save_does_not_point_the_page_at_a_view_that_was_lost(
+    sqlite, monkeypatch, pinged
+):
+    write = Store.save
+
+    def writing(opened, batch):
+        if batch.folds:
+            raise StoreDownError("locked")
+        write(opened, batch)
+
+    monkeypatch.setattr(Store, "save", writing)
+    with session_on(sqlite, Recorder()) as session:
+        view = session.prepare(grown("openai", 5_000).request())
+        assert session.memory() and pinged()
+        session.observe({"usage": {"prompt_tokens": view.tokens, "completion_tokens": 1}})
+    with Store(database_at(sqlite)) as opened:
+        (listed,) = reading.conversations(opened, 1)
+        assert reading.latest_view(opened, listed).fold is None

@@ -347,9 +347,15 @@ class StoredConversation:
 
     def amend(self, learned: Learned, tip: Tip | None, about: bytes) -> None:
         """Saves what a reply, an error or a summary's failure has taught since the last step."""
-        if self._saving:
-            values = records.dump_state(learned, self._bookmark), records.dump(tip) if tip else None, about
-            self._lane.submit(lambda store: store.amend(self._id, self._stamp, *values), "write")
+        if not (saving := self._saving):
+            return
+        values = records.dump_state(learned, self._bookmark), records.dump(tip) if tip else None, about
+
+        def write(store: Store) -> None:
+            if saving.value:  # after a save that failed, the journal names records that the store lacks
+                store.amend(self._id, self._stamp, *values)
+
+        self._lane.submit(write, "write")
 
     def add_outcome(self, outcome: LoggedOutcome | None) -> None:
         def add(store: Store) -> None:

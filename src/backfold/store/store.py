@@ -267,7 +267,9 @@ class Store:
         """Adds the items, and deletes what a new fold makes needless. The conversation's row is locked."""
         id = batch.conversation
         latest = next((item.hash for item in reversed(self.items(id, "fold"))), b"")
-        folds = {hash: contents.delta(data, latest, self._rows) for hash, data in batch.folds.items()}
+        # Requests that waited for one summary may each bring its fold, which must count only once.
+        new = {hash: data for hash, data in batch.folds.items() if hash != latest}
+        folds = {hash: contents.delta(data, latest, self._rows) for hash, data in new.items()}
         # A tally that is used again becomes the newest.
         freed = self._drop(id, "tally", [item.key for item in batch.items if item.kind == "tally"])
         self.add_items(id, batch.items, batch.contents | folds)
@@ -277,9 +279,10 @@ class Store:
         grown = _size([*folds.values()]) - freed
         self.run("UPDATE backfold_conversations SET size = size + ? WHERE id = ?", grown, id)
 
-        finished = "conversation = ? AND outcome IS NOT NULL"
-        self.run(f"DELETE FROM backfold_leases WHERE {finished} AND folds_since >= ?", id, _OUTCOME_FOLDS)
-        self.run(f"UPDATE backfold_leases SET folds_since = folds_since + 1 WHERE {finished}", id)
+        if new:
+            finished = "conversation = ? AND outcome IS NOT NULL"
+            self.run(f"DELETE FROM backfold_leases WHERE {finished} AND folds_since >= ?", id, _OUTCOME_FOLDS)
+            self.run(f"UPDATE backfold_leases SET folds_since = folds_since + 1 WHERE {finished}", id)
 
     def _drop(self, id: str, kind: ItemKind, hashes: Sequence[bytes]) -> int:
         """Returns the bytes that they took."""
