@@ -1,1 +1,1 @@
-"""Zones, the ladder, memory text and counting. Nothing here has I/O, a clock or a thread."""
+"""The fold: zones, the ladder, edits and the view. Nothing here has I/O, a clock or a thread."""

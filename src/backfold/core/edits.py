@@ -16,7 +16,6 @@ from backfold.clients.calls import RECALL_TOOL, is_our_tool
 from backfold.clients.markers import pattern
 from backfold.clients.outputs import is_pointer
 from backfold.core.carrying import report_tokens
-from backfold.core.policy import may_clear
 from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Rewrite, in_view
 from backfold.errors import RedactionError
 from backfold.memory import working
@@ -32,13 +31,14 @@ from backfold.transcript.transcript import Place
 _FRESH_ROUNDS = 4  # clearing a recall result this new would only make the agent fetch it again
 _SPARED = 0.3  # of the room, for the outputs that the working state is made from
 _NEWEST = "[The last report of this call that the summary above covers]"
-
-Edits = dict[Place, Edit]
 _LEAST_KEPT = 60  # tokens that a shortened output keeps
 _PASTE = 0.2  # of the room; a smaller message is never cut
 _RESTORED = 0.15  # of the room, for content that is put back
 _LEAST_RESTORED = 100  # tokens
 _AGAIN = "[That earlier result is no longer in view, so here it is again]"
+_LEFT_OUT = "[{} characters left out]"
+
+Edits = dict[Place, Edit]
 
 
 def clear(layout: Layout, rewrite: Rewrite) -> Edits:
@@ -86,7 +86,7 @@ def _progress(layout: Layout, fold: Fold) -> Edits:
         except RedactionError:
             continue
         if (place != newest and text.strip()) or layout.part(place).tokens > most:
-            text = head_and_tail(text, most, transcript.count, lambda n: f"[{n} characters left out]")
+            text = head_and_tail(text, most, transcript.count, _LEFT_OUT.format)
             edits[place] = _new_edit(layout, "restored", f"{_NEWEST}\n{text.removeprefix(_NEWEST).lstrip()}")
     return edits
 
@@ -126,7 +126,9 @@ def remove_media(layout: Layout, rewrite: Rewrite) -> Edits:
 
 
 def _is_unprotected(layout: Layout, output: Piece) -> bool:
-    return may_clear(layout.policy, output.call.name or output.part.name) and _is_editable(output)
+    policy, tool = layout.policy, output.call.name or output.part.name
+    is_listed = policy.clear_tools is None or tool in policy.clear_tools
+    return is_listed and tool not in policy.protect_tools and _is_editable(output)
 
 
 def _is_editable(output: Piece) -> bool:
@@ -257,16 +259,11 @@ def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edit
             continue
         ref = layout.ref(place, noted_at=piece.place)
         in_memory = rewrite.fold and quote(original.strip()) in rewrite.fold.memory.working
-        if (
-            room < _LEAST_RESTORED
-            or in_memory
-            or (in_view(place, rewrite.fold) and place not in rewrite.edits)
-        ):
+        is_whole = in_view(place, rewrite.fold) and place not in rewrite.edits
+        if room < _LEAST_RESTORED or in_memory or is_whole:
             continue
         lead = f"{piece.part.text}\n{_AGAIN} ref:{ref}\n"
-        content = head_and_tail(
-            original, room - transcript.count(lead), transcript.count, lambda n: f"[{n} characters left out]"
-        )
+        content = head_and_tail(original, room - transcript.count(lead), transcript.count, _LEFT_OUT.format)
         edits[piece.place] = edit = _new_edit(layout, "restored", lead + content)
         room -= edit.tokens
         shown.add(place)

@@ -108,13 +108,9 @@ def make_fit(turn: Turn, failure: Failure | None) -> None:
     if turn.layout.scale.tokens(after) > turn.limits.budget_tokens:
         pinned = too_many(turn.state.pins, max(turn.limits.room, 1), layout.transcript.count)
         failure = failure or Failure("pins" if pinned else "newest_round")
-        raise ContextOverflowError(
-            turn.tell("failed", failure.reason, detail=failure.detail, spent=failure.spent, after=after)
-        )
+        raise ContextOverflowError(turn.tell_failure(failure, after=after))
     if failure and not cleared and policy.stop_on_failure:
-        raise CompressionError(
-            turn.tell("failed", failure.reason, detail=failure.detail, spent=failure.spent)
-        )
+        raise CompressionError(turn.tell_failure(failure))
     pasted = any(
         edit.kind == "paste" and edit is not turn.rewrite.edits.get(at) for at, edit in new.edits.items()
     )
@@ -128,14 +124,7 @@ def make_fit(turn: Turn, failure: Failure | None) -> None:
             events.append(dataclasses.replace(landed, tokens_after=shortened.tokens_after))
     if failure:
         kind = "degraded" if cleared else "failed"
-        turn.tell(
-            kind,
-            failure.reason,
-            detail=failure.detail,
-            spent=failure.spent,
-            before=before,
-            cleared_count=len(cleared),
-        )
+        turn.tell_failure(failure, kind, before=before, cleared_count=len(cleared))
     elif turn.manual and not any(event.success for event in events):
         turn.tell("skipped", "nothing_to_compress")
 

@@ -217,7 +217,7 @@ def _start_in_background(turn: Turn, *, paid_for: bool) -> None:
     elif paid_for and not turn.events:
         started = _start(turn, "economy", least=cost.freed(turn) / 2)
     if isinstance(started, Failure) and started.reason == "redaction":
-        turn.tell("failed", started.reason, detail=started.detail)
+        turn.tell_failure(started)
 
 
 def _starts_at(turn: Turn) -> float:
@@ -319,7 +319,7 @@ def _land(turn: Turn) -> None:
         job.outcome = Failure("not_smaller", spent=spent)
     _count_failure(turn.state, job, turn.policy, turn.now)
     if isinstance(job.outcome, Failure) and job is not turn.awaited:
-        turn.tell("failed", job.outcome.reason, detail=job.outcome.detail, spent=spent)
+        turn.tell_failure(job.outcome)
 
 
 def _apply(turn: Turn, job: Job, written: Written) -> bool:

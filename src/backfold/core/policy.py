@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
-from typing import Literal
+from typing import Any, Literal
 
 from backfold.errors import SettingError
 
@@ -40,60 +40,42 @@ class Policy:
     idle_full: float = 0.7
 
     def __post_init__(self) -> None:
-        for name in ("soft", "hard", "target", "idle_full"):
-            self._check(name, float, 0, "a share above 0 and at most 1", most=1, above=True)
+        for names, wanted, is_valid in _RULES:
+            for name in names:
+                value = getattr(self, name)
+                if not (name in _OPTIONAL if value is None else is_valid(value)):
+                    raise SettingError(f"Policy.{name} must be {wanted}, found {value!r}")
         if not self.target < self.soft <= self.hard:
             raise SettingError(
                 f"Policy needs target < soft <= hard, found {self.target}, {self.soft} and {self.hard}"
             )
-        self._check("timeout", float, 0, "a number of seconds above 0", most=1e9, above=True)
-        for name in ("cooldown", "idle", "idle_when_full"):
-            self._check(name, float, 0, "a number of seconds", optional=name != "cooldown")
-        self._check("max_failures", int, 1, "a whole number from 1")
-        for name in ("keep_tool_outputs", "min_clear_tokens", "keep_recent", "frozen_messages"):
-            self._check(name, int, 0, "a whole number from 0", optional=name == "frozen_messages")
-        if self.profile not in ("agent", "review", "support"):
-            self._refuse("profile", '"agent", "review" or "support"')
-        given = self.is_observation
-        if given is not None and (not callable(given) or iscoroutinefunction(given)):
-            self._refuse("is_observation", "a plain function of a message's text")
-        if not isinstance(self.instructions, str):
-            self._refuse("instructions", "a string")
-        for name in ("stop_on_failure", "never_wait", "economy"):
-            if not isinstance(getattr(self, name), bool):
-                self._refuse(name, "true or false")
-        for name in ("protect_tools", "clear_tools", "carry_tools"):
-            if (tools := getattr(self, name)) is None and name != "protect_tools":
-                continue
-            if isinstance(tools, str) or not isinstance(tools, Collection):
-                self._refuse(name, "a list of tool names")
-            object.__setattr__(self, name, frozenset(tools))
-
-    def _check(
-        self,
-        name: str,
-        kind: type[int | float],
-        least: float,
-        wanted: str,
-        *,
-        most: float = float("inf"),
-        above: bool = False,
-        optional: bool = False,
-    ) -> None:
-        value = getattr(self, name)
-        if value is None and optional:
-            return
-        number = isinstance(value, int | kind) and not isinstance(value, bool)
-        if not (number and least <= value <= most) or (above and value == least):
-            self._refuse(name, wanted)
-
-    def _refuse(self, name: str, wanted: str) -> None:
-        raise SettingError(f"Policy.{name} must be {wanted}, found {getattr(self, name)!r}")
+        for name in _TOOLS:
+            if (tools := getattr(self, name)) is not None:
+                object.__setattr__(self, name, frozenset(tools))
 
 
-def may_clear(policy: Policy, tool: str) -> bool:
-    return (policy.clear_tools is None or tool in policy.clear_tools) and tool not in policy.protect_tools
+def _is_number(value: object, kind: type[float] = float) -> bool:
+    return isinstance(value, int | kind) and not isinstance(value, bool)
 
 
-def carries(policy: Policy, tool: str) -> bool:
-    return policy.profile == "support" if policy.carry_tools is None else tool in policy.carry_tools
+_SHARES = ("soft", "hard", "target", "idle_full")
+_COUNTS = ("keep_tool_outputs", "min_clear_tokens", "keep_recent", "frozen_messages")
+_TOOLS = ("protect_tools", "clear_tools", "carry_tools")
+_OPTIONAL = ("idle", "idle_when_full", "frozen_messages", "is_observation", "clear_tools", "carry_tools")
+# Some fields, what an error says that they must be, and the test for that.
+_RULES: tuple[tuple[tuple[str, ...], str, Callable[[Any], bool]], ...] = (
+    (_SHARES, "a share above 0 and at most 1", lambda it: _is_number(it) and 0 < it <= 1),
+    (("timeout",), "a number of seconds above 0", lambda it: _is_number(it) and 0 < it <= 1e9),
+    (("cooldown", "idle", "idle_when_full"), "a number of seconds", lambda it: _is_number(it) and it >= 0),
+    (("max_failures",), "a whole number from 1", lambda it: _is_number(it, int) and it >= 1),
+    (_COUNTS, "a whole number from 0", lambda it: _is_number(it, int) and it >= 0),
+    (("profile",), '"agent", "review" or "support"', lambda it: it in ("agent", "review", "support")),
+    (
+        ("is_observation",),
+        "a plain function of a message's text",
+        lambda it: callable(it) and not iscoroutinefunction(it),
+    ),
+    (("instructions",), "a string", lambda it: isinstance(it, str)),
+    (("stop_on_failure", "never_wait", "economy"), "true or false", lambda it: isinstance(it, bool)),
+    (_TOOLS, "a list of tool names", lambda it: isinstance(it, Collection) and not isinstance(it, str)),
+)

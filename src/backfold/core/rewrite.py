@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -15,7 +14,7 @@ from backfold import providers
 from backfold.clients.markers import setting_of
 from backfold.core import zones
 from backfold.core.learned import Calibration, Scale
-from backfold.core.policy import Policy, carries
+from backfold.core.policy import Policy
 from backfold.core.zones import Frozen, Limits, Thresholds
 from backfold.memory.names import Tally
 from backfold.memory.section import Given
@@ -154,11 +153,11 @@ class Layout(Struct, frozen=True):
     def given(self, *, redacted: bool = True) -> Given:
         opening = self.opening(redacted=redacted)
         blocks = {setting_of(one.text)[0]: one.text for one in opening if one.voice == "client"}
-        return Given(
-            self.transcript.redacted if redacted else self.transcript.entries,
-            partial(carries, self.policy),
-            blocks,
-        )
+        return Given(self.transcript.redacted if redacted else self.transcript.entries, self._carries, blocks)
+
+    def _carries(self, tool: str) -> bool:
+        tools = self.policy.carry_tools
+        return self.policy.profile == "support" if tools is None else tool in tools
 
     @property
     def shares(self) -> Shares:

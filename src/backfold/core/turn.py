@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from backfold.core.events import Event
-from backfold.core.folding import Spent
+from backfold.core.folding import Failure, Spent
 from backfold.core.learned import Warmth
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Layout, Rewrite
@@ -17,10 +17,6 @@ from backfold.core.state import Job, State, Ticket
 from backfold.providers.models import Window
 from backfold.providers.prices import Prices
 from backfold.transcript.request import Request
-
-
-def _usual_prices(model: str) -> Prices:
-    return Prices()
 
 
 @dataclass(eq=False)
@@ -57,7 +53,7 @@ class Turn:
     conversation: str | None = None  # its id, for events
     summarizer_name: str | None = None
     background: bool = True  # a job may outlive the turn
-    prices_of: Callable[[str], Prices] = _usual_prices
+    prices_of: Callable[[str], Prices] = field(init=False, repr=False)
     # Where other processes can recall from the store, these make a fold's reference and a long ref's suffix.
     reference_of: Callable[[bytes], str] | None = None
     suffix_of: Callable[[bytes], str] | None = None
@@ -108,6 +104,9 @@ class Turn:
         before = before or self.size
         self.commit(new)
         self.tell(kind, reason, before=before, **facts)
+
+    def tell_failure(self, failure: Failure, kind: str = "failed", **facts: Any) -> Event:
+        return self.tell(kind, failure.reason, detail=failure.detail, spent=failure.spent, **facts)
 
     def tell(
         self,

@@ -24,6 +24,7 @@ from backfold.summarizers.request import Summarizer
 from backfold.text import Count
 from backfold.transcript.redaction import Redact
 from backfold.transcript.request import Request
+from backfold.transcript.transcript import Whose
 from backfold.waiting import Clock
 
 if TYPE_CHECKING:
@@ -94,9 +95,9 @@ class Config:
             return self.summarizer
         return None if self.summarizer == "digest" else ModelSummarizer(self.summarizer)
 
-    def blank(self, form: Provider | None = None) -> Request:
+    def blank(self, form: Provider | None = None, whose: Whose = "conversation") -> Request:
         """An empty request, with which a conversation's first one is read."""
-        return Request.blank(form or self.form, self.counter, redact=self.redact)
+        return Request.blank(form or self.form, self.counter, whose=whose, redact=self.redact)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -85,7 +86,7 @@ class Driver:
         self.tip: Tip | None = None  # a pool sets it, for a conversation that has only a label
         self.was_answered = False  # by the provider, which has thus taken its credential
         self._runtime = runtime
-        self._tracing = Tracing(self.scope.name or id, named or bool(self.scope.name))
+        self._shown_id, self._is_named = self.scope.name or id, named or bool(self.scope.name)
         self._count = self.latest.transcript.count
         self._feedback = Feedback()
         self._leftovers = Leftovers()
@@ -134,20 +135,24 @@ class Driver:
     def take(self, turn: Turn) -> Waits[tuple[View, Sent]]:
         """Gives the view to send. Even if this raises, the turn has its events and its waiting time."""
         turn.begin(int.from_bytes(os.urandom(4)) or 1)
-        turn.conversation, turn.prices_of = self._tracing.id, prices_of
+        turn.conversation, turn.prices_of = self._shown_id, prices_of
         turn.summarizer_name = _name(turn.summarizer) if turn.summarizer else None
         turn.background = self._runtime.config.background
         folded = False
         with self._lock:
             self._turns += 1
         try:
-            yield from self._load(turn)
+            if turn.trims:
+                yield from self._trim(turn.request.transcript)
+            if self._stored and not self._closed:
+                yield from self._stored.load(turn, self.state, self._journal.take_over)
             view, sent = yield from self._steps(turn)
             folded = bool(sent.rewrite.fold or sent.layout.frozen.inherited)
             return view, sent
         finally:
             self._end_turn(turn.tag)
-            self._tracing.turn(turn.events, folded=folded)
+            if tracing := self._tracing():
+                tracing.turn(turn.events, folded=folded)
 
     def pass_through(self, reason: str) -> Event:
         """Tells of a request that goes out unread. The answer to it will say nothing about our counts."""
@@ -155,16 +160,11 @@ class Driver:
             self._check_open()
             is_first = not self._feedback.passed_through
             self._feedback.sent(None)
-        event = Event(kind="skipped", reason=reason, conversation=self._tracing.id or None)
+        event = Event(kind="skipped", reason=reason, conversation=self._shown_id or None)
         self._report(event, logging.WARNING if is_first else logging.INFO)
-        self._tracing.turn([event], folded=False)
+        if tracing := self._tracing():
+            tracing.turn([event], folded=False)
         return event
-
-    def _load(self, turn: Turn) -> Waits[None]:
-        if turn.trims:
-            yield from self._trim(turn.request.transcript)
-        if self._stored and not self._closed:
-            yield from self._stored.load(turn, self.state, self._journal.take_over)
 
     def _steps(self, turn: Turn) -> Waits[tuple[View, Sent]]:
         clock, patience = self._runtime.clock, turn.patience or turn.policy.timeout
@@ -258,10 +258,10 @@ class Driver:
         with self._lock:
             self.state.drop_all_but(transcript)
             self.state.archive = archive.Archive()
-            if self._stored:
-                self._journal.clear()
-        if self._stored:
-            yield from self._stored.trim()
+            if not self._stored:
+                return
+            self._journal.clear()
+        yield from self._stored.trim()
 
     # The job
 
@@ -292,7 +292,7 @@ class Driver:
             finish = partial(self._finish, job, turn.policy, name)
             lease = self._stored and self._stored.lease(job)
             self._slot.thread = runtime.job_thread(
-                job, writer, turn.loop, finish, runtime.queue, lease, self._tracing, self.scope.tenant
+                job, writer, turn.loop, finish, runtime.queue, lease, self._tracing(), self.scope.tenant
             )
         if self._slot.thread:
             self._slot.thread.start()
@@ -415,8 +415,8 @@ class Driver:
     def opening(self) -> Waits[bytes]:
         """The key of the first message of its latest request, or empty if it has had none."""
         last = self.state.learned.last
-        if last is None and self._stored:
-            last = yield from self._stored.last_request()
+        if last is None and self._stored and (learned := (yield from self._stored.learned())):
+            last = learned.last
         return last.opening if last else b""
 
     def saved(self) -> Waits[None]:
@@ -456,6 +456,10 @@ class Driver:
     def _check_open(self) -> None:
         if self._closed:
             raise BackfoldError("the session is closed")
+
+    def _tracing(self) -> Tracing | None:
+        """A program that traces has imported OpenTelemetry."""
+        return Tracing(self._shown_id, self._is_named) if "opentelemetry.trace" in sys.modules else None
 
     def _report(self, event: Event, level: int) -> None:
         if log.isEnabledFor(level):

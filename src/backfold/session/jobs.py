@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -40,12 +40,6 @@ Finish = Callable[[Written | Failure, float | None], None]
 _STOPPED = 4
 
 
-class Queued(Protocol):
-    tenant: bytes | None
-    is_awaited: bool  # by a request
-    is_cancelled: bool
-
-
 class JobQueue:
     def __init__(self, most: float = math.inf) -> None:
         self.answered_at = -math.inf  # when a summarizer last answered any job, on the monotonic clock
@@ -54,8 +48,8 @@ class JobQueue:
         after_forks(self._start_empty)
 
     def _start_empty(self) -> None:
-        self._waiting: dict[Queued, None] = {}  # in the order that they came
-        self._running: set[Queued] = set()
+        self._waiting: dict[JobThread, None] = {}  # in the order that they came
+        self._running: set[JobThread] = set()
         self._changed = threading.Condition()
 
     def note_answer(self) -> None:
@@ -67,7 +61,7 @@ class JobQueue:
             self._changed.notify_all()
 
     @contextmanager
-    def place(self, job: Queued) -> Iterator[bool]:
+    def place(self, job: JobThread) -> Iterator[bool]:
         """Waits for a job's turn, and gives whether it had to wait."""
         with self._changed:
             self._waiting[job] = None
@@ -120,7 +114,8 @@ class JobThread(Pending):
         self.job = job
         self.lease = lease
         self.tenant = tenant
-        self.is_awaited = self.is_cancelled = False
+        self.is_awaited = False  # by a request
+        self.is_cancelled = False
         self._tracing = tracing
         self._threads: list[threading.Thread] = []
         self._seconds: float | None = None
@@ -237,10 +232,8 @@ class JobThread(Pending):
         with self._changed:
             while not self.is_cancelled:
                 attempt = _Attempt(time.monotonic() + timeout)
-                self._attempts = [
-                    *(one for one in self._attempts if not (one.done or one.abandoned)),
-                    attempt,
-                ]
+                running = [one for one in self._attempts if not (one.done or one.abandoned)]
+                self._attempts = [*running, attempt]
                 self._spawn(self._invoke, attempt, request)
                 while not (attempt.done or attempt.abandoned):
                     if (left := attempt.deadline - time.monotonic()) <= 0:

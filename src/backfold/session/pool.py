@@ -7,7 +7,6 @@ import os
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from heapq import nlargest
 from itertools import islice
@@ -217,7 +216,7 @@ class Pool:
                 if near := [one for one in near if one.given is form]:
                     best = max(near, key=lambda one: one.transcript.likeness(messages))
                     return best, best.transcript.differences(messages)
-            blank = self.runtime.config.blank(form).blank_for("owner" if caller.is_owned else "anyone")
+            blank = self.runtime.config.blank(form, "owner" if caller.is_owned else "anyone")
             return blank, list(range(len(messages)))
 
         cache, changed = yield from aside(likeliest, heavy=heavy)
@@ -351,9 +350,7 @@ class Pool:
         held, tip = self._labelled.by_label.get(label), stored.tips.get(label)
         if held and not (tip and tip.requests > held.tip.requests):
             return held.driver.state.learned
-        with suppress(*records.DAMAGE):
-            return records.load(stored.heads[label].state or b"", Learned)
-        return None
+        return records.learned_in(stored.heads[label].state) if label in stored.heads else None
 
     def _keep(self, driver: Driver, tip: Tip, caller: Caller) -> None:
         last, entries = tip.last, driver.latest.transcript.entries

@@ -29,7 +29,33 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
-class Session:
+class Closable:
+    """It can be closed, or used in a `with` block, by sync and async callers."""
+
+    def _close(self) -> Waits[None]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Stop the running summaries, finish writing to the store, and refuse further requests."""
+        drive(self._close())
+
+    async def aclose(self) -> None:
+        await adrive(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+
+class Session(Closable):
     """Keeps one conversation inside its window. It is safe to share between threads and tasks.
 
     Args:
@@ -159,25 +185,6 @@ class Session:
     def cancel(self) -> None:
         """Stop the running summary. It can no longer land."""
         self._driver.cancel()
-
-    def close(self) -> None:
-        """Stop the running summary, and finish writing to the store."""
-        drive(self._close())
-
-    async def aclose(self) -> None:
-        await adrive(self._close())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
 
     def _turn(self, request: Any, loop: AbstractEventLoop | None, **how: Any) -> Waits[View[Any]]:
         return (yield from self._take_turn(request, loop, **how))[0]

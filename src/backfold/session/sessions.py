@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from backfold.core.events import Event, View
-from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.errors import BackfoldError, SettingError
 from backfold.providers import FormatName
 from backfold.session.config import Config, Runtime, name_from
 from backfold.session.pool import Pool
-from backfold.session.session import Session
+from backfold.session.session import Closable, Session
 from backfold.store import retention
 from backfold.store.scope import Scope
 from backfold.summarizers.request import Summarizer
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     Name = str | int | UUID
 
 
-class Sessions:
+class Sessions(Closable):
     """The conversations of one process. It is safe to share between threads, tasks and forked workers.
 
     Args:
@@ -96,25 +95,6 @@ class Sessions:
     async def aprune(self, *, keep_days: float | None = None, keep_mb: float | None = None) -> int:
         return await adrive(self._pool.prune(retention.Retention(keep_days, keep_mb)))
 
-    def close(self) -> None:
-        """Stop the running summaries, finish writing to the store, and refuse further requests."""
-        drive(self._close())
-
-    async def aclose(self) -> None:
-        await adrive(self._close())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
-
     def _delete(self, id: Name | None, owner: Name | None) -> Waits[int]:
         if id is None and owner is None:
             raise SettingError("say what to delete: an id, an owner, or both")
@@ -129,15 +109,10 @@ class _Borrowed(Session):
     """One request's hold on a conversation, which other requests may use at the same time."""
 
     def __init__(self, pool: Pool, scope: Scope, summarizer: Summarizer | None) -> None:
-        self.id, self._pool, self._config, self._summarizer = (
-            scope.name,
-            pool,
-            pool.runtime.config,
-            summarizer,
-        )
+        self.id, self._pool = scope.name, pool
+        self._config, self._summarizer = pool.runtime.config, summarizer
         self._driver = pool.named.driver(scope)
         self._driver.room = self._driver.room or self._config.window
-        self._sent: Sent | None = None
 
     def pin(self, text: str, *, key: str | None = None) -> None:
         super().pin(text, key=key)

@@ -26,7 +26,7 @@ from backfold.recall.archive import Archive, reference_of
 from backfold.store import lookup, originals, records, retention
 from backfold.store.client import StoreCall, StoreClient
 from backfold.store.lease import Lease
-from backfold.store.loading import Known, Loading
+from backfold.store.loading import Known, StoreLoad
 from backfold.store.records import DAMAGE, Bookmark, StoredMessage
 from backfold.store.scope import Scope
 from backfold.store.store import Batch, DeletedError, Head, Item, LoggedOutcome, Mark, Store
@@ -35,7 +35,6 @@ from backfold.transcript.labels import Tip
 from backfold.transcript.notes import is_edited, noted_in, refs_of
 from backfold.transcript.redaction import cleaned_original
 from backfold.transcript.request import Request
-from backfold.transcript.succession import Fingerprint
 from backfold.transcript.transcript import Transcript
 from backfold.waiting import Clock, Waits, aside
 
@@ -106,14 +105,11 @@ class StoredConversation:
         if not self._loaded:
             return
         newest = head.fold if head and self._scope.id else None
-        if (
-            head
-            and self._goes_on_from(head.stamp, state, transcript)
-            and newest in (None, self._known.newest)
-        ):
+        has_side_fold = newest not in (None, self._known.newest)
+        if head and self._goes_on_from(head.stamp, state, transcript) and not has_side_fold:
             return
 
-        loading = Loading(self._id, self._scope, turn.request, head, ours=self._stamp)
+        loading = StoreLoad(self._id, self._scope, turn.request, head, ours=self._stamp)
         if not (
             (yield from loading.find_marks(state.learned, self._read))
             and (yield from self._read(partial(self._read_records, loading, newest)))
@@ -137,7 +133,7 @@ class StoredConversation:
             return False
         return transcript.has(last.settled, last.settled_key)
 
-    def _read_records(self, loading: Loading, newest: bytes | None, store: Store) -> bool:
+    def _read_records(self, loading: StoreLoad, newest: bytes | None, store: Store) -> bool:
         if not loading.read_records(self._known, newest, store):
             self._known = Known()
         return True
@@ -221,8 +217,12 @@ class StoredConversation:
         start = self._stored_up_to(transcript, min(first_original, reach), reach)
         batch = self._batch(turn.now, turn.request, range(start, reach), self.unsaved_pins)
 
-        fold_hash = self._add_fold(batch, rewrite.fold) if rewrite.fold else None
-        rewrite_hash = self._add_rewrite(batch, rewrite, fold_hash, transcript)
+        fold_hash = self._add_fold(batch, rewrite.fold, known) if rewrite.fold else None
+        rewrite_hash = None  # a rewrite that changes nothing is not stored
+        if (stored := known.rewrite) and stored[0] is rewrite:
+            rewrite_hash = stored[1]
+        elif rewrite or rewrite.stale:
+            rewrite_hash = batch.add("rewrite", records.dump_rewrite(rewrite, fold_hash, transcript))
         edited = {transcript.keys[index + 1] for index, _ in rewrite.edits}
         if self._suffix_of:
             batch.references += map(self._suffix_of, edited - known.edited)
@@ -255,9 +255,9 @@ class StoredConversation:
 
         return batch, on_written
 
-    def _add_fold(self, batch: Batch, fold: Fold) -> bytes:
+    def _add_fold(self, batch: Batch, fold: Fold, known: Known) -> bytes:
         """Adds the fold unless it is stored, and returns its hash."""
-        if (stored := self._known.fold) and stored[0] is fold:
+        if (stored := known.fold) and stored[0] is fold:
             return stored[1]
         tally = batch.add("tally", records.dump_tally(fold.tally))
         hash = batch.add("fold", records.dump_fold(fold, tally), parent=fold.key)
@@ -265,16 +265,6 @@ class StoredConversation:
         if fold.memory.reference:
             batch.references.append(fold.memory.reference)
         return hash
-
-    def _add_rewrite(
-        self, batch: Batch, rewrite: Rewrite, fold: bytes | None, transcript: Transcript
-    ) -> bytes | None:
-        """Adds the rewrite unless it is stored, and returns its hash. One that changes nothing has none."""
-        if not (rewrite or rewrite.stale):
-            return None
-        if (stored := self._known.rewrite) and stored[0] is rewrite:
-            return stored[1]
-        return batch.add("rewrite", records.dump_rewrite(rewrite, fold, transcript))
 
     def save_ahead(self, request: Request, end: int) -> Waits[None]:
         """Stores a large request's originals piece by piece, before the step that needs them."""
@@ -397,11 +387,9 @@ class StoredConversation:
     def with_whole_keys(self, request: Request) -> Waits[Request]:
         return lookup.with_whole_keys(request, self.client, self._lane, self._scope)
 
-    def last_request(self) -> Waits[Fingerprint | None]:
+    def learned(self) -> Waits[Learned | None]:
         head = yield from self._read(lambda store: store.head(self._id))
-        with suppress(*DAMAGE):
-            return records.load(head.state, Learned).last if head and head.state else None
-        return None
+        return records.learned_in(head.state) if head else None
 
     def newer_rewrite(self, state: State) -> Waits[Rewrite | None]:
         """If another process took the latest turn, a rewrite with that turn's fold and no edits."""
@@ -413,7 +401,7 @@ class StoredConversation:
     def _read_fold(self, head: Head, store: Store) -> Rewrite:
         rewrite = head.mark and records.load_mark(head.mark)[0]
         fold = rewrite and records.load_edits(store.contents([rewrite])[0])[1]
-        line = head.state and records.load(head.state, Bookmark).line
+        line = records.line_in(head.state)
         # A stored view is sent with no fold, and its memory text is that of the newest one.
         if not fold and line and line[0] and originals.is_stored_view(store, self._id, line[0]):
             fold = head.fold
@@ -442,7 +430,7 @@ class StoredConversation:
         for (item, _), entry in zip(new, entries, strict=True):
             archive.add(entry)
             refs[item.key] = refs_of([entry])
-        if not (line := head.state and records.load(head.state, Bookmark).line):
+        if not (line := records.line_in(head.state)):
             return archive, None
         key, noted = line
         return archive, {*noted}.union(

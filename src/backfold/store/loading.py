@@ -45,7 +45,7 @@ class Known(Struct):
     read_up_to: dict[str, int] = {}  # for each kind of item, the number of the last that was read
 
 
-class Loading:
+class StoreLoad:
     def __init__(self, id: str, scope: Scope, request: Request, head: Head | None, *, ours: bytes) -> None:
         """`head` is the conversation's row, and `ours` is the stamp of this process's last save."""
         self._id, self._scope, self._request, self._head = id, scope, request, head
@@ -78,10 +78,9 @@ class Loading:
         """False if the store did not answer. `learned` is our own, and `read` makes a call on the lane."""
         head, transcript, keys = self._head, self._transcript, self._transcript.keys
         last, first, latest = (self.learned or learned).last, 0, None
-        has_mark = head and head.mark and isinstance(head.stamp, bytes)
-        if has_mark and last and transcript.has(last.settled, last.settled_key):
+        goes_on = last and transcript.has(last.settled, last.settled_key)
+        if last and goes_on and head and head.mark and isinstance(head.stamp, bytes):
             # The request goes on from the latest one, whose mark is in the row. No shorter prefix matters.
-            assert head and head.stamp and head.mark
             first, latest = last.settled, Mark(head.stamp[:-8], "request", head.id, head.mark)
 
         found: list[tuple[int, Mark]] = []

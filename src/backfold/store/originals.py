@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
@@ -72,8 +71,8 @@ def opened_by(store: Store, reference: str, query: str) -> tuple[str, list[Origi
         for holder in store.holders(suffix):
             items = store.items(holder, "message")
             if end := _key_of(suffix, store.suffixes(store.tenant(holder)), items):
-                originals = _originals(store, _unerased(store, holder, _leading_to(end, items)))
-                return holder, _keyed(originals)
+                messages = _loaded(store, _unerased(store, holder, _leading_to(end, items)))
+                return holder, _keyed(Archive.of(records.entries_of(messages)).originals())
     for holder in store.holders(reference) or [legacy.holder_of(reference)]:
         if fold := _fold_with(reference, holder, store):
             return holder, _replaced_by(fold, holder, store)
@@ -107,7 +106,7 @@ def _keyed(originals: list[Original]) -> list[Original]:
 def _unerased(store: Store, id: str, items: list[Item]) -> list[Item]:
     """A conversation with its own id goes on when its caller erases a message. Any other starts anew."""
     head = store.head(id)
-    if not (head and head.state and (line := records.load(head.state, records.Bookmark).line)):
+    if not (head and (line := records.line_in(head.state))):
         return items
     kept = {item.hash for item in held(store, id, line[0])}
     return [item for item in items if item.hash in kept]
@@ -126,29 +125,18 @@ def _leading_to(key: bytes, items: list[Item]) -> list[Item]:
     return line[::-1]
 
 
-def _originals(store: Store, items: list[Item]) -> list[Original]:
-    return Archive.of(records.entries_of(_loaded(store, items))).originals()
-
-
 def _lines(items: list[Item]) -> list[list[Item]]:
-    children, keys = _children(items), {item.key for item in items}
+    first_child, keys = {item.parent: item for item in reversed(items)}, {item.key for item in items}
     lines, taken = [], set()
     for item in sorted(items, key=lambda item: item.parent in keys):  # those with no parent first
         line = []
         while item.key not in taken:
             taken.add(item.key)
             line.append(item)
-            item = next(iter(children[item.key]), item)
+            item = first_child.get(item.key, item)
         if line:
             lines.append(line)
     return sorted(lines, key=lambda line: min(item.number for item in line))
-
-
-def _children(items: list[Item]) -> defaultdict[bytes, list[Item]]:
-    children = defaultdict(list)
-    for item in items:
-        children[item.parent].append(item)
-    return children
 
 
 def _loaded(store: Store, items: Iterable[Item]) -> list[StoredMessage]:

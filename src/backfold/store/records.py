@@ -34,7 +34,6 @@ from backfold.transcript.transcript import Entry, Place, Transcript
 
 T = TypeVar("T")
 
-
 _HUGE = 1 << 20  # bytes
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ValidationError)  # what a damaged record raises
 
@@ -149,6 +148,17 @@ def dump_state(learned: Learned, bookmark: Bookmark) -> bytes:
     return _json(to_builtins(learned) | to_builtins(bookmark))
 
 
+def learned_in(state: bytes | None) -> Learned | None:
+    """None if the row has no state, or a damaged one."""
+    with suppress(*DAMAGE):
+        return load(state, Learned) if state else None
+    return None
+
+
+def line_in(state: bytes | None) -> tuple[bytes, tuple[str, ...]] | None:
+    return load(state, Bookmark).line if state else None
+
+
 def dump_mark(rewrite: bytes | None, ticket: Ticket | None) -> bytes:
     job = to_builtins(ticket) | _hex({"name": ticket.name, "key": ticket.key}) if ticket else None
     return dump(_MarkRecord(rewrite.hex() if rewrite else None, job))
@@ -170,7 +180,8 @@ def dump_rewrite(rewrite: Rewrite, fold: bytes | None, transcript: Transcript | 
     for place, edit in rewrite.edits.items():
         text = edit.text
         if transcript and transcript.redact:
-            original = _original(transcript, place)
+            # Without its trailing space, which a client may change.
+            original = transcript.entries[place[0]].message.parts[place[1]].text.rstrip()
             head = _alike(original, text)
             rest = text[head:].rstrip()
             tail = _alike(reversed(original), reversed(rest))
@@ -200,11 +211,6 @@ def load_edits(data: bytes) -> tuple[dict[Place, StoredEdit], bytes]:
 def _alike(one: Iterable[str], other: Iterable[str]) -> int:
     """How many characters they start with in common."""
     return sum(takewhile(bool, map(eq, one, other)))
-
-
-def _original(transcript: Transcript, place: Place) -> str:
-    """Without its trailing space, which a client may change."""
-    return transcript.entries[place[0]].message.parts[place[1]].text.rstrip()
 
 
 def dump_fold(fold: Fold, tally: bytes) -> bytes:

@@ -47,17 +47,13 @@ class Request(Struct, frozen=True):
         form: Provider | None = None,
         counter: Count | None = None,
         *,
+        whose: Whose = "conversation",
         redact: Redact | None = None,
     ) -> Request:
         """An empty request, on which `read` is called for a conversation's first one."""
         count: Count = (lambda text: math.ceil(counter(text))) if counter else estimate
-        transcript = Transcript(form or providers.likely(None, []), count, redact=redact)
+        transcript = Transcript(form or providers.likely(None, []), count, whose=whose, redact=redact)
         return cls(None, [], Envelope(), transcript, Preamble(), counter is None, form, None)
-
-    def blank_for(self, whose: Whose) -> Request:
-        """This empty request, for conversations that have no id of their own."""
-        old = self.transcript
-        return replace(self, transcript=Transcript(old.form, old.count, whose=whose, redact=old.redact))
 
     def read(self, request: Any, changed: list[int] | None = None) -> Request:
         """Reads the next request, a body or a list. `changed` lists the messages that differ, if known."""

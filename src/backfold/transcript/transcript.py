@@ -59,7 +59,7 @@ class Entry(Struct, gc=False):
     message: Message
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
-    names: Any = None  # `names.found_in` caches its result here
+    names: Any = None  # `name_finding.found_in` caches its result here
     redacted: Entry | None = None  # likewise, `Transcript.redacted`
     wire: bytes = b""  # and `Transcript.wire_hash`
     refs: Sequence[str] = ()  # of its parts, once they are kept. A redacted entry has the original's
@@ -250,10 +250,8 @@ class Transcript:
         for index, entry in enumerate(self.entries):
             if any(part.media for part in entry.message.parts):
                 message = replace(entry.message, parts=list(map(copy, entry.message.parts)))
-                self.entries[index], self._tokens[index] = (
-                    replace(entry, message=message, redacted=None),
-                    None,
-                )
+                self.entries[index] = replace(entry, message=message, redacted=None)
+                self._tokens[index] = None
 
     def _respell(self, index: int, entry: Entry) -> None:
         """Takes a message that has changed only in what its key leaves out, such as a cache marker."""
