@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import weakref
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from backfold import InvalidRequestError, SummaryRequest, View, providers
+from backfold import InvalidRequestError, View, providers
 from backfold.core.feedback import Sent
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError, UnknownWindowError
@@ -24,13 +24,13 @@ from backfold.session.driver import Driver
 from backfold.session.pool import Caller, Pool
 from backfold.session.sessions import FrontSettings, configured
 from backfold.store.scope import Scope
+from backfold.summarizers.request import Summarizer
 from backfold.waiting import Waits, adrive, drive, running_loop
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
-Summarizer = Callable[[SummaryRequest], str | Awaitable[str]]
 
 _USUAL_WINDOW = 128_000
 _MESSAGE_BYTES = 2_600  # so that the pool holds about 100,000 messages
@@ -70,10 +70,8 @@ class ModelCall:
         return await adrive(self._turn(running_loop()))
 
     def messages(self, view: View) -> list[Any]:
-        return [
-            self.translator.restored(self.entries, message)
-            for message in view.request[self.translator.list_field]
-        ]
+        sent = view.request[self.translator.form.list_field]
+        return [self.translator.restored(self.entries, message) for message in sent]
 
     def answered(self, usage: Usage) -> None:
         if self._found:
@@ -81,13 +79,15 @@ class ModelCall:
 
     def may_retry(self, error: Exception, overflow: type[Exception] | tuple[()] = ()) -> bool:
         """`overflow` is the framework's overflow error, which counts even if its wording is unknown to us."""
-        refused = rejection(error) or (Rejection("overflow") if isinstance(error, overflow) else None)
-        if self._found:
-            self._found[0].note_answer(self._found[1], given=False)
-            self._found[0].ended(self._sent, error=status_of(error))
-        if not (refused and self._found):
+        if not self._found:
             return False
-        helps = self._found[0].rejected(refused, self._sent)
+        driver, turn = self._found
+        driver.note_answer(turn, given=False)
+        driver.ended(self._sent, error=status_of(error))
+        refused = rejection(error) or (Rejection("overflow") if isinstance(error, overflow) else None)
+        if not refused:
+            return False
+        helps = driver.rejected(refused, self._sent)
         # The thinking may have been signed over a view that is lost. A fold removes it.
         self.fold_now, self.resumed = not helps and self.resumed and refused.kind == "signature", False
         return helps or self.fold_now
@@ -102,12 +102,8 @@ class ModelCall:
             if not self._found and not driver.state.sent:
                 self.resumed = True
             self._found = driver, turn
-        turn.policy, turn.summarizer, turn.manual, turn.loop = (
-            config.policy,
-            self.summarizer,
-            self.fold_now,
-            loop,
-        )
+        turn.policy, turn.summarizer = config.policy, self.summarizer
+        turn.manual, turn.loop = self.fold_now, loop
         turn.window = config.window_for(turn.request.envelope.model, self.window)
         try:
             view, self._sent = yield from driver.take(turn)
@@ -145,20 +141,13 @@ class Adapter:
         return self._owner(context) if self._owner else None
 
     def call(
-        self,
-        translator: Translator,
-        who: Who,
-        sources: Sequence[Any],
-        envelope: Json,
-        window: int | None,
+        self, translator: Translator, who: Who, sources: Sequence[Any], envelope: Json, window: int | None
     ) -> ModelCall:
         """`envelope` is the request without its messages, and `window` is the framework's figure."""
         entries, window = self._translate(translator, sources), self.config.window or window
         self._windows |= {window}
-        caller, request = (
-            self._caller(translator, who, entries, window),
-            envelope | _body(translator, entries),
-        )
+        caller = self._caller(translator, who, entries, window)
+        request = envelope | _body(translator, entries)
         return ModelCall(self, translator, caller, entries, request, window, self.summarizer)
 
     def pass_through(self) -> None:
@@ -189,8 +178,8 @@ class Adapter:
         self, translator: Translator, who: Who, entries: Sequence[Translated], window: int | None
     ) -> Caller:
         """Subagents and forks share an id, so a stored conversation is named by its first model turn too."""
-        form = providers.named(translator.format)
-        id, owner, size = who.id, name_from(who.owner, "an owner"), len(entries) * _MESSAGE_BYTES
+        form, id, owner = translator.form, who.id, name_from(who.owner, "an owner")
+        size = len(entries) * _MESSAGE_BYTES
         # An id that a store accepts.
         fit = id and (id if id.isprintable() and len(id) <= _LONGEST_ID else _hash(ascii(id)))
         if fit and (owner or who.tenant or self.in_sessions):
@@ -233,7 +222,7 @@ def keep_with(holder: object, value: T) -> T:
 
 
 def _body(translator: Translator, entries: Sequence[Translated]) -> Json:
-    return {translator.list_field: [entry.message for entry in entries]}
+    return {translator.form.list_field: [entry.message for entry in entries]}
 
 
 def _hash(text: str) -> str:

@@ -15,7 +15,7 @@ from litellm.types.utils import all_litellm_params
 
 from backfold import providers
 from backfold.integrations import _translator as build
-from backfold.integrations._adapter import Summarizer, Who
+from backfold.integrations._adapter import Who
 from backfold.integrations._translator import BlockTranslator, Native, Translator
 from backfold.providers.endpoint import server_of
 from backfold.providers.inheritance import inherited
@@ -23,17 +23,18 @@ from backfold.providers.plain import Json, fields, get, items, own, positive
 from backfold.relay.accounts import holder_of, is_credential
 from backfold.relay.logins import subscription_of_token
 from backfold.summarizers.model import beside
+from backfold.summarizers.request import Summarizer
 
 Arguments = Mapping[str, Any]
 
 CHAT = "acompletion"
-_TRANSLATORS: Mapping[str, Translator] = MappingProxyType(
+FORMS = MappingProxyType(  # by LiteLLM's type of call
     {
-        CHAT: Native(providers.OPENAI),
-        "aresponses": Native(providers.RESPONSES),
-        "anthropic_messages": Native(providers.ANTHROPIC),
-        "agenerate_content": Native(providers.GEMINI),
-        "agenerate_content_stream": Native(providers.GEMINI),
+        CHAT: providers.OPENAI,
+        "aresponses": providers.RESPONSES,
+        "anthropic_messages": providers.ANTHROPIC,
+        "agenerate_content": providers.GEMINI,
+        "agenerate_content_stream": providers.GEMINI,
     }
 )
 # The arguments that formats read. The others hold credentials and LiteLLM's own objects.
@@ -74,7 +75,9 @@ _STREAMS_USAGE = ("anthropic", "bedrock", "gemini", "vertex_ai")
 
 
 def translator_for(call_type: str, model: str) -> Translator | None:
-    return ClaudeChat() if call_type == CHAT and "claude" in model else _TRANSLATORS.get(call_type)
+    if call_type == CHAT and "claude" in model:
+        return ClaudeChat()
+    return Native(FORMS[call_type]) if call_type in FORMS else None
 
 
 def envelope(arguments: Arguments, model: str) -> Json:
@@ -224,7 +227,10 @@ class ClaudeChat(BlockTranslator):
 
     def read(self, source: Any) -> tuple[str, list[Json]]:
         message = fields(source) or {}
-        role, blocks = message.get("role"), [_block(piece) for piece in _pieces(message)]
+        role, blocks = (
+            message.get("role"),
+            [_block(piece) for piece in build.pieces_of(message.get("content"))],
+        )
         if role == "tool":
             return "user", [build.result(message.get("tool_call_id"), blocks)]
         if role != "assistant":
@@ -240,22 +246,18 @@ class ClaudeChat(BlockTranslator):
         if message["role"] == "tool":
             return message | {"content": after[0]["content"]}
         thoughts = items(message.get("thinking_blocks"))
-        pieces = build.merged([*thoughts, *_pieces(message)], before, after)
+        pieces = build.merged(
+            [*thoughts, *build.pieces_of(message.get("content"))], before, after, build.text
+        )
         content = [piece for piece in pieces if not any(piece is thought for thought in thoughts)]
         if len(pieces) - len(content) < len(thoughts):
             # LiteLLM would send the thinking from any of these copies.
             copies = ("thinking_blocks", "reasoning_content", "provider_specific_fields")
             message = {name: value for name, value in message.items() if name not in copies}
-        blocks = [build.text(piece) if isinstance(piece, str) else piece for piece in content]
-        return message | {"content": blocks or None}
+        return message | {"content": content or None}
 
     def user_message(self, text: str) -> Json:
         return {"role": "user", "content": text}
-
-
-def _pieces(message: Json) -> list[Any]:
-    content = message.get("content")
-    return [content] if content and isinstance(content, str) else items(content)
 
 
 def _block(piece: Any) -> Json:
@@ -273,5 +275,4 @@ def _block(piece: Any) -> Json:
             return build.media(
                 "file", url=str(get(block, "file", "file_data") or get(block, "file", "file_id"))
             )
-    # Cache markers move from turn to turn, and stay on the caller's own blocks.
-    return {"type": "other"} | {key: value for key, value in block.items() if key != "cache_control"}
+    return build.other(block)

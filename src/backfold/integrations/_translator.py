@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from backfold.providers import ANTHROPIC
 from backfold.providers.base import Provider
-from backfold.providers.plain import Json, fields
+from backfold.providers.plain import Json, fields, items
 
 
 @dataclass(slots=True)
@@ -21,8 +22,7 @@ class Translated:
 
 
 class Translator(ABC):
-    format: str
-    list_field: str
+    form: Provider  # the wire format
 
     @abstractmethod
     def entry(self, source: Any, index: int) -> Translated: ...
@@ -49,8 +49,7 @@ class BlockTranslator(Translator):
     or may not be edited.
     """
 
-    format = "anthropic"
-    list_field = "messages"
+    form = ANTHROPIC
 
     @abstractmethod
     def read(self, source: Any) -> tuple[str, list[Json]]:
@@ -93,14 +92,22 @@ class BlockTranslator(Translator):
         return self.edited(entry.source, entry.message["content"], message["content"])
 
 
-def merged(pieces: Sequence[Any], before: list[Json], after: list[Json]) -> list[Any]:
+def pieces_of(content: object) -> list[Any]:
+    """For content that is a string or a list."""
+    return [content] if content and isinstance(content, str) else items(content)
+
+
+def merged(
+    pieces: Sequence[Any], before: list[Json], after: list[Json], from_text: Callable[[str], Any]
+) -> list[Any]:
     """Applies an edit of blocks to the framework's pieces: unchanged pieces stay, and new text is added.
 
-    `before` must start with one block for each piece.
+    `before` must start with one block for each piece. `from_text` makes a piece of a string.
     """
     kept = {id(block): piece for block, piece in zip(before, pieces, strict=False)}
     added = {id(block) for block in before[len(pieces) :]}
-    return [kept.get(id(block), block.get("text", block)) for block in after if id(block) not in added]
+    found = (kept.get(id(block), block.get("text", block)) for block in after if id(block) not in added)
+    return [from_text(piece) if isinstance(piece, str) else piece for piece in found]
 
 
 def joined(blocks: list[Json]) -> str:
@@ -131,6 +138,11 @@ def media(mime: str, data: str | bytes = "", url: str = "") -> Json:
     return {"type": "document", "source": {"media_type": mime, "data": data, "url": url}}
 
 
+def other(block: Json) -> Json:
+    """Cache markers move from turn to turn, and stay on the framework's own blocks."""
+    return {"type": "other"} | {key: value for key, value in block.items() if key != "cache_control"}
+
+
 def tool(name: str, description: str | None, schema: object) -> Json:
     return {"name": name, "description": description, "input_schema": schema}
 
@@ -139,7 +151,7 @@ class Native(Translator):
     """For messages that are in a wire format already, which a session reads and edits as they are."""
 
     def __init__(self, form: Provider) -> None:
-        self.format, self.list_field = form.name, form.list_field
+        self.form = form
 
     def entry(self, source: Any, index: int) -> Translated:
         message = fields(source) or {}

@@ -15,7 +15,7 @@ from backfold import SummaryRequest
 from backfold.errors import SettingError
 from backfold.integrations import _translator as build
 from backfold.integrations import missing
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, keep_with
+from backfold.integrations._adapter import Adapter, ModelCall, Who, keep_with
 from backfold.integrations._settings import settings_for_summaries
 from backfold.integrations._translator import BlockTranslator
 from backfold.providers.plain import Json, dumps, plain
@@ -23,6 +23,7 @@ from backfold.providers.replies import Usage
 from backfold.recall.answering import BAD_ARGUMENTS
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.request import Summarizer
 
 try:
     from google.adk.agents import BaseAgent, LlmAgent
@@ -108,12 +109,8 @@ class BackfoldCallbacks:
         self._turns[id(callback_context.actions)] = turn
 
     def _after(self, callback_context: CallbackContext, llm_response: LlmResponse) -> None:
-        usage = llm_response.usage_metadata
-        if (
-            not llm_response.partial
-            and (turn := self._turns.pop(id(callback_context.actions), None))
-            and usage
-        ):
+        turn = None if llm_response.partial else self._turns.pop(id(callback_context.actions), None)
+        if turn and (usage := llm_response.usage_metadata):
             output = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
             turn.call.answered(Usage(usage.prompt_token_count or 0, usage.cached_content_token_count, output))
 
@@ -244,11 +241,10 @@ class Contents(BlockTranslator):
     def edited(self, source: types.Content, before: list[Json], after: list[Json]) -> types.Content:
         parts = source.parts or []
         preamble, parts = (parts[:1], parts[1:]) if _is_retold(parts) else ([], parts)
-        rebuilt = []
-        for slot, piece in enumerate(build.merged(parts, before, after)):
+        rebuilt = build.merged(parts, before, after, lambda text: types.Part(text=text))
+        for slot, piece in enumerate(rebuilt):
             if isinstance(piece, dict):  # a result, which an edit leaves in its place
-                piece = _with_result(parts[slot], piece["content"])
-            rebuilt.append(types.Part(text=piece) if isinstance(piece, str) else piece)
+                rebuilt[slot] = _with_result(parts[slot], piece["content"])
         return source.model_copy(update={"parts": [*preamble, *rebuilt]})
 
     def user_message(self, text: str) -> types.Content:

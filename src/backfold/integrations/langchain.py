@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from backfold import SummaryRequest
 from backfold.integrations import _translator as build
 from backfold.integrations import missing
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
+from backfold.integrations._adapter import Adapter, ModelCall, Who, described
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import BlockTranslator
 from backfold.providers.inheritance import wire_settings
@@ -17,6 +17,7 @@ from backfold.providers.plain import Json, get, positive
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.request import Summarizer
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -123,7 +124,8 @@ class BackfoldMiddleware(AgentMiddleware[Any, Any, Any]):
         return call
 
     def _who(self, runtime: Any) -> Who:
-        return Who(_thread(runtime), self._adapter.owner_of(runtime.context))
+        thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
+        return Who(None if thread is None else str(thread), self._adapter.owner_of(runtime.context))
 
     def _definitions(self, tools: Sequence[Any]) -> list[Json]:
         """Building a tool's schema takes longer than all the rest of a turn, so the last ones are kept."""
@@ -212,11 +214,6 @@ def _name(model: object) -> str:
     return next((name for name in names if isinstance(name, str)), "")
 
 
-def _thread(runtime: Any) -> str | None:
-    thread = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
-    return None if thread is None else str(thread)
-
-
 # The rest of this file translates LangChain's messages, in the standard blocks or in any provider's own.
 
 
@@ -227,7 +224,7 @@ _MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", 
 
 class Messages(BlockTranslator):
     def read(self, source: BaseMessage) -> tuple[str, list[Json]]:
-        blocks = [_block(piece) for piece in _pieces(source)]
+        blocks = [_block(piece) for piece in build.pieces_of(source.content)]
         if isinstance(source, ToolMessage):
             return "user", [build.result(source.tool_call_id, blocks, failed=source.status == "error")]
         if isinstance(source, AIMessage):
@@ -246,7 +243,9 @@ class Messages(BlockTranslator):
             found = source.artifact if searched and not bound and isinstance(source.artifact, list) else ()
             return [name for name in found if isinstance(name, str)]
         # The standard block around a provider's own search.
-        results = (piece for piece in _pieces(source) if get(piece, "type") == "server_tool_result")
+        results = (
+            piece for piece in build.pieces_of(source.content) if get(piece, "type") == "server_tool_result"
+        )
         outputs = [get(result, "output") for result in results]
         return [*loaded_by(outputs), *(name for output in outputs for name in names_of(get(output, "tools")))]
 
@@ -257,20 +256,13 @@ class Messages(BlockTranslator):
         elif isinstance(source, HumanMessage) and isinstance(source.content, str):
             content = build.joined(after)
         else:
-            pieces = build.merged(_pieces(source), before, after)
-            content = [build.text(piece) if isinstance(piece, str) else piece for piece in pieces]
+            content = build.merged(build.pieces_of(source.content), before, after, build.text)
         # The only edit to a model's message is to remove its reasoning, which a gateway keeps here.
         others = {k: v for k, v in source.additional_kwargs.items() if not k.startswith("reasoning_")}
         return source.model_copy(update={"content": content or "", "additional_kwargs": others})
 
     def user_message(self, text: str) -> HumanMessage:
         return HumanMessage(text)
-
-
-def _pieces(message: BaseMessage) -> list[Any]:
-    if isinstance(message.content, list):
-        return message.content
-    return [message.content] if message.content else []
 
 
 def _block(piece: str | Json) -> Json:
@@ -287,8 +279,7 @@ def _block(piece: str | Json) -> Json:
         return _reasoning(piece)
     if kind in _MEDIA and "source" not in piece:
         return _media(piece)
-    # Cache markers move from turn to turn, and stay on the framework's own blocks.
-    return {"type": "other"} | {key: value for key, value in piece.items() if key != "cache_control"}
+    return build.other(piece)
 
 
 def _reasoning(piece: Json) -> Json:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from types import MappingProxyType
 from typing import Any, Unpack
 from weakref import WeakValueDictionary
 
@@ -23,14 +22,14 @@ from backfold import (
 )
 from backfold.errors import SettingError
 from backfold.integrations import missing
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, described, keep_with
+from backfold.integrations._adapter import Adapter, ModelCall, described, keep_with
 from backfold.phrases import Notice
 from backfold.providers import usage_of
 from backfold.providers.base import Provider
 from backfold.providers.plain import Json, get, plain
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
-from backfold.summarizers.request import SummaryError
+from backfold.summarizers.request import Summarizer, SummaryError
 from backfold.text import one_line
 
 try:
@@ -83,7 +82,6 @@ class BackfoldCallback(CustomLogger):
     ) -> None:
         super().__init__()
         self._adapter = Adapter(summarizer, owner, settings, copied=True)
-
         self._attempts: WeakValueDictionary[str, _HookedCall] = WeakValueDictionary()
         self._said: set[str] = set()
 
@@ -112,7 +110,7 @@ class BackfoldCallback(CustomLogger):
             return None
         # LiteLLM serves some calls by making another, in another format, which holds our view already.
         outer = self._attempt(record.model_call_details)
-        if outer and (outer.call_type != kind or outer.messages == kwargs.get(translator.list_field)):
+        if outer and (outer.call_type != kind or outer.messages == kwargs.get(translator.form.list_field)):
             return None
         owner = self._adapter.owner_of(kwargs)
         with self._guarded(model):
@@ -120,7 +118,9 @@ class BackfoldCallback(CustomLogger):
                 return None
             changes = _changes(call, await call.aprepare(), kwargs)
             settings = {name: kwargs.get(name) for name in ("stream", "stream_options")}
-            attempt = keep_with(record, _HookedCall(call, kind, settings, changes[translator.list_field]))
+            attempt = keep_with(
+                record, _HookedCall(call, kind, settings, changes[translator.form.list_field])
+            )
             ticket = record.model_call_details[_TICKET] = os.urandom(8).hex()
             self._attempts[ticket] = attempt
             if read.may_fall_back(kwargs, kind):
@@ -175,8 +175,8 @@ class BackfoldCallback(CustomLogger):
     def _call(self, given: Json, kind: str, model: str, owner: object, *, is_async: bool) -> ModelCall | None:
         translator, envelope = read.translator_for(kind, model), read.envelope(given, model)
         assert translator
-        name = translator.list_field
-        if providers.named(translator.format).envelope(envelope).server_held:
+        name = translator.form.list_field
+        if translator.form.envelope(envelope).server_held:
             raise InvalidRequestError("the provider holds its history")
         if name not in given:
             raise InvalidRequestError(f"LiteLLM shows a callback only keywords, so write {name}=…")
@@ -223,7 +223,7 @@ class BackfoldCallback(CustomLogger):
 
 def _changes(call: ModelCall, view: View, given: Json) -> Json:
     thinking = {"thinking": view.request["thinking"]} if given.get("thinking") else {}
-    return {call.translator.list_field: call.messages(view)} | thinking
+    return {call.translator.form.list_field: call.messages(view)} | thinking
 
 
 def _sent(call: ModelCall | None, arguments: Json) -> Any:
@@ -257,14 +257,6 @@ def _observe(call: ModelCall | None, response: object) -> None:
 # True in a call that we make, which the callback must leave alone.
 OWN_CALL = ContextVar("backfold_own_call", default=False)
 
-_FORMATS = MappingProxyType(  # by LiteLLM's function
-    {
-        "acompletion": providers.OPENAI,
-        "aresponses": providers.RESPONSES,
-        "anthropic_messages": providers.ANTHROPIC,
-        "agenerate_content": providers.GEMINI,
-    }
-)
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig")
 _OUTPUT_LIMIT = 8192  # tokens; nearly every model allows this much
 
@@ -281,8 +273,7 @@ def own_model(connection: Json, call_type: str, *, is_async: bool) -> Summarizer
 
     async def asummarize(request: SummaryRequest) -> str:
         OWN_CALL.set(True)  # and so is this task
-        function = call_type.removesuffix("_stream")
-        form = _FORMATS[function]
+        function, form = call_type.removesuffix("_stream"), read.FORMS[call_type]
         reply = await getattr(litellm, function)(**_arguments(connection, form, request))
         if form is providers.OPENAI:
             return _text(reply)

@@ -18,16 +18,17 @@ from typing import Any, Self, Unpack
 from backfold import SummaryRequest
 from backfold.integrations import _translator as build
 from backfold.integrations import missing
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who
+from backfold.integrations._adapter import Adapter, ModelCall, Who
 from backfold.integrations._settings import beside_model, settings_for_summaries
-from backfold.integrations._translator import BlockTranslator, Translated, Translator
-from backfold.providers import usage_of
+from backfold.integrations._translator import BlockTranslator, Native, Translated
+from backfold.providers import RESPONSES, usage_of
 from backfold.providers.plain import Json
 from backfold.providers.rejections import rejection
 from backfold.providers.replies import Usage
 from backfold.recall.answering import BAD_ARGUMENTS
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.request import Summarizer
 
 try:
     import agents
@@ -107,7 +108,7 @@ class BackfoldFilter(agents.RunHooks[Any]):
             mcp_tools = await agent.get_mcp_tools(agents.RunContextWrapper(data.context))
         model, limit = _name(agent.model), agent.model_settings.max_tokens
         envelope: Json = {"model": model, "tools": _definitions(agent, mcp_tools)}
-        translator = ClaudeTurns() if "claude" in model else Items()
+        translator = ClaudeTurns() if "claude" in model else Items(RESPONSES)
         sources = translator.split(given.input)
         if isinstance(translator, Items):
             envelope |= {"instructions": given.instructions, "max_output_tokens": limit}
@@ -306,25 +307,22 @@ class ClaudeTurns(BlockTranslator):
     def edited(self, source: list[Json], before: list[Json], after: list[Json]) -> list[Json]:
         first = source[0]
         if _generated(first):
-            items = build.merged(source, before, after)
-            return [{"role": "assistant", "content": i} if isinstance(i, str) else i for i in items]
+            return build.merged(source, before, after, lambda text: {"role": "assistant", "content": text})
         if "call_id" in first:
             return [first | {"output": after[0]["content"]}]
         if isinstance(first["content"], str):
             return [first | {"content": build.joined(after)}]
-        pieces = build.merged(first["content"], before, after)
-        content = [{"type": "input_text", "text": p} if isinstance(p, str) else p for p in pieces]
+        content = build.merged(
+            first["content"], before, after, lambda text: {"type": "input_text", "text": text}
+        )
         return [first | {"content": content}]
 
     def user_message(self, text: str) -> list[Json]:
         return [{"role": "user", "content": text}]
 
 
-class Items(Translator):
+class Items(Native):
     """For every other model: a session reads and edits the items as they are."""
-
-    format = "responses"
-    list_field = "input"
 
     def split(self, items: Sequence[Any]) -> list[Any]:
         return list(items)
@@ -339,9 +337,6 @@ class Items(Translator):
         if _generated(source):
             return Translated(source, None, source, True, (mark[0], _text(mark[2])))
         return Translated(source, None, source, False, mark)
-
-    def restored(self, entries: Sequence[Translated], message: Json) -> Json:
-        return message
 
 
 def without_repeats(items: Sequence[Json]) -> list[Json]:

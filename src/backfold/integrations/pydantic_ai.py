@@ -13,13 +13,14 @@ from typing import Any, Self, Unpack
 from backfold import SummaryRequest
 from backfold.integrations import _translator as build
 from backfold.integrations import missing
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
+from backfold.integrations._adapter import Adapter, ModelCall, Who, described
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import BlockTranslator
 from backfold.providers.plain import Json
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.request import Summarizer
 
 try:
     from genai_prices.data_snapshot import get_snapshot
@@ -28,7 +29,6 @@ try:
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.direct import model_request
     from pydantic_ai.exceptions import ModelContextWindowExceededError, RetryModelRequest
-    from pydantic_ai.messages import InstructionPart, ModelRequest, ModelResponse, NativeToolCallPart
     from pydantic_ai.models import Model, ModelRequestContext
     from pydantic_ai.models.fallback import FallbackModel
     from pydantic_ai.models.wrapper import WrapperModel
@@ -107,10 +107,10 @@ class BackfoldCapability(AbstractCapability[Any]):
         )
 
     async def after_model_request(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
-    ) -> ModelResponse:
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: m.ModelResponse
+    ) -> m.ModelResponse:
         # With server-side tools the usage sums several prompts, so it does not measure our view.
-        usable = not any(isinstance(part, NativeToolCallPart) for part in response.parts)
+        usable = not any(isinstance(part, m.NativeToolCallPart) for part in response.parts)
         if self._call:
             used = response.usage
             prompt = used.input_tokens if usable else 0
@@ -121,11 +121,9 @@ class BackfoldCapability(AbstractCapability[Any]):
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
-    ) -> ModelResponse:
-        self._retrying = self._call is not None and self._call.may_retry(
-            error, ModelContextWindowExceededError
-        )
-        if self._retrying:
+    ) -> m.ModelResponse:
+        if self._call and self._call.may_retry(error, ModelContextWindowExceededError):
+            self._retrying = True
             raise RetryModelRequest from error
         raise error
 
@@ -151,7 +149,7 @@ def _envelope(context: ModelRequestContext, settings: Json) -> Json:
     )
     return {
         "model": context.model.model_name,
-        "system": InstructionPart.join(parameters.instruction_parts or ()),
+        "system": m.InstructionPart.join(parameters.instruction_parts or ()),
         "tools": [build.tool(tool.name, tool.description, tool.parameters_json_schema) for tool in shown],
         "output_config": {"format": parameters.output_object and parameters.output_object.json_schema},
         "max_tokens": settings.get("max_tokens"),
@@ -211,7 +209,7 @@ def _listed(name: str) -> int | None:
 
 def _summarizer(model: Model, window: int | None, settings: Any) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
-        prompt = ModelRequest.user_text_prompt(request.transcript, instructions=request.instructions)
+        prompt = m.ModelRequest.user_text_prompt(request.transcript, instructions=request.instructions)
         reply = await model_request(model, [prompt], model_settings=settings)
         # Pydantic AI has no word for some reasons, such as Gemini's OTHER, so the provider's own counts too.
         own_reason = (reply.provider_details or {}).get("finish_reason")
@@ -260,15 +258,14 @@ class Parts(BlockTranslator):
 
     def edited(self, source: Any, before: list[Json], after: list[Json]) -> Any:
         if isinstance(source, m.ModelResponse):
-            parts = build.merged(source.parts, before, after)
-            return replace(source, parts=[m.TextPart(p) if isinstance(p, str) else p for p in parts])
+            return replace(source, parts=build.merged(source.parts, before, after, m.TextPart))
         if isinstance(source, m.ToolReturnPart):
             if source.tool_kind:  # its subclass would refuse plain text as content
                 source = m.ToolReturnPart(source.tool_name, "", source.tool_call_id, outcome=source.outcome)
             return replace(source, content=after[0]["content"])
         if isinstance(source.content, str):
             return replace(source, content=build.joined(after))
-        return replace(source, content=build.merged(source.content, before, after))
+        return replace(source, content=build.merged(source.content, before, after, str))
 
     def user_message(self, text: str) -> m.UserPromptPart:
         return m.UserPromptPart(text)

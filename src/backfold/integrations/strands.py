@@ -8,13 +8,14 @@ from typing import Any, Unpack
 from backfold import SummaryRequest
 from backfold.errors import SettingError
 from backfold.integrations import missing
-from backfold.integrations._adapter import Adapter, ModelCall, Summarizer, Who, described
+from backfold.integrations._adapter import Adapter, ModelCall, Who, described
 from backfold.integrations._translator import Native
 from backfold.providers import CONVERSE
 from backfold.providers.plain import Json, get, positive
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.request import Summarizer
 
 try:
     from strands import Agent, ToolContext, tool
