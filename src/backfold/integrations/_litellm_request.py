@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from types import MappingProxyType
 from typing import Any
@@ -187,7 +187,7 @@ def _headers(arguments: Arguments) -> Json:
     return headers
 
 
-def _credentials(arguments: Arguments) -> list[object]:
+def _credentials(arguments: Arguments) -> Sequence[object]:
     """All that says whose account a call uses. It is empty for the process's own, from the environment."""
     client = arguments.get("client")
     found: list[tuple[str, object]] = [
