@@ -17,6 +17,8 @@ from backfold.waiting import adrive, drive
 
 
 def new_relay(summarizer: str | Summarizer | None, settings: FrontSettings) -> Relay:
+    if settings.get("store") == "":  # as from an environment variable that is not set
+        settings = settings | {"store": None}
     config, pool = configured(summarizer, settings)
     return Relay(Settings(config), pool)
 
