@@ -1,6 +1,12 @@
-"""What `lint-imports` cannot see: a circle that goes through a package's own `__init__`."""
+"""Rules of the layout that `lint-imports` cannot check."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
 
 import grimp
+
+import backfold
 
 
 def test_no_module_imports_its_package_in_a_circle():
@@ -13,3 +19,12 @@ def test_no_module_imports_its_package_in_a_circle():
         if graph.chain_exists(imported, package)
     ]
     assert circles == []
+
+
+def test_no_two_modules_define_a_class_of_one_name():
+    homes = defaultdict(set)
+    for path in Path(backfold.__file__).parent.rglob("*.py"):
+        for name in re.findall(r"(?m)^class (\w+)", path.read_text("utf-8")):
+            homes[name].add(path)
+    # The manual shows this name for two frameworks.
+    assert [name for name, paths in homes.items() if len(paths) > 1] == ["BackfoldMiddleware"]

@@ -116,3 +116,11 @@ def test_a_loop_that_closes_under_a_summary_does_not_count_for_the_breaker():
         asyncio.run(client.post(f"{provider.url}/v1/chat/completions", json=agent.run(3).request()))
     assert [event.reason for event in events[:2]] == ["soft", "cancelled"]
     assert events[-1].kind == "compressed"
+
+
+def test_an_empty_store_url_means_no_store():
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, json={}))
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hello."}]}
+    with backfold.http_client(window=6_000, store="", transport=transport) as client:
+        response = client.post("http://127.0.0.1/v1/chat/completions", json=body)
+    assert response.headers["x-backfold"].startswith("unchanged")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,17 +15,14 @@ from backfold.core.state import Job
 _PRIVATE = ("kind", "detail", "conversation")  # a summarizer's error may quote what it was sent
 
 
-def _api() -> Any:
-    """A program that traces has imported it, and any other should not pay for that."""
-    return sys.modules.get("opentelemetry.trace")
-
-
 class Tracing(Struct, frozen=True):
+    api: Any  # the module `opentelemetry.trace`
     id: str
     given: bool  # by the application. The conventions rule out any other id
 
     def turn(self, events: Sequence[Event], *, folded: bool) -> None:
-        if not ((api := _api()) and (span := api.get_current_span()).is_recording()):
+        span = self.api.get_current_span()
+        if not span.is_recording():
             return
         for event in events:
             facts = {name: value for name, value in vars(event).items() if name not in _PRIVATE}
@@ -37,8 +33,7 @@ class Tracing(Struct, frozen=True):
 
     def summary(self, job: Job, summarizer: str, write: Callable[[], Written | Failure]) -> Written | Failure:
         """A summary outlives its request, so it has a trace of its own, with a link to that request."""
-        if not (api := _api()):
-            return write()
+        api = self.api
         form, _, model = summarizer.partition(":")
         facts = {"backfold.reason": job.ticket.reason, "backfold.summarizer": summarizer}
         name = "backfold summary"
