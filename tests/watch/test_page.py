@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+import tracemalloc
 
 import pytest
 from msgspec.structs import replace
@@ -127,6 +128,23 @@ def test_a_huge_output_is_shown_by_its_start(provider, store):
     assert (huge["too_large"], "Huge. 0123" in huge["parts"][0]["text"]) == (True, True)
     assert huge["parts"][0]["text"].startswith('{"role":"tool"')
     assert (large["too_large"], large["parts"][0]["left_out"]) == (False, 30_007)
+
+
+def test_the_rest_of_a_huge_output_is_not_unpacked(provider, sqlite):
+    agent = grown("openai", 1_000)
+    agent.step(output_chars=10).messages[-1]["content"] = "0123456789" * 2_000_000
+    with Session(window=6_000, store=sqlite, id="huge") as session:
+        session.compress(agent.step(output_chars=10).request())
+    with watched(provider.url, sqlite) as client:
+        (fold,) = api(client, id="huge")["folds"]["rows"]
+        tracemalloc.start()
+        try:
+            rows = api(client, id="huge", fold=fold["key"])["messages"]["rows"]
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert any(row["too_large"] for row in rows)
+    assert peak < 8_000_000
 
 
 def test_a_busy_store_stops_the_page_and_not_the_turns(provider, sqlite, monkeypatch):

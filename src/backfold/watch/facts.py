@@ -14,8 +14,6 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
-import msgspec
-
 from backfold.core.events import Event
 from backfold.core.rewrite import Fold
 from backfold.memory import names, working
@@ -38,7 +36,6 @@ CHARACTERS_PER_PAGE = 20_000  # of one text
 _TOPIC = 90  # characters, for the work and again for the request
 _DONE = re.compile(r"(?m)^[\s#*-]*(?:Done|Changed|Concluded|修改|结论)\b[\s:：*-]*(\S.*)")
 _NOT_A_HEADING = re.compile(r"\w.*[^:：\s]\s*$")
-_LARGEST_PARSED = 1 << 20  # bytes; parsing a larger message would hold up every other thread
 _FOREVER = 1e9  # seconds
 
 
@@ -283,19 +280,15 @@ def _sections(memory: Memory) -> Iterator[tuple[str, str]]:
     yield "words", "\n".join(said_lines(said, outdated=memory.current == "below") for said in memory.words)
 
 
-class _UnparsedMessage(msgspec.Struct):
-    message: msgspec.Raw
-
-
-def message_start(data: bytes) -> Json:
-    """The start of each part of a stored message. A huge message shows only the start of its JSON."""
-    if too_large := len(data) > _LARGEST_PARSED:
-        raw = memoryview(msgspec.json.decode(data, type=_UnparsedMessage).message)
-        role, parts = None, [Part("other", str(raw[:CHARACTERS_PER_PAGE], "utf-8", "ignore"))]
-    else:
+def message_start(data: bytes, is_whole: bool) -> Json:
+    """The start of each part of a stored message. One that is cut off shows only the start of its JSON."""
+    if is_whole:
         message = records.entries_of([records.load_message(data)])[0].message
-        role, parts = message.role, list(message.parts)
-    return {"role": role, "parts": list(map(_part_start, parts)), "too_large": too_large}
+        role, parts = message.role, message.parts
+    else:
+        start = data.partition(b'"message":')[2][:CHARACTERS_PER_PAGE]  # No parser takes half a record.
+        role, parts = None, [Part("other", start.decode("utf-8", "ignore"))]
+    return {"role": role, "parts": list(map(_part_start, parts)), "too_large": not is_whole}
 
 
 def _part_start(part: Part) -> Json:

@@ -39,6 +39,7 @@ _MESSAGES_PER_PAGE = 20
 _SIDES_PER_PAGE = 10
 _ROWS_AT_ONCE = 500
 _TEXTS_AT_ONCE = 100
+_LARGEST_MESSAGE = 1 << 20  # bytes; reading more of one would hold up every other thread
 _LONGEST_QUERY = 500  # characters
 _CACHED_CONVERSATIONS = 4
 _TEXT_PARAMETERS = ("fold", "q", "edited", "message")  # these ask for text of a conversation
@@ -207,8 +208,8 @@ class Page:
         fold, messages = found[0], []
         paging = Paging(len(fold.originals), page, _MESSAGES_PER_PAGE)
         for number, item in enumerate(paging.part(fold.originals), fold.first + paging.start + 1):
-            (data,) = self._read(Store.contents, [item.hash])
-            messages.append({"number": number, "key": item.key.hex(), **facts.message_start(data)})
+            start = self._read(reading.content_start, item.hash, _LARGEST_MESSAGE)
+            messages.append({"number": number, "key": item.key.hex(), **facts.message_start(*start)})
         about = {"conversation": id, "key": key, "first": fold.first, "cut": fold.cut, "memory": fold.memory}
         return {"fold": about, "messages": paging.holding(messages)}
 

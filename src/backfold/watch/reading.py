@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 from backfold.core.learned import Breaker, Learned
 from backfold.core.rewrite import Fold
 from backfold.memory.text import Memory
-from backfold.store import records
+from backfold.store import contents, records
 from backfold.store.records import StoredEdit
 from backfold.store.store import Item, Store
 from backfold.transcript.transcript import Place
@@ -129,6 +130,16 @@ def folds(store: Store, id: str, only: Collection[str] | None = None) -> list[St
         first = fold.cut - len(items)
         found.append(StoredFold(fold.key, first, fold.cut, fold.texts[0], items[::-1], fold.memory))
     return found
+
+
+def content_start(store: Store, hash: bytes, most: int) -> tuple[bytes, bool]:
+    """At most `most` bytes of a stored message, and whether that is all. The rest is never fetched."""
+    ((packed,),) = store.run(f"SELECT substr(data, 1, {most}) FROM backfold_contents WHERE hash = ?", hash)
+    unpacker = contents.unpacker()
+    try:
+        return unpacker.decompress(packed, most), unpacker.eof
+    except zlib.error:
+        raise contents.DamagedRecordError("a stored text is damaged") from None
 
 
 def latest_view(store: Store, listed: Listed) -> LatestView:
