@@ -80,7 +80,7 @@ def test_a_model_that_always_reasons_is_pointed_to_responses(name):
 def test_help_loads_none_of_it():
     script = "import sys, backfold.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert re.findall(r"backfold\.agents|formats\.turns|prompt_toolkit|httpx2|\brich\b", loaded) == []
+    assert re.findall(r"backfold\.(?:agents|memory)|prompt_toolkit|httpx2|\brich\b", loaded) == []
 
 
 @pytest.mark.parametrize("command", ["chat", "review"])

@@ -112,9 +112,8 @@ class Agent:
         form = self._form
         tools = [form.tool(tool.name, tool.description, tool.schema) for tool in self._tools]
         tools.append(self.session.recall_tool(cast(FormatName, form.name)))
-        return form.turn_request(
-            self._model.endpoint.model, self._system, tools, self.messages, self._setup.window
-        )
+        model, window = self._model.endpoint.model, self._setup.window
+        return form.turn_request(model, self._system, tools, self.messages, window)
 
     def _unfinished(self, text: str) -> Json:
         return self._form.model_message(f"{text}\n\n{_NO_ANSWER}".lstrip(), self._model.endpoint.model)

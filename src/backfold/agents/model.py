@@ -21,7 +21,6 @@ from backfold import ModelSummarizer, providers
 from backfold.agents.choice import Choice
 from backfold.agents.display import AgentError
 from backfold.agents.tools import Files, Workspace
-from backfold.phrases import Notice
 from backfold.providers import client
 from backfold.providers.asking import ask_provider, ask_window, is_hosted
 from backfold.providers.client import CallError, ModelClient
@@ -39,15 +38,14 @@ class ModelError(AgentError):
 
 
 def endpoint_of(name: str, base_url: str | None) -> Endpoint:
+    formats = ", ".join(providers.PROVIDERS)
     if not name.isprintable():  # The name is shown on the terminal.
-        raise AgentError("model.name", name=name, formats=", ".join(providers.PROVIDERS))
+        raise AgentError("model.name", name=name, formats=formats)
     try:
         return resolve(name, base_url)
     except EndpointError as error:
         facts = {fact: one_line(text) for fact, text in error.facts.items()}
-        raise AgentError(
-            f"model.{error.kind}", name=name, formats=", ".join(providers.PROVIDERS), **facts
-        ) from None
+        raise AgentError(f"model.{error.kind}", name=name, formats=formats, **facts) from None
 
 
 class Model:
@@ -74,7 +72,7 @@ class Model:
         self.has_answered = True
         return reply
 
-    async def window(self, tell: Callable[[Notice], None]) -> int:
+    async def window(self, lang: str) -> int:
         """Asks a local server, then the table of models, then the provider, and last the model's family."""
         url, headers, model = httpx2.URL(self.endpoint.url), self.endpoint.headers, self.endpoint.model
         try:
@@ -85,18 +83,18 @@ class Model:
         found = window_of(model)
         # A local server may run a model with far less than its family has, and cut prompts silently.
         if found is None and is_hosted(url.host, model):
-            found = await self._stated_window() or window_for(model, tell=tell)
+            found = await self._stated_window()
+            found = found or window_for(model, tell=lambda notice: click.echo(notice.message(lang), err=True))
         if found is None:
             raise AgentError("model.window", name=f"{self.endpoint.form.name}:{model}")
         return found.input_limit
 
     async def _stated_window(self) -> Window | None:
-        path = self.endpoint.form.call_path(self.endpoint.model)  # Models are listed beside it.
-        like = httpx2.Request("POST", self.endpoint.url_for(path), headers=self.endpoint.headers)
+        endpoint = self.endpoint
+        url = endpoint.url_for(endpoint.form.call_path(endpoint.model))  # Models are listed beside it.
+        like = httpx2.Request("POST", url, headers=endpoint.headers)
         with suppress(httpx2.TransportError):  # The first turn will meet this error, and report it.
-            return await ask_provider(
-                self._client.send, like, like.headers.multi_items(), self.endpoint.model
-            )
+            return await ask_provider(self._client.send, like, like.headers.multi_items(), endpoint.model)
         return None
 
     def _error(self, kind: str, detail: str = "", said: object = None) -> ModelError:
@@ -134,14 +132,10 @@ class AgentSetup:
 @asynccontextmanager
 async def connect(options: AgentOptions, output_share: float, files: Files) -> AsyncIterator[AgentSetup]:
     """`output_share` is how much of the budget one tool output may take."""
-
-    def tell(notice: Notice) -> None:
-        click.echo(notice.message(options.lang), err=True)
-
     choice = options.choice
     async with client.connect(endpoint_of(options.model, choice.base_url)) as connected:
         model = Model(connected)
-        window = choice.window or await model.window(tell)
+        window = choice.window or await model.window(options.lang)
         budget = window - model.endpoint.form.output_limit(window)
         workspace = Workspace(files, int(budget * output_share), model.endpoint.without_key)
         yield AgentSetup(options, model, window, budget, _summarizer(choice, window), workspace)

@@ -12,7 +12,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,7 @@ _UNSEARCHED = frozenset(
 )
 _SEARCH_SECONDS = 20
 _SEARCHED_BYTES = 8 << 20  # of each file
-_LONGEST_ANSWER = 1 << 20  # bytes, of the search's hits in one file
+_LONGEST_ANSWER = 8 << 20  # bytes, of the search's hits in one batch
 _BLOCK = 1 << 20  # characters that are read and masked at once
 _OVERLAP = 300  # lines that are masked again with the next block, since a secret may span both
 _LONGEST_PAGE = 100_000  # characters, which is more than any page holds
@@ -114,7 +114,7 @@ class Files(Protocol):
     def entries(self, name: str) -> list[str]:
         """What a folder holds, with a slash after each folder."""
 
-    def contents(self, name: str, most: int) -> Generator[tuple[str, bytes], None, None]:
+    def contents(self, name: str, most: int) -> Iterator[tuple[str, bytes]]:
         """What a search reads: the name and the first bytes of this file, or of each one in this folder."""
 
     def why_withheld(self, name: str, head: bytes) -> str | None:
@@ -158,7 +158,7 @@ class Folder:
                     return file.read(most)
         return b""
 
-    def contents(self, name: str, most: int) -> Generator[tuple[str, bytes], None, None]:
+    def contents(self, name: str, most: int) -> Iterator[tuple[str, bytes]]:
         # Links are skipped: each leads outside, or to a file that the search meets under its own name.
         return ((each, self.start_of(each, most)) for each in self._walk(name))
 
@@ -187,11 +187,8 @@ class Workspace:
 
     def tools(self) -> list[Tool]:
         start = Parameter("Default: 1.", int, required=False)
-        read = {
-            "path": Parameter("Relative to the working folder."),
-            "start_line": start,
-            "start_column": start,
-        }
+        file = Parameter("Relative to the working folder.")
+        read = {"path": file, "start_line": start, "start_column": start}
         where = {"path": Parameter("Default: the working folder.", required=False)}
         find = {"pattern": Parameter("A Python regular expression.")} | where
         return [
@@ -213,21 +210,15 @@ class Workspace:
         name = await asyncio.to_thread(self._files.name_of, path)
         if await asyncio.to_thread(self._why_link_is_withheld, path, name):
             return "[No match]"
-        pipe = asyncio.subprocess.PIPE
+        command, pipe = (sys.executable, "-IS", search.__file__), asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-IS", search.__file__),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            limit=_LONGEST_ANSWER,
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, limit=_LONGEST_ANSWER
         )
-        feeding = asyncio.create_task(self._feed(process, pattern, name))
         try:
-            hits = await asyncio.wait_for(self._hits(process, feeding), _SEARCH_SECONDS)
+            hits = await asyncio.wait_for(self._hits(process, pattern, name), _SEARCH_SECONDS)
         except TimeoutError:
             raise ToolError("the search took too long: use a simpler pattern or a narrower path") from None
         finally:
-            feeding.cancel()
             with suppress(ProcessLookupError):
                 process.kill()
             await process.communicate()
@@ -244,47 +235,33 @@ class Workspace:
         written = os.path.relpath(self.root / path, self.root).replace(os.sep, "/")
         return None if written == name else self._files.why_withheld(written, b"")
 
-    async def _feed(self, process: asyncio.subprocess.Process, pattern: str, name: str) -> None:
-        assert process.stdin
+    async def _hits(self, process: asyncio.subprocess.Process, pattern: str, name: str) -> list[str]:
+        assert process.stdin and process.stdout and process.stderr
+        process.stdin.write(f"{json.dumps([pattern, _SEARCH_SECONDS])}\n".encode())
+        hits: list[str] = []
         batches = self._batches(name)
-        try:
-            process.stdin.write(json.dumps([pattern, _SEARCH_SECONDS]).encode() + b"\n")
-            with suppress(ConnectionError):  # The process has ended, and its exit code says why.
-                while (batch := await asyncio.to_thread(next, batches, None)) is not None:
-                    process.stdin.write(batch)
-                    await process.stdin.drain()
-        finally:
-            process.stdin.close()
+        while len(hits) < search.MOST_HITS and (batch := await asyncio.to_thread(next, batches, None)):
+            process.stdin.write(f"{batch}\n".encode())
+            if not (answer := await process.stdout.readline()):
+                problem = (await process.stderr.read()).decode(errors="replace")
+                raise ToolError(problem.strip()[-300:] or "the search was stopped")
+            hits += [f"{self._shown(file)}:{number}: {text}" for file, number, text in json.loads(answer)]
+        return hits
 
-    def _batches(self, name: str) -> Generator[bytes, None, None]:
+    def _batches(self, name: str) -> Iterator[str]:
         """The masked files, as input for `search.py`. Batches are small, so a search can stop soon."""
-        lines: list[str] = []
-        size = 0
+        texts, size = {}, 0
         for each, data in self._files.contents(name, _SEARCHED_BYTES):
             size += len(data) + HEAD_BYTES
             start = data[:HEAD_BYTES]
             if data and b"\0" not in start and not self._files.why_withheld(each, start):
                 if len(data) == _SEARCHED_BYTES:  # A secret that was cut in two might not be recognised.
                     data = data.rpartition(b"\n")[0] or data.rpartition(b" ")[0]
-                lines.append(json.dumps([each, self._shown(data.decode(errors="replace"), each)]) + "\n")
+                texts[each] = self._shown(data.decode(errors="replace"), each)
             if size >= _BLOCK:
-                yield "".join(lines).encode()
-                lines, size = [], 0
-        yield "".join(lines).encode()
-
-    async def _hits(self, process: asyncio.subprocess.Process, feeding: asyncio.Task[None]) -> list[str]:
-        assert process.stdout and process.stderr
-        hits: list[str] = []
-        async for line in process.stdout:
-            name, found = json.loads(line)
-            hits += [f"{self._shown(name)}:{number}: {text}" for number, text in found]
-            if len(hits) >= search.MOST_HITS:
-                return hits
-        problem = await process.stderr.read()
-        if await process.wait():
-            raise ToolError(problem.decode(errors="replace").strip()[-300:] or "the search was stopped")
-        await feeding  # If the files could not be read, that must not pass for "no match".
-        return hits
+                yield json.dumps(texts)
+                texts, size = {}, 0
+        yield json.dumps(texts)
 
     def _read(self, path: str, number: int, column: int) -> str:
         name = self._files.name_of(path)

@@ -16,7 +16,7 @@ import click
 
 from backfold import BackfoldError
 from backfold.agents.chat.conversation import ChatConversation
-from backfold.agents.chat.saved import SavedChat, SavedChats
+from backfold.agents.chat.saved import Resumed, SavedChats
 from backfold.agents.chat.terminal import Keyboard, Pipe, Screen
 from backfold.agents.choice import Choice
 from backfold.agents.display import AgentError, explain, gauge, inert_line
@@ -35,7 +35,6 @@ _COMMANDS = (
 _COMMAND = re.compile(r"(/session\s+\w+|/[a-z]+|/$)(?:\s+(.*))?", re.DOTALL)
 
 ReadChoice = Callable[[str], Choice]  # It parses the words after /model.
-Resumed = tuple[str, SavedChat]  # a saved chat with its id
 
 
 def latest_here(chats: SavedChats, screen: Screen) -> Resumed:
@@ -103,7 +102,6 @@ class ChatPrompt:
         self._interactive = sys.stdin.isatty()
         self._input = Keyboard(chats.history, _COMMANDS, self._without_key) if self._interactive else Pipe()
         self._current = ChatConversation(setup, chats, screen)
-        self._failed = False
 
     async def run(self, resumed: Resumed | None) -> int:
         setup = self._setup
@@ -111,7 +109,7 @@ class ChatPrompt:
             self._screen.tell("chat.welcome", model=setup.options.model, window=f"{setup.window:,}")
         try:
             if resumed:
-                await self._resume(*resumed)
+                await self._resume(resumed)
             with suppress(EOFError):
                 while (line := (await self._input.read(f"{self._gauge()} > ")).strip()) != "/exit":
                     await self._handle(line)
@@ -119,7 +117,7 @@ class ChatPrompt:
             await self._current.agent.session.aclose()
         if self._interactive and self._current.is_saved:
             self._screen.tell("chat.goodbye", id=self._current.id)
-        return 1 if self._failed and not self._interactive else 0
+        return 1 if self._screen.failed and not self._interactive else 0
 
     def _without_key(self, line: str) -> str:
         if line.lstrip().startswith("/model"):  # Its URL may hold a key that is not yet known as one.
@@ -131,15 +129,11 @@ class ChatPrompt:
             try:
                 await self._command(" ".join(command[1].split()), command[2] or "")
             except BackfoldError as error:
-                self._fail(error)
+                self._screen.error(error)
         elif line or self._current.unfinished:
-            await self._interruptibly(self._turn(line))
+            await self._interruptibly(self._current.turn(line))
             if self._current.unfinished:
                 self._screen.tell("chat.kept")
-
-    async def _turn(self, text: str) -> None:
-        if not await self._current.turn(text):
-            self._failed = True
 
     async def _interruptibly(self, work: Coroutine[Any, Any, object]) -> None:
         """Does work that may wait, and then saves, however it ended."""
@@ -159,25 +153,16 @@ class ChatPrompt:
         except asyncio.CancelledError:
             if not interrupted:
                 raise
-            self._screen.tell(
-                "chat.interrupted_wait" if self._current.agent.summarizing else "chat.interrupted"
-            )
+            was_waiting = self._current.agent.summarizing
+            self._screen.tell("chat.interrupted_wait" if was_waiting else "chat.interrupted")
         except BackfoldError as error:
-            self._fail(error)
+            self._screen.error(error)
         finally:
-            self._save()
+            self._current.save()
         if self._current.agent.degraded:
-            self._failed = True
+            self._screen.failed = True
         self._screen.tell_held_failure()
         self._screen.end_line()
-
-    def _save(self) -> None:
-        if not self._current.save():
-            self._failed = True
-
-    def _fail(self, error: BackfoldError) -> None:
-        self._failed = True
-        self._screen.error(error)
 
     async def _command(self, name: str, text: str) -> None:
         current, screen = self._current, self._screen
@@ -202,14 +187,14 @@ class ChatPrompt:
                 screen.tell("chat.how_to_unpin")
             case "/unpin", _:
                 removed = await current.unpin(text)
-                self._save()
+                current.save()
                 screen.tell("chat.unpinned", text=inert_line(removed))
             case "/pin", _:
                 try:
                     current.pin(text)
                 except ValueError:
                     raise AgentError("chat.pin_too_long") from None
-                self._save()
+                current.save()
                 screen.tell("chat.pinned")
             case "/recall", _ if text:
                 found = await current.agent.session.arecall(text)  # Any hits follow a header line.
@@ -260,7 +245,7 @@ class ChatPrompt:
             raise AgentError("chat.model_format", format=options.choice.format)
         connecting = connect(replace(options, choice=choice), _OUTPUT_SHARE, Folder())
         setup = await self._connections.enter_async_context(connecting)
-        self._current = ChatConversation(setup, self._chats, self._screen, old.id, old.saved)
+        self._current = ChatConversation(setup, self._chats, self._screen, (old.id, old.saved))
         self._setup = setup
         self._tell_model()
         await old.agent.session.aclose()
@@ -272,12 +257,13 @@ class ChatPrompt:
         saved = self._chats.open(id)
         if Choice(saved.model).format != self._setup.options.choice.format:
             raise AgentError("saved.format", id=id, model=saved.model)
-        await self._resume(id, saved)
+        await self._resume((id, saved))
 
-    async def _resume(self, id: str, saved: SavedChat) -> None:
+    async def _resume(self, resumed: Resumed) -> None:
+        _, saved = resumed
         if saved.folder != str(self._setup.workspace.root):
             self._screen.tell("saved.elsewhere", "yellow", path=inert_line(saved.folder))
-        await self._switch(ChatConversation(self._setup, self._chats, self._screen, id, saved))
+        await self._switch(ChatConversation(self._setup, self._chats, self._screen, resumed))
         self._tell_resumed()
 
     def _tell_resumed(self) -> None:

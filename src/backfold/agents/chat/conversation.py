@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from backfold import ContextOverflowError, Policy
-from backfold.agents.chat.saved import SavedChat, SavedChats, new_id
+from backfold.agents.chat.saved import Resumed, SavedChat, SavedChats, new_id
 from backfold.agents.chat.terminal import Screen
 from backfold.agents.display import AgentError
 from backfold.agents.loop import TOO_LARGE, Agent
@@ -21,21 +21,16 @@ _SYSTEM = (
 
 class ChatConversation:
     def __init__(
-        self,
-        setup: AgentSetup,
-        chats: SavedChats,
-        screen: Screen,
-        id: str = "",
-        saved: SavedChat | None = None,
+        self, setup: AgentSetup, chats: SavedChats, screen: Screen, resumed: Resumed | None = None
     ) -> None:
         self._setup, self._chats, self._screen = setup, chats, screen
-        self.id = id or new_id()
-        self.saved = saved or SavedChat(model="", folder="", session=self.id)
+        id = new_id()
+        self.id, self.saved = resumed or (id, SavedChat(model="", folder="", session=id))
         self.saved.model, self.saved.folder = setup.options.model, str(setup.workspace.root)
         self.saved.choice = None if setup.options.choice.has_credential else setup.options.choice
         self.policy = Policy(stop_on_failure=True, timeout=setup.options.summary_timeout)
         self.agent = self._start_agent()
-        self.is_saved = saved is not None and chats.path(self.id).exists()
+        self.is_saved = resumed is not None and chats.path(self.id).exists()
 
     def _start_agent(self) -> Agent:
         saved, store = self.saved, f"sqlite:///{self._chats.store}"
@@ -54,8 +49,8 @@ class ChatConversation:
     def unfinished(self) -> bool:
         return bool(self.saved.unsent) or self.agent.unanswered
 
-    async def turn(self, text: str) -> bool:
-        """Gives whether the model answered. With no text, it takes the last turn up again."""
+    async def turn(self, text: str) -> None:
+        """With no text, it takes the last turn up again."""
         agent, saved = self.agent, self.saved
         text, saved.unsent = self._setup.model.endpoint.without_key(text) or saved.unsent, ""
         length_before = len(agent.messages)
@@ -80,10 +75,9 @@ class ChatConversation:
                 saved.unsent = text
             raise
         if reply is None:
-            self._screen.tell("stop.max_rounds", "yellow", rounds=_MAX_ROUNDS)
+            self._screen.fail("stop.max_rounds", "yellow", rounds=_MAX_ROUNDS)
         elif reply.stop != "done":
-            self._screen.tell(f"stop.{reply.stop}", "yellow")
-        return reply is not None and reply.stop == "done"
+            self._screen.fail(f"stop.{reply.stop}", "yellow")
 
     def pin(self, text: str) -> None:
         text = self._setup.model.endpoint.without_key(text)
@@ -126,18 +120,16 @@ class ChatConversation:
                 break
         return said
 
-    def save(self) -> bool:
-        """Tells the user, and gives False, if the file could not be written."""
+    def save(self) -> None:
         saved = self.saved
         if not (saved.messages or saved.pins or self.is_saved):
-            return True
+            return
         saved.unanswered, saved.tokens = self.agent.unanswered, self.agent.tokens
         try:
             id = self._chats.save(self.id, saved)
         except OSError as error:
-            self._screen.tell("saved.failed", "red", path=self._chats.folder, detail=error.strerror)
-            return False
+            self._screen.fail("saved.failed", "red", path=self._chats.folder, detail=error.strerror)
+            return
         if id != self.id:
             self._screen.tell("saved.forked", "yellow", id=id)
         self.id, self.is_saved = id, True
-        return True

@@ -1,4 +1,4 @@
-"""SavedChat chats: one file for each, which only its owner can read.
+"""Saved chats: one file for each, which only its owner can read.
 
 `SavedChat` is the file's format. `SavedChats` writes, lists and opens the files.
 """
@@ -59,6 +59,9 @@ class SavedChat:
             if earlier.model != held.model:
                 raise AgentError("saved.no_server", model=held.model)
         return given.over(earlier or held)
+
+
+Resumed = tuple[str, SavedChat]  # a saved chat with its id
 
 
 class SavedChats:

@@ -54,6 +54,7 @@ def _markdown_writer() -> Paced | None:
 class Screen(Listener):
     def __init__(self, lang: str) -> None:
         self.lang = lang
+        self.failed = False  # something went wrong, which a script learns from the exit code
         self._mid_line = False
         self._markdown = _markdown_writer()
         # A failed summary is held back, since its message depends on whether the turn goes on.
@@ -69,6 +70,10 @@ class Screen(Listener):
     def tell(self, key: str, colour: str | None = "bright_black", **facts: object) -> None:
         self.line(phrase(key, self.lang, **facts), colour)
 
+    def fail(self, key: str, colour: str, **facts: object) -> None:
+        self.failed = True
+        self.tell(key, colour, **facts)
+
     def end_line(self) -> None:
         if self._markdown:
             self._markdown.finish()
@@ -77,6 +82,7 @@ class Screen(Listener):
             click.echo()
 
     def error(self, error: BackfoldError) -> None:
+        self.failed = True
         event = error.event if isinstance(error, CompressionError) else None
         if event is self._failure:
             self._failure = None

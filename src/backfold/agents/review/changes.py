@@ -25,7 +25,7 @@ DIFF = (
     *("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--submodule=short", "-U3"),
     "--ignore-submodules=untracked",  # Otherwise a line in .gitmodules could hide a submodule's change.
 )
-_UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
+UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
 _HEADER = re.compile(r"@@ -(\d+)\S* \+(\d+)\S* @@ ?")
 _PART_SHARE = 0.25  # A part takes only this much of the budget, since no fold can make it smaller.
 _MOST_PARTS = 20
@@ -47,7 +47,7 @@ def find_changes(comparison: Comparison, is_skipped: Callable[[str], bool]) -> l
     paths = comparison.paths
     changes = read_patch(git(*DIFF, "-M", "--relative", *comparison.sides, "--", *paths))
     if comparison.untracked:
-        names = git_fields(*_UNTRACKED, "--", *paths)
+        names = git_fields(*UNTRACKED, "--", *paths)
         changes += (Change(name, "added") if is_skipped(name) else _untracked(name) for name in names)
     for path in paths:
         whole = Path(os.path.abspath(path))
@@ -62,7 +62,7 @@ def changed_anywhere(comparison: Comparison) -> list[str]:
     names = git_fields("diff", "-z", "--name-only", "--no-renames", *comparison.sides, "--")
     if comparison.untracked:
         top = git_line("rev-parse", "--show-cdup") or "."
-        names += git_fields(*_UNTRACKED, "--full-name", "--", top)
+        names += git_fields(*UNTRACKED, "--full-name", "--", top)
     return names
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from backfold.agents.display import AgentError
@@ -68,7 +69,7 @@ def object_start(id: str, most: int) -> bytes:
         return data
 
 
-def object_starts(ids: Iterable[str], most: int) -> Generator[bytes, None, None]:
+def object_starts(ids: Iterable[str], most: int) -> Iterator[bytes]:
     """`object_start` for many objects, from one process. An object that git lacks gives nothing."""
     pipe = subprocess.PIPE
     with subprocess.Popen([*_GIT, "cat-file", "--batch"], stdin=pipe, stdout=pipe) as process:
@@ -114,6 +115,7 @@ class Comparison:
             return (base,)
         return base, self.head.id
 
+    @cached_property
     def commits(self) -> tuple[int, int]:
         """How many commits only the base has, and how many only the head."""
         if not (span := self._span("...")):
@@ -144,13 +146,9 @@ def compare(arguments: Sequence[str], commit: str | None, staged: bool) -> Compa
         found = _one_commit(commit)
     elif rest and (ids := _object_ids(rest[0])):
         found = _named(rest.pop(0), ids)
-        if (
-            found.base
-            and not found.is_committed
-            and rest
-            and (second := _second_revision(rest[0], found.base))
-        ):
-            found = Comparison(found.base, Revision(second, rest.pop(0)))
+        base = None if found.is_committed else found.base  # A range takes no second revision.
+        if base and rest and (second := _second_revision(rest[0], base)):
+            found = Comparison(base, Revision(second, rest.pop(0)))
     else:
         head = _commit_id("HEAD")
         found = Comparison(Revision(head, "HEAD") if head else None, Revision(WORKING_TREE), untracked=True)

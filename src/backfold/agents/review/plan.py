@@ -10,7 +10,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -52,7 +52,6 @@ class ReviewPlan:
     def __init__(
         self,
         arguments: Sequence[str],
-        *,
         commit: str | None,
         staged: bool,
         exclude: Sequence[str],
@@ -63,8 +62,9 @@ class ReviewPlan:
         self.comparison = comparison = compare(arguments, commit, staged)
         given = list(map(_given_rules, instructions))
         skipping = Skipping(exclude, include)
-        self.files, old = Snapshot(comparison.head.id, skipping), _base_files(comparison, skipping)
+        self.files, old = Snapshot(comparison.head.id, skipping), None
         if comparison.base:
+            old = Snapshot(comparison.base.id, skipping)
             skipping.generated = marked_generated(self.files.names("."), comparison.base.id)
         found = find_changes(comparison, lambda name: is_never_read(name, skipping))
         self.changes = [select(change, skipping, old, self.files) for change in found]
@@ -72,17 +72,8 @@ class ReviewPlan:
         if not comparison.paths:
             anywhere = changed_anywhere(comparison)
             self.outside = len([name for name in anywhere if not name.startswith(self.prefix)])
-        self.undone, self.commits = comparison.commits()
-        # Rules come from before the commits under review, so these cannot change what they are judged by.
-        top, plain = git_line("rev-parse", "--show-toplevel"), Skipping()
-        reviewed = Snapshot(comparison.head.id, plain, top)
-        trusted = _base_files(comparison, plain, top) if comparison.is_committed or self.commits else reviewed
-        messages = comparison.messages(_MOST_COMMITS)
-        self.briefing = Briefing(given, self.changes, messages, self.prefix, trusted, reviewed)
-
-
-def _base_files(comparison: Comparison, skipping: Skipping, root: str = ".") -> Snapshot | None:
-    return Snapshot(comparison.base.id, skipping, root) if comparison.base else None
+        self.undone, self.commits = comparison.commits
+        self.briefing = Briefing(given, self.changes, comparison, self.prefix)
 
 
 @dataclass(frozen=True)
@@ -107,18 +98,16 @@ def _given_rules(given: str) -> Rules:
 
 
 class Briefing:
-    """`trusted` and `reviewed` hold the whole repository, in which `prefix` is the working folder."""
-
-    def __init__(
-        self,
-        given: Sequence[Rules],
-        changes: Sequence[Change],
-        messages: Sequence[str],
-        prefix: str,
-        trusted: Snapshot | None,
-        reviewed: Snapshot,
-    ) -> None:
-        self._given, self._changes, self._messages, self._prefix = given, changes, messages, prefix
+    def __init__(self, given: list[Rules], changes: list[Change], compared: Comparison, prefix: str) -> None:
+        self._given, self._changes, self._prefix = given, changes, prefix
+        self._messages = compared.messages(_MOST_COMMITS)
+        top = git_line("rev-parse", "--show-toplevel")
+        reviewed = Snapshot(compared.head.id, Skipping(), top)
+        trusted: Snapshot | None = reviewed
+        _, commits = compared.commits
+        # Rules come from before the commits under review, so these cannot change what they are judged by.
+        if compared.is_committed or commits:
+            trusted = Snapshot(compared.base.id, Skipping(), top) if compared.base else None
         folders = {folder for change in changes if not change.obstacle for folder in self._folders(change)}
         found = ((folder, _rules_in(folder, trusted, reviewed)) for folder in sorted(folders))
         self._found = {folder: rules for folder, rules in found if rules}
@@ -127,18 +116,18 @@ class Briefing:
     def sources(self) -> list[str]:
         return [rules.source for rules in (*self._given, *self._found.values())]
 
-    def rules(self, change: Change, budget: int, on_cut: Callable[[str], None]) -> list[Rules]:
-        """The rules for a file. The user's own come first, then the nearest, and the last are cut first."""
-        room, kept = _room(_RULES_LIMIT, budget), []
+    def rules(self, change: Change, budget: int) -> tuple[list[Rules], list[str]]:
+        """A file's rules, and the sources that were cut. The user's own get room first, then the nearest."""
+        room, kept, cut = _room(_RULES_LIMIT, budget), [], []
         nearby = (self._found[folder] for folder in self._folders(change) if folder in self._found)
         for rules in (*self._given, *nearby):
             whole = rules.text.replace("\r\n", "\n").strip()
             if (text := head(whole, room, estimate)) != whole:
-                on_cut(rules.source)
+                cut.append(rules.source)
             if text:
                 kept.append(Rules(rules.source, text, rules.is_new))
             room -= estimate(text)
-        return kept
+        return kept, cut
 
     def system(self, rules: Sequence[Rules], lang: str) -> str:
         texts = [

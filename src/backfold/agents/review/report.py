@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from urllib.parse import quote
 
@@ -40,13 +40,10 @@ class ReviewProgress:
         self._live = sys.stderr.isatty() and self._console.is_interactive
         self._states: dict[FileReview, str] = {}
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        if not self._live:
-            yield
-            return
-        with Live(console=self._console, get_renderable=self._table, transient=True):
-            yield
+    def shown(self) -> AbstractContextManager[object]:
+        if self._live:
+            return Live(console=self._console, get_renderable=self._table, transient=True)
+        return nullcontext()
 
     def update(self, review: FileReview) -> None:
         state, before = self._state(review), self._states.get(review)
@@ -117,9 +114,7 @@ def as_text(result: ReviewResult) -> str:
     if any(review.change.obstacle in SKIPPED_BY_DEFAULT for review in reviews):
         missed.append(phrase("review.how_to_include", lang))
     sections = {"conclusions": concluded, "findings": found, "warnings": warned, "missed": missed}
-    blocks = [
-        "\n".join([phrase(f"review.{name}", lang), *lines]) for name, lines in sections.items() if lines
-    ]
+    blocks = ["\n".join([phrase(f"review.{key}", lang), *lines]) for key, lines in sections.items() if lines]
     done = [review.status for review in reviews].count("reviewed")
     total = phrase("review.total", lang, done=done, total=len(reviews), findings=len(result.findings))
     return "\n\n".join([compared, *blocks, "\n".join([total, *_spent(result.spending, lang)])])
@@ -143,10 +138,8 @@ def as_json(result: ReviewResult) -> str:
         }
         for review in result.reviews
     ]
-    findings = list(map(asdict, result.findings))
-    return json.dumps(
-        {"complete": result.complete, **_run_facts(result), "findings": findings, "files": files}, indent=2
-    )
+    found = {"findings": list(map(asdict, result.findings)), "files": files}
+    return json.dumps({"complete": result.complete, **_run_facts(result), **found}, indent=2)
 
 
 def as_sarif(result: ReviewResult) -> str:

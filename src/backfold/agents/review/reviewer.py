@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import json
 import posixpath
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Protocol
@@ -113,16 +112,7 @@ class Spending:
     cost: float | None = 0  # dollars at list prices; None if a model has none
     estimated: bool = False  # some call's usage was not reported
 
-    def add_turn(self, model: str, usage: Usage, estimated: bool) -> None:
-        self.calls += 1
-        self._add(model, usage, estimated)
-
-    def add_summary(self, model: str, event: Event) -> None:
-        self.summaries += 1
-        usage = Usage(event.input_tokens, event.cached_tokens, event.output_tokens)
-        self._add(model, usage, event.usage_estimated)
-
-    def _add(self, model: str, usage: Usage, estimated: bool) -> None:
+    def add(self, model: str, usage: Usage, estimated: bool) -> None:
         self.input_tokens += usage.prompt
         self.cached_tokens += usage.cached or 0
         self.output_tokens += usage.output
@@ -182,11 +172,8 @@ class FileReview(Listener):
         self.status, self.parts = "running", len(parts)
         for self.part, diff in enumerate(parts, 1):
             if reason := await self._review(diff, max_rounds):
-                if self.parts > 1:
-                    reason = phrase(
-                        "reason.part", self._lang, part=self.part, parts=self.parts, reason=reason
-                    )
-                self.reasons.append(reason)
+                in_part = phrase("reason.part", self._lang, part=self.part, parts=self.parts, reason=reason)
+                self.reasons.append(in_part if self.parts > 1 else reason)
         self._end("incomplete" if self.reasons else "reviewed")
 
     def _end(self, status: str, *reasons: str) -> None:
@@ -210,11 +197,9 @@ class FileReview(Listener):
     async def _review(self, diff: str, max_rounds: int) -> str | None:
         """Reviews one part. If that falls short, it gives the reason."""
         briefing, budget = self._plan.briefing, self._setup.budget
-        rules = briefing.rules(
-            self.change,
-            budget,
-            lambda source: self._warn(source, phrase("warning.rules", self._lang, source=source)),
-        )
+        rules, cut = briefing.rules(self.change, budget)
+        for source in cut:
+            self._warn(source, phrase("warning.rules", self._lang, source=source))
         policy = Policy(profile="review", timeout=self._setup.options.summary_timeout)
         agent = Agent(self._setup, briefing.system(rules, self._lang), policy, self, [self.findings.tool()])
         opening = briefing.opening(self.change, rules, budget, self.part, self.parts)
@@ -242,9 +227,10 @@ class FileReview(Listener):
         if event.kind == "compressed":
             self.folds += 1
         if event.input_tokens:
-            self._spending.add_summary(
-                self._setup.options.choice.summarizer or self._setup.options.model, event
-            )
+            options = self._setup.options
+            usage = Usage(event.input_tokens, event.cached_tokens, event.output_tokens)
+            self._spending.summaries += 1
+            self._spending.add(options.choice.summarizer or options.model, usage, event.usage_estimated)
         if event.kind in ("degraded", "failed"):
             if event.duration is not None:  # Otherwise no summary was tried.
                 self.failed_summaries += 1
@@ -267,19 +253,5 @@ class FileReview(Listener):
         usage = usage_of(reply.response)
         if estimated := not usage.prompt:
             usage = Usage(view.tokens, output=estimate(json.dumps(reply.messages)))
-        self._spending.add_turn(self._setup.options.model, usage, estimated)
-
-
-async def review_all(reviews: Sequence[FileReview], jobs: int, max_rounds: int) -> None:
-    slots = asyncio.Semaphore(jobs)
-
-    async def one(review: FileReview) -> None:
-        async with slots:
-            await review.run(max_rounds)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for review in reviews:
-                group.create_task(one(review))
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        self._spending.calls += 1
+        self._spending.add(self._setup.options.model, usage, estimated)

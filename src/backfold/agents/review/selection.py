@@ -15,14 +15,14 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
 from pathspec import GitIgnoreSpec
 
 from backfold.agents.display import AgentError
-from backfold.agents.review.changes import Change, added_lines, masked_diff
+from backfold.agents.review.changes import UNTRACKED, Change, added_lines, masked_diff
 from backfold.agents.review.git import INDEX, WORKING_TREE, git, git_fields, object_start, object_starts
 from backfold.agents.secrets.files import HEAD_BYTES, is_named_as_text, is_secret_file
 from backfold.agents.tools import Folder, ToolError
@@ -113,10 +113,8 @@ class Snapshot:
         self._links: set[str] = set()
         self._decided: dict[str, str | None] = {}
         if self._on_disk:
-            names = git_fields(
-                "ls-files", "-z", "--cached", "--others", "--exclude-standard", folder=self.root
-            )
-            self._objects = {name: None for name in names if self._is_there(name)}
+            listed = git_fields(*UNTRACKED, "--cached", folder=self.root)
+            self._objects = {name: None for name in listed if self._is_there(name)}
             return
         listing = ("ls-files", "-z", "--stage") if revision == INDEX else ("ls-tree", "-z", "-r", revision)
         for line in git_fields(*listing, folder=self.root):
@@ -156,7 +154,7 @@ class Snapshot:
         found = (each for each in self._objects if each == name or each.startswith(start))
         return sorted(each for each in found if each not in self._links)
 
-    def contents(self, name: str, most: int) -> Generator[tuple[str, bytes], None, None]:
+    def contents(self, name: str, most: int) -> Iterator[tuple[str, bytes]]:
         names = self.names(name)
         if self._on_disk:
             yield from ((each, self._disk.start_of(each, most)) for each in names)

@@ -238,9 +238,7 @@ class _Assignment:
             return None
         if self.joiner.lastgroup == "space" and not (is_flag or self._starts_line() or is_random(value)):
             return None
-        is_argument = self.syntax == "prose" and self.before.endswith(
-            ("(", ", ")
-        )  # It is in a sample of code.
+        is_argument = self.syntax == "prose" and self.before.endswith(("(", ", "))  # in a sample of code
         if not self._judged((at, at + len(value)), is_literal=is_setting and not is_argument):
             return None
         whole = _BARE_VALUE.match(self.text, at) or word
