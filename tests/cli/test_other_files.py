@@ -65,6 +65,12 @@ def test_the_error_says_what_it_seems_to_be_and_what_is_read(kind, data):
     assert all(f'"{field}"'.encode() in data for field in fields)
 
 
+def test_a_foreign_format_is_named_and_what_is_read_is_said_once():
+    with pytest.raises(InvalidRequestError) as caught:
+        load(document([HI, {"role": "assistant", "content": [{"type": "tool-call"}]}]), pytest.fail)
+    assert "in the format of the Vercel AI SDK. backfold reads a request body" in str(caught.value)
+
+
 @pytest.mark.parametrize("command", ["inspect", "compress", "replay"])
 @pytest.mark.parametrize(("data", "kind"), [(CURSOR, "Cursor"), (COPILOT, "Copilot")], ids=range(2))
 @pytest.mark.parametrize("options", [[], ["--format", "responses"]])

@@ -8,8 +8,8 @@ from support.commands import run
 from support.conversations import Agent
 from support.logs import with_a_long_paste
 
+from backfold.replay.readers import Typed, Words, missing
 from backfold.replay.score import finds
-from backfold.replay.typed import Typed, Words, missing
 
 
 def replayed(*arguments):

@@ -9,7 +9,7 @@ from support.agent_logs import lines
 from support.commands import run
 from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, use
 
-from backfold.cli import replay_work
+from backfold.replay import comparison, workers
 
 PLACES = {
     ".claude/projects/shop/1.jsonl": CLAUDE,
@@ -108,6 +108,10 @@ def test_several_processes_give_the_same_report(write, monkeypatch):
     for name, log in PLACES.items():
         write(name, log)
     alone = replayed()
-    monkeypatch.setattr(replay_work, "_workers", lambda files: 2)
-    monkeypatch.setattr(replay_work, "compare", None)  # so that this process cannot do the work
+    monkeypatch.setattr(workers, "_workers", lambda files: 2)
+    monkeypatch.setattr(comparison, "compare", None)  # so that this process cannot do the work
     assert replayed() == alone
+
+
+def test_the_help_names_the_clients_whose_logs_are_found():
+    assert "logs of Claude Code, Codex and Gemini CLI." in " ".join(run("replay", "--help").output.split())

@@ -131,14 +131,7 @@ def review(
         raise click.UsageError("give --commit or --staged, but not both")
     with _explaining(flags["lang"]):
         options = _options(None, **flags)
-        plan = ReviewPlan(
-            arguments,
-            commit=commit,
-            staged=staged,
-            exclude=exclude,
-            include=include,
-            instructions=instructions,
-        )
+        plan = ReviewPlan(arguments, commit, staged, exclude, include, instructions)
         report, code = command.review(options, plan, format, jobs, max_rounds, fail_on)
     click.echo(report)
     raise SystemExit(code)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
+from backfold import CompressionError, Event, View, providers
 from backfold.cli import shared
+from backfold.errors import InvalidRequestError
 from backfold.phrases import phrase
 
 if TYPE_CHECKING:
-    from backfold import ModelSummarizer, View
+    from backfold import ModelSummarizer
+    from backfold.replay.files import Loaded
 
 _A_DAY = 86_400  # seconds
 
@@ -58,7 +61,7 @@ def compress(
         model = None if summarizer == "digest" else ModelSummarizer(summarizer, base_url=summarizer_url)
     with shared.blaming(file):
         loaded = shared.loaded(file, format)
-        view = _folded(loaded.request, format, window, model, focus, lang)
+        view = _folded(loaded, window, model, focus, lang)
     if view is None or any(event.kind in ("failed", "degraded") for event in view.events):
         click.echo(phrase("compress.unwritten", lang), err=True)
         raise SystemExit(1)
@@ -69,27 +72,20 @@ def compress(
     if incomplete and output != "-" and os.path.isfile(output) and os.path.getsize(output):
         click.echo(phrase("compress.kept", lang, file=shared.shown(output)), err=True)
         raise SystemExit(1)
-    shared.write(output, shared.encoded(view.request))
+    shared.write_json(view.request, output)
     if incomplete:
         click.echo(phrase("compress.incomplete", lang), err=True)
         raise SystemExit(shared.INCOMPLETE)
 
 
 def _folded(
-    request: Any,
-    format: str | None,
-    window: int | None,
-    model: ModelSummarizer | None,
-    focus: str | None,
-    lang: str,
+    loaded: Loaded, window: int | None, model: ModelSummarizer | None, focus: str | None, lang: str
 ) -> View | None:
     """The folded request, or None if it cannot be made to fit. Events go to standard error.
 
     A `Session` would give up after one call's timeout. There is no next turn here, so this waits for all the
     calls of a long summary, while each of them keeps its own timeout.
     """
-    from backfold import CompressionError, Event, providers
-    from backfold.errors import InvalidRequestError
     from backfold.session.config import Config, Runtime
     from backfold.session.driver import Driver
     from backfold.summarizers.model import beside
@@ -100,7 +96,7 @@ def _folded(
             event = replace(event, kind="failed", tokens_after=event.tokens_before, budget=0)
         click.echo(event.message(lang), err=True)
 
-    form = providers.named(format) if format else None
+    request, form = loaded.request, loaded.form
     if providers.held_by_server(request, form):
         raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
     driver = Driver("compress", Runtime(Config(on_event=tell)), form=form)

@@ -19,10 +19,8 @@ import click
 
 from backfold import __version__
 from backfold.cli import shared
-from backfold.clients.calls import FOLD_TOOL, RECALL_TOOL
 from backfold.errors import SettingError, StoreDownError
 from backfold.providers.plain import Json, get
-from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
 from backfold.store.database import Database, database_at, default_url
 from backfold.text import MEMORY_TAG
 
@@ -95,6 +93,9 @@ def mcp(store: str | None, store_file: str | None, fold_tool: bool) -> None:
 
 
 def _recall_tool(database: Database) -> McpTool:
+    from backfold.clients.calls import RECALL_TOOL
+    from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
+
     properties = {
         "conversation": {"type": "string", "description": _REFERENCE_DESCRIPTION},
         "query": {"type": "string", "description": QUERY_DESCRIPTION},
@@ -105,6 +106,7 @@ def _recall_tool(database: Database) -> McpTool:
 
 def fold() -> McpTool:
     """This tool only answers. The proxy finds the call in the next request, and folds."""
+    from backfold.clients.calls import FOLD_TOOL
     from backfold.core import fold_tool
 
     properties = {"focus": {"type": "string", "description": fold_tool.FOCUS_DESCRIPTION}}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ import click
 
 from backfold.cli import shared
 from backfold.core.events import Event
+from backfold.files import decode
 from backfold.phrases import LANGUAGES, Notice, phrase
 from backfold.text import printable
 
@@ -25,6 +27,7 @@ def option(flag: str, **details: Any) -> Callable[[shared.Command], shared.Comma
     return click.option(flag, envvar=variable, default=None, **details)
 
 
+_limit_option = partial(option, type=shared.Number(0), metavar="N")
 options = shared.together(
     option("--window", type=shared.Tokens(), help="Context size in tokens. Default: each model's."),
     option(
@@ -54,18 +57,8 @@ options = shared.together(
         help="sqlite:///FILE, postgresql://… or memory, which writes nothing. "
         "Default: a file in your data folder.",
     ),
-    option(
-        "--keep-days",
-        type=shared.Number(0),
-        metavar="N",
-        help="Days that an unused conversation is kept. Default: 30.",
-    ),
-    option(
-        "--keep-mb",
-        type=shared.Number(0),
-        metavar="N",
-        help="Size of the store, which remembers it. Default: 1024.",
-    ),
+    _limit_option("--keep-days", help="Days that an unused conversation is kept. Default: 30."),
+    _limit_option("--keep-mb", help="Size of the store, which remembers it. Default: 1024."),
     option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
     option("--log-format", type=click.Choice(("text", "json")), help="Default: text."),
     option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
@@ -74,7 +67,6 @@ options = shared.together(
 
 def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
     """Every setting by name, where a flag beats the file, and the `Settings` that the relay takes."""
-    from backfold.files import decode
     from backfold.relay.settings import read_toml, settings_from
 
     given = {name: value for name, value in flags.items() if value is not None}
@@ -87,14 +79,9 @@ def configure(flags: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
 
 
 def log_to(handler: logging.Handler, values: dict[str, Any]) -> None:
-    handler.setFormatter(
-        _LogFormatter(values["lang"], values["log_format"] == "json", bool(values.get("shadow")))
-    )
-    for name, level in (
-        ("backfold", logging.DEBUG),
-        ("uvicorn", logging.ERROR),
-        ("asyncio", logging.WARNING),
-    ):
+    handler.setFormatter(_LogFormatter(values))
+    levels = {"backfold": logging.DEBUG, "uvicorn": logging.ERROR, "asyncio": logging.WARNING}
+    for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.addHandler(handler)
         logger.setLevel(level)
@@ -109,11 +96,10 @@ def said(record: logging.LogRecord, lang: str) -> str | None:
 class _LogFormatter(logging.Formatter):
     """A record may quote a request, so its text is kept from forging an entry or driving the terminal."""
 
-    def __init__(self, lang: str, as_json: bool, shadow: bool) -> None:
+    def __init__(self, values: dict[str, Any]) -> None:
         super().__init__()
-        self._lang = lang
-        self._as_json = as_json
-        self._shadow = shadow
+        self._lang, self._shadow = values["lang"], bool(values.get("shadow"))
+        self._as_json = values["log_format"] == "json"
 
     def format(self, record: logging.LogRecord) -> str:
         event: Event | None = getattr(record, "event", None)
@@ -121,11 +107,8 @@ class _LogFormatter(logging.Formatter):
         text = said(record, self._lang) or super().format(record)
         when = datetime.fromtimestamp(record.created, UTC)
         if self._as_json:
-            line: dict[str, Any] = {
-                "time": when.isoformat(timespec="milliseconds"),
-                "level": record.levelname.lower(),
-                "message": text,
-            }
+            time = when.isoformat(timespec="milliseconds")
+            line: dict[str, Any] = {"time": time, "level": record.levelname.lower(), "message": text}
             if event:
                 line |= {**vars(event), "conversation": conversation, "shadow": self._shadow}
             return shared.json_text(line)

@@ -1,13 +1,23 @@
-"""`backfold replay`. The work is in `replay_work.py`, which is too slow to import for every command."""
+"""`backfold replay`: finds the files, has each replayed, and prints the report."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
+from backfold import Policy
 from backfold.cli import shared
+from backfold.clients import history
 from backfold.phrases import phrase
+from backfold.text import one_line
+
+if TYPE_CHECKING:
+    from backfold.replay.comparison import FileResult
+    from backfold.replay.simulation import ReplaySetup
 
 _SECONDS = shared.Number(0, 86_400)
 _FEW = 3  # skipped logs that are named
@@ -61,16 +71,17 @@ def replay(
 ) -> None:
     """Show what backfold would have saved and lost in recorded conversations. Nothing is sent anywhere.
 
-    With no FILE, it reads the newest logs of your coding agents. A FILE is a coding agent's log, a
+    With no FILE, it reads your newest logs of {others} and {last}. A FILE is a coding agent's log, a
     request body or a list of messages.
 
     \b
         backfold replay
         backfold replay session.jsonl --window 64000 --html replay.html
     """
-    from backfold.cli.replay_work import Replayer
-    from backfold.core.policy import Policy
-    from backfold.replay import export
+    from rich.console import Console
+    from rich.progress import track
+
+    from backfold.replay import export, workers
     from backfold.replay.report import Report
     from backfold.replay.simulation import OURS, STRATEGIES, UNCOMPRESSED, ReplaySetup
 
@@ -81,7 +92,10 @@ def replay(
     if turn_seconds is not None:
         setup = replace(setup, turn_seconds=turn_seconds, as_logged=False)
     strategies = STRATEGIES if files else (*OURS, UNCOMPRESSED)
-    outcomes = Replayer(window, format, strategies, setup).run(chosen, lang)
+    each = workers.each(partial(_replayed, format, window, strategies, setup), chosen)
+    console, label = Console(stderr=True), phrase("replay.working", lang)
+    hidden = not console.is_terminal
+    outcomes = list(track(each, label, len(chosen), console=console, transient=True, disable=hidden))
     results = [outcome for outcome in outcomes if not isinstance(outcome, str)]
     problems = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if results:
@@ -89,7 +103,7 @@ def replay(
         if html is not None:
             shared.write(html, export.as_html(report))
         if as_json:
-            shared.write("-", shared.encoded(export.as_json(report, problems)))
+            shared.write_json(export.as_json(report, problems))
         elif html != "-":
             export.draw(report, brief=not (files or full))
     if files:
@@ -106,12 +120,33 @@ def replay(
         raise SystemExit(shared.INCOMPLETE)
 
 
-def _found(most: int, lang: str) -> list[str]:
-    from backfold.clients import history
+def _replayed(
+    format: str | None, window: int | None, strategies: Sequence[str], setup: ReplaySetup, file: str
+) -> FileResult | str:
+    """The file's result, or why it has none."""
+    from backfold.replay.comparison import compare
 
+    try:
+        with shared.blaming(file):
+            return compare(shared.shown(file), shared.loaded(file, format), window, strategies, setup)
+    except click.ClickException as problem:
+        return problem.message
+    except Exception as error:  # A fault of ours must not cost the user the other logs.
+        return f"{shared.shown(file)}: could not be replayed ({one_line(repr(error))})"
+
+
+def _found(most: int, lang: str) -> list[str]:
     if not (files := history.recent(most)):
         places = ", ".join(shared.shown(str(folder)) for folder, _ in history.places())
-        *others, last = (client.name for client in history.keepers())
-        names = phrase("replay.comma", lang).join(others)
-        raise click.ClickException(phrase("replay.no_logs", lang, others=names, last=last, places=places))
+        names = _clients(phrase("replay.comma", lang))
+        raise click.ClickException(phrase("replay.no_logs", lang, places=places, **names))
     return files
+
+
+def _clients(comma: str) -> dict[str, str]:
+    """The names of those whose logs are looked for, as the fields of a sentence."""
+    *others, last = (client.name for client in history.keepers())
+    return {"others": comma.join(others), "last": last}
+
+
+replay.help = str(replay.help).format(**_clients(", "))

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from backfold.cli import proxying, shared
-from backfold.cli.tokens import kept_token, new_token, token_file
+from backfold.cli.tokens import lasting_token, new_token
 from backfold.files import create_private, private_file
 from backfold.phrases import phrase
 
 if TYPE_CHECKING:
-    from backfold.clients.launching import Wiring
     from backfold.store.database import Database
 
 
@@ -51,9 +50,8 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
     with shared.blaming(file):
         if file:
             create_private(file)  # a summarizer's error may quote the conversation
-        proxying.log_to(
-            logging.FileHandler(file, encoding="utf-8") if file else logging.NullHandler(), values
-        )
+        handler = logging.FileHandler(file, encoding="utf-8") if file else logging.NullHandler()
+    proxying.log_to(handler, values)
     lang = values["lang"]
     told = NoticeHandler(lang)
     logging.getLogger("backfold").addHandler(told)
@@ -73,7 +71,11 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         wiring = wire(command, os.environ, f"{url}/{token}", upstream, mcp, status.command if status else "")
         proxy = Proxy(relay, wiring.upstreams, token, operator_token)
     if wiring.client:  # any other program may serve many people
-        relay.local_owner = _local_owner(wiring, keep=bool(database and database.lasting))
+        # Unlike a login name, nobody else who shares the store has this name for the account.
+        owner = lasting_token("owner", keep=bool(database and database.lasting))
+        relay.local_owner = owner.text
+        if owner.problem:
+            wiring.warn("no_owner", file=str(owner.file), cause=owner.problem)
     if wiring.rule:
         relay.windows.rules = {**relay.windows.rules, wiring.client: wiring.rule}
     if settings.shadow:
@@ -87,17 +89,6 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         code = run_child(wiring.command, wiring.environment)
     echo(_summary(relay.totals, lang, shadow=settings.shadow))
     raise SystemExit(code)
-
-
-def _local_owner(wiring: Wiring, *, keep: bool) -> str:
-    """A random name for this account. Unlike a login name, nobody else who shares the store has it."""
-    if keep:
-        file = token_file("owner")
-        try:
-            return kept_token(file)
-        except OSError as error:
-            wiring.warn("no_owner", file=str(file), cause=error.strerror or "")
-    return new_token()
 
 
 def run_child(command: list[str], environment: dict[str, str]) -> int:
@@ -137,7 +128,7 @@ def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
     return f"{phrase('command.shadow', lang)} {text}" if shadow else text
 
 
-def _mcp_command(url: str, database: Database, *, fold_tool: bool = False) -> list[str]:
+def _mcp_command(url: str, database: Database, *, fold_tool: bool) -> list[str]:
     """The command that starts the MCP server, or an empty one where the server could not work."""
     from backfold.clients.launching import FOLD_FLAG
 

@@ -7,13 +7,12 @@ import os
 import stat
 import sys
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import click
 
 from backfold.cli import proxying, shared
-from backfold.cli.tokens import kept_token, new_token, token_file
+from backfold.cli.tokens import Token, lasting_token
 from backfold.errors import SettingError
 
 log = logging.getLogger("backfold")
@@ -59,50 +58,30 @@ def serve(**flags: Any) -> None:
             )
         relay, operator_token = Relay(settings), values.get("operator_token")
         database = relay.store_client.database if relay.store_client else None
-        page = None if operator_token else _page_token(keep=bool(database and database.lasting))
-        proxy = Proxy(relay, {"": values["upstream"]}, token, operator_token, page.token if page else None)
+        keep = bool(database and database.lasting)
+        page = None if operator_token else lasting_token("page-token", keep=keep)
+        proxy = Proxy(relay, {"": values["upstream"]}, token, operator_token, page.text if page else None)
         listener = server.listen(host, values.get("port", _PORT))
     url = server.url_of(listener)
-    log.info(
-        "Listening on %s for %s. Conversations are kept in %s and shown at %s",
-        url,
-        values["upstream"],
-        database.name if database else None,
-        _page_address(url, page, values["log_format"]),
-    )
-    if page and page.problem:
-        log.warning("The page's token lasts only until this proxy stops. %s", page.problem)
+    told = "Listening on %s for %s. Conversations are kept in %s and shown at %s"
+    address = _page_address(url, page, values["log_format"])
+    log.info(told, url, values["upstream"], database.name if database else None, address)
+    if page and page.file and page.problem:
+        cure = "Delete that file" if os.path.lexists(page.file) else "Make that folder writable"
+        problem = f"Cannot keep it in {page.file}: {page.problem}. {cure}, or set BACKFOLD_OPERATOR_TOKEN."
+        log.warning("The page's token lasts only until this proxy stops. %s", problem)
     server.tune_process()
     with suppress(KeyboardInterrupt):
         server.server(proxy).run([listener])
 
 
-class _PageToken(NamedTuple):
-    token: str
-    file: Path | None = None  # where it is kept
-    problem: str = ""  # why it could not be kept
-
-
-def _page_token(*, keep: bool) -> _PageToken:
-    """A store in memory promises to write nothing, so then the token is not kept either."""
-    if not keep:
-        return _PageToken(new_token())
-    file = token_file("page-token")
-    try:
-        return _PageToken(kept_token(file), file)
-    except OSError as error:
-        cure = "Delete that file" if os.path.lexists(file) else "Make that folder writable"
-        problem = f"Cannot keep it in {file}: {error.strerror}. {cure}, or set BACKFOLD_OPERATOR_TOKEN."
-        return _PageToken(new_token(), problem=problem)
-
-
-def _page_address(url: str, page: _PageToken | None, log_format: str) -> str:
+def _page_address(url: str, page: Token | None, log_format: str) -> str:
     """The token is left out if others may read the log. That is assumed of JSON, which is often shipped."""
     if page is None:
         return f"{url}/TOKEN/_backfold/ (TOKEN is the operator token)"
     if log_format == "text" and _is_private(sys.stderr):
-        return f"{url}/{page.token}/_backfold/"
-    if page.file:
+        return f"{url}/{page.text}/_backfold/"
+    if page.file and not page.problem:
         return f"{url}/TOKEN/_backfold/ (TOKEN is in {page.file})"
     return f"{url}/_backfold/ (to see their text, set BACKFOLD_OPERATOR_TOKEN)"
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
 from backfold.cli import shared
 from backfold.errors import NoStoreError, SettingError
-from backfold.store import retention
 from backfold.text import one_line
 
 if TYPE_CHECKING:
     from backfold.store.store import Store
     from backfold.watch.reading import Listed
+
+_limit_option = partial(click.option, type=shared.Number(0), metavar="N")
 
 
 @click.group()
@@ -42,7 +44,7 @@ def list_(limit: int | None, store: str | None, as_json: bool) -> None:
         found = list(map(listing.summary, reading.conversations(opened, limit or 10**9))) if opened else []
     chats = [] if store else list(SavedChats().listing("en", most=limit))
     if as_json:
-        _print_json(found)
+        shared.write_json(found)
     elif found:
         click.echo("\n".join(listing.table(found)))
     else:
@@ -64,7 +66,7 @@ def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
     with _conversation(store, id) as (opened, listed):
         details = listing.details(opened, listed, lang)
     if as_json:
-        _print_json(details)
+        shared.write_json(details)
     else:
         click.echo("\n".join(listing.lines(details)))
 
@@ -81,7 +83,7 @@ def export(id: str, store: str | None, as_json: bool) -> None:
         originals = exported(opened, id)
     if not originals:
         click.echo("Nothing of it was folded or cleared, so no message is stored.", err=True)
-    _print_json([original.message for original in originals])
+    shared.write_json([original.message for original in originals])
 
 
 @sessions.command()
@@ -91,6 +93,7 @@ def export(id: str, store: str | None, as_json: bool) -> None:
 @shared.json_option
 def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) -> None:
     """Delete one conversation and its originals, or all of one owner's."""
+    from backfold.store import retention
     from backfold.watch import reading
 
     if not (id or owner) or "" in (id, owner):
@@ -107,24 +110,14 @@ def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) 
 
 
 @sessions.command()
-@click.option(
-    "--keep-days",
-    type=shared.Number(0),
-    metavar="N",
-    envvar="BACKFOLD_KEEP_DAYS",
-    help="Default: the store's, or 30.",
-)
-@click.option(
-    "--keep-mb",
-    type=shared.Number(0),
-    metavar="N",
-    envvar="BACKFOLD_KEEP_MB",
-    help="Default: the store's, or 1024.",
-)
+@_limit_option("--keep-days", envvar="BACKFOLD_KEEP_DAYS", help="Default: the store's, or 30.")
+@_limit_option("--keep-mb", envvar="BACKFOLD_KEEP_MB", help="Default: the store's, or 1024.")
 @shared.store_option
 @shared.json_option
 def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
     """Delete the conversations unused for longer than --keep-days, and the oldest beyond --keep-mb."""
+    from backfold.store import retention
+
     with _opened(store) as opened:
         kept = retention.Retention(**limits)
         deleted = retention.prune(opened, kept, time.time()) if opened else []
@@ -183,10 +176,6 @@ def _unknown(id: str) -> click.ClickException:
 
 def _tell_deleted(ids: list[str], as_json: bool) -> None:
     if as_json:
-        _print_json({"deleted": ids})
+        shared.write_json({"deleted": ids})
     else:
         click.echo(f"Conversations deleted: {len(ids)}.")
-
-
-def _print_json(value: object) -> None:
-    shared.write("-", shared.encoded(value))

@@ -16,13 +16,13 @@ import click
 
 from backfold.errors import BackfoldError, UnknownWindowError
 from backfold.files import write_private
-from backfold.phrases import LANGUAGES
+from backfold.phrases import LANGUAGES, Notice
 from backfold.providers import PROVIDERS, named
+from backfold.providers.message import Envelope
+from backfold.providers.models import Window, window_for
 from backfold.text import one_line
 
 if TYPE_CHECKING:
-    from backfold.providers.message import Envelope
-    from backfold.providers.models import Window
     from backfold.replay.files import Loaded
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -109,7 +109,7 @@ def shown(file: str) -> str:
     return "".join(c if c.isprintable() else "?" for c in name)
 
 
-def loaded(file: str, format: str | None = None) -> Loaded:
+def loaded(file: str, format: str | None) -> Loaded:
     from backfold.replay import files
 
     data = bytearray()
@@ -117,23 +117,17 @@ def loaded(file: str, format: str | None = None) -> Loaded:
         # A file that is too large is not read to its end.
         while len(data) <= files.MAX_FILE and (piece := source.read(1 << 20)):
             data += piece
-    return files.read(
-        data,
-        lambda warning: click.echo(f"Warning: {shown(file)}: {warning}", err=True),
-        named(format) if format else None,
-    )
+    form = named(format) if format else None
+    return files.read(data, lambda warning: click.echo(f"Warning: {shown(file)}: {warning}", err=True), form)
 
 
 def window(envelope: Envelope, given: int | None, lang: str) -> Window | None:
     """The model's window. If it has to be assumed, the user is told."""
-    from backfold.providers.models import window_for
 
-    return window_for(
-        envelope.model,
-        given,
-        tell=lambda notice: click.echo(notice.message(lang), err=True),
-        served=envelope.window,
-    )
+    def tell(notice: Notice) -> None:
+        click.echo(notice.message(lang), err=True)
+
+    return window_for(envelope.model, given, tell=tell, served=envelope.window)
 
 
 def json_text(value: Any, indent: int | None = None) -> str:
@@ -142,8 +136,8 @@ def json_text(value: Any, indent: int | None = None) -> str:
     return re.sub(_UNSAFE_IN_JSON, lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def encoded(value: Any) -> bytes:
-    return f"{json_text(value, indent=2)}\n".encode()
+def write_json(value: object, output: str = "-") -> None:
+    write(output, f"{json_text(value, indent=2)}\n".encode())
 
 
 def refuse_overwriting(output: str | None, *inputs: str) -> None:

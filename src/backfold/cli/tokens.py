@@ -10,10 +10,28 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Token(NamedTuple):
+    text: str
+    file: Path | None = None  # where it should be kept
+    problem: str = ""  # why it is not
 
 
 def new_token() -> str:
     return secrets.token_hex(12)
+
+
+def lasting_token(name: str, *, keep: bool) -> Token:
+    """Without `keep` it lasts only for this process, since a store in memory promises to write nothing."""
+    if not keep:
+        return Token(new_token())
+    file = token_file(name)
+    try:
+        return Token(kept_token(file), file)
+    except OSError as error:
+        return Token(new_token(), file, error.strerror or str(error))
 
 
 def token_file(name: str) -> Path:

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
+from backfold.clients import history
 from backfold.core.zones import Thresholds
 from backfold.errors import InvalidRequestError
 from backfold.providers.price_list import prices_of
@@ -74,24 +76,21 @@ class FileResult:
     logged_cost: float | None  # of the usage that the log states
     by_hand: int  # compactions that the user asked for
     times: Sequence[float | None]  # of the requests, where the log has them
-    lines: Sequence[MessageExcerpt]  # one for each message, as far as any fold reaches
+    folds: Mapping[str, Sequence[Replaced]]  # of each of our strategies
     incomplete: bool  # some of the file was not read
-
-    def folds(self, strategy: str) -> list[Replaced]:
-        return [
-            Replaced(number, turn, self.lines[turn.replaced.start : turn.replaced.stop])
-            for number, turn in enumerate(self.runs[strategy].turns, 1)
-            if turn.memory
-        ]
 
 
 def compare(
-    name: str, loaded: Loaded, recording: Recording, strategies: Sequence[str], setup: ReplaySetup
+    name: str, loaded: Loaded, size: int | None, strategies: Sequence[str], setup: ReplaySetup
 ) -> FileResult:
+    """`size` is the window that the user gave."""
+    limits = partial(history.limits, loaded.client, loaded.replies)
+    recording = Recording(loaded.request, size, loaded.form, loaded.replies, limits, loaded.client_texts)
     moments, window = recording.moments, recording.client_window
     if not moments:
         raise InvalidRequestError("it holds no request to replay")
     runs = simulate_all(recording, strategies, setup)
+    lines = _excerpts(recording, max(turn.replaced.stop for one in OURS for turn in runs[one].turns))
     models = {moment.logged.model or recording.model for moment in moments}
     return FileResult(
         name=name,
@@ -110,9 +109,14 @@ def compare(
         logged_cost=_logged_cost(recording) if recording.has_usage else None,
         by_hand=sum(moment.logged.by_hand for moment in moments) if window else 0,
         times=[moment.logged.at if setup.as_logged else None for moment in moments],
-        lines=_excerpts(recording, max(turn.replaced.stop for one in OURS for turn in runs[one].turns)),
+        folds={one: _folds(runs[one], lines) for one in OURS},
         incomplete=loaded.incomplete,
     )
+
+
+def _folds(run: Run, lines: Sequence[MessageExcerpt]) -> list[Replaced]:
+    folded = ((number, turn) for number, turn in enumerate(run.turns, 1) if turn.memory)
+    return [Replaced(at, turn, lines[turn.replaced.start : turn.replaced.stop]) for at, turn in folded]
 
 
 def _logged_cost(recording: Recording) -> float:

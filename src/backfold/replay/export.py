@@ -66,7 +66,7 @@ def _file_json(result: FileResult) -> dict[str, Any]:
             name: [asdict(loss) | {"at": result.times[loss.request - 1]} for loss in result.runs[name].losses]
             for name in OURS
         },
-        "folds": {name: list(map(_fold_json, result.folds(name))) for name in OURS},
+        "folds": {name: list(map(_fold_json, folds)) for name, folds in result.folds.items()},
     }
 
 
@@ -182,7 +182,7 @@ def _losses(console: Console, report: Report, strategy: str, most: int | None) -
 
 def _folds(console: Console, report: Report, strategy: str) -> None:
     for file, result in enumerate(report.results, 1):
-        for number, fold in enumerate(result.folds(strategy), 1):
+        for number, fold in enumerate(result.folds[strategy], 1):
             console.print(f"  {_in_file(report, file)}{report.fold(result, number, fold)}")
             for text in filter(None, [*fold.said[:1], report.tools(fold)]):
                 _quote(console, text)

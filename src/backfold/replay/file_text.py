@@ -12,6 +12,7 @@ LISTS = ("messages", "input", "contents")  # the fields that may hold a conversa
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined may each have a byte order mark
 _TOKEN = 40  # characters of a number, a keyword or an escape
 _BANNER = re.compile(r"(?:Exporting session: \w*)?")  # some versions of opencode print it with the export
+_value_at = json.JSONDecoder().raw_decode  # gives the value at an offset, and where it ends
 
 
 def values_in(text: str) -> tuple[list[Any], json.JSONDecodeError | None]:
@@ -19,7 +20,7 @@ def values_in(text: str) -> tuple[list[Any], json.JSONDecodeError | None]:
     values, at = [], start(text)
     try:
         while at < len(text):
-            value, at = json.JSONDecoder().raw_decode(text, at)
+            value, at = _value_at(text, at)
             values.append(value)
             at = _skip(text, at)
     except json.JSONDecodeError as error:
@@ -43,7 +44,7 @@ def whole_messages(text: str) -> list[Any]:
             return []
         at = opening.end()
         while True:  # until the message that is cut off raises an error
-            message, at = json.JSONDecoder().raw_decode(text, _skip(text, at))
+            message, at = _value_at(text, _skip(text, at))
             messages.append(message)
             at = _skip(text, at) + 1
     return found
@@ -73,7 +74,7 @@ def _starts(text: str, values: list[Any]) -> Iterator[tuple[object, int]]:
         elif isinstance(value, dict) and any(isinstance(value.get(name), list) for name in LISTS):
             field = _skip(text, at + 1)
             while text[field] == '"':
-                name, end = json.JSONDecoder().raw_decode(text, field)
+                name, end = _value_at(text, field)
                 inside = _skip(text, _skip(text, end) + 1)
                 if name in LISTS and isinstance(value.get(name), list):
                     yield from _row(text, _skip(text, inside + 1), value[name])
@@ -88,7 +89,7 @@ def _row(text: str, at: int, values: list[Any]) -> Iterator[tuple[object, int]]:
 
 def _after(text: str, at: int) -> int:
     """Where the next value starts."""
-    end = _skip(text, json.JSONDecoder().raw_decode(text, at)[1])
+    end = _skip(text, _value_at(text, at)[1])
     return _skip(text, end + 1) if text.startswith(",", end) else end
 
 

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from backfold import providers
 from backfold.clients import history
 from backfold.clients.logs import LoggedReply, LogReader, strings
-from backfold.errors import InvalidRequestError, ShapeError
+from backfold.errors import ForeignFormatError, InvalidRequestError, ShapeError
 from backfold.files import decode
 from backfold.providers.base import Provider
 from backfold.providers.plain import Json, get, items
@@ -91,6 +91,7 @@ class Loaded(Struct, frozen=True):
     """A file's conversation, and what the file says of where it comes from."""
 
     request: Any
+    form: Provider | None  # the one that the user named
     client: str | None = None  # such as "Claude Code"; None for a plain request
     folder: str | None = None  # where the client worked
     time: datetime | None = None  # of the last record, with a time zone
@@ -104,7 +105,7 @@ def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | 
     """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
     if len(data) > MAX_FILE:
         raise InvalidRequestError(f"the file is larger than {MAX_FILE >> 20} MiB")
-    if kind := _kind_of_bytes(data):
+    if kind := next((name for opening, name in _OPENINGS if data.startswith(opening)), None):
         raise _refusal(kind)
     text = decode(data)
     values, error = file_text.values_in(text)
@@ -140,10 +141,12 @@ def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | 
             raise _refusal(kind) from None
         if isinstance(problem, NotARequestError):
             raise _refusal(_described(value, records), cause) from None
-        raise _refusal("a request that cannot be read", cause.partition("; backfold reads")[0]) from None
+        if isinstance(problem, ForeignFormatError):  # The refusal has its own list of what is read.
+            cause = problem.cause
+        raise _refusal("a request that cannot be read", cause) from None
     if lone_message and (kind := _kind_of_records(records)):  # a reply has a message's fields too
         raise _refusal(kind)
-    return Loaded(value, unseen=left.texts)
+    return Loaded(value, form, unseen=left.texts)
 
 
 def _of_log(
@@ -183,7 +186,7 @@ def _of_log(
     request = body | {form.list_field: messages[: len(roles)]} if body else messages[: len(roles)]
     folder, time = history.working_folder(log, records), history.last_time(log, records)
     incomplete = bool(left.records)
-    return Loaded(request, client, folder, time, replies, incomplete, client_texts=client_texts)
+    return Loaded(request, given, client, folder, time, replies, incomplete, client_texts=client_texts)
 
 
 def _converted(
@@ -246,10 +249,6 @@ def _refusal(kind: str, cause: str = "") -> InvalidRequestError:
     *clients, last = sorted(history.readers(), key=str.lower)
     read = f"a request body, a list of messages, or a log of {', '.join(clients)} or {last}"
     return InvalidRequestError(f"it seems to be {described}. backfold reads {read}")
-
-
-def _kind_of_bytes(data: bytes | bytearray) -> str | None:
-    return next((name for opening, name in _OPENINGS if data.startswith(opening)), None)
 
 
 def _kind_of_text(text: str) -> str | None:

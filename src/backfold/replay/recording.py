@@ -26,8 +26,15 @@ from backfold.errors import InvalidRequestError
 from backfold.providers.base import Provider
 from backfold.providers.models import Window, window_for
 from backfold.providers.prices import CACHE_LEAST, lifetime_of
-from backfold.replay.readers import Pairing, TasksAndAnswers, edited_lines, flat_text_of, names_used, text_of
-from backfold.replay.typed import typed_in
+from backfold.replay.readers import (
+    Pairing,
+    TasksAndAnswers,
+    edited_lines,
+    flat_text_of,
+    names_used,
+    text_of,
+    typed_in,
+)
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request
 from backfold.transcript.transcript import Entry, Transcript

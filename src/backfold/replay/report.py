@@ -6,7 +6,7 @@ come the table of figures, the files, their losses and folds, and the notes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import PureWindowsPath
@@ -102,10 +102,8 @@ class Report:
 
     def lost(self, strategy: str) -> str:
         """What one strategy would have lost, in two sentences."""
-        score, losses = (
-            self.scores[strategy],
-            [loss for one in self.results for loss in one.runs[strategy].losses],
-        )
+        score = self.scores[strategy]
+        losses = [loss for result in self.results for loss in result.runs[strategy].losses]
         words = self.say(
             "words",
             setting=self.say(f"with_{strategy}"),
@@ -123,15 +121,13 @@ class Report:
         keys = (name.replace("-", "_").replace(" ", "_") for name in self.scores)
         return [(self.say(f"column_{key}"), self.say(f"column_{key}_is")) for key in keys]
 
-    def rows(self) -> list[FigureRow]:
+    def rows(self) -> Iterator[FigureRow]:
         columns = {name: self._cells(score) for name, score in self.scores.items()}
-        rows = []
         for key in columns["backfold"]:
             if ALONE in columns and key not in _KNOWN_OF_CLIENT:
                 columns[ALONE][key] = "-"
             cells = [column[key] for column in columns.values()]
-            rows.append(FigureRow(self.say(f"row_{key}"), self.say(f"row_{key}_is"), cells))
-        return rows
+            yield FigureRow(self.say(f"row_{key}"), self.say(f"row_{key}_is"), cells)
 
     def file_columns(self) -> list[str]:
         keys = ("file", "requests", "without", "backfold", "economy", "waiting", "losses")

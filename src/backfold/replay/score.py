@@ -14,9 +14,18 @@ from typing import Any, Literal
 from backfold.core.rewrite import Rewrite
 from backfold.providers.price_list import prices_of
 from backfold.providers.replies import Usage
-from backfold.replay.readers import Pairing, flat, flat_text_of, left_out, text_of
+from backfold.replay.readers import (
+    Pairing,
+    Typed,
+    Words,
+    flat,
+    flat_text_of,
+    left_out,
+    missing,
+    text_of,
+    words_of,
+)
 from backfold.replay.recording import Moment, Recording
-from backfold.replay.typed import Typed, Words, missing, words_of
 from backfold.transcript.transcript import Entry
 
 Kind = Literal["dropped", "cut", "answer", "task", "name", "output", "edit"]
@@ -119,12 +128,8 @@ class Scorer:
 
     def bill(self, moment: Moment, tokens: int, repeated: int, now: float) -> None:
         """Of the request's `tokens`, the first `repeated` also opened the request before."""
-        recording, logged, score, lifetime = (
-            self._recording,
-            moment.logged,
-            self.score,
-            self._recording.lifetime,
-        )
+        recording, logged, score = self._recording, moment.logged, self.score
+        lifetime = recording.lifetime
         pause, self._sent_at = now - self._sent_at, now
         if logged.model:
             self._prices = prices_of(logged.model)

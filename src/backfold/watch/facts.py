@@ -147,7 +147,7 @@ def _states(listed: Listed, viewer: Viewer) -> Iterator[tuple[str, str, str]]:
 class Story:
     """What has happened in one conversation."""
 
-    def __init__(self, turns: Sequence[StoredTurn], outcomes: Sequence[Outcome]) -> None:
+    def __init__(self, turns: Collection[StoredTurn], outcomes: Collection[Outcome]) -> None:
         self.turns = sorted(turns, key=lambda turn: turn.at)
         self.answers = {one.turn: one for one in outcomes if isinstance(one, Answered)}  # by the turn's tag
         self.summaries = [one for one in outcomes if isinstance(one, Summarized)]

@@ -13,22 +13,15 @@ from backfold.watch import facts, reading
 from backfold.watch.reading import Listed
 
 _COLUMNS = ("id", "last request", "model", "requests", "context", "tokens saved", "breaker")
+_FIELDS = (
+    *("id", "tenant", "created", "updated", "format", "model", "messages", "tokens", "budget", "requests"),
+    *("tokens_saved", "bytes", "failures", "breaker_open"),
+)
 
 
 def summary(listed: Listed) -> Json:
     row = facts.row(listed, facts.Viewer("en", time.time(), with_text=False)) | {"bytes": listed.size}
-    about = ("id", "tenant", "created", "updated", "format", "model")
-    figures = (
-        "messages",
-        "tokens",
-        "budget",
-        "requests",
-        "tokens_saved",
-        "bytes",
-        "failures",
-        "breaker_open",
-    )
-    return {name: row[name] for name in (*about, *figures)}
+    return {name: row[name] for name in _FIELDS}
 
 
 def table(summaries: Sequence[Json]) -> Iterator[str]:

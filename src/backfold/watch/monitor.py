@@ -21,6 +21,7 @@ import httpx2
 
 from backfold.phrases import LANGUAGES, phrase
 from backfold.waiting import adrive
+from backfold.watch.facts import chart_points
 from backfold.watch.metrics import CONTENT_TYPE, Metrics
 from backfold.watch.page import Page, Watched
 
@@ -151,7 +152,7 @@ class Monitor:
         page = self._page
         status, facts = page.facts(query, lang, with_text=sight == Sight.TEXT)
         if route == "api":
-            return _response(status, page.as_json(facts), _JSON)
+            return _response(status, json.dumps(facts, default=chart_points).encode(), _JSON)
         return _response(status, page.as_html(facts, query, lang), "text/html; charset=utf-8", page.allowed)
 
     async def _health(self, sight: Sight) -> bytes:

@@ -1,4 +1,4 @@
-"""The live page: fetches the facts that a query asks for, and writes them as HTML or as JSON.
+"""The live page: fetches the facts that a query asks for, and writes them as HTML.
 
 A `Page` serves one request at a time, and blocks while it does. Each of its store calls is small, and the
 rows are parsed afterwards, because the agents' requests may be waiting for the same connection.
@@ -6,14 +6,13 @@ rows are parsed afterwards, because the agents' requests may be waiting for the 
 
 from __future__ import annotations
 
-import json
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import sha256
-from typing import Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 from urllib.parse import urlencode
 
 from backfold.core.state import State
@@ -29,7 +28,7 @@ from backfold.watch import facts, reading
 from backfold.watch.drawing import Chart, Templates
 from backfold.watch.facts import Outline, Paging, Story, Viewer, iso
 from backfold.watch.journal import Outcome, StoredTurn, load_outcome, load_turn
-from backfold.watch.reading import Listed
+from backfold.watch.reading import Listed, LogTable
 from backfold.watch.search import Finder, TextSources
 
 T = TypeVar("T")
@@ -75,19 +74,11 @@ class _PageError(Exception):
 
 
 @dataclass(slots=True)
-class _Log(Generic[T]):
-    table: reading.LogTable
-    load: Callable[[bytes], T]
-    rows: list[T] = field(default_factory=list)
-    last_number: int = 0
-
-
-@dataclass(slots=True)
 class _Cached:
     """What has been read of one conversation, so that a refresh reads only what is new."""
 
-    turns: _Log[StoredTurn] = field(default_factory=lambda: _Log("turns", load_turn))
-    outcomes: _Log[Outcome] = field(default_factory=lambda: _Log("outcomes", load_outcome))
+    turns: dict[int, StoredTurn] = field(default_factory=dict)  # by the row's number, like `outcomes`
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
     outlines: dict[bytes, Outline] = field(default_factory=dict)  # by the fold's key
 
 
@@ -95,7 +86,8 @@ class Page:
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
         self._templates = Templates()
-        self._cache: dict[tuple[str, float], _Cached] = {}  # the one that was shown last comes last
+        # The time is part of the key, since an id may be used again after a deletion.
+        self._cached = lru_cache(_CACHED_CONVERSATIONS)(lambda id, created: _Cached())
 
     def facts(self, query: Mapping[str, str], lang: str, *, with_text: bool) -> tuple[int, Json]:
         """An HTTP status, and what the query asks for or why it cannot be had."""
@@ -109,9 +101,6 @@ class Page:
         problem = self._watched.store_problem
         store = {"store": "down" if problem else "up", "problem": problem if with_text else None}
         return status, found | store | {"with_text": with_text}
-
-    def as_json(self, found: Json) -> bytes:
-        return json.dumps(found, default=facts.chart_points).encode()
 
     def as_html(self, found: Json, query: Mapping[str, str], lang: str) -> bytes:
         here = {name: query[name] for name in _PARAMETERS if name in query}
@@ -193,7 +182,8 @@ class Page:
         if new := {key.hex() for _, key in shown if key not in cached.outlines}:
             for fold in self._read(reading.folds, listed.id, new):
                 cached.outlines[fold.key] = facts.outline_of(fold)
-        story, view = Story(cached.turns.rows, cached.outcomes.rows), self._read(reading.latest_view, listed)
+        story = Story(cached.turns.values(), cached.outcomes.values())
+        view = self._read(reading.latest_view, listed)
         folds = [facts.fold_row(number, key, cached.outlines[key], story, viewer) for number, key in shown]
         return facts.conversation(listed, story, page, viewer) | {
             "folds": paging.holding(folds),
@@ -223,25 +213,20 @@ class Page:
             some = hashes[start : start + _TEXTS_AT_ONCE]
             data.update(zip(some, self._read(Store.contents, some), strict=True))
         request = next((one.latest for one in self._watched.in_memory() if one.id == id), None)
-        turns = self._caught_up(listed).turns.rows
+        turns = list(self._caught_up(listed).turns.values())
         return TextSources(listed, view, items, held, data, fold_keys, turns, request)
 
     def _caught_up(self, listed: Listed) -> _Cached:
-        name = listed.id, listed.created  # An id may be used again after a deletion.
-        cached = self._cache.pop(name, None) or _Cached()
-        self._read_new_rows(listed.id, cached.turns)
-        self._read_new_rows(listed.id, cached.outcomes)
-        self._cache[name] = cached
-        if len(self._cache) > _CACHED_CONVERSATIONS:
-            del self._cache[next(iter(self._cache))]
+        cached = self._cached(listed.id, listed.created)
+        self._read_new(listed.id, "turns", load_turn, cached.turns)
+        self._read_new(listed.id, "outcomes", load_outcome, cached.outcomes)
         return cached
 
-    def _read_new_rows(self, id: str, log: _Log[T]) -> None:
-        if self._read(reading.count_up_to, log.table, id, log.last_number) > len(log.rows):
-            log.rows, log.last_number = [], 0  # Two replicas committed out of order, so a row was missed.
-        while rows := self._read(reading.rows_after, log.table, id, log.last_number, _ROWS_AT_ONCE):
-            log.rows += [log.load(value) for _, value in rows]
-            log.last_number = rows[-1][0]
+    def _read_new(self, id: str, table: LogTable, load: Callable[[bytes], T], rows: dict[int, T]) -> None:
+        if self._read(reading.count_up_to, table, id, max(rows, default=0)) > len(rows):
+            rows.clear()  # Two replicas committed out of order, so a row was missed.
+        while new := self._read(reading.rows_after, table, id, max(rows, default=0), _ROWS_AT_ONCE):
+            rows |= {number: load(value) for number, value in new}
 
     def _wait_for_store(self) -> None:
         """Waits for the spare lane. A read that timed out behind a long prune would mark the store down."""

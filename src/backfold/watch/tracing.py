@@ -43,12 +43,10 @@ class Tracing(Struct, frozen=True):
         facts = {"backfold.reason": job.ticket.reason, "backfold.summarizer": summarizer}
         name = "backfold summary"
         if provider := model and providers.PROVIDERS.get(form):
-            operation = provider.trace_operation
-            facts |= {
-                "gen_ai.operation.name": operation,
-                "gen_ai.provider.name": provider.trace_name or provider.name,
-            }
-            facts["gen_ai.request.model"], name = model, f"{operation} {model}"
+            name = f"{provider.trace_operation} {model}"
+            facts["gen_ai.operation.name"] = provider.trace_operation
+            facts["gen_ai.provider.name"] = provider.trace_name or provider.name
+            facts["gen_ai.request.model"] = model
         request = api.get_current_span().get_span_context()
         with api.get_tracer("backfold").start_as_current_span(
             name,
