@@ -45,6 +45,17 @@ class UnknownWindowError(InvalidRequestError):
         return f"{self.cause}: give the window, as in Session(window=128_000)"
 
 
+class ForeignFormatError(InvalidRequestError):
+    """The request is in a format that no provider reads. `cause` does not list those that are read."""
+
+    def __init__(self, cause: str, known: str) -> None:
+        super().__init__(cause, known)
+        self.cause, self.known = cause, known
+
+    def __str__(self) -> str:
+        return f"{self.cause}; backfold reads {self.known}"
+
+
 class SettingError(BackfoldError, ValueError):
     """An argument has a value that cannot work. Callers catch it as either of its bases."""
 

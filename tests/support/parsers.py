@@ -23,7 +23,6 @@ from backfold.relay import accounts, bodies, settings
 from backfold.relay.tap import Tap
 from backfold.replay import files
 from backfold.replay.comparison import compare
-from backfold.replay.recording import Recording
 from backfold.replay.simulation import STRATEGIES, ReplaySetup
 from support import screens
 from support.clouds import frame
@@ -47,8 +46,7 @@ def log(records):
     data = "\n".join(map(json.dumps, records)) if isinstance(records, list) else json.dumps(records)
     with suppress(BackfoldError):
         loaded = files.read(data.encode(), lambda warning: None)
-        recording = Recording(loaded.request, 10**6, None, loaded.replies)
-        compare("a log", loaded, recording, STRATEGIES, ReplaySetup())
+        compare("a log", loaded, 10**6, STRATEGIES, ReplaySetup())
 
 
 def stream(value):

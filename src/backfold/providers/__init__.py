@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
 
-from backfold.errors import InvalidRequestError, SettingError
+from backfold.errors import ForeignFormatError, InvalidRequestError, SettingError
 from backfold.providers.anthropic import AnthropicProvider
 from backfold.providers.base import Provider, Route
 from backfold.providers.converse import ConverseProvider
@@ -131,8 +131,7 @@ def evident(body: Json | None, messages: Iterable[Any]) -> Provider | None:
     """The format, if the body or one of these messages rules the others out."""
     found = [fields(message) or {} for message in messages]
     if name := _foreign_format(body, found):
-        known = ", ".join(PROVIDERS)
-        raise InvalidRequestError(f"the request is in the format of {name}; backfold reads {known}")
+        raise ForeignFormatError(f"the request is in the format of {name}", ", ".join(PROVIDERS))
     candidates = _candidates(body)
     if len(candidates) == 1:
         return candidates[0]
