@@ -30,7 +30,15 @@ log = logging.getLogger("backfold")
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-_ONE_HOP = b"connection keep-alive te trailer upgrade proxy-authorization proxy-connection".split()
+_ONE_HOP = (
+    b"connection",
+    b"keep-alive",
+    b"te",
+    b"trailer",
+    b"upgrade",
+    b"proxy-authorization",
+    b"proxy-connection",
+)
 _SWEEP_SECONDS = 60
 
 
