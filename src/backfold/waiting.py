@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -135,20 +136,26 @@ def aside(work: Callable[[], T], *, heavy: bool) -> Waits[T]:
     """Heavy work gets a thread of its own, so that an event loop goes on serving others meanwhile."""
     if not heavy:
         return work()
-    from concurrent.futures import Future
+    pending, outcome = Pending(), beside(work)
+    outcome.add_done_callback(lambda _: pending.release())
+    yield pending, None
+    return outcome.result()
 
-    pending, outcome = Pending(), Future[T]()
+
+def beside(work: Callable[[], T], start: Callable[[Callable[[], None]], object] = spawn) -> Future[T]:
+    """Starts the work on a thread of its own."""
+    from concurrent.futures import Future  # slow to import, and most turns never need it
+
+    outcome = Future[T]()
 
     def run() -> None:
         try:
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
-        pending.release()
 
-    spawn(run)
-    yield pending, None
-    return outcome.result()
+    start(run)
+    return outcome
 
 
 class Clock:

@@ -9,6 +9,7 @@ import pytest
 
 import backfold
 from backfold import Event
+from backfold.exam.questions import KINDS
 from backfold.memory import working
 from backfold.phrases import LANGUAGES, REASONS, catalogue
 from backfold.replay.simulation import STRATEGIES
@@ -37,6 +38,7 @@ def test_every_phrase_that_is_named_exists():
     named = found_in("agents/**/*.py", rf'"((?:{tables})\.\w+)"')
     named |= found_in("**/*.py", r"""\bphrase\(["']([\w.]+)["']""")
     named |= {f"page.{name}" for name in found_in("watch/templates/live/*.html", r'say\("(\w+)"[,)]')}
+    named |= {f"exam.{name}" for name in found_in("exam/*.py", r'say\(\s*"(\w+)"[,)]')}
     assert named - set(ENGLISH) == set()
 
 
@@ -46,6 +48,7 @@ def test_every_key_that_is_computed_from_a_table_exists():
         f"replay.column_{re.sub('[ -]', '_', name)}{end}" for name in STRATEGIES for end in ("", "_is")
     }
     computed |= {f"notice.{name}" for name in found_in("**/*.py", r'\.(?:warn|passed_on)\(\s*"(\w+)"')}
+    computed |= {f"exam.kind_{kind}" for kind in KINDS}
     computed |= found_in("**/*.py", r'"(notice\.\w+)"')
     assert computed - set(ENGLISH) == set()
 

@@ -18,6 +18,7 @@ import click
 from backfold import __version__
 from backfold.cli.agents import chat, review
 from backfold.cli.compress import compress
+from backfold.cli.exam import exam
 from backfold.cli.inspect import inspect
 from backfold.cli.mcp import mcp
 from backfold.cli.replay import replay
@@ -82,5 +83,5 @@ def main() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # Each command prints its own events.
 
 
-for command in (chat, compress, inspect, mcp, replay, review, run, serve, sessions):
+for command in (chat, compress, exam, inspect, mcp, replay, review, run, serve, sessions):
     main.add_command(command)

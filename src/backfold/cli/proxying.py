@@ -36,14 +36,7 @@ options = shared.together(
         help="Or digest, which makes no calls. Default: the request's own model and key (billed).",
     ),
     option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's own server."),
-    option("--never-wait", is_flag=True, help="Start summaries earlier, and clear rather than wait."),
-    option("--economy", is_flag=True, help="Fold whenever that lowers the bill, also far below 60%."),
-    option(
-        "--keep-recent",
-        type=click.IntRange(0),
-        metavar="N",
-        help="Tokens of the newest rounds that economy keeps. Default: 6000.",
-    ),
+    shared.policy_options,
     option("--shadow", is_flag=True, help="Change nothing, and report what would have been done."),
     click.option(
         "--redact",

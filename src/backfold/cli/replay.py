@@ -85,7 +85,7 @@ def replay(
     from backfold.replay.report import Report
     from backfold.replay.simulation import OURS, STRATEGIES, UNCOMPRESSED, ReplaySetup
 
-    chosen = files or _found(last, lang)
+    chosen = files or recent_logs(last, lang)
     shared.refuse_overwriting(html, *chosen)
     policy = Policy(never_wait=never_wait, keep_recent=keep_recent)
     setup = ReplaySetup(summary_seconds=summary_seconds, blank=summarizer == "blank", policy=policy)
@@ -135,7 +135,7 @@ def _replayed(
         return f"{shared.shown(file)}: could not be replayed ({one_line(repr(error))})"
 
 
-def _found(most: int, lang: str) -> list[str]:
+def recent_logs(most: int, lang: str) -> list[str]:
     if not (files := history.recent(most)):
         places = ", ".join(shared.shown(str(folder)) for folder, _ in history.places())
         names = _clients(phrase("replay.comma", lang))

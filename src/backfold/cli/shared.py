@@ -82,6 +82,16 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 store_option = click.option(
     "--store", metavar="URL", envvar="BACKFOLD_STORE", help="Default: the proxy's, in your data folder."
 )
+policy_options = together(
+    click.option("--never-wait", is_flag=True, help="Start summaries earlier, and clear rather than wait."),
+    click.option("--economy", is_flag=True, help="Fold whenever that lowers the bill, also far below 60%."),
+    click.option(
+        "--keep-recent",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Tokens of the newest rounds that economy keeps. Default: 6000.",
+    ),
+)
 lang_option = click.option(
     "--lang",
     type=click.Choice(LANGUAGES),

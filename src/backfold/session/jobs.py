@@ -25,7 +25,7 @@ from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
-from backfold.waiting import Pending, Waits, after_forks, joined, spawn
+from backfold.waiting import Pending, Waits, after_forks, beside, joined, spawn
 from backfold.watch.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -214,18 +214,7 @@ class JobThread(Pending):
         return replace(outcome, spent=replace(outcome.spent or Spent(), seconds=round(self._seconds, 3)))
 
     def _beside(self, work: Callable[[], str]) -> Callable[[], str]:
-        from concurrent.futures import Future
-
-        future = Future[str]()
-
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._spawn(run)
-        return future.result
+        return beside(work, self._spawn).result
 
     def _ask(self, request: SummaryRequest) -> object:
         timeout = self._writer.policy.timeout

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 Billed = TypeVar("Billed", Summary, SummaryError)
 
+# The task comes last as well: after a long text, models tend to continue it.
+ASK_AGAIN = "Now write the summary, inside <summary></summary> tags."
 _FIRST_LIMIT = 8192  # Nearly every model allows this many tokens of output.
 
 
@@ -121,8 +123,7 @@ class ModelSummarizer:
         self, client: ModelClient, request: SummaryRequest, inherited: Json
     ) -> Summary:
         form, model = client.endpoint.form, client.endpoint.model
-        # The task comes last as well: after a long text, models tend to continue it.
-        text = f"{request.transcript}\n\nNow write the summary, inside <summary></summary> tags."
+        text = f"{request.transcript}\n\n{ASK_AGAIN}"
         # The output limit counts reasoning too, so it is generous. The answer's length is checked later.
         first = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
         responses = []
