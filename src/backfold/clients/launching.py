@@ -1,7 +1,7 @@
-"""Points a program at a private proxy, without editing its configuration.
+"""Starts a client, behind a private proxy or for one question, without editing its configuration.
 
-`wire` hands a `Wiring` to the client's `Launcher`, which changes the command and the variables in it. The
-functions after `wire` read other programs' settings for the launchers, and forgive whatever is broken there.
+`wire` and `ask` hand a `Wiring` to the client's `Launcher`, which changes the command and the variables in
+it. The functions from `read` on read other programs' settings, and forgive whatever is broken there.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from pkgutil import resolve_name
@@ -24,16 +25,39 @@ from urllib.parse import urlsplit
 from backfold import clients
 from backfold.clients.client import Client, LimitRule
 from backfold.clients.logs import LoggedReply
+from backfold.errors import BackfoldError
 from backfold.phrases import Notice
 from backfold.providers import ANTHROPIC, GEMINI, OPENAI
 from backfold.providers.models import Window
 from backfold.providers.plain import Json, get
+from backfold.text import one_line
 
 log = logging.getLogger("backfold")
 
 FOLD_FLAG = "--fold-tool"
 SERVER = "backfold"  # our MCP server's name; a user's own server of that name is not replaced
 _ASSIGNMENT = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*)""", re.MULTILINE)
+HEADLESS_SECONDS = 1200
+# What a client says when it fails, by the phrase that has the cure.
+_FAILURES = (
+    ("too_old", r"unknown option|unexpected argument|unrecognized subcommand|model_catalog_json"),
+    ("limit", r"\b429\b|(usage|rate|session|weekly).limit|hit your .*limit|quota|credit balance"),
+    ("login", r"\b401\b|logged in|/login|(log|sign) in again|authenticat|api.key|missing environment var"),
+    ("too_long", r"too long|context.(window|length)|maximum length"),
+    ("cut_off", r"output.token"),
+)
+# This program waits for its input to close, which also happens if we are killed. It then ends the client
+# with its children, and removes the client's folder.
+_WATCHER = """
+import contextlib, os, shutil, signal, subprocess, sys
+if client := sys.stdin.read():
+    with contextlib.suppress(OSError):
+        if os.name == "nt":
+            subprocess.run(["taskkill", "/F", "/T", "/PID", client], capture_output=True)
+        else:
+            os.killpg(int(client), signal.SIGKILL)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 
 class Option(NamedTuple):
@@ -123,12 +147,45 @@ class Wiring:
         return self.command[: self.command.index("--")] if "--" in self.command else self.command
 
 
+class HeadlessReply(NamedTuple):
+    text: str
+    prompt_tokens: int  # with the cached ones; 0 if the client does not say
+    output_tokens: int
+    dollars: float | None  # if the client says
+
+
+class HeadlessError(BackfoldError):
+    """A client gave no usable answer. `notice` has the cause and the cure, in any language."""
+
+    def __init__(self, cause: str, client: str, said: str = "") -> None:
+        self.cause = cause
+        minutes = HEADLESS_SECONDS // 60
+        self.notice = Notice(f"headless.{cause}", client=client, said=one_line(said), minutes=minutes)
+        super().__init__(self.notice)
+
+    @classmethod
+    def quoting(cls, client: str, said: str) -> HeadlessError:
+        causes = (cause for cause, pattern in _FAILURES if re.search(pattern, said[:1000], re.IGNORECASE))
+        return cls(next(causes, "failed"), client, said)
+
+
+class Headless(NamedTuple):
+    """How a client answers one question with no tools. Both parts may raise `HeadlessError`."""
+
+    # Takes the file with the instructions, and the text. It completes the command, may put more files beside
+    # that one, and returns the client's standard input.
+    prepare: Callable[[Wiring, Path, str], str]
+    # Finds the reply in the lines of JSON that the client printed. It gives None if they have no outcome.
+    reply: Callable[[Wiring, Sequence[Json]], HeadlessReply | None]
+
+
 class Launcher(NamedTuple):
     """The parts of a client that read its settings on this machine."""
 
     wire: Callable[[Wiring], None]
     # The window under which it wrote a log with this model and these replies, by the user's own settings.
     logged_limit: Callable[[Wiring, str, Sequence[LoggedReply]], Window] | None = None
+    headless: Headless | None = None
 
 
 def launcher_of(client: Client) -> Launcher:
@@ -168,6 +225,77 @@ def _skip_forward_proxy(variables: dict[str, str]) -> None:
         hosts = variables.get("no_proxy") or variables.get("NO_PROXY")
         if hosts != "*":
             variables["no_proxy"] = variables["NO_PROXY"] = f"{hosts},127.0.0.1" if hosts else "127.0.0.1"
+
+
+def ask(client: Client, instructions: str, text: str) -> HeadlessReply:
+    """Asks the user's own installed client, with its login, and with no tools and no session log.
+
+    Ctrl-C does not reach the client. It is ended when this call ends, so a caller that wants to keep a paid
+    answer through a `KeyboardInterrupt` calls from another thread than the main one.
+    """
+    headless = launcher_of(client).headless if client.launcher else None
+    if not headless:
+        raise HeadlessError("unsupported", client.name)
+    if not (program := shutil.which(client.command)):
+        raise HeadlessError("not_installed", client.name, client.command)
+    wiring = Wiring("", [os.path.abspath(program)], dict(os.environ), None, client=client.name)
+    try:
+        with _watched_folder() as (folder, watch):
+            (file := folder / "instructions.txt").write_bytes(instructions.encode(errors="replace"))
+            prompt = headless.prepare(wiring, file, text)
+            done = _run(wiring, prompt, folder / "empty", watch)
+    except subprocess.TimeoutExpired:
+        raise HeadlessError("timeout", client.name) from None
+    except OSError as error:
+        raise HeadlessError("failed", client.name, str(error)) from None
+    # `splitlines` would also split at separators that JSON leaves as they are inside its strings.
+    reply = headless.reply(wiring, [parsed(line) for line in done.stdout.split("\n")])
+    if reply is None:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        errors = [line for line in lines if line.lower().startswith("error")]
+        raise HeadlessError.quoting(client.name, (errors or lines)[-1])
+    if not reply.text.strip():
+        raise HeadlessError("empty", client.name)
+    return reply
+
+
+def _detached(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Starts a process that the terminal's signals do not reach."""
+    flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    return subprocess.Popen(command, start_new_session=True, creationflags=flags, **options)
+
+
+@contextmanager
+def _watched_folder() -> Iterator[tuple[Path, Callable[[int], object]]]:
+    """A private folder, and a function that takes a process's id. Neither outlasts the block, or us."""
+    with tempfile.TemporaryDirectory(prefix="backfold-", ignore_cleanup_errors=True) as folder:
+        command = [sys.executable, "-I", "-S", "-c", _WATCHER, folder]
+        with _detached(command, stdin=subprocess.PIPE) as watcher:
+            assert watcher.stdin
+            pipe = watcher.stdin.fileno()
+            yield Path(folder), lambda process: os.write(pipe, b"%d" % process)
+
+
+def _run(
+    wiring: Wiring, prompt: str, folder: Path, watch: Callable[[int], object]
+) -> subprocess.CompletedProcess[str]:
+    """The streams are files with no name, since a child of the client could hold a pipe open."""
+    folder.mkdir()
+    variables = wiring.environment | {"PWD": str(folder)}
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        given.write(prompt.encode(errors="replace"))
+        given.seek(0)
+        process = _detached(wiring.command, env=variables, cwd=folder, stdin=given, stdout=out, stderr=err)
+        watch(process.pid)
+        try:
+            status = process.wait(HEADLESS_SECONDS)
+        finally:
+            process.kill()
+            process.wait()
+        out.seek(0)
+        err.seek(0)
+        printed = (stream.read().decode(errors="replace") for stream in (out, err))
+        return subprocess.CompletedProcess(wiring.command, status, *printed)
 
 
 def read(path: Path | str) -> str:

@@ -18,6 +18,9 @@ from backfold.clients.client import Headers
 from backfold.clients.launching import (
     FOLD_FLAG,
     SERVER,
+    Headless,
+    HeadlessError,
+    HeadlessReply,
     Launcher,
     Wiring,
     is_on,
@@ -32,7 +35,7 @@ from backfold.clients.logs import LoggedReply
 from backfold.files import private_file
 from backfold.providers import ANTHROPIC
 from backfold.providers.models import Window
-from backfold.providers.plain import Json
+from backfold.providers.plain import Json, items
 
 _VARIABLE = ANTHROPIC.api.url_variable
 _SUBCOMMANDS = (
@@ -246,4 +249,58 @@ def _size(value: object, bare: int = 1) -> int:
     return int(min(max(size, _LEAST), _MOST))
 
 
-LAUNCHER = Launcher(wire, _logged_limit)
+def _prepare_question(wiring: Wiring, instructions: Path, question: str) -> str:
+    switches = (
+        "DISABLE_COMPACT",
+        "CLAUDE_CODE_DISABLE_ATTACHMENTS",
+        "CLAUDE_CODE_DISABLE_ADVISOR_TOOL",
+        # The cached part would end with the name of the temporary folder, so it would be paid for in vain.
+        "DISABLE_PROMPT_CACHING",
+    )
+    # By default it tries a refused key or a spent limit ten more times, with ever longer waits.
+    variables = dict.fromkeys(switches, "1") | {"CLAUDE_CODE_MAX_RETRIES": "4"}
+    settings = instructions.with_name("settings.json")
+    settings.write_text(json.dumps({"language": "", "outputStyle": "default", "env": variables}))
+    wiring.command += [
+        "--print",
+        "--safe-mode",  # unlike --bare, it keeps a subscription's login
+        "--tools=",
+        "--permission-mode=dontAsk",  # the user's own mode may add instructions, as for planning
+        "--strict-mcp-config",
+        "--disable-slash-commands",
+        "--no-session-persistence",
+        f"--settings={settings}",
+        f"--system-prompt-file={instructions}",
+        "--input-format=stream-json",
+        "--output-format=stream-json",
+        "--verbose",
+    ]
+    # Without `client_composed`, a text that starts with a slash is a command, and @ attaches a file.
+    message = {"type": "user", "client_composed": True, "message": {"role": "user", "content": question}}
+    return json.dumps(message) + "\n"
+
+
+def _reply(wiring: Wiring, events: Sequence[Json]) -> HeadlessReply | None:
+    result = next((event for event in events if event.get("type") == "result"), None)
+    if result is None:
+        return None
+    answer = text(result, "result")
+    if result.get("is_error"):
+        said = answer or " ".join(map(str, items(result.get("errors")))) or text(result, "subtype")
+        raise HeadlessError.quoting(wiring.client, said)
+    if result.get("num_turns") == 0:  # it took the text for a command, and answered by itself
+        raise HeadlessError("too_old", wiring.client, answer)
+    # After a cut it has the model go on in a new turn, and its result is only the last piece.
+    replies = [table(event, "message") for event in events if event.get("type") == "assistant"]
+    pieces = {
+        text(one, "id") for one in replies for block in items(one.get("content")) if text(block, "text")
+    }
+    if result.get("stop_reason") == "max_tokens" or (number(result.get("num_turns")) > 1 and len(pieces) > 1):
+        raise HeadlessError("cut_off", wiring.client)
+    usage = table(result, "usage")
+    kinds = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    prompt, output = sum(number(usage.get(kind)) for kind in kinds), number(usage.get("output_tokens"))
+    return HeadlessReply(answer, int(prompt), int(output), number(result.get("total_cost_usd")) or None)
+
+
+LAUNCHER = Launcher(wire, _logged_limit, Headless(_prepare_question, _reply))

@@ -10,6 +10,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 
@@ -17,6 +18,9 @@ from backfold.clients.client import Headers
 from backfold.clients.codex import limit
 from backfold.clients.launching import (
     SERVER,
+    Headless,
+    HeadlessError,
+    HeadlessReply,
     Launcher,
     Wiring,
     assignments,
@@ -38,6 +42,29 @@ SYSTEM_FILE = Path("/etc/codex/config.toml")
 _LOCAL_PORTS = MappingProxyType({"ollama": "11434", "lmstudio": "1234"})
 _TOKEN_VARIABLE = "BACKFOLD_RUN_TOKEN"
 _PROJECT_VARIABLE = "OPENAI_PROJECT"
+# The features that are on by default and give the model a tool, or run or add something of the user's.
+_EXTRAS = (
+    "shell_tool", "shell_snapshot", "view_image", "image_generation", "sleep_tool", "goals", "multi_agent",
+    "apps", "plugins", "tool_suggest", "browser_use", "computer_use", "hooks", "memories",
+    "daemon_auto_start", "unbounded_connection_retries", "incremental_tools",
+)  # fmt: skip
+_SKILL_DEPTH = 7
+_PLAIN_SETTINGS = (
+    'approval_policy="never"',
+    'web_search="disabled"',
+    "tools.experimental_request_user_input.enabled=false",
+    "agents.enabled=false",
+    "skills.include_instructions=false",
+    "skills.bundled.enabled=false",
+    "project_root_markers=[]",
+    "project_doc_max_bytes=0",
+    'developer_instructions=""',
+    "include_permissions_instructions=false",
+    "include_environment_context=false",
+    "notify=[]",
+    "model_auto_compact_token_limit=1000000000",
+    "model_post_turn_compact_threshold_percent=0",
+)
 
 
 def wire(wiring: Wiring) -> None:
@@ -193,14 +220,97 @@ def _window(model: str, headers: Headers, entry: Json, config: Json) -> Window:
 
 
 def _catalogue(wiring: Wiring, config: Json) -> dict[str, Json]:
+    return {slug: entry for models in _catalogues(wiring, config) for slug, entry in models.items()}
+
+
+def _catalogues(wiring: Wiring, config: Json) -> list[dict[str, Json]]:
     """Without --bundled it would wait for the network, so what it last fetched is read from its cache."""
     home = _home(wiring)
     if own := text(config, "model_catalog_json"):
         sources = [read(home / own)]
     else:
         sources = [wiring.ask("debug", "models", "--bundled").stdout, read(home / "models_cache.json")]
-    entries = (table(entry) for source in sources for entry in items(parsed(source).get("models")))
-    return {text(entry, "slug"): entry for entry in entries}
+    lists = filter(None, (items(parsed(source).get("models")) for source in sources))
+    return [{text(entry, "slug"): table(entry) for entry in entries} for entries in lists]
 
 
-LAUNCHER = Launcher(wire, _logged_limit)
+def _prepare_question(wiring: Wiring, instructions: Path, question: str) -> str:
+    """Codex has no switch for all tools, so each source of them is closed."""
+    config = _config(wiring)
+    catalogue = instructions.with_name("models.json")
+    catalogue.write_text(json.dumps({"models": _models_without_tools(wiring, config)}))
+    # What the user has switched on goes too, unless it is needed to reach the provider.
+    chosen = [name for name in table(config, "features") if not re.search("auth|identity|proxy|xaa", name)]
+    servers = ", ".join(f"{_quoted(name)}={{enabled=false}}" for name in table(config, "mcp_servers"))
+    # A login in the system's keyring is found by the path of the home folder, which must then stay.
+    if text(config, "cli_auth_credentials_store") not in ("keyring", "auto"):
+        _borrow_home(wiring, instructions.with_name("home"))
+    skills = ", ".join(f"{{path={_quoted(path)}, enabled=false}}" for path in _skills(wiring))
+    settings = [
+        *(f"features.{name}=false" for name in (*_EXTRAS, *chosen)),
+        *_PLAIN_SETTINGS,
+        f"mcp_servers={{{servers}}}",
+        f"skills.config=[{skills}]",
+        f"model_catalog_json={_quoted(catalogue)}",
+        f"model_instructions_file={_quoted(instructions)}",
+    ]
+    wiring.command += ["exec", "--json", "--ephemeral", "--skip-git-repo-check", "--sandbox=read-only"]
+    wiring.command += [*(f"--config={setting}" for setting in settings), "-"]
+    return question
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(str(value), ensure_ascii=False)
+
+
+def _models_without_tools(wiring: Wiring, config: Json) -> list[Json]:
+    """A model's entry in the catalogue gives it tools that no setting takes away."""
+    catalogues = _catalogues(wiring, config)
+    if not catalogues:
+        raise HeadlessError("too_old", wiring.client, "codex debug models --bundled")
+    plain: Json = dict.fromkeys(
+        ("tool_mode", "multi_agent_version", "apply_patch_tool_type", "model_messages")
+    )
+    plain |= {"experimental_supported_tools": [], "supports_search_tool": False, "base_instructions": ""}
+    # The last catalogue is the account's. A model that it lacks must not become the default.
+    return [
+        entry | plain | ({} if slug in catalogues[-1] else {"visibility": "hide"})
+        for slug, entry in merged(*catalogues).items()
+    ]
+
+
+def _skills(wiring: Wiring) -> list[Path]:
+    """`$name` in a prompt adds that skill's file to it, unless the skill is switched off by itself."""
+    roots = (_home(wiring), wiring.folder("", ".agents"), SYSTEM_FILE.parent)
+    # Unlike `**`, these patterns follow links, as Codex does.
+    patterns = [f"skills/{'*/' * depth}SKILL.md" for depth in range(_SKILL_DEPTH + 1)]
+    return [path for root in roots for pattern in patterns for path in root.absolute().glob(pattern)]
+
+
+def _borrow_home(wiring: Wiring, ours: Path) -> None:
+    """No setting keeps out the AGENTS.md in Codex's home, so it gets a home of links to the rest.
+
+    A copy would not do, since Codex must save a renewed login in the user's own file.
+    """
+    with suppress(OSError):  # Windows may allow no links
+        ours.mkdir()
+        for entry in _home(wiring).absolute().glob("*"):
+            if not re.search(r"^agents.*\.md$|^skills$|sessions$|\.sqlite", entry.name, re.IGNORECASE):
+                (ours / entry.name).symlink_to(entry, entry.is_dir())
+        wiring.environment["CODEX_HOME"] = str(ours)
+
+
+def _reply(wiring: Wiring, events: Sequence[Json]) -> HeadlessReply | None:
+    last = {text(event, "type"): event for event in events}
+    if "turn.completed" not in last:
+        if said := text(last, "turn.failed", "error", "message") or text(last, "error", "message"):
+            raise HeadlessError.quoting(wiring.client, said)
+        return None
+    # Earlier messages are remarks on the way, or attempts that broke off.
+    answers = [text(one, "item", "text") for one in events if text(one, "item", "type") == "agent_message"]
+    usage = table(last, "turn.completed", "usage")
+    prompt, output = (int(number(usage.get(kind))) for kind in ("input_tokens", "output_tokens"))
+    return HeadlessReply("".join(answers[-1:]), prompt, output, None)
+
+
+LAUNCHER = Launcher(wire, _logged_limit, Headless(_prepare_question, _reply))
