@@ -14,6 +14,7 @@ from support import examinee
 from support.examinee import FACT, jars, paper_in
 
 from backfold.cli import main
+from backfold.clients import launching
 from backfold.providers.price_list import prices_of
 
 
@@ -254,6 +255,23 @@ def test_bad_input_is_refused_before_anything_is_sent(model, tmp_path, more, sai
     (tmp_path / "short.json").write_text(json.dumps(jars(3)))
     done = exam(model, *more)
     assert done.exit_code and model.calls == [] and said in done.stderr
+
+
+def test_a_client_can_stand_in_for_the_model(model, monkeypatch):
+    def ask(client, instructions, text):
+        role = next(
+            (role for start, role in examinee.ROLES.items() if instructions.startswith(start)), "summary"
+        )
+        return launching.HeadlessReply(model.roles[role](instructions, text), 0, 0, 0.001)
+
+    command = ["exam", "a.json", "--window", "6000", "--max-cost", "5", "--json", "--client"]
+    monkeypatch.setenv("PATH", "")
+    missing = CliRunner().invoke(main, [*command, "claude"])
+    assert (missing.exit_code, missing.stdout) == (1, "") and "Claude Code" in missing.stderr.splitlines()[-1]
+    assert "use claude or codex" in CliRunner().invoke(main, [*command, "gemini"]).stderr
+    monkeypatch.setattr(launching, "ask", ask)
+    report = json.loads(CliRunner().invoke(main, [*command, "claude"]).stdout)
+    assert report["questions"]["counted"] == 14 and report["dollars"] == pytest.approx(report["calls"] / 1000)
 
 
 def claude_log(request, compacted_after=None):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from backfold import Policy
+from backfold import BackfoldError, Policy
 from backfold.cli import shared
 from backfold.cli.replay import recent_logs
 from backfold.phrases import phrase
@@ -90,7 +90,7 @@ def exam(
     shared.refuse_overwriting(questions, *candidates)
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
     with shared.blaming(None):
-        chosen = _over_http(model, base_url, lang) if model else _through_client(client or "")
+        chosen = _over_http(model, base_url, lang) if model else _through_client(client or "", lang)
         kept = KeptAnswers(user_cache_path("backfold", appauthor=False) / "exam", chosen)
         whole = Exam(chosen, kept, window, Policy(**given), _saved(questions))
     problems = _fill(whole, candidates, len(files) or last, format)
@@ -129,18 +129,24 @@ def _over_http(name: str, base_url: str | None, lang: str) -> ExamModel:
     return ExamModel(name, endpoint.server, over_http(endpoint), window, prices_of(endpoint.model), density)
 
 
-def _through_client(command: str) -> ExamModel:
+def _through_client(command: str, lang: str) -> ExamModel:
     from backfold.clients import CLIENTS, launching
-    from backfold.exam.calls import ExamModel, Response
+    from backfold.exam.calls import ExamError, ExamModel, Response
     from backfold.providers.prices import Prices
 
     able = {one.command: one for one in CLIENTS if one.launcher and launching.launcher_of(one).headless}
     if command not in able:
-        raise click.BadParameter(f"use {' or '.join(able)}", param_hint="--client")
+        raise click.BadParameter(f"use {' or '.join(sorted(able))}", param_hint="--client")
     client = able[command]
 
     def call(instructions: str, text: str, limit: int) -> Response:
-        return Response(*launching.ask(client, instructions, text))
+        try:
+            return Response(*launching.ask(client, instructions, text))
+        except launching.HeadlessError as error:
+            if error.cause in ("cut_off", "empty"):  # It is asked once more, like any other model.
+                return Response("")
+            problem = ExamError if error.cause == "too_long" else BackfoldError
+            raise problem(error.notice.message(lang)) from None
 
     return ExamModel(client.name, client.name, call, _USUAL_WINDOW, Prices())
 

@@ -200,6 +200,8 @@ class Examiner:
         with self._holding(self.model.most_dollars(tokens, limit)):
             try:
                 response = self.model.call(instructions, text, limit)
+            except ExamError:
+                raise
             except BackfoldError as error:
                 if rejection(getattr(error, "said", None) or error):
                     raise ExamError(f"the model refused a prompt of its size: {error}") from None
