@@ -101,7 +101,9 @@ def test_the_line_follows_a_fold():
     def reply(call):
         return (gate.wait(20) and "<summary>It read on.</summary>") if is_summary(call) else "ok"
 
-    with Provider(reply=reply) as provider, proxy(provider.url, window=99_000, compacts_at=10_000) as client:
+    settings = {"window": 99_000, "compacts_at": 10_000, "store": "memory"}
+    with Provider(reply=reply) as provider, proxy(provider.url, **settings) as client:
+        client.headers["user-agent"] = "claude-cli/2.1.0"
         status = StatusLine(client.relay, PAGE, "en")
         client.relay.on_sent = status.sent
         post(client, agent)
@@ -109,16 +111,17 @@ def test_the_line_follows_a_fold():
         assert re.fullmatch(r"backfold: [67]\d% of 10k · folds: 0 · summarizing", line) and page == PAGE
         gate.set()
         settle(client.relay)
-        assert shown(status)[0].endswith("a summary is ready for the next turn")
+        loss = r"about \dk tokens more than Claude Code alone"  # the summary has yet to pay for itself
+        assert re.search(f"a summary is ready for the next turn · {loss}$", shown(status)[0])
         post(client, agent.step())
         line = shown(status)[0]
-        assert re.fullmatch(r"backfold: [2-4]\d% of 10k · folds: 1 · tokens saved: about \dk", line)
+        assert re.fullmatch(r"backfold: [2-4]\d% of 10k · folds: 1 · about .* Claude Code alone", line)
 
         other = working(500, seed=1)
         post(client, other, request=other.request() | {"tools": []})
         client.headers["x-claude-code-agent-id"] = "a1"
         post(client, other)
-        assert shown(status)[0] == line
+        assert shown(status)[0].partition(" · ")[0] == line.partition(" · ")[0]
 
 
 def test_the_line_says_when_backfold_cannot_act_and_notices_expire(monkeypatch):

@@ -60,8 +60,8 @@ def test_outcomes_tokens_and_latency_of_one_relay(provider):
     assert found["requests_total unchanged"] + found["requests_total rewritten"] == 13
     assert found["events_total compressed soft"] == totals["compressed"] - 1 > 0
     assert found["events_total compressed hard"] == 1
-    assert found["tokens_before_total"] == totals["original_tokens"] > totals["sent_tokens"]
-    assert found["tokens_after_total"] == totals["sent_tokens"]
+    assert found["tokens_before_total"] > client.relay.tokens.sent
+    assert found["tokens_after_total"] == client.relay.tokens.sent
     assert (found["wait_seconds_bucket 0.0"], found["wait_seconds_count"]) == (12, 13)
     assert found["summary_seconds_count written"] == totals["started"]
     assert min(found["summary_seconds_sum written"], found["wait_seconds_sum"]) > 0

@@ -215,7 +215,10 @@ def test_list_show_export_delete(provider, start, store):
         settle(client.relay)
     (listed,) = command("list", "--store", store, "--json")
     assert (listed["id"], listed["requests"], listed["model"]) == (id, 20, agent.model)
-    assert re.search(rf"{id} .* 20 +[\d,]+ of 5,500 +[\d,]+ +closed", command("list", "--store", store))
+    assert re.search(
+        rf"{id} .* 20 +[\d,]+ of 5,500 +[\d,]+ +the whole history +OK +Please",
+        command("list", "--store", store),
+    )
     shown = command("show", id, "--store", store, "--json")
     folds = shown["folds"]
     assert len(folds) == sum(event["kind"] == "compressed" for event in shown["events"]) > 1

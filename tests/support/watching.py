@@ -11,7 +11,8 @@ from backfold.relay.proxy import Proxy
 from backfold.relay.settings import Settings
 from backfold.session.config import Config
 from backfold.store.database import database_at
-from backfold.store.store import Batch, Store
+from backfold.store.store import Batch, LogRow, Store, Totals
+from backfold.watch.baseline import Baseline
 from backfold.watch.journal import StoredTurn, dump_turn
 from support.fronts import is_summary, post, settle
 from support.scenes import Scene
@@ -30,9 +31,8 @@ def watched(
     upstream, store="memory", token=None, operator_token=None, window=6_000, summarizer=None, **settings
 ):
     """Unless the proxy is given a token, the client sends the page's."""
-    relay = Relay(
-        Settings(Config(window, summarizer, store=store, redact=settings.pop("redact", None)), **settings)
-    )
+    more = {name: settings.pop(name, None) for name in ("redact", "compacts_at")}
+    relay = Relay(Settings(Config(window, summarizer, store=store, **more), **settings))
     listener = server.listen("127.0.0.1", 0)
     with (
         server.in_background(Proxy(relay, {"": upstream}, token, operator_token, PAGE_TOKEN), listener),
@@ -76,8 +76,10 @@ def titled(title):
 
 def stored_turn(at, tokens, original=None, *events, fold=None, model="in-house", waited=0):
     limits = 100_000, 60_000, 80_000
+    original = original or tokens
+    baseline = Baseline(original, fits=original <= limits[0])
     return StoredTurn(
-        at, "openai", model, 2, tokens, original or tokens, *limits, waited, events, fold, False
+        at, "openai", model, 2, tokens, original, *limits, waited, events, fold, False, baseline=baseline
     )
 
 
@@ -90,5 +92,6 @@ def fill(url, turns):
     with Store(database_at(url)) as store, store.connection.transaction():
         store.connection.transaction = nullcontext  # one for all
         for id, turn in turns:
-            tokens, packed = (turn.tokens, turn.original), dump_turn(turn)
-            store.save(Batch(id, "", turn.at, turn=packed, columns={"latest": packed}, tokens=tokens))
+            totals = Totals(requests=1, sent=turn.tokens, baseline=turn.original)
+            row = LogRow("turns", turn.at, dump_turn(turn), totals)
+            store.save(Batch(id, "", turn.at, log=[row], columns={"latest": row.value}))

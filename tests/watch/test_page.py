@@ -29,9 +29,9 @@ def test_one_replica_shows_what_another_told_the_agent(provider, store):
         (listed,) = api(second)["conversations"]["rows"]
         shown = api(second, id=id)
         folds = [api(second, id=id, fold=row["key"]) for row in reversed(shown["folds"]["rows"])]
-        totals = first.relay.totals
+        totals = first.relay.tokens
     assert (listed["id"], listed["requests"], listed["budget"], len(shown["chart"])) == (id, 20, 6_000, 20)
-    assert listed["tokens_saved"] == totals["original_tokens"] - totals["sent_tokens"] > 0
+    assert listed["tokens_saved"] == totals.saved > 0
     assert len(folds) == [row["kind"] for row in shown["events"]["rows"]].count("compressed") > 1
     assert folds[-1]["fold"]["memory"] in text_of(turns(provider)[-1].body)
     messages = [message for fold in folds for message in fold["messages"]["rows"]]

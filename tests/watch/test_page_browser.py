@@ -1,5 +1,6 @@
 """The live page in Chromium."""
 
+import re
 import shutil
 import time
 
@@ -122,6 +123,7 @@ def test_it_says_when_it_is_stale_and_keeps_what_it_had(client, visit, sqlite):
     client.relay.store_client.fail(StoreDownError("gone"), reading=True)
     refresh(page)
     expect(page.locator("#stale")).to_be_visible()
+    expect(page.locator("#stale")).to_contain_text(re.compile("The store is down.*gone"))
     expect(page.locator("#list")).to_contain_text("one")
     del client.relay.store_client.probe
     refresh(page)
@@ -162,6 +164,34 @@ def test_rows_hold_still_under_the_pointer_and_the_keyboard(visit, sqlite, hold)
     page.get_by_role("heading").click()
     refresh(page)
     expect(links.last).to_have_text("two")
+
+
+def test_a_full_list_tells_of_new_and_failing_rows_under_a_resting_pointer(visit, sqlite):
+    fill(sqlite, [(f"old-{age}", stored_turn(time.time() - age, 10)) for age in range(50)])
+    page = visit()
+    link = page.get_by_role("link", name="old-2", exact=True)
+    link.hover()
+    place = link.bounding_box()
+    fill(sqlite, [("old-45", stored_turn(time.time() + 8, 10**6)), ("new", stored_turn(time.time() + 9, 10))])
+    refresh(page)
+    expect(page.locator("#held a")).to_have_text(["Refused: old-45", "new"])
+    expect(page.locator("#held")).to_be_in_viewport()
+    expect(page.locator("#list a").last).to_have_text("new")
+    assert (link.bounding_box(), page.locator("#list a").count()) == (place, 50)
+    page.get_by_role("heading").click()
+    refresh(page)
+    expect(page.locator("#held")).to_be_hidden()
+    expect(page.locator("#list a").first).to_have_text("new")
+
+
+def test_the_fold_that_took_a_hit_opens_at_its_message(visit, sqlite):
+    agent = grown("openai", 1_000).run(40, output_chars=300)
+    with Session(window=100_000, store=sqlite, id="long") as session:
+        session.compress(agent.request())
+    page = visit(f"?id=long&q={agent.output_markers[27]}", viewport={"width": 360, "height": 700})
+    page.get_by_role("link", name="fold 1 took it").click()
+    expect(page.locator("#taken")).to_contain_text(agent.output_markers[27])
+    expect(page.locator("#taken")).to_be_in_viewport()
 
 
 def test_a_hit_opens_the_original_at_its_place(visit, sqlite):

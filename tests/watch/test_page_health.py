@@ -45,7 +45,10 @@ def test_a_failed_summary_shows_at_once_and_after_the_cool_down(provider, store)
         while not api(client, id=id)["conversation"]["breaker_open"]:
             post(client, agent.step(output_chars=100))
             settle(client.relay)
-        assert state(client) == "paused"
+        (paused,) = api(client, id=id)["conversation"]["states"]
+        assert (paused["state"], "No credit." in paused["message"]) == ("paused", True)
+        hidden = client.get("/_backfold/api", headers={"x-backfold-token": ""}).text
+        assert ("raised an error" in hidden, "No credit." in hidden) == (True, False)
         later = client.relay.now() + 3_600
         client.relay.clock.now = lambda: later
         shown, page = api(client, id=id), page_of(client, id=id)

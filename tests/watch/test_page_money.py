@@ -1,15 +1,18 @@
 """The page's money: against the scripted provider's bill, and against `replay`."""
 
 import pytest
+from msgspec.structs import replace
 from support.billed import answer, caching_agent
 from support.fronts import post, settle, summaries, turns
 from support.server import Raw
 from support.watching import api, event, id_of, page_of, stored_turn, watched
 
+from backfold.core.folding import Spent
 from backfold.providers.price_list import prices_of
 from backfold.providers.prices import Prices
 from backfold.replay.recording import Recording
 from backfold.replay.simulation import ReplaySetup, simulate_all
+from backfold.watch.journal import Summarized
 from backfold.watch.savings import savings_of
 
 
@@ -84,7 +87,7 @@ def test_with_no_usage_it_says_estimate_and_agrees_with_replay(provider):
     assert money["prompts"] < ours.cost - answers < 1.35 * money["prompts"]
 
 
-# The rest is about turns that a store of version 1 holds.
+# The rest is about turns with no usage, as a store of version 1 holds.
 def savings(stored_turns):
     return savings_of(stored_turns, {}, ())
 
@@ -98,12 +101,21 @@ def folding(summarizer, more_turns):
 
 
 def test_a_fold_costs_its_summary_and_a_cold_cache_before_it_pays():
-    price, money = Prices(), savings(folding("openai:in-house", 0))
+    def after(more_turns):
+        summary = Summarized(0, "openai:in-house", Spent(0, 55_000, 2_500), compared=True)
+        return savings_of(folding("digest", more_turns), {}, [summary])
+
+    price, money = Prices(), after(0)
     assert money.without == pytest.approx(price.turn(120_000, repeated=60_000))
     assert money.prompts == pytest.approx(price.turn(90_000, repeated=5_000))
     assert money.summaries == pytest.approx(price.summary(55_000, 2_500))
     assert (money.saved < 0, money.listed_prices) == (True, False)
-    assert savings(folding("openai:in-house", 50)).saved > 0
+    assert after(50).saved > 0
+
+
+def test_turns_of_an_earlier_release_are_billed_and_not_compared():
+    money = savings([replace(turn, baseline=None) for turn in folding("openai:in-house", 50)])
+    assert (money.saved, money.summaries > 0) == (pytest.approx(0), True)
 
 
 def test_a_summary_is_billed_at_its_own_models_price():
@@ -114,5 +126,4 @@ def test_a_summary_is_billed_at_its_own_models_price():
 
 def test_no_saving_is_claimed_for_an_unchanged_request_or_beyond_the_window():
     assert savings([stored_turn(n * 200 + n // 2 * 900, 500 + 900 * n) for n in range(9)]).saved == 0
-    huge = savings([stored_turn(0, 30_000, 10**7)])
-    assert huge.without == pytest.approx(Prices().turn(100_000))
+    assert savings([stored_turn(0, 30_000, 10**7)]).saved == 0

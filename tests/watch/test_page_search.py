@@ -40,6 +40,28 @@ def test_a_hit_is_in_view_exactly_if_the_model_was_sent_it(provider, format, wor
     assert edited == sent.count("to save context")
 
 
+def test_separate_words_are_not_passed_off_as_the_phrase(provider):
+    agent = grown("openai", 500).step(say='Do not delete the staging tables, and set "port": 4711.')
+    with watched(provider.url) as client:
+        id = id_of(post(client, agent))
+
+        def found(query):
+            shown = api(client, id=id, q=query)
+            return shown["hits"]["total"], shown["words_only"]
+
+        for phrase in ("delete the staging", '"delete the staging"', "“staging tables”", '"port": 4711'):
+            assert found(phrase) == (1, False)
+        assert found("delete staging") == found('"staging tables" delete') == (1, True)
+        assert found('"delete staging"') == found('"tables staging" delete') == (0, False)
+        (hit,), page = hits(client, id, "delete staging"), page_of(client, id=id, q="delete staging")
+        assert opened(client, id, hit, "delete staging")["words_only"]
+        assert (
+            opened(client, id, hits(client, id, '"the staging"')[0], '"the staging"')["match"]
+            == "the staging"
+        )
+    assert ("fate fine" in page, "separate words only" in page) == (False, True)
+
+
 def test_a_shortened_output_is_read_past_its_first_page(provider):
     agent = grown("openai", 500).step(output_chars=10)
     text = agent.messages[-1]["content"] = f"HEAD_1 {'word ' * 9_000}MIDDLE_2 {MARKUP}{'word ' * 9_000}TAIL_3"

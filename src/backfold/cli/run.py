@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import time
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,6 +17,7 @@ from backfold.files import create_private, private_file
 from backfold.phrases import phrase
 
 if TYPE_CHECKING:
+    from backfold.relay.pipeline import Relay
     from backfold.store.database import Database
 
 
@@ -87,7 +87,7 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
     server.tune_process()
     with server.in_background(proxy, listener), shown_during(wiring, status, told):
         code = run_child(wiring.command, wiring.environment)
-    echo(_summary(relay.totals, lang, shadow=settings.shadow))
+    echo(_summary(relay, lang))
     raise SystemExit(code)
 
 
@@ -114,18 +114,24 @@ def run_child(command: list[str], environment: dict[str, str]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _summary(totals: Counter[str], lang: str, *, shadow: bool) -> str:
-    names = ("requests", "compressed", "degraded", "failed", "sent_tokens", "original_tokens")
-    figures = {name: f"{totals[name]:,}" for name in names}
+def _summary(relay: Relay, lang: str) -> str:
+    from backfold.watch.baseline import verdict
+
+    totals, tokens = relay.totals, relay.tokens
+    figures = {name: f"{totals[name]:,}" for name in ("requests", "compressed", "degraded", "failed")}
     if not totals["requests"]:
         text = phrase("run.unused", lang)
     elif totals["passed"] == totals["requests"]:
         text = phrase("run.passed", lang, **figures)
     else:
-        text = phrase("run.summary" if totals["sent_tokens"] else "run.counts", lang, **figures)
+        text = phrase("run.counts", lang, **figures)
+        if tokens.sent:
+            used = {"sent": f"{tokens.sent:,}", "summaries": f"{tokens.summaries:,}"}
+            saving = verdict(tokens, relay.compacting, lang)
+            text += f" {phrase('run.tokens', lang, saving=saving, **used)}"
         if totals["passed"]:
             text += f" {phrase('run.some_passed', lang, count=totals['passed'])}"
-    return f"{phrase('command.shadow', lang)} {text}" if shadow else text
+    return f"{phrase('command.shadow', lang)} {text}" if relay.settings.shadow else text
 
 
 def _mcp_command(url: str, database: Database, *, fold_tool: bool) -> list[str]:

@@ -24,6 +24,7 @@ from backfold.files import private_file, write_private
 from backfold.phrases import phrase
 from backfold.providers.plain import Json
 from backfold.text import printable
+from backfold.watch.baseline import short, verdict
 
 if TYPE_CHECKING:
     from backfold.clients.launching import Wiring
@@ -93,7 +94,7 @@ class StatusLine:
             self._fill = phrase("line.passing", self._lang)
             return
         full = view.layout.limits.full_tokens
-        self._fill = phrase("line.fill", self._lang, percent=100 * view.tokens // full, tokens=_short(full))
+        self._fill = phrase("line.fill", self._lang, percent=100 * view.tokens // full, tokens=short(full))
 
     def notice(self, line: str) -> None:
         self._notices = [*self._notices[-1:], (self._relay.now() + _NOTICE_SECONDS, line)]
@@ -106,8 +107,8 @@ class StatusLine:
             parts.append(phrase("state.started" if job.outcome is None else "line.summary_ready", lang))
         if state and state.learned.breaker.is_open(now):
             parts.append(phrase("state.degraded", lang))
-        if (saved := totals["original_tokens"] - totals["sent_tokens"]) > 0:
-            parts.append(phrase("line.saved", lang, tokens=_short(saved)))
+        if relay.tokens.saved or relay.tokens.unfit:
+            parts.append(verdict(relay.tokens, relay.compacting, lang))
         name = f"backfold {phrase('command.shadow', lang)}" if relay.settings.shadow else "backfold:"
         notices = (line for until, line in self._notices if now < until)
         return "\n".join([f"{name} {' · '.join(parts)}", self._page, *notices])
@@ -151,9 +152,3 @@ def shown_during(wiring: Wiring, status: StatusLine | None, told: NoticeHandler)
     told.show = echo
     for line in told.lines:
         echo(line)
-
-
-def _short(tokens: int) -> str:
-    if tokens >= 999_500:
-        return f"{tokens / 1e6:.1f}M"
-    return f"{tokens / 1e3:.0f}k" if tokens >= 1_000 else str(tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import click
 
 from backfold.cli import shared
 from backfold.errors import NoStoreError, SettingError
-from backfold.text import one_line
+from backfold.text import one_line, printable
 
 if TYPE_CHECKING:
     from backfold.store.store import Store
@@ -27,7 +28,7 @@ def sessions() -> None:
 
     \b
         backfold sessions list
-        backfold sessions export 3fa1c09be2d4a7c1 > originals.json
+        backfold sessions export 3fa1 > originals.json
     """
 
 
@@ -35,18 +36,19 @@ def sessions() -> None:
 @click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", help="Default: all.")
 @shared.store_option
 @shared.json_option
-def list_(limit: int | None, store: str | None, as_json: bool) -> None:
+@shared.lang_option
+def list_(limit: int | None, store: str | None, as_json: bool, lang: str) -> None:
     """List conversations, the most recently used first."""
     from backfold.agents.chat.saved import SavedChats
-    from backfold.watch import listing, reading
+    from backfold.watch import listing
 
     with _opened(store) as opened:
-        found = list(map(listing.summary, reading.conversations(opened, limit or 10**9))) if opened else []
-    chats = [] if store else list(SavedChats().listing("en", most=limit))
+        found = listing.summaries(opened, limit or 10**9, lang) if opened else []
+    chats = [] if store else list(SavedChats().listing(lang, most=limit))
     if as_json:
         shared.write_json(found)
     elif found:
-        click.echo("\n".join(listing.table(found)))
+        click.echo("\n".join(listing.table(found, lang)))
     else:
         click.echo("No conversation of the proxy is stored." if chats else "No conversation is stored.")
     if chats:  # They go to standard error whenever a script may be reading rows from the output.
@@ -68,7 +70,7 @@ def show(id: str, store: str | None, as_json: bool, lang: str) -> None:
     if as_json:
         shared.write_json(details)
     else:
-        click.echo("\n".join(listing.lines(details)))
+        click.echo("\n".join(listing.lines(details, lang)))
 
 
 @sessions.command()
@@ -79,8 +81,8 @@ def export(id: str, store: str | None, as_json: bool) -> None:
     """Print the stored original messages, unchanged, as a JSON list."""
     from backfold.store.originals import exported
 
-    with _conversation(store, id) as (opened, _):
-        originals = exported(opened, id)
+    with _conversation(store, id) as (opened, listed):
+        originals = exported(opened, listed.id)
     if not originals:
         click.echo("Nothing of it was folded or cleared, so no message is stored.", err=True)
     shared.write_json([original.message for original in originals])
@@ -101,9 +103,12 @@ def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) 
     with _opened(store) as opened:
         deleted = retention.delete_of(id or "", owner or "", opened) if opened else []
         # The id may be one that `list` shows, rather than one that an application gave.
-        if opened and id and not owner and reading.conversation(opened, id):
-            retention.delete(opened, [id])
-            deleted.append(id)
+        if opened and id and not owner:
+            listed = reading.conversation(opened, id) if deleted else _named(opened, id)
+            if listed:
+                _confirm(id, listed)
+                retention.delete(opened, [listed.id])
+                deleted.append(listed.id)
     if id and not deleted:
         raise _unknown(id)
     _tell_deleted(deleted, as_json)
@@ -153,13 +158,33 @@ def _opened(url: str | None) -> Iterator[Store | None]:
 
 @contextmanager
 def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
-    from backfold.watch import reading
-
     with _opened(url) as store:
-        listed = store and reading.conversation(store, id)
+        listed = store and _named(store, id)
         if not (store and listed):
             raise _unknown(id)
         yield store, listed
+
+
+def _named(store: Store, id: str) -> Listed | None:
+    """The conversation with this id, or the only one whose id starts with it."""
+    from backfold.watch import reading
+
+    found = reading.named(store, id) if id else []
+    if len(found) > 1:
+        raise click.ClickException(f"several ids start with {one_line(id)!r}: give more of it")
+    return found[0] if found else None
+
+
+def _confirm(id: str, listed: Listed) -> None:
+    """A script that deletes "user1" twice must not delete "user12", so a short id needs a person's yes."""
+    if listed.id == id:
+        return
+    whole = printable(listed.id)
+    if not sys.stdin.isatty():
+        raise click.ClickException(
+            f"no conversation has the id {one_line(id)!r}. To delete {whole}, give all of that id"
+        )
+    click.confirm(f"Delete {whole} ({one_line(listed.about.title) or '-'})?", abort=True, err=True)
 
 
 def _unknown(id: str) -> click.ClickException:

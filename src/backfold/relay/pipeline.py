@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ from backfold.session.driver import Driver
 from backfold.session.jobs import JobQueue
 from backfold.session.pool import Pool
 from backfold.store.scope import Scope
+from backfold.store.store import Totals
 from backfold.waiting import Waits, aside
 
 if TYPE_CHECKING:
@@ -41,12 +43,21 @@ class Relay:
         self._is_lent = pool is not None
         if pool is None:
             queue = JobQueue(settings.max_summaries)
-            runtime = Runtime.open(settings.default, queue=queue, on_summary=self._timed, saves_behind=True)
+            runtime = Runtime.open(
+                settings.default,
+                queue=queue,
+                on_summary=self._timed,
+                on_totals=self._add_up,
+                saves_behind=True,
+            )
             pool = Pool(runtime, settings.forget_after)
         self.pool, self.store_client, self.clock = pool, pool.runtime.store_client, pool.runtime.clock
         self.windows = Windows(self.store_client, self.now, probe=not settings.shadow)
         self.notices, self._origins = Notices(self.now), Origins(self.now)
-        self.totals: Counter[str] = Counter()  # requests, tokens, and events by kind
+        self.totals: Counter[str] = Counter()  # requests, and their outcomes and events by kind
+        self.tokens = Totals()  # of all conversations, as the page counts them
+        self.compacting: str | None = None  # the client, if it compacts by itself
+        self._adding = threading.Lock()
         self.metrics: Metrics | None = None  # only the proxy has any
         self.on_sent: Callable[[httpx2.Headers, Json, Sent | None, Driver | None], None] | None = None
         # Set where all requests are one person's, as a coding agent's are. It outlasts their credentials.
@@ -118,8 +129,6 @@ class Relay:
             if self.metrics:
                 self.metrics.request(exchange.outcome, exchange.events, exchange.tokens, exchange.waited)
         self.totals.update(["requests", exchange.outcome, *(event.kind for event in exchange.events)])
-        if exchange.tokens:
-            self.totals.update(original_tokens=exchange.tokens[0], sent_tokens=exchange.tokens[1])
         if self.on_sent:
             driver = exchange.found[0] if exchange.found else None
             self.on_sent(call.request.headers, call.body, exchange.sent, driver)
@@ -140,6 +149,12 @@ class Relay:
         response = await channel.send(request)
         response.headers[HEADER] = "passed"
         return response
+
+    def _add_up(self, more: Totals, compacting: str | None) -> None:
+        with self._adding:
+            self.tokens = self.tokens.plus(more)
+            if compacting is not None:
+                self.compacting = compacting
 
     def _timed(self, seconds: float, written: bool) -> None:
         if self.metrics:

@@ -199,6 +199,8 @@ class Proxy:
                     relay.store_client.spare.submit(tidy, "write")
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
                 relay.pool.forget_idle()
+                if relay.store_client:  # An idle proxy may still hold requests from an outage.
+                    await adrive(relay.store_client.probe())
 
         await receive()
         sweeping = asyncio.create_task(sweep())

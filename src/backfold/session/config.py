@@ -30,6 +30,7 @@ from backfold.waiting import Clock
 
 if TYPE_CHECKING:
     from backfold.store.client import StoreClient
+    from backfold.store.store import Totals
 
 _LONGEST_NAME = 500
 
@@ -112,6 +113,8 @@ class Runtime:
     job_thread: Callable[..., JobThread] = JobThread  # a replay has one that needs no thread
     # It is given each summary's seconds, and whether the summary was written.
     on_summary: Callable[[float, bool], None] | None = None
+    # With a store, it is given each change to a conversation's totals, and the client if that compacts.
+    on_totals: Callable[[Totals, str | None], None] | None = None
     saves_behind: bool = False  # a turn with no event does not wait for its save; the front does so later
 
     @classmethod

@@ -105,9 +105,9 @@ class Driver:
             from backfold.store.conversation import StoredConversation  # loaded only with a store
             from backfold.watch.journal import Journal
 
-            self._journal = Journal(shadow=self.scope.shadow)
+            self._journal = Journal(runtime.on_totals, shadow=self.scope.shadow)
             self._stored = StoredConversation(
-                client, self.id, self.scope, self._count, self._lock, runtime.clock, self._journal.clear
+                client, self.id, self.scope, self._count, self._lock, runtime.clock, self._journal
             )
             self._stored.unsaved_pins = before.unsaved_pins if before else []
 
@@ -145,7 +145,7 @@ class Driver:
             if turn.trims:
                 yield from self._trim(turn.request.transcript)
             if self._stored and not self._closed:
-                yield from self._stored.load(turn, self.state, self._journal.take_over)
+                yield from self._stored.load(turn, self.state)
             view, sent = yield from self._steps(turn)
             folded = bool(sent.rewrite.fold or sent.layout.frozen.inherited)
             return view, sent
@@ -224,8 +224,8 @@ class Driver:
             saving = None
             if self._stored:
                 sent = ending[1] if isinstance(ending, tuple) else None
-                record = partial(self._journal.record, turn, sent, ended=ending is not None)
-                saving = self._stored.save(turn, self.tip, record)
+                rows = self._journal.record(turn, sent, ended=ending is not None)
+                saving = self._stored.save(turn, self.tip, rows)
             if turn.background or not ending:  # after the save, since a lease needs its conversation's row
                 self._run_job(turn)
             outcome = ending or self._slot.thread
@@ -307,7 +307,7 @@ class Driver:
             now = self._runtime.clock.now()
             ladder.finish(self.state, job, outcome, policy, now)
             if self._stored and seconds is not None and not self._closed:
-                self._stored.add_outcome(self._journal.summarized(now, name, outcome))
+                self._stored.add_to_log(self._journal.summarized(now, name, outcome))
             self._amend()
 
     # What the provider answered. Each `sent` defaults to the last view.
@@ -331,7 +331,7 @@ class Driver:
             self.was_answered = self.was_answered or error is None
             if self._stored and not self._closed:
                 before, tag = self._journal.about, sent if isinstance(sent, int) else sent.tag
-                self._stored.add_outcome(self._journal.answered(tag, usage or Usage(), error))
+                self._stored.add_to_log(self._journal.answered(tag, usage or Usage(), error))
                 if self._journal.about != before:
                     self._amend()
 
@@ -441,7 +441,7 @@ class Driver:
             self._feedback, self._leftovers = Feedback(), Leftovers()
             if self._stored:
                 self._stored.unsaved_pins = []
-                self._journal.clear()
+                self._stored.forget_log()
 
     def _note_stored(self, transcript: Transcript) -> None:
         """Tells the tip how far the request is stored or summarized, so that an edit there is noticed."""

@@ -17,6 +17,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from backfold.errors import SettingError, StoreDownError
+from backfold.phrases import Notice
+from backfold.store.backlog import Backlog
 from backfold.store.database import database_at
 from backfold.store.store import Store
 from backfold.waiting import Pending, Waits, after_forks, before_forks, joined
@@ -53,6 +55,7 @@ class StoreClient:
         self.brief = brief
         self.leases: dict[bytes, bytes] = {}  # the keys of those that this process holds, by holder
         self.renewed_at = -math.inf
+        self.backlog = Backlog()
         self.database = database_at(url)
         self.problem: str | None = None  # why the store cannot be written
         self.readable = True
@@ -109,11 +112,17 @@ class StoreClient:
 
     def close(self) -> Waits[None]:
         """Closes every lane, and waits for what is queued to be written."""
+        if self.backlog.requests():  # this is their last chance
+            self._retry_at = -math.inf
+            yield from self.probe()
         if self._ping:  # or it could open the store after the caller has removed it
             yield self._ping, _LAST_PING_SECONDS
         for call in [lane.close() for lane in {self.spare, *self._lanes}]:
             if call and self.readable:
                 yield call, PATIENCE
+        if lost := self.backlog.requests() + self.backlog.dropped:
+            log.info(Notice("notice.unlogged", count=f"{lost:,}"))  # the outage has had its warning
+            self.backlog = Backlog()
 
     def allows(self, call: StoreCall[Any]) -> bool:
         if self._refused:
@@ -144,14 +153,18 @@ class StoreClient:
                 call.wait(1)
 
     def _start_afresh(self) -> None:
-        self.leases, self._ping = {}, None
+        self.leases, self._ping, self.backlog = {}, None, Backlog()
         for lane in {self.spare, *self._lanes}:
             lane.start_afresh()
 
     def _come_back(self, store: Store) -> None:
         store.ping()
+        if dropped := self.backlog.dropped:
+            store.count_up("unlogged", dropped)
+            self.backlog.dropped -= dropped
         self.problem, self.readable, self._back_at = None, True, self.now()
         log.info("Trying the store again: %s", self.database.name)
+        self.backlog.submit_all()
 
 
 class Lane:

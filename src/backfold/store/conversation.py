@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -29,7 +29,7 @@ from backfold.store.lease import Lease
 from backfold.store.loading import Known, StoreLoad
 from backfold.store.records import DAMAGE, Bookmark, StoredMessage
 from backfold.store.scope import Scope
-from backfold.store.store import Batch, DeletedError, Head, Item, LoggedOutcome, Mark, Store
+from backfold.store.store import Batch, DeletedError, Head, Item, LogRow, Mark, Store
 from backfold.text import Count
 from backfold.transcript.labels import Tip
 from backfold.transcript.notes import is_edited, noted_in, refs_of
@@ -41,10 +41,18 @@ from backfold.waiting import Clock, Waits, aside
 log = logging.getLogger("backfold")
 
 T = TypeVar("T")
-# The journal adds its part to a batch. It is also given the hash of the step's rewrite.
-Record = Callable[[Batch, bytes | None], None]
+Columns = dict[str, bytes | int | None]
 
 _ORIGINALS_AT_ONCE = 200  # other conversations share the lane, so a large one is written in small calls
+
+
+class Journalled(Protocol):
+    """The journal, whose part of the conversation's row is stored with each step."""
+
+    def columns(self, rewrite: bytes | None) -> Columns: ...
+    def columns_without_view(self) -> Columns: ...
+    def take_over(self, about: bytes) -> None: ...
+    def clear(self) -> None: ...
 
 
 class StoredConversation:
@@ -56,7 +64,7 @@ class StoredConversation:
         count: Count,
         lock: AbstractContextManager[object],
         clock: Clock,
-        on_deleted: Callable[[], None],
+        journal: Journalled,
     ) -> None:
         self.client = client
         self.unsaved_pins: list[str] = []
@@ -65,7 +73,7 @@ class StoredConversation:
         self._count = count
         self._lock = lock
         self._clock = clock
-        self._on_deleted = on_deleted
+        self._journal = journal
         self._lane = client.lane()
         self._known = Known()
 
@@ -91,13 +99,13 @@ class StoredConversation:
 
     # Loading
 
-    def load(self, turn: Turn, state: State, take_about: Callable[[bytes], None]) -> Waits[None]:
-        """Takes over what other processes did. `take_about` is given what their journal said."""
-        yield from self._catch_up(turn, state, take_about)
+    def load(self, turn: Turn, state: State) -> Waits[None]:
+        """Takes over what other processes did."""
+        yield from self._catch_up(turn, state)
         if self.client.database.lasting:  # other processes can recall only from such a store
             turn.reference_of, turn.suffix_of = self._reference_of, self._suffix_of
 
-    def _catch_up(self, turn: Turn, state: State, take_about: Callable[[bytes], None]) -> Waits[None]:
+    def _catch_up(self, turn: Turn, state: State) -> Waits[None]:
         transcript, saving = turn.request.transcript, self._saving
         if self._goes_on_from(turn.stamp, state, transcript):
             return
@@ -123,7 +131,7 @@ class StoredConversation:
             if saving is not self._saving:  # another turn has saved meanwhile, so what we read is outdated
                 return
             if loading.learned and head and head.about:
-                take_about(head.about)
+                self._journal.take_over(head.about)
             loading.file(turn, state, self._known, is_behind=self._is_behind)
 
     def _goes_on_from(self, stamp: bytes | None, state: State, transcript: Transcript) -> bool:
@@ -150,11 +158,7 @@ class StoredConversation:
         self._created, self._deleted = created, False
         if head is None or deleted:
             self._known = Known()
-        self._key = self._scope.keys(store)
-        if self._scope.tenant:
-            self._tenant = store.salted(self._scope.tenant).hex()
-            self._reference_of = partial(reference_of, self._key(b"reference"))
-            self._suffix_of = store.suffixes(self._tenant)
+        self._take_salt(store)
         if head and self._scope.id:
             with suppress(*DAMAGE):
                 new_pins = [records.load(data, str) for _, data in self._new_items("pin", store)]
@@ -163,13 +167,20 @@ class StoredConversation:
         if deleted or new_pins:
             with self._lock:
                 if deleted:
-                    self._on_deleted()
+                    self.forget_log()
                     if self._scope.name:
                         state.clear()
                     else:  # a `Session` goes on, and stores itself again
                         self.unsaved_pins = state.pins
                 state.pins = merged_pins(new_pins, state.pins, new_pins, self.unsaved_pins)
         return True, head
+
+    def _take_salt(self, store: Store) -> None:
+        self._key = self._scope.keys(store)
+        if self._scope.tenant:
+            self._tenant = store.salted(self._scope.tenant).hex()
+            self._reference_of = partial(reference_of, self._key(b"reference"))
+            self._suffix_of = store.suffixes(self._tenant)
 
     def _new_items(self, kind: Literal["pin", "message"], store: Store) -> list[tuple[Item, bytes]]:
         """The items that were stored since the last call, each with its content."""
@@ -185,16 +196,19 @@ class StoredConversation:
 
     # Saving
 
-    def save(self, turn: Turn, tip: Tip | None, record: Record) -> StoreCall[bool] | None:
+    def save(self, turn: Turn, tip: Tip | None, rows: Sequence[LogRow]) -> StoreCall[bool] | None:
         """Submits all that one step has changed, as one batch. None if the store cannot take it now."""
         known, was_behind, self._skipped = self._known, self._is_behind, True
         if not self._loaded or self.client.problem:
+            self.add_to_log(rows)
             return None
         try:
-            batch, on_written = self._batch_for(turn, tip, record, known, was_behind=was_behind)
+            batch, on_written = self._batch_for(turn, tip, known, was_behind=was_behind)
         except RedactionError as error:
             log.warning("A turn was not stored, because %s", error, extra={"session": self._id})
+            self.add_to_log(rows)
             return None
+        self.client.backlog.add(self._submit_log, rows)
 
         def write(store: Store) -> bool:
             if written := self._write(batch, known, store):
@@ -207,7 +221,7 @@ class StoredConversation:
         return self._saving
 
     def _batch_for(
-        self, turn: Turn, tip: Tip | None, record: Record, known: Known, *, was_behind: bool
+        self, turn: Turn, tip: Tip | None, known: Known, *, was_behind: bool
     ) -> tuple[Batch, Callable[[], None]]:
         """The batch, and the function that notes what the store holds once it is written."""
         key, layout, rewrite = self._key, turn.layout, turn.rewrite
@@ -244,7 +258,7 @@ class StoredConversation:
         if tip:
             batch.columns["tip"] = records.dump(tip)
             batch.columns |= {"settled": key(tip.last.settled_key), "round": key(tip.last.round)}
-        record(batch, rewrite_hash)
+        batch.columns |= self._journal.columns(rewrite_hash)
 
         def on_written() -> None:
             self._stamp, known.mark, known.edited = stamp, mark, edited
@@ -302,10 +316,11 @@ class StoredConversation:
         """False if it was refused. A named conversation that is deleted stays so, whatever is in flight."""
         batch.columns["owner"], batch.columns["name"] = self._scope.hashed_names(store)
         batch.created = self._created if self._scope.name else None
-        try:
-            store.save(batch)
-        except DeletedError:
-            return False
+        with self.client.backlog.writing(self._submit_log) as batch.log:
+            try:
+                store.save(batch)
+            except DeletedError:
+                return False
         known.reached.update([item.key for item in batch.items if item.kind == "message"][-1:])
         if self._created is None and (head := store.head(self._id)):
             self._created = head.created
@@ -347,13 +362,37 @@ class StoredConversation:
 
         self._lane.submit(write, "write")
 
-    def add_outcome(self, outcome: LoggedOutcome | None) -> None:
-        def add(store: Store) -> None:
-            if outcome and self._created is not None:
-                store.add_outcome(self._id, self._created, outcome)
+    def add_to_log(self, rows: Sequence[LogRow]) -> None:
+        """If the store is down, they are written when it is back."""
+        if rows:
+            self.client.backlog.add(self._submit_log, rows)
+            self._submit_log()
 
-        if outcome and self._saving:
-            self._lane.submit(add, "write")
+    def forget_log(self) -> None:
+        self._journal.clear()
+        self.client.backlog.remove(self._submit_log)
+
+    def _submit_log(self) -> None:
+        self._lane.submit(self._write_log, "write")
+
+    def _write_log(self, store: Store) -> None:
+        created = self._created
+        with self.client.backlog.writing(self._submit_log) as rows:
+            if created is None and any(row.totals.requests for row in rows):
+                created = self._made_at(rows[0].at, store)
+            if rows and created is not None:
+                store.add_log(self._id, created, rows)
+
+    def _made_at(self, now: float, store: Store) -> float | None:
+        """When its row was made. One that began while the store was down gets its row here."""
+        if not store.head(self._id):
+            self._take_salt(store)
+            batch = Batch(self._id, self._tenant, now, columns=self._journal.columns_without_view())
+            batch.columns["owner"], batch.columns["name"] = self._scope.hashed_names(store)
+            store.save(batch)
+        head = store.head(self._id)
+        self._created = head.created if head else None
+        return self._created
 
     def pin(self, pin: str) -> None:
         self.unsaved_pins = merged_pins(self.unsaved_pins, [pin])

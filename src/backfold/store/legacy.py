@@ -39,20 +39,22 @@ CREATE INDEX backfold_references_by_conversation ON backfold_references (convers
 
 # The labels of earlier versions were guessed, and may hold several users. So no tip is copied, and none of
 # them is continued. Version 1 did not keep the mark of a conversation's latest request in its row.
+# Neither version noted what a client would have sent alone, so their requests count as saving nothing.
 _TO_VERSION_3 = """
 CREATE TABLE backfold_rows (
     id TEXT PRIMARY KEY, tenant TEXT NOT NULL, owner {binary}, name {binary},
     created DOUBLE PRECISION NOT NULL, updated DOUBLE PRECISION NOT NULL, size BIGINT NOT NULL,
     stamp {binary}, state {binary}, mark {binary}, fold {binary},
     tip {binary}, settled {binary}, round {binary},
-    requests BIGINT NOT NULL, sent BIGINT NOT NULL, original BIGINT NOT NULL,
+    requests BIGINT NOT NULL, sent BIGINT NOT NULL, baseline BIGINT NOT NULL,
+    summaries BIGINT NOT NULL DEFAULT 0, unfit BIGINT NOT NULL DEFAULT 0,
     latest {binary}, about {binary}, side BIGINT NOT NULL DEFAULT 0);
 INSERT INTO backfold_rows (
     id, tenant, owner, name, created, updated, size, stamp, state, fold,
-    requests, sent, original, latest, about, side, mark)
+    requests, sent, baseline, latest, about, side, mark)
 SELECT
     id, tenant, owner, name, created, updated, size, stamp, state, fold,
-    requests, sent, original, latest, about, side, COALESCE(mark, (
+    requests, sent, sent, latest, about, side, COALESCE(mark, (
         SELECT value FROM backfold_marks
         WHERE key = substr(stamp, 1, 20) AND kind = 'request' AND conversation = id))
 FROM backfold_conversations;

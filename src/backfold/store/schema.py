@@ -13,7 +13,7 @@ from backfold.store.database import Connection, Database
 
 # Statements are split at semicolons, so a comment must not hold one.
 _TABLES = """
--- The salt, and the limits of retention.
+-- The salt, the limits of retention, and how many requests outages have kept out of the journal.
 CREATE TABLE backfold_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
 -- The one row of a conversation that changes with every turn. `Head` in store.py explains most columns.
@@ -25,7 +25,8 @@ CREATE TABLE backfold_conversations (
     -- How a request with no id finds its label:
     tip {binary}, settled {binary}, round {binary},
     -- The journal's totals, its latest turn, and where it says that the conversation stands:
-    requests BIGINT NOT NULL, sent BIGINT NOT NULL, original BIGINT NOT NULL,
+    requests BIGINT NOT NULL, sent BIGINT NOT NULL, baseline BIGINT NOT NULL,
+    summaries BIGINT NOT NULL DEFAULT 0, unfit BIGINT NOT NULL DEFAULT 0,
     latest {binary}, about {binary}, side BIGINT NOT NULL DEFAULT 0);
 CREATE INDEX backfold_conversations_by_age ON backfold_conversations (updated);
 CREATE INDEX backfold_conversations_by_owner ON backfold_conversations (owner) WHERE owner IS NOT NULL;

@@ -24,6 +24,7 @@ from backfold.store.database import Database
 MarkKind = Literal["request", "fold", "collapsed"]
 # A "trimmed" item is a message that the client no longer sends.
 ItemKind = Literal["message", "trimmed", "pin", "fold", "tally", "rewrite"]
+LogTable = Literal["turns", "outcomes"]
 
 _AT_ONCE = 500  # values in one statement
 _HEADS = 128  # the most conversations that one request is compared with
@@ -66,11 +67,30 @@ class Head(NamedTuple):
     about: bytes | None  # the journal's
 
 
-class LoggedOutcome(NamedTuple):
-    """A row of the journal's second log."""
+class Totals(NamedTuple):
+    """A conversation's running totals, or a change to them. Each is a column of its row."""
 
+    requests: int = 0
+    sent: int = 0  # tokens of the requests that the provider took
+    summaries: int = 0  # tokens of our own summary calls
+    baseline: int = 0  # tokens that all of it would have taken without backfold
+    unfit: int = 0  # requests that would then have been refused; `baseline` has them as they were sent
+
+    @property
+    def saved(self) -> int:
+        return self.baseline - self.sent - self.summaries
+
+    def plus(self, other: Totals, times: int = 1) -> Totals:
+        return Totals(*(ours + times * theirs for ours, theirs in zip(self, other, strict=True)))
+
+
+class LogRow(NamedTuple):
+    """A row of one of the journal's logs."""
+
+    table: LogTable
+    at: float  # the time of a turn; 0 for an outcome
     value: bytes
-    tokens: tuple[int, int] = (0, 0)  # its change to the conversation's totals
+    totals: Totals
 
 
 class Claim(NamedTuple):
@@ -91,8 +111,7 @@ class Batch:
     created: float | None = None  # if set, `save` raises `DeletedError` unless the row was made at that time
     # New values for the conversation's row. A column that is left out, or None, keeps its value.
     columns: dict[str, bytes | int | None] = field(default_factory=dict)
-    turn: bytes | None = None  # a row for the journal's log of turns
-    tokens: tuple[int, int] = (0, 0)  # that turn's: as sent, and without backfold
+    log: list[LogRow] = field(default_factory=list)
     # What it starts to use: a fold's reference, and the suffixes of long refs.
     references: list[str] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
@@ -168,10 +187,14 @@ class Store:
 
     def ping(self) -> None:
         """Tests the store with a write, since a locked or full store can still be read."""
+        self.count_up("pings", 1)
+
+    def count_up(self, name: Literal["pings", "unlogged"], more: int) -> None:
         with self.connection.transaction():
             self.run(
-                "INSERT INTO backfold_meta VALUES ('pings', '0') ON CONFLICT (name)"
-                " DO UPDATE SET value = CAST(CAST(backfold_meta.value AS BIGINT) + 1 AS TEXT)"
+                "INSERT INTO backfold_meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value ="
+                " CAST(CAST(backfold_meta.value AS BIGINT) + CAST(excluded.value AS BIGINT) AS TEXT)",
+                *(name, str(more)),
             )
 
     def marks(self, keys: Sequence[bytes]) -> list[Mark]:
@@ -226,25 +249,22 @@ class Store:
                     " DO UPDATE SET conversation = excluded.conversation, value = excluded.value",
                     *mark,
                 )
-            if batch.turn:
-                self.run("INSERT INTO backfold_turns (conversation, value) VALUES (?, ?)", id, batch.turn)
+            self._insert_log(id, batch.log)
             if batch.references:
                 held = sorted((self._hash(reference), id) for reference in batch.references)
                 insert = "INSERT INTO backfold_references VALUES (?, ?) ON CONFLICT DO NOTHING"
                 self.connection.run_many(insert, held)
 
     def _save_row(self, batch: Batch) -> None:
-        values = [batch.turn or b"", *(mark.value for mark in batch.marks), *batch.contents.values()]
+        values = [
+            *(one.value for one in batch.log),
+            *(mark.value for mark in batch.marks),
+            *batch.contents.values(),
+        ]
         first = {"id": batch.conversation, "tenant": batch.tenant, "created": batch.now}
         given = {"updated": batch.now, "fold": next(iter(batch.folds), None), **batch.columns}
         replaced = {column: value for column, value in given.items() if value is not None}
-        sent, original = batch.tokens
-        added = {
-            "requests": 1 if batch.turn else 0,
-            "sent": sent,
-            "original": original,
-            "size": _size(values),
-        }
+        added = {**_sum(batch.log)._asdict(), "size": _size(values)}
         row: dict[str, object] = {**first, **replaced, **added}
         changes = [f"{column} = excluded.{column}" for column in replaced]
         changes += [f"{column} = old.{column} + excluded.{column}" for column in added]
@@ -306,20 +326,22 @@ class Store:
         update = "UPDATE backfold_conversations SET state = ?, tip = ?, about = ? WHERE id = ? AND stamp = ?"
         self.run(update, state, tip, about, conversation, stamp)
 
-    def add_outcome(self, conversation: str, created: float, outcome: LoggedOutcome) -> None:
-        """Nothing is added if the row that was made then has been deleted."""
-        row = "WHERE id = ? AND created = ?"
+    def add_log(self, conversation: str, created: float, log: Sequence[LogRow]) -> None:
+        """Adds rows between two saves, unless the conversation that was made then has been deleted."""
+        row, at = "WHERE id = ? AND created = ?", max(one.at for one in log)
+        added = ", ".join(f"{column} = {column} + ?" for column in (*Totals._fields, "size"))
         with self.connection.transaction():
             self.run(
-                "UPDATE backfold_conversations"
-                f" SET sent = sent + ?, original = original + ?, size = size + ? {row}",
-                *(*outcome.tokens, _size([outcome.value]), conversation, created),
+                f"UPDATE backfold_conversations SET {added},"
+                f" updated = CASE WHEN updated < ? THEN ? ELSE updated END {row}",
+                *(*_sum(log), _size([one.value for one in log]), at, at, conversation, created),
             )
-            self.run(
-                "INSERT INTO backfold_outcomes (conversation, value)"
-                f" SELECT id, ? FROM backfold_conversations {row}",
-                *(outcome.value, conversation, created),
-            )
+            if self.run(f"SELECT 1 FROM backfold_conversations {row}", conversation, created):
+                self._insert_log(conversation, log)
+
+    def _insert_log(self, id: str, log: Sequence[LogRow]) -> None:
+        for row in log:
+            self.run(f"INSERT INTO backfold_{row.table} (conversation, value) VALUES (?, ?)", id, row.value)
 
     def lease(self, key: bytes) -> Claim | None:
         query = "SELECT holder, expires, outcome FROM backfold_leases WHERE key = ?"
@@ -369,6 +391,10 @@ class Store:
             " ON CONFLICT (key) DO UPDATE SET learned = excluded.learned, value = excluded.value",
             *(self.salted(key), now, value),
         )
+
+
+def _sum(log: Sequence[LogRow]) -> Totals:
+    return Totals(*map(sum, zip(*(row.totals for row in log), strict=True)))
 
 
 def _size(values: Sequence[bytes]) -> int:

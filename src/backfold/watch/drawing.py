@@ -92,7 +92,7 @@ class Chart:
         return (f"{self.x(point.at)},{self.y(point.tokens)}" for point in self.points if point.sent)
 
     def original(self) -> Iterator[str]:
-        """The line of the uncompressed size, up to where it leaves the chart."""
+        """The line of the size without backfold, up to where it leaves the chart."""
         for point in self.points:
             yield f"{self.x(point.at)},{self.y(point.original)}"
             if point.original >= self._ceiling:

@@ -22,8 +22,9 @@ from backfold.phrases import catalogue, phrase
 from backfold.providers.message import Part
 from backfold.providers.plain import Json
 from backfold.store import records
-from backfold.text import headline
+from backfold.text import headline, one_line
 from backfold.transcript.counting import estimate
+from backfold.watch import baseline
 from backfold.watch.drawing import Chart, Point, thinned
 from backfold.watch.journal import Answered, Outcome, StoredTurn, Summarized
 from backfold.watch.reading import Listed, StoredFold
@@ -86,7 +87,7 @@ def iso(seconds: float) -> str:
 
 
 def row(listed: Listed, viewer: Viewer) -> Json:
-    about, breaker = listed.about, listed.breaker
+    about, breaker, totals = listed.about, listed.breaker, listed.totals
     of_latest = ("format", "model", "messages", "tokens", "budget", "soft", "hard", "shadow")
     states = [
         {"state": state, "level": level, "label": viewer.say(f"state_{state}"), "message": message}
@@ -100,15 +101,19 @@ def row(listed: Listed, viewer: Viewer) -> Json:
     return {
         "id": listed.id,
         "title": viewer.text(about.title),
+        "asked": viewer.text(about.asked),
         "client": about.client or None,
         "project": viewer.text(about.project),
         "tenant": listed.tenant or None,
         "created": iso(listed.created),
         "updated": iso(listed.updated),
         **{name: getattr(listed.latest, name, None) for name in of_latest},
-        "requests": listed.requests,
-        "tokens_sent": listed.sent,
-        "tokens_saved": listed.original - listed.sent,
+        "requests": totals.requests,
+        "tokens_sent": totals.sent,
+        "summary_tokens": totals.summaries,
+        "tokens_saved": baseline.claimed(totals.saved, totals.baseline, _compacting(listed)),
+        "requests_unfit": totals.unfit,
+        **_comparison(listed, viewer.lang),
         "state": states[0]["state"] if states else "ok",
         "states": states,
         "failures": breaker.failures,
@@ -116,6 +121,35 @@ def row(listed: Listed, viewer: Viewer) -> Json:
         "breaker_open": is_open,
         "open_until": iso(breaker.open_until) if reopens else None,
     }
+
+
+def _comparison(listed: Listed, lang: str) -> Json:
+    """What the savings are measured against: as a key, by name, and in a sentence with the result."""
+    if not (listed.latest and listed.latest.baseline):
+        return {"baseline": None, "against": None, "saving": phrase("saving.unknown", lang)}
+    client = _compacting(listed)
+    return {
+        "baseline": "whole_history" if client is None else "client_alone",
+        "against": baseline.name_of(client, lang),
+        "saving": baseline.verdict(listed.totals, client, lang),
+    }
+
+
+def _compacting(listed: Listed) -> str | None:
+    """The client, if it compacts by itself."""
+    known = listed.latest.baseline if listed.latest else None
+    return listed.about.client if known and known.compacts_at else None
+
+
+def _failure(listed: Listed, viewer: Viewer) -> str:
+    """Why the last summary failed, as a sentence to append."""
+    if not listed.about.failure:
+        return ""
+    reason, detail = listed.about.failure
+    cause = catalogue(viewer.lang).get(f"cause.{reason}", reason)
+    if detail and viewer.with_text:
+        cause = f"{cause} ({one_line(detail)})"
+    return f" {viewer.say('last_failure', cause=cause)}"
 
 
 def _states(listed: Listed, viewer: Viewer) -> Iterator[tuple[str, str, str]]:
@@ -135,9 +169,9 @@ def _states(listed: Listed, viewer: Viewer) -> Iterator[tuple[str, str, str]]:
     if summarizing and about.waiting_since is not None:
         yield "waiting", "warn", say("is_waiting", seconds=f"{max(viewer.now - about.waiting_since, 0):,.0f}")
     if breaker.is_open(viewer.now):
-        yield "paused", "bad", say("is_paused", count=breaker.failures)
+        yield "paused", "bad", say("is_paused", count=breaker.failures) + _failure(listed, viewer)
     elif breaker.failures:
-        yield "failing", "bad", say("is_failing", count=breaker.failures)
+        yield "failing", "bad", say("is_failing", count=breaker.failures) + _failure(listed, viewer)
     if event and event.kind in ("degraded", "failed", "shortened", "unused") and not over_budget:
         yield "reduced", "warn", message
     if summarizing and about.waiting_since is None:
@@ -152,6 +186,10 @@ class Story:
         self.answers = {one.turn: one for one in outcomes if isinstance(one, Answered)}  # by the turn's tag
         self.summaries = [one for one in outcomes if isinstance(one, Summarized)]
         self.first_under = {turn.fold: turn for turn in reversed(self.turns)}  # by the fold's key
+
+    @property
+    def failed_requests(self) -> int:
+        return sum(not was_taken(turn, self.answers.get(turn.tag)) for turn in self.turns)
 
     def events(self) -> Iterator[tuple[float, Event]]:
         """The turns' events, the provider's errors, and a summary's failure that no turn has reported yet."""
@@ -169,16 +207,19 @@ class Story:
 def conversation(listed: Listed, story: Story, page: int, viewer: Viewer) -> Json:
     """The figures, the chart and one page of the events."""
     money, events = savings_of(story.turns, story.answers, story.summaries), list(story.events())
-    amounts = ("saved", "without", "prompts", "summaries", "answers")
-    dollars = {name: round(getattr(money, name), 6) for name in amounts}
-    dollars |= {name: getattr(money, name) for name in ("estimated", "listed_prices", "billed", "reported")}
+    dollars = {"saved": round(baseline.claimed(money.saved, money.without, _compacting(listed)), 6) or 0.0}
+    dollars |= {
+        name: round(getattr(money, name), 6) for name in ("without", "prompts", "summaries", "answers")
+    }
+    counts = ("estimated", "listed_prices", "billed", "reported", "compactions")
+    dollars |= {name: getattr(money, name) for name in counts}
     points = thinned([_point(turn, story, viewer) for turn in story.turns if not turn.side])
     latest, paging = listed.latest, Paging(len(events), page)
-    rows = [_event(number, at, event, viewer) for number, (at, event) in paging.newest_first(events)]
+    rows = [event_row(number, at, event, viewer) for number, (at, event) in paging.newest_first(events)]
     return {
         "conversation": row(listed, viewer),
         "waited": round(sum(turn.waited for turn in story.turns), 3),
-        "failed_requests": len(story.turns) - money.billed,
+        "failed_requests": story.failed_requests,
         "summaries_tried": bool(story.summaries) or any(event.kind == "started" for _, event in events),
         "dollars": dollars,
         "chart": Chart(points, latest.budget, latest.soft, latest.hard, viewer.lang) if latest else None,
@@ -193,7 +234,8 @@ def _point(turn: StoredTurn, story: Story, viewer: Viewer) -> Point:
     if answer and answer.error is not None:
         error = viewer.provider_error(answer.error)
     events, taken = tuple(map(viewer.event, turn.events)), was_taken(turn, answer)
-    return Point(turn.at, turn.tokens, turn.original, turn.waited, events, fold, taken, error)
+    alone = turn.baseline.prompt if turn.baseline else turn.original
+    return Point(turn.at, turn.tokens, alone, turn.waited, events, fold, taken, error)
 
 
 def chart_points(chart: Chart) -> list[Json]:
@@ -204,7 +246,7 @@ def chart_points(chart: Chart) -> list[Json]:
     ]
 
 
-def _event(number: int, at: float, event: Event, viewer: Viewer) -> Json:
+def event_row(number: int, at: float, event: Event, viewer: Viewer) -> Json:
     event = viewer.event(event)
     if event.kind == "provider_error":
         message = viewer.provider_error(int(event.reason or 0))

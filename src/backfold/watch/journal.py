@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct, convert
@@ -18,16 +21,18 @@ from backfold.clients import markers
 from backfold.core.events import Event
 from backfold.core.feedback import Sent
 from backfold.core.folding import Failure, Spent, Written
-from backfold.core.rewrite import Layout
+from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError
+from backfold.providers.models import window_of
 from backfold.providers.plain import plain
 from backfold.providers.prices import Lifetime
 from backfold.providers.replies import Usage
 from backfold.store import records
-from backfold.store.store import Batch, LoggedOutcome
+from backfold.store.store import LogRow, Totals
 from backfold.text import headline, one_line
 from backfold.transcript.transcript import Place
+from backfold.watch.baseline import CLIENT_SUMMARY, Baseline, Course, baseline_of
 
 _TITLE_LENGTH = 120
 _TITLE_REACH = 20  # messages after the opening, since that may be all a client's own
@@ -55,6 +60,7 @@ class StoredTurn(Struct, frozen=True, omit_defaults=True):
     lifetime: Lifetime | None = None  # of the prompt cache, unless it is the usual one
     side: bool = False  # not the agent's own request, but one for another model or without its tools
     refused: bool = False
+    baseline: Baseline | None = None  # versions 1 and 2 of the store noted none
 
 
 class About(Struct, frozen=True, omit_defaults=True):
@@ -76,6 +82,9 @@ class About(Struct, frozen=True, omit_defaults=True):
     trouble: Literal["refused", "error"] | None = None
     status: int = 0  # the provider's; 0 if it gave none
     count: int = 0  # of such requests in a row
+    asked: str = ""  # the user's latest words, unless they are the title
+    failure: tuple[str, str | None] | None = None  # the reason and detail of the last summary that failed
+    course: Course = Course()
 
 
 class Answered(Struct, frozen=True, array_like=True, tag="a"):
@@ -97,6 +106,7 @@ class Summarized(Struct, frozen=True, array_like=True, tag="s"):
     spent: Spent
     reason: str | None = None  # why it failed
     detail: str | None = None
+    compared: bool = False  # the conversation would have come this far without backfold
 
 
 Outcome = Answered | Summarized
@@ -117,7 +127,7 @@ def load_outcome(data: bytes) -> Outcome:
 
 
 class _InFlight(Struct):
-    tokens: tuple[int, int]  # sent, and without backfold
+    totals: Totals
     side: bool
     counted: bool  # in the conversation's totals
     answered: bool = False
@@ -126,41 +136,50 @@ class _InFlight(Struct):
 class Journal:
     """Works out one conversation's records. Its caller holds the conversation's lock, and stores them."""
 
-    def __init__(self, *, shadow: bool) -> None:
-        self._shadow = shadow
+    def __init__(self, on_totals: Callable[[Totals, str | None], None] | None, *, shadow: bool) -> None:
+        self._on_totals, self._shadow = on_totals, shadow
+        self._listed = lru_cache(2)(window_of)
         self.clear()
 
     def clear(self) -> None:
         self.about = About()
+        self._latest: bytes | None = None  # the agent's last turn, if this process took it
+        self._baseline: Baseline | None = None  # that turn's
+        self._view: dict[str, object] = {}  # what `About` may say of this step's view, once that is stored
         self._titled = 0, b"?"  # the prefix from which the title was read
+        self._listened = 0, b"?"  # the prefix in which the user's latest words were looked for
         self._waiting: dict[int, float] = {}  # since when, by tag
         self._in_flight: dict[int, _InFlight] = {}
 
     def take_over(self, about: bytes) -> None:
         """Goes on from what another process has stored."""
         with suppress(*records.DAMAGE):
-            self.about = records.load(about, About)
+            self.about, self._latest = records.load(about, About), None
 
     def dump_about(self) -> bytes:
         return records.dump(self.about)
 
-    def record(
-        self, turn: Turn, sent: Sent | None, batch: Batch, rewrite: bytes | None, *, ended: bool
-    ) -> None:
-        """Adds one step to its batch. A turn that has `ended` with nothing `sent` was refused."""
+    def record(self, turn: Turn, sent: Sent | None, *, ended: bool) -> list[LogRow]:
+        """Notes one step, and gives its row of the log. A turn that has `ended` unsent was refused."""
+        self._view = {}
         if ended:
-            stored = self._end(turn, sent, rewrite)
-            batch.turn = dump_turn(stored)
-            if sent:
-                batch.tokens = stored.tokens, stored.original
-            if not stored.side:
-                batch.columns["latest"] = batch.turn
-        else:
-            self._waiting.setdefault(turn.tag, turn.now)
-            self.about = replace(self.about, waiting_since=min(self._waiting.values()))
-            if self.about.shape is None:
-                self._name(turn)
-        batch.columns |= {"about": self.dump_about(), "side": int(self.about.side)}
+            return self._end(turn, sent)
+        self._waiting.setdefault(turn.tag, turn.now)
+        self.about = replace(self.about, waiting_since=min(self._waiting.values()))
+        if self.about.shape is None:
+            self._name(turn)
+        return []
+
+    def columns(self, rewrite: bytes | None) -> dict[str, bytes | int | None]:
+        """Its part of the conversation's row, for the step just recorded, whose rewrite has this hash."""
+        if self._view:
+            self.about = replace(self.about, rewrite=rewrite, **self._view)
+        return {"latest": self._latest, "about": self.dump_about(), "side": int(self.about.side)}
+
+    def columns_without_view(self) -> dict[str, bytes | int | None]:
+        """The same where no step was stored. No request has this reach, so none passes for the view."""
+        about = replace(self.about, reach=(0, b"?"), rewrite=None)
+        return {"latest": self._latest, "about": records.dump(about), "side": int(about.side)}
 
     def stop_waiting(self, tag: int) -> bool:
         """Returns whether that turn was waiting."""
@@ -168,42 +187,70 @@ class Journal:
         self.about = replace(self.about, waiting_since=min(self._waiting.values(), default=None))
         return waited
 
-    def answered(self, tag: int, usage: Usage, error: int | None) -> LoggedOutcome | None:
+    def answered(self, tag: int, usage: Usage, error: int | None) -> list[LogRow]:
         """The outcome of a turn's request, unless that is no news."""
         known, taken = self._in_flight.get(tag), error is None
         if known is None or (known.answered and known.counted and taken):
-            return None
+            return []
         # A request that failed saved nothing, so it leaves the totals until a retry succeeds.
-        change = (0, 0)
-        if taken != known.counted:
-            change = known.tokens if taken else (-known.tokens[0], -known.tokens[1])
+        change = Totals().plus(known.totals, taken - known.counted)
         known.answered, known.counted = True, taken
         if not known.side:
             self._note_trouble(None if taken else "error", error or 0)
         outcome = Answered(tag, error, usage.prompt, usage.cached, usage.output, usage.written)
-        return LoggedOutcome(records.dump(outcome), change)
+        return self._counted(LogRow("outcomes", 0, records.dump(outcome), change))
 
-    def summarized(self, now: float, summarizer: str, outcome: Written | Failure) -> LoggedOutcome | None:
-        if not outcome.spent:
-            return None
-        why = (outcome.reason, outcome.detail) if isinstance(outcome, Failure) else ()
-        return LoggedOutcome(records.dump(Summarized(now, summarizer, outcome.spent, *why)))
+    def summarized(self, now: float, summarizer: str, outcome: Written | Failure) -> list[LogRow]:
+        why: tuple[str | None, str | None] = None, None
+        if isinstance(outcome, Failure):
+            why = outcome.reason, outcome.detail
+            if outcome.counts:
+                self.about = replace(self.about, failure=(outcome.reason, outcome.detail))
+        if not (spent := outcome.spent):
+            return []
+        compared = self._baseline is None or self._baseline.fits
+        tokens = spent.input_tokens + spent.output_tokens if spent.input_tokens else 0
+        value = records.dump(Summarized(now, summarizer, spent, *why, compared))
+        change = Totals(summaries=tokens, baseline=0 if compared else tokens)
+        return self._counted(LogRow("outcomes", 0, value, change))
 
-    def _end(self, turn: Turn, sent: Sent | None, rewrite: bytes | None) -> StoredTurn:
+    def _counted(self, row: LogRow) -> list[LogRow]:
+        if self._on_totals:
+            compacts = self._baseline and self._baseline.compacts_at
+            self._on_totals(row.totals, self.about.client if compacts else None)
+        return [row]
+
+    def _end(self, turn: Turn, sent: Sent | None) -> list[LogRow]:
         self.stop_waiting(turn.tag)
         side, advanced = self._follow(turn)
+        stored = _stored_turn(turn, sent, side=side, shadow=self._shadow)
+        baseline = self._compare(turn, stored)
+        value = dump_turn(replace(stored, baseline=baseline))
         if not side:
             self._name(turn)
-            self._note_view(turn, rewrite)
+            self._listen(turn.layout)
+            self._latest, self._baseline, self._view = value, baseline, _view_of(turn.layout, turn.rewrite)
             if sent is None:
                 self._note_trouble("refused", 0)
             elif advanced or self.about.trouble == "refused":
                 self._note_trouble(None, 0)
-        stored = _stored_turn(turn, sent, side=side, shadow=self._shadow)
-        self._in_flight[turn.tag] = _InFlight((stored.tokens, stored.original), side, counted=bool(sent))
+        without = baseline.prompt if baseline.fits else stored.tokens
+        request = Totals(sent=stored.tokens, baseline=without, unfit=int(not baseline.fits))
+        self._in_flight[turn.tag] = _InFlight(request, side, counted=bool(sent))
         if len(self._in_flight) > _IN_FLIGHT:
             del self._in_flight[next(iter(self._in_flight))]
-        return stored
+        # The client would have compacted before it sent the request, so that counts even if this one fails.
+        always = Totals(requests=1, baseline=baseline.compacted and baseline.compacted + CLIENT_SUMMARY)
+        return self._counted(LogRow("turns", turn.now, value, always.plus(request, bool(sent))))
+
+    def _compare(self, turn: Turn, stored: StoredTurn) -> Baseline:
+        if self._shadow:  # The client really is alone, and has compacted whenever it would.
+            return Baseline(stored.original, 0, turn.window.compacts_at if turn.window else 0)
+        baseline, course = baseline_of(turn, stored.original, self.about.course, self._listed)
+        if stored.side or stored.refused:
+            return replace(baseline, compacted=0)
+        self.about = replace(self.about, course=course)
+        return baseline
 
     def _follow(self, turn: Turn) -> tuple[bool, bool]:
         """Whether it is a side request, and whether it has a new model turn.
@@ -232,21 +279,36 @@ class Journal:
                 if length <= len(transcript):
                     self._titled = length, transcript.keys[length]
 
-    def _note_view(self, turn: Turn, rewrite: bytes | None) -> None:
-        layout, inherited = turn.layout, bool(turn.layout.frozen.inherited)
-        reach = max(turn.rewrite.reach, layout.frozen.end if inherited else 0)
-        self.about = replace(
-            self.about,
-            reach=(reach, layout.transcript.keys[reach]),
-            rewrite=rewrite,
-            frozen=layout.frozen.end,
-            inherited=inherited,
-            stripped=turn.rewrite.stale if layout.binds_reasoning else 0,
-        )
+    def _listen(self, layout: Layout) -> None:
+        """Notes the user's latest words. It reads the rounds that are new, from the last one back."""
+        transcript, end = layout.transcript, len(layout.transcript)
+        is_known = transcript.has(*self._listened)
+        heard, asked = self._listened[0] if is_known else 0, self.about.asked if is_known else ""
+        self._listened = end, transcript.keys[end]
+        with suppress(RedactionError):
+            for start in chain(reversed(transcript.starts), [layout.frozen.live]):
+                if end <= max(heard, layout.frozen.live):
+                    break
+                if words := _last_words(layout, start, end):
+                    asked = words
+                    break
+                end = start
+        self.about = replace(self.about, asked="" if asked == self.about.title else asked)
 
     def _note_trouble(self, trouble: Literal["refused", "error"] | None, status: int) -> None:
         before = self.about.count if trouble == self.about.trouble else 0
         self.about = replace(self.about, trouble=trouble, status=status, count=before + 1 if trouble else 0)
+
+
+def _view_of(layout: Layout, rewrite: Rewrite) -> dict[str, object]:
+    inherited = bool(layout.frozen.inherited)
+    reach = max(rewrite.reach, layout.frozen.end if inherited else 0)
+    return {
+        "reach": (reach, layout.transcript.keys[reach]),
+        "frozen": layout.frozen.end,
+        "inherited": inherited,
+        "stripped": rewrite.stale if layout.binds_reasoning else 0,
+    }
 
 
 def _stored_turn(turn: Turn, sent: Sent | None, *, side: bool, shadow: bool) -> StoredTurn:
@@ -286,6 +348,14 @@ def _title(layout: Layout) -> tuple[str, int]:
             if piece.voice == "user" and (title := headline(piece.text, _TITLE_LENGTH)):
                 return title, piece.place[0] + 1
     return "", end
+
+
+def _last_words(layout: Layout, start: int, end: int) -> str:
+    messages = (entry.message for entry in layout.transcript.entries[start:end])
+    if not any(one.role == "user" and part.kind == "text" for one in messages for part in one.parts):
+        return ""  # Most rounds have only tool outputs, and are not worth redacting and reading.
+    typed = (piece.text for piece in reversed(layout.redacted.read(start, end)) if piece.voice == "user")
+    return next(filter(None, (headline(text, _TITLE_LENGTH) for text in typed)), "")
 
 
 def _project(turn: Turn) -> str:

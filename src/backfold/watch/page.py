@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from hashlib import sha256
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from urllib.parse import urlencode
 
 from backfold.core.state import State
@@ -21,15 +21,15 @@ from backfold.phrases import phrase
 from backfold.providers.plain import Json
 from backfold.store import originals, records
 from backfold.store.client import PATIENCE, StoreClient
-from backfold.store.store import Store
+from backfold.store.store import LogTable, Store
 from backfold.transcript.request import Request
 from backfold.waiting import drive
 from backfold.watch import facts, reading
 from backfold.watch.drawing import Chart, Templates
 from backfold.watch.facts import Outline, Paging, Story, Viewer, iso
-from backfold.watch.journal import Outcome, StoredTurn, load_outcome, load_turn
-from backfold.watch.reading import Listed, LogTable
-from backfold.watch.search import Finder, TextSources
+from backfold.watch.journal import About, Outcome, StoredTurn, load_outcome, load_turn
+from backfold.watch.reading import Listed
+from backfold.watch.search import Finder, TextSources, terms_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -42,7 +42,7 @@ _LARGEST_MESSAGE = 1 << 20  # bytes; reading more of one would hold up every oth
 _LONGEST_QUERY = 500  # characters
 _CACHED_CONVERSATIONS = 4
 _TEXT_PARAMETERS = ("fold", "q", "edited", "message")  # these ask for text of a conversation
-_PARAMETERS = ("id", *_TEXT_PARAMETERS, "part", "at", "page", "fold_page", "side_page", "lang")
+_PARAMETERS = ("id", "find", *_TEXT_PARAMETERS, "part", "at", "page", "fold_page", "side_page", "lang")
 # The first of these keys that the facts have names their template.
 _TEMPLATES = ("conversations", "hits", "original", "conversation", "fold")
 
@@ -73,6 +73,13 @@ class _PageError(Exception):
         self.status, self.problem = status, problem
 
 
+class _Match(NamedTuple):
+    updated: float
+    id: str
+    side: bool
+    by_id: bool
+
+
 @dataclass(slots=True)
 class _Cached:
     """What has been read of one conversation, so that a refresh reads only what is new."""
@@ -99,7 +106,9 @@ class Page:
         except (*records.DAMAGE, BackfoldError):
             status, found = 500, {"error": "damaged", "message": viewer.say("damaged")}
         problem = self._watched.store_problem
-        store = {"store": "down" if problem else "up", "problem": problem if with_text else None}
+        store: Json = {"store": "down" if problem else "up", "problem": problem if with_text else None}
+        client = self._watched.store_client
+        store["unsaved_requests"] = client.backlog.requests() if client and problem else 0
         return status, found | store | {"with_text": with_text}
 
     def as_html(self, found: Json, query: Mapping[str, str], lang: str) -> bytes:
@@ -140,7 +149,11 @@ class Page:
         self._wait_for_store()
         viewer = replace(viewer, summarizing=self._read(reading.summarizing, viewer.now))
         if not id:
-            return self._overview(page, int(query.get("side_page", 1)), viewer)
+            wanted = query.get("find", "").strip()[:_LONGEST_QUERY]
+            matches = self._matching(wanted, viewer) if wanted else None
+            if not (matches and len(matches) == 1 and matches[0].by_id):
+                return self._overview(matches, page, int(query.get("side_page", 1)), viewer)
+            id = matches[0].id
         named = self._read(reading.named, id)
         if len(named) != 1:
             raise _PageError(404, "several_conversations" if named else "no_conversation")
@@ -148,7 +161,7 @@ class Page:
         if not any(texts.values()):
             return self._conversation(listed, page, int(query.get("fold_page", 1)), viewer)
         if texts["fold"]:
-            return self._fold(listed.id, texts["fold"], page)
+            return self._fold(listed.id, texts["fold"], texts["message"], page if "page" in query else None)
         finder = Finder(self._text_sources(listed), viewer)
         if texts["message"]:
             part, at = int(query.get("part", 0)), int(query.get("at", 0))
@@ -159,10 +172,28 @@ class Page:
             raise _PageError(404, "no_message")
         return {"conversation": facts.row(listed, viewer), "query": texts["q"]} | found
 
-    def _overview(self, page: int, side_page: int, viewer: Viewer) -> Json:
+    def _matching(self, wanted: str, viewer: Viewer) -> list[_Match]:
+        """The conversations whose ids start so, or whose rows have all its terms. The latest come first."""
+        terms, matches, after = [term.casefold() for term in terms_of(wanted)], [], ""
+        while rows := self._read(reading.abouts, after, _ROWS_AT_ONCE):
+            for id, updated, side, data in rows:
+                about = records.load(data, About) if data else About()
+                texts = (about.title, about.asked, about.project) if viewer.with_text else ()
+                text, by_id = "\n".join((about.client, *texts)).casefold(), id.startswith(wanted)
+                if by_id or all(term in text for term in terms):
+                    matches.append(_Match(updated, id, bool(side), by_id))
+            after = rows[-1][0]
+        return sorted(matches, reverse=True)
+
+    def _overview(self, matches: list[_Match] | None, page: int, side_page: int, viewer: Viewer) -> Json:
         def listing(page: int, size: int, *, side: bool) -> Json:
-            paging = Paging(self._read(reading.count, side=side), page, size)
-            found = self._read(reading.conversations, size, paging.start, side=side)
+            if matches is None:
+                paging = Paging(self._read(reading.count, side=side), page, size)
+                found = self._read(reading.conversations, size, paging.start, side=side)
+            else:
+                ids = [match.id for match in matches if match.side == side]
+                paging = Paging(len(ids), page, size)
+                found = [one for id in paging.part(ids) if (one := self._read(reading.conversation, id))]
             return paging.holding([facts.row(listed, viewer) for listed in found])
 
         passed = []
@@ -173,6 +204,7 @@ class Page:
             "conversations": listing(page, facts.ROWS_PER_PAGE, side=False),
             "side_requests": listing(side_page, _SIDES_PER_PAGE, side=True),
             "passed": passed,
+            "unlogged_requests": self._read(reading.unlogged),
         }
 
     def _conversation(self, listed: Listed, page: int, fold_page: int, viewer: Viewer) -> Json:
@@ -186,17 +218,20 @@ class Page:
         view = self._read(reading.latest_view, listed)
         folds = [facts.fold_row(number, key, cached.outlines[key], story, viewer) for number, key in shown]
         return facts.conversation(listed, story, page, viewer) | {
+            "unlogged_requests": self._read(reading.unlogged),
             "folds": paging.holding(folds),
             "view": facts.view_parts(listed.latest, view.fold, viewer),
             "edited": sum(edit.kind not in ("restored", "media") for edit in view.edits.values()),
         }
 
-    def _fold(self, id: str, key: str, page: int) -> Json:
+    def _fold(self, id: str, key: str, message: str, page: int | None) -> Json:
+        """One page of the messages that it replaced, by default the page with this message."""
         found = self._read(reading.folds, id, [key])
         if not found:
             raise _PageError(404, "no_fold")
         fold, messages = found[0], []
-        paging = Paging(len(fold.originals), page, _MESSAGES_PER_PAGE)
+        at = next((at for at, item in enumerate(fold.originals) if item.key.hex() == message), 0)
+        paging = Paging(len(fold.originals), page or at // _MESSAGES_PER_PAGE + 1, _MESSAGES_PER_PAGE)
         for number, item in enumerate(paging.part(fold.originals), fold.first + paging.start + 1):
             start = self._read(reading.content_start, item.hash, _LARGEST_MESSAGE)
             messages.append({"number": number, "key": item.key.hex(), **facts.message_start(*start)})

@@ -5,21 +5,19 @@ from __future__ import annotations
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from backfold.core.learned import Breaker, Learned
 from backfold.core.rewrite import Fold
 from backfold.memory.text import Memory
 from backfold.store import contents, records
 from backfold.store.records import StoredEdit
-from backfold.store.store import Item, Store
+from backfold.store.store import Item, LogTable, Store, Totals
 from backfold.transcript.transcript import Place
-from backfold.watch.journal import About, StoredTurn, load_turn
-
-LogTable = Literal["turns", "outcomes"]
+from backfold.watch.journal import About, Outcome, StoredTurn, load_outcome, load_turn
 
 _LISTED = (
-    "SELECT id, tenant, created, updated, requests, sent, original, size, latest, state, about"
+    f"SELECT id, tenant, created, updated, size, latest, state, about, {', '.join(Totals._fields)}"
     " FROM backfold_conversations"
 )
 
@@ -32,9 +30,7 @@ class Listed:
     tenant: str  # a salted hash; empty for the library's sessions
     created: float
     updated: float
-    requests: int
-    sent: int  # tokens, over all requests
-    original: int  # tokens that they had before backfold
+    totals: Totals
     size: int  # bytes, roughly
     latest: StoredTurn | None
     breaker: Breaker
@@ -71,6 +67,12 @@ def conversations(store: Store, limit: int, offset: int = 0, *, side: bool | Non
     return list(map(_listed, rows))
 
 
+def abouts(store: Store, after: str, limit: int) -> list[tuple[str, float, int, bytes | None]]:
+    """The next ids in order, each with its time of last use, its `side` and its `About`, not yet parsed."""
+    query = "SELECT id, updated, side, about FROM backfold_conversations WHERE id > ? ORDER BY id LIMIT ?"
+    return store.run(query, after, limit)
+
+
 def conversation(store: Store, id: str) -> Listed | None:
     if id.isprintable() and (rows := store.run(f"{_LISTED} WHERE id = ?", id)):
         return _listed(rows[0])
@@ -95,6 +97,18 @@ def summarizing(store: Store, now: float) -> set[str]:
 def turns(store: Store, id: str) -> list[StoredTurn]:
     query = "SELECT value FROM backfold_turns WHERE conversation = ? ORDER BY number"
     return [load_turn(value) for (value,) in store.run(query, id)]
+
+
+def outcomes(store: Store, id: str) -> list[Outcome]:
+    query = "SELECT value FROM backfold_outcomes WHERE conversation = ? ORDER BY number"
+    return [load_outcome(value) for (value,) in store.run(query, id)]
+
+
+def unlogged(store: Store) -> int:
+    """The requests that outages have kept out of the journal for good."""
+    return sum(
+        int(value) for (value,) in store.run("SELECT value FROM backfold_meta WHERE name = 'unlogged'")
+    )
 
 
 def rows_after(store: Store, table: LogTable, id: str, number: int, limit: int) -> list[tuple[int, bytes]]:
@@ -159,8 +173,8 @@ def _only(side: bool | None) -> str:
 
 
 def _listed(row: Any) -> Listed:
-    id, tenant, created, updated, requests, sent, original, size, latest, state, about = row
+    id, tenant, created, updated, size, latest, state, about, *totals = row
     turn = load_turn(latest) if latest else None
     breaker = records.load(state, Learned).breaker if state else Breaker()
     about = records.load(about, About) if about else About()
-    return Listed(id, tenant, created, updated, requests, sent, original, size, turn, breaker, about)
+    return Listed(id, tenant, created, updated, Totals(*totals), size, turn, breaker, about)

@@ -35,6 +35,7 @@ _CONTEXT = 90  # characters on each side of a match
 _MOST_MATCHES = 100  # in one text
 _MOST_WORDS = 20  # of a query
 _HITS_PER_PAGE = 20
+_TERM = re.compile(r'(?<!\S)["“「]([^"“”「」]+)["”」](?!\S)|(\S+)')
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,14 +86,16 @@ class Finder:
         self._texts, self._missing = _texts(sources)
 
     def search(self, query: str, page: int) -> Json:
-        """Finds the text with this ref, or else those with the whole query, or else with all its words."""
+        """Finds the text with this ref, or else those with the whole query, or else with all its terms."""
         hits: _Hits = []
         if ref := re.fullmatch(REF, query, re.IGNORECASE):
             hits = [(text, [_NO_SPAN]) for text in self._texts if text.original.ref == ref[2].lower()]
-        hits = hits or self._having([query])
-        if not hits and len(words := query.split()[:_MOST_WORDS]) > 1:
-            hits = self._having(words)
-        return {"hits": self._page_of(hits, page), "missing": self._missing}
+        terms = terms_of(query)
+        hits = hits or self._having([_whole(query)])
+        apart = terms if not hits and len(terms) > 1 else []
+        hits = self._having(apart) if apart else hits
+        found = self._page_of(hits, page, apart)
+        return {"hits": found, "words_only": bool(apart and hits), "missing": self._missing}
 
     def edited(self, page: int) -> Json:
         """Lists the texts that the view holds cleared or shortened."""
@@ -107,12 +110,14 @@ class Finder:
             return None
         text = found.original.text
         paging = Paging(len(text), page or at // CHARACTERS_PER_PAGE + 1, CHARACTERS_PER_PAGE)
-        needles = filter(None, (query, *query.split()[:_MOST_WORDS]))
+        terms = terms_of(query)
+        needles = filter(None, (_whole(query), *terms))
+        apart = terms if len(terms) > 1 and not _pattern(query).search(text) else []
         match = next(filter(None, (_pattern(needle).match(text, at) for needle in needles)), None)
         span = match.span() if match and paging.start <= at < paging.end else None
         start, end = span or (paging.end, paging.end)
         before, marked, after = text[paging.start : start], text[start:end], text[end : paging.end]
-        original = self._facts(found, span or _NO_SPAN) | {
+        original = self._facts(found, span or _NO_SPAN, apart if span else ()) | {
             "before": before,
             "match": marked,
             "after": after,
@@ -136,7 +141,7 @@ class Finder:
                 hits.append((text, [match.span() for match in matches]))
         return hits
 
-    def _page_of(self, hits: _Hits, page: int) -> Json:
+    def _page_of(self, hits: _Hits, page: int, apart: Sequence[str] = ()) -> Json:
         paging, rows = Paging(len(hits), page, _HITS_PER_PAGE), []
         for text, spans in paging.part(hits):
             start, end = span = next(filter(text.is_in_view, spans), spans[0])
@@ -146,13 +151,17 @@ class Finder:
                 "match": whole[start:end],
                 "after": whole[end : end + after],
             }
-            rows.append(self._facts(text, span) | excerpt | {"at": start, "count": len(spans)})
+            rows.append(self._facts(text, span, apart) | excerpt | {"at": start, "count": len(spans)})
         return paging.holding(rows)
 
-    def _facts(self, text: _PlacedText, span: Span) -> Json:
+    def _facts(self, text: _PlacedText, span: Span, apart: Sequence[str]) -> Json:
+        """`apart` are the query's terms, if the text has them only separately."""
         original, in_view = text.original, text.is_in_view(span)
+        if text.where == "shortened":
+            in_view = in_view and all(_pattern(term).search(text.shown or "") for term in apart)
         fold = self._sources.fold_keys.index(text.fold) + 1 if text.fold else None
-        label = "kept" if in_view and text.where == "shortened" else text.where
+        where = "kept" if in_view and text.where == "shortened" else text.where
+        label = self._viewer.say(f"where_{where}", fold=fold)
         return {
             "message": text.message,
             "part": text.position,
@@ -164,7 +173,8 @@ class Finder:
             "characters": len(original.text),
             "in_view": in_view,
             "where": text.where,
-            "label": self._viewer.say(f"where_{label}", fold=fold),
+            "label": self._viewer.say("words_only", where=label) if apart else label,
+            "words_only": bool(apart),
             "fold": {"number": fold, "key": text.fold.hex()} if fold else None,
             "edited": self._last_edit(text),
         }
@@ -176,6 +186,17 @@ class Finder:
                 told = (event.message(self._viewer.lang) for event in turn.events if event.kind != "started")
                 return {"time": iso(turn.at), "message": " ".join(told)}
         return None
+
+
+def terms_of(query: str) -> list[str]:
+    """Its words. Those within quotes are one term."""
+    return [quoted or word for quoted, word in _TERM.findall(query)][:_MOST_WORDS]
+
+
+def _whole(query: str) -> str:
+    """The query as one phrase, without quotes that enclose all of it."""
+    terms = terms_of(query)
+    return terms[0] if len(terms) == 1 else query
 
 
 def _pattern(needle: str) -> re.Pattern[str]:

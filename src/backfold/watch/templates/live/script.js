@@ -1,6 +1,9 @@
 "use strict";
+const MOST_NEWS = 4;
 const main = document.querySelector("main");
 const stale = document.getElementById("stale");
+const heldBack = document.getElementById("held");
+const news = new Map(); // the rows that came, or began to fail, while the list held still
 
 function localTimes(root) {
   for (const time of root.querySelectorAll("time")) {
@@ -12,12 +15,16 @@ function localTimes(root) {
 
 // The server renders and escapes everything. Null if it has nothing better than what is shown.
 async function fetched(url) {
+  const cause = stale.querySelector("span");
   let found = null;
+  let why = cause.dataset.silent;
   try {
     const response = await fetch(url, { signal: AbortSignal.timeout(30000) });
-    const text = await response.text();
-    if (response.status !== 503) found = new DOMParser().parseFromString(text, "text/html").querySelector("main");
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (response.status !== 503) found = page.querySelector("main");
+    else why = page.querySelector("#down, #refusal").textContent;
   } catch {}
+  cause.textContent = why;
   stale.hidden = found !== null;
   if (found) localTimes(found);
   return found;
@@ -54,16 +61,43 @@ function patch(old, fresh) {
 }
 
 function held() {
-  return main.querySelector("table:hover, table:focus-within") !== null;
+  return document.querySelector("table:hover, table:focus-within, #held:hover") !== null;
 }
 
-// While someone points at a list or is in it, its rows keep their order, and new ones come last.
+// While someone points at a list or is in it, no row up to theirs moves, and new ones come last.
 function patchRows(old, fresh) {
   const rows = new Map([...old.children].map((row) => [idOf(row), row]));
-  const room = Math.max(fresh.children.length - rows.size, 0);
-  const added = [...fresh.children].filter((row) => !rows.has(idOf(row)));
-  for (const row of fresh.children) if (rows.has(idOf(row))) patch(rows.get(idOf(row)), row);
-  if (!main.querySelector("#sides:hover")) old.append(...added.slice(0, room));
+  const canGrow = !main.querySelector("#sides:hover");
+  for (const row of [...fresh.children].reverse()) {
+    const known = rows.get(idOf(row));
+    const isNews = !known || (row.dataset.trouble && row.dataset.trouble !== known.dataset.trouble);
+    if (!old.closest("#sides") && (isNews || news.has(idOf(row)))) news.set(idOf(row), row);
+    if (known) patch(known, row);
+  }
+  if (!canGrow) return;
+  const ids = new Set([...fresh.children].map(idOf));
+  for (const row of [...old.children].reverse()) {
+    if (row.matches(":hover, :focus-within")) break;
+    if (!ids.has(idOf(row))) row.remove();
+  }
+  old.append(...[...fresh.children].filter((row) => !rows.has(idOf(row))));
+}
+
+// Those rows may be far off the screen, so a notice that moves nothing names the latest, failing ones first.
+function showNews() {
+  if (!held()) news.clear();
+  const rows = [...news.values()].reverse().sort((a, b) => !a.dataset.trouble - !b.dataset.trouble);
+  for (const row of rows.splice(MOST_NEWS)) news.delete(idOf(row));
+  const links = rows.map((row) => {
+    const link = row.querySelector("a").cloneNode(true);
+    if (row.dataset.trouble) link.prepend(`${row.dataset.trouble}: `);
+    link.classList.toggle("bad", "trouble" in row.dataset);
+    return link;
+  });
+  const list = document.createElement("span");
+  list.append(...links);
+  if (!list.isEqualNode(heldBack.lastChild)) heldBack.lastChild.replaceWith(list);
+  heldBack.hidden = !rows.length;
 }
 
 // Not `.id`, which for a form is its field of that name.
@@ -85,6 +119,7 @@ async function refresh() {
   try {
     const fresh = document.hidden ? null : await fetched(location.href);
     if (fresh) patch(main, fresh);
+    showNews();
   } finally {
     // A page that is slow to make is asked for less often.
     setTimeout(refresh, Math.min(Math.max(2000, 10 * (performance.now() - began)), 15000));
