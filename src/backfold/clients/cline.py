@@ -12,7 +12,17 @@ from typing import Any
 
 from backfold.clients import kinds
 from backfold.clients.client import Client, Marker
-from backfold.clients.logs import LogReader, RequestBuilder, Spoken, call, media, text, thinking
+from backfold.clients.logs import (
+    LoggedCompaction,
+    LogReader,
+    RequestBuilder,
+    Spoken,
+    call,
+    compactions_in,
+    media,
+    text,
+    thinking,
+)
 from backfold.providers.plain import Json, get, items, without
 
 _HEADER = r"\[([\w.-]{1,80})(?: (?s:.{0,2000}?))?\] Result:"
@@ -86,10 +96,15 @@ def claims(records: list[Json]) -> bool:
 
 
 def request(records: list[Json]) -> Json:
-    built = RequestBuilder()
+    built = _built(_messages(records))
     built.system = records[0].get("system_prompt") or ""
+    return built.request(anthropic=True)
+
+
+def _built(messages: list[Json]) -> RequestBuilder:
+    built = RequestBuilder()
     calls: list[Json] = []  # of the last reply, still without a result
-    for message in _messages(records):
+    for message in messages:
         built.model = get(message, "modelInfo", "modelId") or get(message, "modelInfo", "id") or built.model
         content = _content(message.get("content"))
         if message.get("role") == "assistant":
@@ -97,7 +112,23 @@ def request(records: list[Json]) -> Json:
             built.reply(_blocks(content))
         elif message.get("role") == "user":
             _answer(built, content, calls)
-    return built.request(anthropic=True)
+    return built
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    """Roo Code's summary stands before the messages that stay. In the model's role, it follows the task."""
+    live = _history(records)
+
+    def replacement(at: int) -> list[Json] | None:
+        task = live[:1] if live[at].get("role") == "assistant" else []
+        return [*task, live[at]] if live[at].get("isSummary") else None
+
+    return compactions_in(
+        live,
+        replacement,
+        lambda message: message.get("role") == "assistant",
+        lambda some: _built(some).request(anthropic=True),
+    )
 
 
 def spoken(records: list[Json]) -> Iterator[Spoken]:
@@ -109,15 +140,15 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
 
 
 def _messages(records: list[Json]) -> list[Json]:
+    return [message for message in _history(records) if not message.get("isSummary")]
+
+
+def _history(records: list[Json]) -> list[Json]:
+    """The messages, with Roo Code's summaries. Its note of a truncation does not tell when that was."""
     return [
         message
         for message in items(records[0].get("messages")) or records
-        # The last two are the compactions of Roo Code, which is a fork.
-        if not (
-            get(message, "metadata", "displayOnly")
-            or message.get("isSummary")
-            or message.get("isTruncationMarker")
-        )
+        if not (get(message, "metadata", "displayOnly") or message.get("isTruncationMarker"))
     ]
 
 
@@ -197,6 +228,7 @@ LOG = LogReader(
     claims,
     request,
     spoken,
+    compactions=_compactions,
     folder=_folder,
     time=lambda record: record.get("timestamp") or record.get("ts") or record.get("updated_at"),
     other_files=(

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -25,6 +25,7 @@ SPEECH_FIELD = (
 
 # A record as it was parsed, by which its line is found, and the part of it that should have been read.
 Spoken = tuple[object, object]
+_Entry = TypeVar("_Entry")
 
 
 class LoggedReply(Struct):
@@ -42,8 +43,16 @@ class LoggedReply(Struct):
     at: float | None = None  # seconds since 1970; `history.replies` takes it from the reply's record
 
 
+class LoggedCompaction(Struct, frozen=True):
+    """One of the client's own compactions, as two requests in the format of the whole conversation."""
+
+    since: Any  # what was said since the compaction before; it tells where this one stands
+    sent: Any  # the first request after it
+    readable: bool = True
+
+
 class LogReader(Struct, frozen=True):
-    """How one client's log is read. The first five functions take all the records."""
+    """How one client's log is read. The first six functions take all the records."""
 
     claims: Callable[[list[Json]], bool]  # whether this client wrote them
     # The whole conversation, last reply included, without the client's own compactions.
@@ -55,6 +64,7 @@ class LogReader(Struct, frozen=True):
     # them. Replay does not count these among the user's messages.
     client_texts: Callable[[list[Json]], Iterable[str]] = lambda records: ()
     replies: Callable[[list[Json]], Iterable[tuple[Json, LoggedReply]]] = lambda records: ()  # with records
+    compactions: Callable[[list[Json]], Iterable[LoggedCompaction]] = lambda records: ()  # oldest first
     folder: Callable[[Json], object] = lambda record: record.get("cwd")  # in which the client worked
     time: Callable[[Json], object] = lambda record: record.get("timestamp")  # in ISO 8601, or as a number
     # The client's other files, which are not read. `replay.files` explains the rows.
@@ -119,6 +129,11 @@ class RequestBuilder:
         anthropic = anthropic or "claude" in str(self.model).lower()
         body = self._messages() if anthropic else self._chat()
         return {k: v for k, v in ({"model": self.model} | body).items() if v or k == "messages"}
+
+    def request_like(self, whole: RequestBuilder, *, anthropic: bool = False) -> Json:
+        """A part of a conversation, in the format and with the system text of the whole."""
+        self.model, self.system = whole.model, whole.system
+        return self.request(anthropic=anthropic)
 
     def _unique(self, id: str) -> str:
         """Providers differ in the ids that they write and accept, and a user may switch between them."""
@@ -245,6 +260,26 @@ def rewound(records: list[Json], live: list[Json], id: str, parent: str) -> Call
         return is_linked and str(record.get(id)) not in live_names
 
     return is_rewound
+
+
+def compactions_in(
+    live: Sequence[_Entry],
+    replacement: Callable[[int], list[_Entry] | None],
+    is_reply: Callable[[_Entry], object],
+    request: Callable[[list[_Entry]], Any],
+) -> Iterator[LoggedCompaction]:
+    """The compactions among a conversation's entries, of any run of which `request` makes a request.
+
+    `replacement` takes the index of an entry. For a compaction it gives the summary with the entries that the
+    client kept, and otherwise None.
+    """
+    found = {at: kept for at in range(len(live)) if (kept := replacement(at)) is not None}
+    start = 0
+    for at, kept in found.items():
+        stops = (end for end in range(at + 1, len(live)) if end in found or is_reply(live[end]))
+        added = live[at + 1 : next(stops, None)]
+        yield LoggedCompaction(request(list(live[start:at])), request([*kept, *added]))
+        start = at + 1
 
 
 def paired(found: list[Json]) -> list[Json]:

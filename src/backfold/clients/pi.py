@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from backfold.clients import logs
 from backfold.clients.client import Client
-from backfold.clients.logs import LogReader, RequestBuilder, Spoken
-from backfold.providers.plain import Json, get, items, without
+from backfold.clients.logs import LoggedCompaction, LogReader, RequestBuilder, Spoken
+from backfold.providers.plain import Json, get, items, positive, without
 
 # A context edit is left out as a compaction is: both are the client's way to save room.
 _NOT_SENT = ("session", "session_info", "label", "custom", "usage", "context_edit")
@@ -21,11 +21,15 @@ def claims(records: list[Json]) -> bool:
 
 
 def request(records: list[Json]) -> Json:
+    return _built(_messages(records), records[0].get("modelId")).request()
+
+
+def _built(messages: list[Json], model: object = None) -> RequestBuilder:
     built = RequestBuilder()
-    built.model = records[0].get("modelId")
+    built.model = model
     sections: Json = {}
     tools: Json = {}
-    for message in _messages(records):
+    for message in messages:
         blocks = _blocks(message.get("content"), signed="claude" in str(message.get("model")))
         match message.get("role") or message.get("type"):
             case "user":
@@ -47,7 +51,30 @@ def request(records: list[Json]) -> Json:
             case _:
                 built.user(_added(message))
     built.system, built.tools = "\n\n".join(filter(None, sections.values())), list(tools.values())
-    return built.request()
+    return built
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    """A compaction names the first entry that stays, or holds a copy of the messages that do."""
+    live = logs.branch(records[1:], "id", "parentId")
+    places = {str(entry.get("id")): at for at, entry in enumerate(live)}
+    whole = _built(_messages(records), records[0].get("modelId"))
+
+    def replacement(at: int) -> list[Json] | None:
+        entry = live[at]
+        if entry.get("type") != "compaction":
+            return None
+        line = positive(entry.get("firstKeptEntryIndex"))  # The first version counts lines, with the header.
+        first = line - 1 if line else places.get(str(entry.get("firstKeptEntryId", "")), at)
+        kept = items(entry.get("retainedTail")) or live[first:at]
+        return [entry, *(one for one in kept if one.get("type") != "compaction")]
+
+    return logs.compactions_in(
+        live,
+        replacement,
+        lambda entry: _is_sent(entry) and _message(entry).get("role") == "assistant",
+        lambda some: _built([_message(entry) for entry in some if _is_sent(entry)]).request_like(whole),
+    )
 
 
 def _added(message: Json) -> list[Json]:
@@ -130,5 +157,5 @@ _OTHER_FILES = (
     (["type=agent_start|turn_start|message_end"], "the output of pi's JSON mode"),
     (["type=session", "cwd"], "a pi session with no message of a known kind"),
 )
-LOG = LogReader(claims, request, spoken, _client_texts, other_files=_OTHER_FILES)
+LOG = LogReader(claims, request, spoken, _client_texts, compactions=_compactions, other_files=_OTHER_FILES)
 CLIENT = Client("pi", log=f"{__name__}:LOG")

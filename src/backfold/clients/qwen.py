@@ -8,7 +8,7 @@ from typing import Any
 from backfold.clients import logs
 from backfold.clients.client import Client
 from backfold.clients.gemini import log as gemini_log
-from backfold.clients.logs import LogReader, RequestBuilder, Spoken
+from backfold.clients.logs import LoggedCompaction, LogReader, RequestBuilder, Spoken
 from backfold.providers.plain import Json, dumps, get, items, without
 
 _MESSAGES = ("user", "assistant", "tool_result")
@@ -24,11 +24,19 @@ def claims(records: list[Json]) -> bool:
 def request(records: list[Json]) -> Json:
     if gemini_log.claims(records):
         return gemini_log.request(records)
+    return _built(_sent(records)).request()
+
+
+def _is_reply(record: Json) -> bool:
+    return get(record, "message", "role") in ("model", "assistant")
+
+
+def _built(sent: list[Json]) -> RequestBuilder:
     built = RequestBuilder()
-    for record in _sent(records):
+    for record in sent:
         built.model = record.get("model") or built.model
         parts = items(get(record, "message", "parts"))
-        if get(record, "message", "role") in ("model", "assistant"):
+        if _is_reply(record):
             built.reply(_blocks(parts))
             continue
         for part in parts:
@@ -38,7 +46,7 @@ def request(records: list[Json]) -> Json:
                 built.result(result.get("id") or result.get("name"), blocks, failed=get(response, "error"))
             else:
                 built.user(_blocks([part]))
-    return built.request()
+    return built
 
 
 def spoken(records: list[Json]) -> Iterator[Spoken]:
@@ -56,19 +64,44 @@ def _main(records: list[Json]) -> list[Json]:
     return [record for record in records if not record.get("isSidechain")] or records
 
 
-def _sent(records: list[Json]) -> list[Json]:
+def _branch(records: list[Json]) -> list[Json]:
+    """The messages and the compactions of the live branch."""
     records = _main(records)
     # Titles and the like are appended with any parent, so they do not tell which branch is live.
     end = max((at for at, r in enumerate(records) if r.get("type") != "system" or _rewinds(r)), default=0)
     # Only a rewind starts the conversation anew. Any other record without a parent has lost its link.
     linked = [r if r.get("parentUuid") or _rewinds(r) else r | {"parentUuid": ""} for r in records[: end + 1]]
+    return [
+        record
+        for record in logs.branch(linked, "uuid", "parentUuid")
+        if _compressed(record) or (record.get("type") != "system" and record.get("subtype") not in _NOT_SENT)
+    ]
+
+
+def _compressed(record: Json) -> list[Json]:
+    return [{"message": one} for one in items(get(record, "systemPayload", "compressedHistory"))]
+
+
+def _sent(records: list[Json]) -> list[Json]:
     found: list[Json] = []
-    for record in logs.branch(linked, "uuid", "parentUuid"):
-        if record.get("type") != "system" and record.get("subtype") not in _NOT_SENT:
+    for record in _branch(records):
+        if not (history := _compressed(record)):
             found.append(record)
         elif not found:  # a compaction stays only if the log lacks what it stands for
-            found += [{"message": one} for one in items(get(record, "systemPayload", "compressedHistory"))]
+            found += history
     return found
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    live, whole = _branch(records), _built(_sent(records))
+    if live:  # The request holds a summary with which the log opens.
+        live[:1] = _compressed(live[0]) or live[:1]
+    return logs.compactions_in(
+        live,
+        lambda at: _compressed(live[at]) or None,
+        _is_reply,
+        lambda some: _built(some).request_like(whole),
+    )
 
 
 def _rewinds(record: Json) -> bool:
@@ -100,6 +133,7 @@ LOG = LogReader(
     claims,
     request,
     spoken,
+    compactions=_compactions,
     folder=gemini_log.LOG.folder,
     time=gemini_log.LOG.time,
     other_files=((["qwen_code_version"], "the output of `qwen --output-format stream-json`"),),

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from backfold import providers
 from backfold.clients import history
-from backfold.clients.logs import LoggedReply, LogReader, strings
+from backfold.clients.logs import LoggedCompaction, LoggedReply, LogReader, strings
 from backfold.errors import ForeignFormatError, InvalidRequestError, ShapeError
 from backfold.files import decode
 from backfold.providers.base import Provider
@@ -87,6 +87,17 @@ _RECORDS = (
 _SAMPLE = 20  # records
 
 
+class Compaction(Struct, frozen=True):
+    """One of the client's own compactions. It went on with `messages`, and then those from `length` on.
+
+    Both reach up to the model's next reply, so they include a prompt that was typed just after it.
+    """
+
+    length: int  # how many leading messages of the request had been said
+    messages: list[Any]  # its summary, and whatever it kept or restored, in the request's format
+    readable: bool = True  # If not, `messages` lacks the summary, and must not be scored.
+
+
 class Loaded(Struct, frozen=True):
     """A file's conversation, and what the file says of where it comes from."""
 
@@ -99,6 +110,7 @@ class Loaded(Struct, frozen=True):
     incomplete: bool = False  # the log is cut off, or has text that the request lacks
     unseen: frozenset[str] = frozenset()  # texts that a plain request has in fields that no format reads
     client_texts: frozenset[str] = frozenset()  # texts in the user's role that a log shows no user typed
+    compactions: tuple[Compaction, ...] = ()  # the client's own, oldest first
 
 
 def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | None = None) -> Loaded:
@@ -163,6 +175,7 @@ def _of_log(
         request, form, roles, replies = _converted(log, records)
         spoken = [*log.spoken(records), *((stray, stray) for stray in strays)]
         client_texts = frozenset(log.client_texts(records))
+        compactions = _placed(list(log.compactions(records)), request, form)
     except _UNKNOWN_SHAPE as error:
         place = "".join(f"{place}: " for place in places([_first_unreadable(log, records)])[:1])
         cause = f"{place}a record has an unknown shape"
@@ -186,7 +199,31 @@ def _of_log(
     request = body | {form.list_field: messages[: len(roles)]} if body else messages[: len(roles)]
     folder, time = history.working_folder(log, records), history.last_time(log, records)
     incomplete = bool(left.records)
-    return Loaded(request, given, client, folder, time, replies, incomplete, client_texts=client_texts)
+    within = tuple(one for one in compactions if one.length <= len(roles))
+    loaded = Loaded(request, given, client, folder, time, replies, incomplete)
+    return replace(loaded, client_texts=client_texts, compactions=within)
+
+
+def _placed(logged: list[LoggedCompaction], request: Any, form: Provider) -> list[Compaction]:
+    """Finds each compaction's place by counting the model's parts, since a reader may join messages.
+
+    One is left out if the log lacks what it stands for, or if another came before the next reply.
+    """
+
+    def said(some: Any) -> list[int]:
+        """For each of the model's parts, the index of its message."""
+        read = (form.read(message, "") for message in providers.unpack(some, form)[1])
+        return [at for at, one in enumerate(read) if one.role == "model" for _ in one.parts or [None]]
+
+    if not logged:
+        return []
+    places, messages = said(request), providers.unpack(request, form)[1]
+    by_length, parts = {}, 0
+    for one in logged:
+        if parts := parts + len(said(one.since)):
+            length = places[parts] if parts < len(places) else len(messages)
+            by_length[length] = Compaction(length, providers.unpack(one.sent, form)[1], one.readable)
+    return list(by_length.values())
 
 
 def _converted(

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 
 from backfold.clients import logs, replies
-from backfold.clients.logs import LoggedReply, LogReader, Spoken
+from backfold.clients.logs import LoggedCompaction, LoggedReply, LogReader, Spoken
 from backfold.providers.plain import Json, get, items, positive, without
 
 # The kinds of record that no request held, although they have text: titles, backups, copies and status.
@@ -95,16 +95,44 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
             yield record, without(record, *_COPIES)
 
 
-def _live(records: list[Json]) -> Iterator[Json]:
-    """The records of the main conversation."""
+def _main(records: list[Json]) -> Iterator[Json]:
+    """The records of the main conversation, with the client's summaries."""
     records = [r for r in records if not (r.get("isSidechain") or r.get("parent_tool_use_id"))] or records
-    abandoned, begun = _abandoned(records), False
+    abandoned = _abandoned(records)
     for record in records:
-        # A summary stays only if the log lacks what it stands for.
-        own = (record.get("isCompactSummary") and begun) or get(record, "message", "model") == "<synthetic>"
-        if not own and str(record.get("uuid", "")) not in abandoned:
+        if get(record, "message", "model") != "<synthetic>" and str(record.get("uuid", "")) not in abandoned:
+            yield record
+
+
+def _live(records: list[Json]) -> Iterator[Json]:
+    """A summary stays only if the log lacks what it stands for."""
+    begun = False
+    for record in _main(records):
+        if not (record.get("isCompactSummary") and begun):
             begun = begun or record.get("type") in ("user", "assistant")
             yield record
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    """The boundary before a summary names the messages that stay. Restored files follow as attachments."""
+    once: dict[str, Json] = {}
+    for number, record in enumerate(_main(records)):
+        once.setdefault(str(record.get("uuid", f"#{number}")), record)
+    live, places = list(once.values()), {uuid: at for at, uuid in enumerate(once)}
+
+    def replacement(at: int) -> list[Json] | None:
+        if not live[at].get("isCompactSummary"):
+            return None
+        about = live[places.get(str(live[at].get("parentUuid")), at - 1)].get("compactMetadata")
+        head, tail = (
+            places.get(str(get(about, "preservedSegment", end))) for end in ("headUuid", "tailUuid")
+        )
+        kept = [once[id] for id in map(str, items(get(about, "preservedMessages", "uuids"))) if id in once]
+        if not kept and head is not None and tail is not None:
+            kept = live[head : tail + 1]
+        return [live[at], *kept]
+
+    return logs.compactions_in(live, replacement, lambda record: record.get("type") == "assistant", request)
 
 
 def _messages(records: list[Json]) -> dict[str, tuple[str, Json]]:
@@ -268,4 +296,4 @@ _OTHER_FILES = (
     (["type=file-history-snapshot|queue-operation"], "a Claude Code log without messages"),
     (["display", "project"], "Claude Code's history of prompts"),
 )
-LOG = LogReader(claims, request, spoken, replies=_replies, other_files=_OTHER_FILES)
+LOG = LogReader(claims, request, spoken, replies=_replies, compactions=_compactions, other_files=_OTHER_FILES)

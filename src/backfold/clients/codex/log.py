@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
-from backfold.clients.logs import LoggedReply, LogReader, Spoken, mark, paired, stated
+from msgspec.structs import replace
+
+from backfold.clients.logs import (
+    LoggedCompaction,
+    LoggedReply,
+    LogReader,
+    Spoken,
+    compactions_in,
+    mark,
+    paired,
+    stated,
+)
 from backfold.providers.plain import Json, get, items, positive
 
 _USABLE = 0.95  # the share of the window that it logs
 _BOOKKEEPING = ("session_meta", "turn_context", "world_state", "token_usage_record")
-_NOT_SENT = ("ghost_snapshot", "compaction")
+_ENCRYPTED = ("compaction", "compaction_summary")
+_NOT_SENT = ("ghost_snapshot", *_ENCRYPTED)
+_KEPT_PROMPTS = 80_000  # characters of the user's newest messages, which it keeps beside a summary
 # Events that tell the screen how the work goes. The model gets their text, if at all, in an item.
 _PROGRESS = (
     r"\w+_(begin|end|delta|started|completed?|aborted|updated?|applied|request|review_mode)"
@@ -80,6 +94,36 @@ def _as_sent(item: Json) -> Json:
     return {k: v for k, v in item.items() if v is not None and not k.startswith("internal_")}
 
 
+def _is_reply(item: object) -> bool:
+    return not str(get(item, "type")).endswith("_output") and get(item, "role") in (None, "assistant")
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    """Older logs have only the summary, so the user's messages are added as Codex adds them on resuming."""
+    live: list[Json] = []
+    histories: dict[int, list[Json]] = {}
+    readable, prompts = [], list[Json]()
+    for record in records:
+        payload = record.get("payload")
+        if record.get("type") != "compacted":
+            live += (said := _items([record]))
+            prompts += [item for item in said if item.get("role") == "user"]
+            continue
+        history, summary = items(get(payload, "replacement_history")), get(payload, "message")
+        readable.append(
+            bool(history or summary) and all(get(one, "type") not in _ENCRYPTED for one in history)
+        )
+        if not history and summary:
+            sizes = accumulate(len(str(item.get("content"))) for item in reversed(prompts))
+            prompts = prompts[len(prompts) - sum(size <= _KEPT_PROMPTS for size in sizes) :]
+            content = [{"type": "input_text", "text": summary}]
+            history = [*prompts, {"type": "message", "role": "user", "content": content}]
+        histories[len(live)] = _items([{"type": "response_item", "payload": item} for item in history])
+        live.append(record)
+    found = compactions_in(live, histories.get, _is_reply, lambda some: {"input": paired(some)})
+    return (replace(one, readable=is_read) for one, is_read in zip(found, readable, strict=True))
+
+
 def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
     """A count follows its reply's items, or in older logs stands just before them, and may be repeated."""
     found: list[tuple[Json, LoggedReply]] = []
@@ -94,7 +138,7 @@ def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
         elif kind == "compacted":
             coming, speaking = LoggedReply(compacted=True), False
         elif kind == "response_item" and item != "ghost_snapshot":
-            by_model = not item.endswith("_output") and get(payload, "role") in (None, "assistant")
+            by_model = _is_reply(payload)
             if by_model and not speaking:
                 last, coming = coming, LoggedReply()
                 last.model = model
@@ -117,6 +161,7 @@ LOG = LogReader(
     request,
     spoken,
     replies=_replies,
+    compactions=_compactions,
     folder=lambda record: record.get("cwd") or get(record, "payload", "cwd"),
     other_files=(
         ([r"type=(thread|turn|item)\.\w+"], "the output of `codex exec --json`"),

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from backfold.clients.logs import LoggedReply, LogReader, Spoken, mark, speech_in, stated
+from backfold.clients.logs import (
+    LoggedCompaction,
+    LoggedReply,
+    LogReader,
+    Spoken,
+    compactions_in,
+    mark,
+    speech_in,
+    stated,
+)
 from backfold.providers.plain import Json, get, items, positive, without
 
 _SENT = ("user", "gemini", "qwen")
 _FOR_DISPLAY = ("info", "warning", "error")
 _EDITS = ("$set", "$patch", "$rewindTo")  # to the header, or to messages whose originals are used
+_SUMMARY = "<state_snapshot>"
+_REPLACEMENT = "$replacement"  # our own entry, which holds the list of messages after a compaction
 
 
 def claims(records: list[Json]) -> bool:
@@ -17,7 +28,11 @@ def claims(records: list[Json]) -> bool:
 
 
 def request(records: list[Json]) -> Json:
-    messages = [message for message in _live(records) if get(message, "type") in _SENT]
+    return _request(_live(records))
+
+
+def _request(live: list[Json]) -> Json:
+    messages = [message for message in live if get(message, "type") in _SENT]
     contents: list[Json] = []
     for message in messages:
         for role, parts in _turns(message):
@@ -51,14 +66,31 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
 
 
 def _live(records: list[Json]) -> list[Json]:
+    return [message for message in _history(records) if not get(message, _REPLACEMENT)]
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    live = _history(records)
+    return compactions_in(
+        live, lambda at: get(live[at], _REPLACEMENT), lambda one: get(one, "type") == "gemini", _request
+    )
+
+
+def _history(records: list[Json]) -> list[Json]:
     """The messages as they last stood, with any record that is not known to be something else."""
     messages: dict[str, Json] = {}
+    summary = ""
     for number, record in enumerate(records):
         if (target := record.get("$rewindTo")) in messages:
             while messages.popitem()[0] != target:
                 pass
         # A list that is set later only repeats the messages, or replaces them with the client's summary.
-        listed = items(record.get("messages") or (not messages and get(record, "$set", "messages")))
+        again = items(get(record, "$set", "messages"))
+        listed = items(record.get("messages") or (not messages and again))
+        new = (str(get(one, "content")) for one in again if str(get(one, "id")) not in messages)
+        if (latest := next((said for said in new if _SUMMARY in said), summary)) != summary and not listed:
+            kept = [messages.get(str(get(one, "id")), one) for one in again]
+            messages[f"{_REPLACEMENT} {number}"], summary = {_REPLACEMENT: kept}, latest
         if not listed and "projectHash" not in record and not any(name in record for name in _EDITS):
             listed = [record]
         for at, message in enumerate(listed):
@@ -115,6 +147,7 @@ LOG = LogReader(
     request,
     spoken,
     replies=_replies,
+    compactions=_compactions,
     folder=lambda record: record.get("cwd") or get(record, "directories", 0),
     time=lambda record: (
         record.get("timestamp") or record.get("lastUpdated") or get(record, "$set", "lastUpdated")

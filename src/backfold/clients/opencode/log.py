@@ -8,12 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from backfold.clients import logs
-from backfold.clients.logs import LogReader, RequestBuilder, Spoken
+from backfold.clients.logs import LoggedCompaction, LogReader, RequestBuilder, Spoken
 from backfold.providers.plain import Json, get, items, without
 
 _NOT_SENT = ("snapshot", "patch", "step-finish", "agent", "retry", "compaction")
 _FOR_DISPLAY = ("metadata", "title", "raw", "structured", "source", "filename", "name", "description", "url")
 _INLINED = ("text/plain", "application/x-directory")  # the text of such a file is a part of its own
+
+# A message as it was logged, what the log says about it, and the parts of it that were sent.
+_Message = tuple[Json, Json, list[Json]]
 
 
 def claims(records: list[Json]) -> bool:
@@ -25,8 +28,12 @@ def claims(records: list[Json]) -> bool:
 
 
 def request(records: list[Json]) -> Json:
+    return _built(_messages(records)).request()
+
+
+def _built(messages: list[_Message]) -> RequestBuilder:
     built = RequestBuilder()
-    for _, info, parts in _messages(records):
+    for _, info, parts in messages:
         if not parts:
             continue
         model = info.get("model")
@@ -45,7 +52,25 @@ def request(records: list[Json]) -> Json:
             built.reply([block for part in step for block in _blocks(part)])
             for part in step:
                 _answer(built, part)
-    return built.request()
+    return built
+
+
+def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    live, whole = _history(records), _built(_messages(records))
+    places = {info["id"]: at for at, (_, info, _) in enumerate(live) if isinstance(info.get("id"), str)}
+
+    def replacement(at: int) -> list[_Message] | None:
+        if "keeps_from" not in (info := live[at][1]):
+            return None
+        kept = live[places.get(str(info["keeps_from"]), at) : at]
+        return [live[at], *(one for one in kept if "keeps_from" not in one[1])]
+
+    return logs.compactions_in(
+        live,
+        replacement,
+        lambda message: message[1]["role"] == "assistant",
+        lambda some: _built(some).request_like(whole),
+    )
 
 
 def spoken(records: list[Json]) -> Iterator[Spoken]:
@@ -73,24 +98,36 @@ def _speech(part: Json) -> Json:
     return bare | {"state": without(state, *_FOR_DISPLAY)} if isinstance(state, dict) else bare
 
 
-def _messages(records: list[Json]) -> list[tuple[Json, Json, list[Json]]]:
-    """Each message as it was logged, what the log says about it, and the parts of it that were sent."""
+def _messages(records: list[Json]) -> list[_Message]:
+    """The client's summary stays only if the log lacks what it stands for."""
+    found, begun = [], False
+    for message in _history(records):
+        if not (begun and "keeps_from" in message[1]):
+            found.append(message)
+            begun = begun or bool(message[2])
+    return found
+
+
+def _history(records: list[Json]) -> list[_Message]:
+    """The messages, with the summaries. These have `keeps_from`, the id of the first message that stays."""
     undone = get(records, 0, "info", "revert") or {}  # these stay in the log until the next prompt
-    found: list[tuple[Json, Json, list[Json]]] = []
-    compacted = False
+    found: list[_Message] = []
+    compacted, tail = False, None
     for message in items(records[0].get("messages")) or records:
         info, parts = (message["info"], items(message.get("parts"))) if "info" in message else _newer(message)
         last = bool(undone) and info.get("id") == undone.get("messageID")
         if last:
             ids = [part.get("id", "") for part in parts]
             parts = parts[: ids.index(undone["partID"])] if undone.get("partID") in ids else []
+        tail = next((part.get("tail_start_id") for part in parts if part.get("type") == "compaction"), tail)
         parts = [part for part in parts if part.get("type") not in _NOT_SENT and not part.get("ignored")]
         goes_on = compacted and info["role"] == "user" and all(part.get("synthetic") for part in parts)
         compacted = info.get("summary") is True
-        # The client's summary stays only if the log lacks what it stands for.
-        if compacted and not any(sent for _, _, sent in found):
+        if compacted and parts and not info.get("error"):
             summary = "\n".join(part["text"] for part in parts if part.get("type") == "text")
-            found.append((message, {"role": "user"}, _own_part("session-summary", summary)))
+            found.append(
+                (message, {"role": "user", "keeps_from": tail}, _own_part("session-summary", summary))
+            )
         elif not (compacted or goes_on or _failed(info, parts) or (last and not parts)):
             found.append((message, info, parts))
         if last:
@@ -110,7 +147,9 @@ def _newer(message: Json) -> tuple[Json, list[Json]]:
         return info, _own_part("system-message", message.get("text"))
     if kind in ("user", "compaction"):
         files = [file | {"type": "file"} for file in items(message.get("files"))]
-        return info, logs.text(message.get("text") or message.get("summary")) + files
+        return info, logs.text(message.get("text") or message.get("summary")) + logs.text(
+            message.get("recent")
+        ) + files
     return info, [] if kind.endswith("-switched") else [message]
 
 
@@ -185,4 +224,13 @@ _OTHER_FILES = (
     (["id=ses_.*", "projectID"], _STORAGE),
     (["info.id=ses_.*"], "an opencode export without messages"),
 )
-LOG = LogReader(claims, request, spoken, _client_texts, folder=_folder, time=_time, other_files=_OTHER_FILES)
+LOG = LogReader(
+    claims,
+    request,
+    spoken,
+    _client_texts,
+    compactions=_compactions,
+    folder=_folder,
+    time=_time,
+    other_files=_OTHER_FILES,
+)
