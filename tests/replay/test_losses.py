@@ -28,7 +28,7 @@ def test_a_long_message_that_a_fold_cut_is_counted_and_listed(saved, format):
     assert cut["characters"] / 2 < cut["missing"] < cut["characters"]
     assert cut["recalled"]
     assert cut["request"] in [fold["request"] for fold in report["files"][0]["folds"]["backfold"]]
-    shown = run("replay", file, "--window", 16_000).stdout
+    shown = run("replay", file, "--window", 16_000, "--full").stdout
     assert "2 of 3 whole, 1 cut, 0 dropped" in shown
     assert (
         f"cut by {cut['missing']:,} of {cut['characters']:,} characters · request {cut['request']}" in shown
@@ -68,9 +68,9 @@ def test_each_fold_takes_up_where_the_last_ended(saved):
 @pytest.mark.parametrize(
     ("rounds", "window", "advice", "flags"),
     [
-        (3, 1_000_000, "You do not need it", None),
-        (40, 12_000, "Use `backfold run`.", []),
-        (250, 1_000_000, "Use `backfold run --economy`", ["--economy"]),
+        (3, 1_000_000, "it would not have helped", None),
+        (40, 12_000, "so that more requests fit", ["--window=12000"]),
+        (250, 1_000_000, "to lower the bill", ["--window=1000000", "--economy"]),
     ],
 )
 @pytest.mark.broad
@@ -90,7 +90,7 @@ def test_each_file_has_its_own_figures(saved):
     files = [saved(Agent("openai", plain=True).run(n).request(), f"{n}.json") for n in (5, 40)]
     both = replayed(*files, "--window", 12_000)
     assert both["files"] == [replayed(file, "--window", 12_000)["files"][0] for file in files]
-    shown = run("replay", *files, "--window", 12_000).stdout
+    shown = run("replay", *files, "--window", 12_000, "--full").stdout
     assert re.findall(r"\d\. (\d+)\.json +(\d+) ", shown) == [("5", "6"), ("40", "41")]
 
 

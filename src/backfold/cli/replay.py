@@ -32,7 +32,7 @@ _FEW = 3  # skipped logs that are named
     default=100,
     help="With no FILE, how many logs. Default: 100.",
 )
-@click.option("--full", is_flag=True, help="With no FILE, list every log, loss and fold too.")
+@click.option("--full", is_flag=True, help="Also list every file, loss and fold, and what is assumed.")
 @shared.window_option
 @click.option("--turn-seconds", type=_SECONDS, metavar="S", help="One agent turn. Default: as logged, or 10.")
 @click.option("--summary-seconds", type=_SECONDS, metavar="S", default=40, help="One summary. Default: 40.")
@@ -99,13 +99,13 @@ def replay(
     results = [outcome for outcome in outcomes if not isinstance(outcome, str)]
     problems = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if results:
-        report = Report(results, setup, lang)
+        report = Report(results, setup, lang, window)
         if html is not None:
             shared.write(html, export.as_html(report))
         if as_json:
             shared.write_json(export.as_json(report, problems))
         elif html != "-":
-            export.draw(report, brief=not (files or full))
+            export.draw(report, brief=not full)
     if files:
         for problem in problems:
             click.ClickException(problem).show()

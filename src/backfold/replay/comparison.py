@@ -13,6 +13,7 @@ from backfold.clients import history
 from backfold.core.zones import Thresholds
 from backfold.errors import InvalidRequestError
 from backfold.providers.price_list import prices_of
+from backfold.replay.baseline import client_alone
 from backfold.replay.files import Loaded
 from backfold.replay.recording import Recording
 from backfold.replay.simulation import (
@@ -21,7 +22,6 @@ from backfold.replay.simulation import (
     ReplayedTurn,
     ReplaySetup,
     Run,
-    client_alone,
     simulate_all,
 )
 from backfold.text import one_line
@@ -66,7 +66,7 @@ class FileResult:
     thresholds: Thresholds
     listed_prices: bool
     runs: Mapping[str, Run]
-    baseline: Run  # the client alone where its limit is known, and otherwise no compression
+    baseline: Run  # the client alone for a log, and otherwise no compression
     client: str | None
     folder: str | None
     time: datetime | None
@@ -99,7 +99,7 @@ def compare(
         thresholds=recording.thresholds,
         listed_prices=all(prices_of(model).listed for model in models),
         runs=runs,
-        baseline=client_alone(recording, setup) if window else runs[UNCOMPRESSED],
+        baseline=client_alone(recording, loaded.compactions, setup) if loaded.client else runs[UNCOMPRESSED],
         client=loaded.client,
         folder=loaded.folder,
         time=loaded.time,
@@ -107,7 +107,7 @@ def compare(
         compacts_at=window.compacts_at if window else 0,
         assumed_window=bool(recording.model_window and recording.model_window.assumed_from),
         logged_cost=_logged_cost(recording) if recording.has_usage else None,
-        by_hand=sum(moment.logged.by_hand for moment in moments) if window else 0,
+        by_hand=sum(moment.logged.by_hand for moment in moments),
         times=[moment.logged.at if setup.as_logged else None for moment in moments],
         folds={one: _folds(runs[one], lines) for one in OURS},
         incomplete=loaded.incomplete,

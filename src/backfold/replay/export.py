@@ -13,41 +13,48 @@ from rich.table import Table
 from rich.text import Text
 
 from backfold.replay.comparison import FileResult, Replaced
-from backfold.replay.report import ALONE, Report
-from backfold.replay.score import KINDS, Score
+from backfold.replay.report import Report
+from backfold.replay.score import KINDS
 from backfold.replay.simulation import OURS
 from backfold.text import one_line
 from backfold.watch.drawing import Chart, Point, Templates, thinned
 
 _LONGEST_PAUSE = 300  # seconds on a chart; a whole night would leave no room for the work
-_FEW = 10  # files, and losses of a strategy, in a brief report
+_OF_BILL = ("requests", "oversized", "cost", "waiting_seconds", "folds", "tokens_sent")
+_OF_VIEWS = ("user_messages", "older_names", "open_tasks", "answers", "edits", "rereads")  # starts of names
 
 
 def as_json(report: Report, skipped: Sequence[str]) -> dict[str, Any]:
     setup, recommended = report.setup, report.recommended
+    advised = {"strategy": recommended, "flags": report.flags(), "command": report.command()}
     return {
         "answer": report.answer(),
         "saved": {name: report.base.cost - report.scores[name].cost for name in OURS},
-        "recommended": {"strategy": recommended, "flags": report.flags()} if recommended else None,
+        "recommended": advised if recommended else None,
         "turn_seconds": setup.turn_seconds,
         "summary_seconds": setup.summary_seconds,
         "summarizer": "blank" if setup.blank else "digest",
         "never_wait": setup.policy.never_wait,
         "keep_recent": setup.policy.keep_recent,
         "estimated": True,
-        "baseline": _baseline_json(report.base),
-        "total": {name: asdict(score) for name, score in report.scores.items() if name != ALONE},
-        "files": list(map(_file_json, report.results)),
+        "baseline": _baseline_json(report),
+        "total": {name: asdict(score) for name, score in report.scores.items()},
+        "files": [_file_json(result, report.of(result)) for result in report.results],
         "skipped": list(skipped),
     }
 
 
-def _baseline_json(score: Score) -> dict[str, float]:
-    names = ("requests", "oversized", "cost", "waiting_seconds", "folds", "tokens_sent")
-    return {name: getattr(score, name) for name in names}
+def _baseline_json(report: Report) -> dict[str, Any]:
+    figures = asdict(report.base)
+    kept = {name: value for name, value in figures.items() if name.startswith(_OF_VIEWS)}
+    return {name: figures[name] for name in _OF_BILL} | {
+        "name": report.baseline,
+        "kept": kept if report.unscored < len(report.results) else None,
+        "unscored_files": report.unscored,
+    }
 
 
-def _file_json(result: FileResult) -> dict[str, Any]:
+def _file_json(result: FileResult, own: Report) -> dict[str, Any]:
     return {
         "file": result.name,
         "format": result.format,
@@ -60,7 +67,7 @@ def _file_json(result: FileResult) -> dict[str, Any]:
         "compacts_at": result.compacts_at or None,
         "listed_prices": result.listed_prices,
         "logged_cost": result.logged_cost,
-        "baseline": _baseline_json(result.baseline.score),
+        "baseline": _baseline_json(own),
         "strategies": {name: asdict(run.score) for name, run in result.runs.items()},
         "losses": {
             name: [asdict(loss) | {"at": result.times[loss.request - 1]} for loss in result.runs[name].losses]
@@ -97,7 +104,7 @@ def _chart(result: FileResult, strategy: str, lang: str) -> Chart:
         for request, (at, turn, base) in enumerate(zip(times, turns, result.baseline.turns, strict=True), 1)
     ]
     budget, soft, hard = result.thresholds
-    if result.compacts_at > hard:  # The client's own limit is the one that its user knows.
+    if hard < result.compacts_at < budget:  # The client's own limit is the one that its user knows.
         budget = result.compacts_at
     return Chart(thinned(points), budget, soft, hard, lang)
 
@@ -107,16 +114,17 @@ def draw(report: Report, *, brief: bool) -> None:
     # Rich breaks lines at spaces. Chinese has none, and a file needs no breaks.
     console.soft_wrap = report.lang == "zh" or not console.is_terminal
     console.print(report.answer(), style="bold")
-    console.print(f"\n{report.lost(report.recommended or 'backfold')}\n")
-    _figures(console, report)
-    most = _FEW if brief else None
-    _files(console, report, most)
+    console.print(f"\n{report.lost(report.cited)}\n")
+    _figures(console, report, brief)
+    if brief:
+        console.print(f"\n{report.joined([*report.gaps(), report.say('note_brief')])}", style="dim")
+        return
+    _files(console, report)
     for strategy in OURS:
         console.print(f"\n{report.say(f'heading_{strategy}')}", style="bold")
         console.print(report.lost(strategy))
-        _losses(console, report, strategy, most)
-        if not brief:
-            _folds(console, report, strategy)
+        _losses(console, report, strategy)
+        _folds(console, report, strategy)
     console.print(f"\n{report.say('heading_meanings')}", style="bold")
     meanings = Table.grid(padding=(0, 2))
     for name, meaning in [*report.columns(), *((row.label, row.meaning) for row in report.rows())]:
@@ -136,48 +144,42 @@ def _table(first: str, names: list[str]) -> Table:
     return table
 
 
-def _figures(console: Console, report: Report) -> None:
-    table = _table("", [name for name, _ in report.columns()])
-    table.columns[0].no_wrap, table.columns[1].style = True, "bold"
-    for row in report.rows():
+def _figures(console: Console, report: Report, brief: bool) -> None:
+    table = _table("", [name for name, _ in report.columns(brief=brief)])
+    table.columns[0].no_wrap, table.columns[1 + OURS.index(report.cited)].style = True, "bold"
+    for row in report.rows(brief=brief):
         table.add_row(row.label, *row.cells)
     console.print(table, soft_wrap=False)
 
 
-def _files(console: Console, report: Report, most: int | None) -> None:
+def _files(console: Console, report: Report) -> None:
     if len(report.results) == 1:
         console.print(f"\n{report.results[0].name}\n{report.about(report.results[0])}", style="dim")
         return
     console.print(f"\n{report.say('heading_files')}", style="bold")
     console.print(report.say("files_are"), style="dim")
     first, *names = report.file_columns()
-    table, numbered = _table(first, names), list(enumerate(report.results, 1))
-    if most:
-        numbered.sort(key=lambda pair: -pair[1].baseline.score.cost)
-    for number, result in numbered[:most]:
-        name = result.title if most and result.title else result.name.replace("\\", "/").rpartition("/")[2]
+    table = _table(first, names)
+    for number, result in enumerate(report.results, 1):
+        name = result.name.replace("\\", "/").rpartition("/")[2]
         label = Text(f"{number}. {name}")
         label.truncate(max(console.width - 52, 20), overflow="ellipsis")
         table.add_row(label, *report.file_cells(result))
     console.print(table, soft_wrap=False)
-    if most and len(numbered) > most:
-        console.print(report.say("more_files", count=len(numbered) - most), style="dim")
 
 
-def _losses(console: Console, report: Report, strategy: str, most: int | None) -> None:
+def _losses(console: Console, report: Report, strategy: str) -> None:
     losses = [
         (number, result, loss)
         for number, result in enumerate(report.results, 1)
         for loss in result.runs[strategy].losses
     ]
     losses.sort(key=lambda one: (one[2].recalled, KINDS.index(one[2].kind)))
-    for number, result, loss in losses[:most]:
+    for number, result, loss in losses:
         when = _in_file(report, number) + report.when(result, loss.request, loss.last_request)
         recalled = report.recalled(loss), "green" if loss.recalled else "bold red"
         console.print(Text.assemble(f"  {report.what(loss)} · {when} · ", recalled))
         _quote(console, loss.text)
-    if most and len(losses) > most:
-        console.print(report.say("more_losses", count=len(losses) - most), style="dim")
 
 
 def _folds(console: Console, report: Report, strategy: str) -> None:

@@ -213,7 +213,7 @@ def _placed(logged: list[LoggedCompaction], request: Any, form: Provider) -> lis
     def said(some: Any) -> list[int]:
         """For each of the model's parts, the index of its message."""
         read = (form.read(message, "") for message in providers.unpack(some, form)[1])
-        return [at for at, one in enumerate(read) if one.role == "model" for _ in one.parts or [None]]
+        return [at for at, one in enumerate(read) if one.role == "model" for _ in one.parts]
 
     if not logged:
         return []

@@ -6,6 +6,7 @@ fitted to them, so that a replay is billed as the provider billed the real one.
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -26,6 +27,7 @@ from backfold.errors import InvalidRequestError
 from backfold.providers.base import Provider
 from backfold.providers.models import Window, window_for
 from backfold.providers.prices import CACHE_LEAST, lifetime_of
+from backfold.replay.files import Compaction
 from backfold.replay.readers import (
     Pairing,
     TasksAndAnswers,
@@ -96,10 +98,12 @@ class Recording:
         self._read = read = self.blank(form).read(request)
         self.form, self.entries = read.transcript.form, read.transcript.entries
         self.model, self.window = read.envelope.model, window
-        self.client_window = None if window else client_window(self.model)
-        self.model_window = self.client_window or window_for(
-            self.model, window, tell=lambda notice: None, served=read.envelope.window
-        )
+        self.client_window = self.model_window = own = client_window(self.model)
+        if window or not own:
+            found = window_for(self.model, window, tell=lambda notice: None, served=read.envelope.window)
+            if found and own:  # As in the proxy, the client's limit counts in a window that is given too.
+                found = dataclasses.replace(found, compacts_at=own.compacts_at)
+            self.model_window = found
         self.user_messages = typed_in(self.entries, client_texts)
         self.moments = list(_moments(read, replies))
         self.has_usage = any(moment.logged.prompt for moment in self.moments)
@@ -116,8 +120,11 @@ class Recording:
         blank = Request.blank(form)
         return replace(blank, transcript=Transcript(blank.transcript.form, self._count))
 
-    def request(self, moment: Moment) -> Any:
-        return _prefix(self._read, moment.length)
+    def request(self, moment: Moment, after: Compaction | None = None) -> Any:
+        """The whole history, or what the client sent after one of its own compactions."""
+        if after is None:
+            return _prefix(self._read, moment.length)
+        return _with(self._read, [*after.messages, *self._read.messages[after.length : moment.length]])
 
     def is_whole(self, moment: Moment, request: Any) -> bool:
         """Whether a view holds the recording's own messages, all of them."""
@@ -173,7 +180,10 @@ def _moments(read: Request, replies: Sequence[LoggedReply]) -> Iterator[Moment]:
 
 
 def _prefix(read: Request, length: int) -> Any:
-    messages = read.messages[:length]
+    return _with(read, read.messages[:length])
+
+
+def _with(read: Request, messages: Sequence[Any]) -> Any:
     return messages if read.body is None else read.body | {read.transcript.form.list_field: messages}
 
 

@@ -12,18 +12,17 @@ from datetime import datetime
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from backfold.core.policy import Policy
+from backfold import clients
 from backfold.phrases import phrase
+from backfold.replay import advice
 from backfold.replay.comparison import FileResult, Replaced
 from backfold.replay.score import Loss, Score, total
-from backfold.replay.simulation import OURS, ReplaySetup
+from backfold.replay.simulation import OURS, UNCOMPRESSED, ReplaySetup
 from backfold.text import one_line
 
-ALONE = "client alone"
-_KNOWN_OF_CLIENT = ("cost", "waiting", "folds", "summaries", "cached", "tokens")  # rows of the table
-_HALF_CENT = 0.005  # dollars; less is shown as nothing
-_ECONOMY_MUST_SAVE = 0.1  # a share of the bill, since economy keeps less in view
-_NOISE = 0.02  # A smaller saving is within the error of the estimate.
+ALONE, MIXED = "client alone", "without backfold"
+_BILL_ROWS = ("cost", "waiting", "oversized", "folds", "summaries", "cached", "tokens")
+_NOT_OF_CLIENT = ("cleared", "recalled")  # rows that no log tells
 
 
 class FigureRow(NamedTuple):
@@ -33,16 +32,20 @@ class FigureRow(NamedTuple):
 
 
 class Report:
-    def __init__(self, results: Sequence[FileResult], setup: ReplaySetup, lang: str) -> None:
-        self.results, self.setup, self.lang = results, setup, lang
+    def __init__(
+        self, results: Sequence[FileResult], setup: ReplaySetup, lang: str, window: int | None = None
+    ) -> None:
+        """`window` is the one that the user gave."""
+        self.results, self.setup, self.lang, self.window = results, setup, lang, window
         self.base = total(result.baseline.score for result in results)  # without backfold
+        self.baseline = _name_of_baseline(results)
+        self.unscored = sum(not result.baseline.scored for result in results)
         self.scores = {name: total(result.runs[name].score for result in results) for name in results[0].runs}
-        if any(result.compacts_at for result in results):
-            self.scores[ALONE] = self.base
-        self.recommended = _recommended(self.base, self.scores["backfold"], self.scores["economy"])
+        self.recommended, self._reason = advice.advise(self.base, {name: self.scores[name] for name in OURS})
+        self.cited = self.recommended or OURS[0]  # the column that the answer is about
 
     def of(self, result: FileResult) -> Report:
-        return Report([result], self.setup, self.lang)
+        return Report([result], self.setup, self.lang, self.window)
 
     def say(self, key: str, /, **facts: object) -> str:
         numbers = {name: f"{value:,}" for name, value in facts.items() if isinstance(value, int)}
@@ -52,42 +55,45 @@ class Report:
         return ("" if self.lang == "zh" else " ").join(sentences)
 
     def flags(self) -> list[str]:
-        """The flags of `backfold run` that give the recommended strategy."""
-        policy, flags = self.setup.policy, []
-        if self.recommended == "economy":
-            flags.append("--economy")
-            if policy.keep_recent != Policy().keep_recent:
-                flags.append(f"--keep-recent={policy.keep_recent}")
-        if policy.never_wait:
-            flags.append("--never-wait")
-        return flags
+        return advice.flags(self.cited, self.setup.policy, self.window)
+
+    def command(self) -> str:
+        names = {result.client for result in self.results}
+        program = next((one.command for one in clients.CLIENTS if {one.name} == names), "")
+        return " ".join(["backfold run", *self.flags(), "--", program or "YOUR-AGENT"])
 
     def answer(self) -> str:
-        say, base, default, economy = self.say, self.base, self.scores["backfold"], self.scores["economy"]
-        where = say("in_one") if len(self.results) == 1 else say("in_many", count=len(self.results))
-        found = [say("answer", where=where, bill=self._bill(default), wait=self._wait(default))]
-        if base.oversized or default.oversized:
-            found.append(say("overflow", without=base.oversized, within=default.oversized))
-        command = " ".join(["backfold run", *self.flags()])
-        if self.recommended is None:
-            found.append(say("use_nothing"))
-        elif self.recommended == "economy":
-            bill, wait = self._bill(economy), self._wait(economy)
-            found.append(say("use_economy", command=command, bill=bill, wait=wait))
-        elif default.oversized >= base.oversized and base.cost - default.cost < _HALF_CENT:
-            found.append(say("use_for_waiting", command=command))
-        else:
-            found.append(say("use", command=command))
-        if self.recommended != "economy" and abs(economy.cost - default.cost) >= _HALF_CENT:
-            found.append(say("not_economy", bill=self._bill(economy)))
-        waits = self.recommended and round(self.scores[self.recommended].waiting_seconds)
-        if waits and not self.setup.policy.never_wait:
-            found.append(say("never_wait"))
+        say, base, cited = self.say, self.base, self.scores[self.cited]
+        found = [
+            say(
+                "answer",
+                where=say("in_one") if len(self.results) == 1 else say("in_many", count=len(self.results)),
+                baseline=say(f"against_{_key(self.baseline)}"),
+                setting=say(f"setting_{self.cited}"),
+                bill=self._bill(cited),
+                wait=self._wait(cited),
+            )
+        ]
+        if base.oversized or cited.oversized:
+            found.append(say("overflow", without=base.oversized, within=cited.oversized, count=base.requests))
+        if self.recommended:
+            found.append(say(f"use_for_{self._reason}", command=self.command()))
+        if cited.oversized:
+            found.append(say("use_larger_window"))
+        elif not self.recommended:
+            found.append(say("use_no_window" if self.window else "use_nothing"))
+        if self.recommended == "economy":
+            found.append(say("economy_keeps_less"))
+        elif not cited.oversized and abs(self.scores["economy"].cost - cited.cost) >= advice.HALF_CENT:
+            found.append(say("not_economy", bill=self._bill(self.scores["economy"])))
         return self.joined(found)
 
     def _bill(self, score: Score) -> str:
+        """Nobody pays for a request that is too large, so a bill that has one shows no saving."""
+        if self.base.oversized or score.oversized:
+            return self.say("costs", amount=_dollars(score.cost))
         saved, bill = self.base.cost - score.cost, _dollars(self.base.cost)
-        if abs(saved) < _HALF_CENT:
+        if abs(saved) < advice.HALF_CENT:
             return self.say("same", bill=bill)
         part = abs(saved) / self.base.cost if self.base.cost else 1
         percent = f"{part:.1%}" if part < 0.01 else f"{part:.0%}"
@@ -116,18 +122,30 @@ class Report:
         rest = self.say("lacked", count=len(losses), found=found) if losses else self.say("lacked_nothing")
         return self.joined([words, rest])
 
-    def columns(self) -> list[tuple[str, str]]:
+    def _columns(self, brief: bool) -> dict[str, Score]:
+        """The baseline stands next to the two settings. The others are only for comparison."""
+        first = {name: self.scores[name] for name in OURS} | {self.baseline: self.base}
+        return first if brief else first | self.scores
+
+    def columns(self, *, brief: bool = False) -> list[tuple[str, str]]:
         """Each strategy's name and meaning."""
-        keys = (name.replace("-", "_").replace(" ", "_") for name in self.scores)
+        keys = map(_key, self._columns(brief))
         return [(self.say(f"column_{key}"), self.say(f"column_{key}_is")) for key in keys]
 
-    def rows(self) -> Iterator[FigureRow]:
-        columns = {name: self._cells(score) for name, score in self.scores.items()}
+    def rows(self, *, brief: bool = False) -> Iterator[FigureRow]:
+        columns = {name: self._cells(score) for name, score in self._columns(brief).items()}
         for key in columns["backfold"]:
-            if ALONE in columns and key not in _KNOWN_OF_CLIENT:
-                columns[ALONE][key] = "-"
+            is_unknown = self.unscored == len(self.results) and key not in _BILL_ROWS
+            if self.baseline != UNCOMPRESSED and (is_unknown or key in _NOT_OF_CLIENT):
+                columns[self.baseline][key] = "-"
             cells = [column[key] for column in columns.values()]
-            yield FigureRow(self.say(f"row_{key}"), self.say(f"row_{key}_is"), cells)
+            if not brief or set(cells) != {"-"}:
+                yield FigureRow(self.say(f"row_{key}"), self.say(f"row_{key}_is"), cells)
+
+    def gaps(self) -> list[str]:
+        """What the baseline's column leaves out."""
+        count = len(self.results)
+        return [self.say("note_unscored", unscored=self.unscored, count=count)] if self.unscored else []
 
     def file_columns(self) -> list[str]:
         keys = ("file", "requests", "without", "backfold", "economy", "waiting", "losses")
@@ -187,7 +205,7 @@ class Report:
             notes.append(self.say("note_timed"))
         if timed < count:
             notes.append(self.say("note_untimed", seconds=f"{setup.turn_seconds:g}"))
-        if counted := [result for result in results if result.logged_cost is not None and result.compacts_at]:
+        if counted := [result for result in results if result.logged_cost is not None]:
             logged = sum(result.logged_cost or 0 for result in counted)
             ours = sum(result.baseline.score.cost for result in counted)
             notes.append(self.say("note_check", logged=_dollars(logged), replayed=_dollars(ours)))
@@ -195,7 +213,7 @@ class Report:
             notes.append(self.say("note_unlisted", unlisted=unlisted, count=count))
         if by_hand := sum(result.by_hand for result in results):
             notes.append(self.say("note_by_hand", count=by_hand))
-        return [*notes, self.say("note_limits")]
+        return [*notes, *self.gaps(), self.say("note_limits")]
 
     def _cells(self, score: Score) -> dict[str, str]:
         def of(part: int, whole: int) -> str:
@@ -211,7 +229,7 @@ class Report:
             "cached": share(score.summary_tokens_cached, score.summary_tokens),
             "cleared": f"{score.outputs_cleared:,}",
             "tokens": f"{score.tokens_sent / 1e6:,.2f}M",
-            "whole": f"{score.user_messages_kept:,}",
+            "whole": of(score.user_messages_kept, score.user_messages),
             "cut": f"{score.user_messages_cut:,}",
             "dropped": f"{score.user_messages_dropped:,}",
             "names": share(score.older_names_in_view, score.older_names),
@@ -223,18 +241,13 @@ class Report:
         }
 
 
-def _recommended(base: Score, default: Score, economy: Score) -> str | None:
-    """The strategy to use, or None if backfold would not have helped."""
-    helps = (
-        default.oversized < base.oversized
-        or default.waiting_seconds < base.waiting_seconds
-        or base.cost - default.cost >= max(_NOISE * base.cost, _HALF_CENT)
-    )
-    rival = default if helps else base
-    pays = rival.cost - economy.cost >= max(_ECONOMY_MUST_SAVE * rival.cost, _HALF_CENT)
-    if pays and economy.oversized <= rival.oversized:
-        return "economy"
-    return "backfold" if helps else None
+def _name_of_baseline(results: Sequence[FileResult]) -> str:
+    logs = sum(bool(result.client) for result in results)
+    return ALONE if logs == len(results) else MIXED if logs else UNCOMPRESSED
+
+
+def _key(column: str) -> str:
+    return column.replace("-", "_").replace(" ", "_")
 
 
 def share(part: int, whole: int) -> str:

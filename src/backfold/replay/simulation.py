@@ -1,7 +1,6 @@
 """Plays a recording on a simulated clock, with backfold and without.
 
 `simulate_all` takes each request through the real driver, whose clock and summary thread are replaced here.
-`client_alone` works out what a coding agent would have done by itself.
 """
 
 from __future__ import annotations
@@ -36,7 +35,6 @@ from backfold.waiting import Clock, drive
 OURS = ("backfold", "economy")
 UNCOMPRESSED = "no compression"
 STRATEGIES = (*OURS, "blocking-only", "clearing-only", UNCOMPRESSED)
-_CLIENT_SUMMARY = 3_000  # tokens
 _FILLER = "the agent went on with its work and looked at some more of what was there before it made a change"
 
 
@@ -70,6 +68,7 @@ class Run:
     score: Score
     turns: list[ReplayedTurn]
     losses: Sequence[Loss] = ()
+    scored: bool = True  # If not, its views are unknown, and the score holds only the bill and the waiting.
 
 
 def blank(request: SummaryRequest) -> str:
@@ -218,35 +217,3 @@ class _SimulatedJobThread(JobThread):
         if seconds > timeout:
             raise SummaryError("timeout")
         return answer
-
-
-def client_alone(recording: Recording, setup: ReplaySetup) -> Run:
-    """What a coding agent does with no backfold: it compacts at its own limit, and its user waits.
-
-    A log with usage shows where the client compacted, and to what size. Any other compacts at the limit.
-    Only the bill and the waiting are scored, since what the client keeps is up to its model.
-    """
-    scorer, turns = Scorer(recording, as_logged=setup.as_logged), list[ReplayedTurn]()
-    limit = recording.client_window.compacts_at if recording.client_window else 0
-    frozen = recording.scale.tokens(recording.frozen.tokens)
-    now, before, removed = 0.0, 0, 0  # the tokens of the last request, and those compacted away so far
-    for moment in recording.moments:
-        logged, whole = moment.logged, recording.scale.tokens(moment.units + recording.unseen)
-        now += setup.gap(moment) if turns else 0
-        at_limit = (
-            not recording.has_usage and 0 < limit <= whole - removed and before > frozen + _CLIENT_SUMMARY
-        )
-        compacts, repeated, waited = bool(turns) and (logged.compacted or at_limit), before, 0.0
-        if compacts:
-            scorer.summary(0, round(_CLIENT_SUMMARY / recording.density), cached=before)
-            waited = 0 if logged.by_hand else setup.summary_seconds
-        if compacts or logged.shrunk:
-            newest = whole - removed - before
-            removed = max(whole - (logged.prompt or frozen + _CLIENT_SUMMARY + newest), 0)
-            repeated = logged.cached if logged.prompt else frozen
-        before = whole - removed
-        scorer.bill(moment, before, min(repeated, before), now)
-        turns.append(ReplayedTurn(now, before, waited))
-    score = replace(scorer.score, requests=len(turns), folds=scorer.score.summary_calls, oversized=0)
-    score.waiting_seconds = sum(turn.waited for turn in turns)
-    return Run(score, turns)
