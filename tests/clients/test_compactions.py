@@ -5,7 +5,7 @@ import json
 import pytest
 from support import agent_logs as logs
 from support.agent_logs import ANSWER, NOISE, PROMPT, SECOND, document, lines, text
-from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude
+from support.logs import ANSWERED, CLAUDE, CODEX, GEMINI, HEADER, claude
 from support.validator import validate
 
 from backfold import providers
@@ -26,6 +26,18 @@ def claude_log(**about):
     ]
 
 
+def claude_restoring_first():
+    """Newer versions log what they restore between the boundary and the summary."""
+    log = claude_log(preservedMessages={"uuids": ["2"]})
+    return [
+        *log[:3],
+        log[4] | {"parentUuid": "b"},
+        log[3] | {"parentUuid": "4"},
+        log[5] | {"parentUuid": "3"},
+        log[6],
+    ]
+
+
 def said(role, words):
     kind = "input_text" if role == "user" else "output_text"
     return {"type": "message", "role": role, "content": [{"type": kind, "text": words}]}
@@ -37,12 +49,27 @@ def codex_log(**compacted):
     return [*CODEX[:2], *records[:2], {"type": "compacted", "payload": compacted}, *records[2:]]
 
 
+def codex_with_the_summarizers_reply():
+    log = codex_log(message=f"Another language model wrote:\n{NOISE}")
+    reply = [{"type": "reasoning", "summary": []}, said("assistant", NOISE)]
+    return [*log[:4], *({"type": "response_item", "payload": item} for item in reply), *log[4:]]
+
+
 def gemini_log():
     turns = [("user", PROMPT), ("gemini", ANSWER), ("user", SECOND), ("gemini", "seven")]
     records = [{"id": str(n), "type": kind, "content": words} for n, (kind, words) in enumerate(turns)]
     summary = {"id": "s", "type": "user", "content": [{"text": f"<state_snapshot>{NOISE}</state_snapshot>"}]}
     replaced = {"$set": {"messages": [summary, records[1]]}}
     return [HEADER, *records[:2], replaced, *records[2:], replaced]
+
+
+def gemini_with_copies():
+    """Newer versions log what stays again under new ids, and then remove the old ones."""
+    header, first, answer, replaced, *rest, _ = gemini_log()
+    call = {"functionCall": {"id": "a", "name": "read", "args": {}}}
+    copy = {"id": "copy", "type": "gemini", "content": [{"text": ANSWER}, call]}
+    summary, removal = replaced["$set"]["messages"][0], {"$patch": {"removeIds": ["0", "1"]}}
+    return [header, first, answer | {"toolCalls": [ANSWERED]}, summary, copy, removal, *rest]
 
 
 def opencode_with_a_tail():
@@ -61,10 +88,13 @@ CASES = {
     "claude": (lines(claude_log()), ["restored"]),
     "claude, a segment": (lines(claude_log(preservedSegment={"headUuid": "2", "tailUuid": "2"})), [ANSWER]),
     "claude, a list": (lines(claude_log(preservedMessages={"uuids": ["2"]})), [ANSWER]),
+    "claude, restoring first": (lines(claude_restoring_first()), [ANSWER, "restored"]),
     "claude, resumed": (lines(claude_log()[:5] + claude_log()), []),
     "codex": (lines(codex_log(replacement_history=[said("user", NOISE)])), []),
     "codex, older": (lines(codex_log(message=NOISE)), [PROMPT]),
+    "codex, with the reply": (lines(codex_with_the_summarizers_reply()), [PROMPT]),
     "gemini": (lines(gemini_log()), [ANSWER]),
+    "gemini, copies": (lines(gemini_with_copies()), [ANSWER, "output a"]),
     "pi": (lines(logs.pi()), [ANSWER]),
     "pi with gpt": (lines(logs.pi("gpt-5")), [ANSWER]),
     "qwen": (lines(logs.qwen()), []),
@@ -83,8 +113,10 @@ def test_a_compaction_is_what_the_client_sent_next(data, kept):
     form = providers.evident(body, messages) or providers.likely(body, messages)
     (compaction,) = loaded.compactions
     assert compaction.readable
+    assert (json.dumps(messages).count(NOISE), json.dumps(messages).count(ANSWER)) == (0, 1)
     assert compaction.length == len(messages)
-    validate(form.name, body | {form.list_field: compaction.messages})
+    quirks = {"repeated_roles": True} if form.name == "gemini" else {}  # as its logs have them
+    validate(form.name, body | {form.list_field: compaction.messages}, **quirks)
     sent = json.dumps(compaction.messages, ensure_ascii=False)
     assert all(words in sent for words in (NOISE, SECOND, *kept))
     assert not any(words in sent for words in {PROMPT, ANSWER} - set(kept))

@@ -114,7 +114,7 @@ def _live(records: list[Json]) -> Iterator[Json]:
 
 
 def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
-    """The boundary before a summary names the messages that stay. Restored files follow as attachments."""
+    """The boundary before a summary names the messages that stay. Attachments after it restore files."""
     once: dict[str, Json] = {}
     for number, record in enumerate(_main(records)):
         once.setdefault(str(record.get("uuid", f"#{number}")), record)
@@ -123,14 +123,19 @@ def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
     def replacement(at: int) -> list[Json] | None:
         if not live[at].get("isCompactSummary"):
             return None
-        about = live[places.get(str(live[at].get("parentUuid")), at - 1)].get("compactMetadata")
+        start = at
+        while start and live[start - 1].get("type") not in ("user", "assistant"):
+            start -= 1
+        boundaries = (n for n in range(start, at) if live[n].get("subtype") == "compact_boundary")
+        boundary = max(boundaries, default=at)
+        about = live[boundary].get("compactMetadata")
         head, tail = (
             places.get(str(get(about, "preservedSegment", end))) for end in ("headUuid", "tailUuid")
         )
         kept = [once[id] for id in map(str, items(get(about, "preservedMessages", "uuids"))) if id in once]
         if not kept and head is not None and tail is not None:
             kept = live[head : tail + 1]
-        return [live[at], *kept]
+        return [*live[boundary : at + 1], *kept]
 
     return logs.compactions_in(live, replacement, lambda record: record.get("type") == "assistant", request)
 

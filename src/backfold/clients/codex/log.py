@@ -41,6 +41,26 @@ def claims(records: list[Json]) -> bool:
     )
 
 
+def _conversation(records: list[Json]) -> list[Json]:
+    """The records without the replies in which the model wrote a summary. These look like any other."""
+    own: set[int] = set()
+    reply: list[int] = []  # the latest message of the model, with the reasoning just before it
+    said = ""
+    for at, record in enumerate(records):
+        kind, payload = record.get("type"), record.get("payload")
+        if kind == "response_item":
+            is_message = get(payload, "role") == "assistant"
+            reply = (
+                [*([] if said else reply), at] if is_message or get(payload, "type") == "reasoning" else []
+            )
+            said = str(get(payload, "content", 0, "text") or "").strip() if is_message else ""
+        elif said and kind == "event_msg" and str(get(payload, "message")).strip() == said:
+            reply.append(at)
+        elif said and kind == "compacted" and str(get(payload, "message")).rstrip().endswith(said):
+            own.update(reply)
+    return [record for at, record in enumerate(records) if at not in own]
+
+
 def request(records: list[Json]) -> Json:
     body: Json = {}
     for record in records:
@@ -49,12 +69,12 @@ def request(records: list[Json]) -> Json:
             body["instructions"] = instructions
         elif kind == "turn_context" and get(payload, "model"):
             body["model"] = get(payload, "model")
-    return body | {"input": paired(_items(records))}
+    return body | {"input": paired(_items(_conversation(records)))}
 
 
 def spoken(records: list[Json]) -> Iterator[Spoken]:
     bare, begun = _is_bare(records), False
-    for number, record in enumerate(records):
+    for number, record in enumerate(_conversation(records)):
         kind, payload = record.get("type"), record.get("payload")
         if kind == "response_item" and isinstance(payload, dict):
             begun = True
@@ -103,7 +123,7 @@ def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
     live: list[Json] = []
     histories: dict[int, list[Json]] = {}
     readable, prompts = [], list[Json]()
-    for record in records:
+    for record in _conversation(records):
         payload = record.get("payload")
         if record.get("type") != "compacted":
             live += (said := _items([record]))
@@ -130,7 +150,7 @@ def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
     coming, model, total = LoggedReply(), "", None
     last: LoggedReply | None = None
     speaking = False  # the latest item was the model's
-    for record in records:
+    for record in _conversation(records):
         kind, payload = record.get("type"), record.get("payload")
         item, info = str(get(payload, "type")), get(payload, "info")
         if kind == "turn_context":

@@ -70,34 +70,62 @@ def _live(records: list[Json]) -> list[Json]:
 
 
 def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
+    """A copy of a message has its calls among its parts, so their results are taken from the original."""
     live = _history(records)
-    return compactions_in(
-        live, lambda at: get(live[at], _REPLACEMENT), lambda one: get(one, "type") == "gemini", _request
-    )
+    calls = {str(get(call, "id")): call for message in live for call in items(get(message, "toolCalls"))}
+
+    def with_calls(copy: Json) -> Json:
+        ids = (get(part, "functionCall", "id") for part in items(copy.get("content")))
+        return {"toolCalls": [calls[id] for id in ids if id and id in calls]} | copy
+
+    def replacement(at: int) -> list[Json] | None:
+        return list(map(with_calls, items(get(live[at], _REPLACEMENT)))) or None
+
+    return compactions_in(live, replacement, lambda one: get(one, "type") == "gemini", _request)
 
 
 def _history(records: list[Json]) -> list[Json]:
-    """The messages as they last stood, with any record that is not known to be something else."""
+    """The messages as they last stood, with any record that is not known to be something else.
+
+    A compaction logs its summary and copies of what stays, and at once an edit that takes out the rest.
+    """
     messages: dict[str, Json] = {}
-    summary = ""
+    fresh: list[str] = []  # the ids of a summary and of the messages after it, until the next edit
+    removed: set[str] = set()
+    summary = ""  # the latest
     for number, record in enumerate(records):
         if (target := record.get("$rewindTo")) in messages:
             while messages.popitem()[0] != target:
                 pass
         # A list that is set later only repeats the messages, or replaces them with the client's summary.
-        again = items(get(record, "$set", "messages"))
+        again, gone = items(get(record, "$set", "messages")), items(get(record, "$patch", "removeIds"))
+        removed.update(map(str, gone))
         listed = items(record.get("messages") or (not messages and again))
-        new = (str(get(one, "content")) for one in again if str(get(one, "id")) not in messages)
-        if (latest := next((said for said in new if _SUMMARY in said), summary)) != summary and not listed:
-            kept = [messages.get(str(get(one, "id")), one) for one in again]
-            messages[f"{_REPLACEMENT} {number}"], summary = {_REPLACEMENT: kept}, latest
-        if not listed and "projectHash" not in record and not any(name in record for name in _EDITS):
+        if (again or gone) and not listed and len(messages) > len(fresh):
+            copies = [messages.pop(id) for id in fresh if id in messages]
+            unknown = copies or [one for one in again if str(get(one, "id")) not in messages]
+            if (latest := next(filter(None, map(_summary_in, unknown)), summary)) != summary or copies:
+                stay = (
+                    one for id, one in messages.items() if id not in removed and not get(one, _REPLACEMENT)
+                )
+                kept = [messages.get(str(get(one, "id")), one) for one in again] or [*stay, *copies]
+                messages[f"{_REPLACEMENT} {number}"], summary = {_REPLACEMENT: kept}, latest
+        if any(name in record for name in _EDITS):
+            fresh = []
+        elif not listed and "projectHash" not in record:
             listed = [record]
+            if str(record.get("id")) not in messages and (fresh or _summary_in(record)):
+                fresh = [] if record.get("model") else [*fresh, str(record.get("id"))]  # No copy names one.
         for at, message in enumerate(listed):
             if get(message, "type") not in _FOR_DISPLAY:
                 # A later line with the same id updates an earlier one.
                 messages[str(get(message, "id") or (number, at))] = message
     return list(messages.values())
+
+
+def _summary_in(message: Json) -> str:
+    said = get(message, "content", 0, "text") or get(message, "content")
+    return said if get(message, "type") == "user" and isinstance(said, str) and _SUMMARY in said else ""
 
 
 def _turns(message: Json) -> list[tuple[str, list[Json]]]:
@@ -127,9 +155,7 @@ def _turns(message: Json) -> list[tuple[str, list[Json]]]:
 
 
 def _replies(records: list[Json]) -> Iterator[tuple[Json, LoggedReply]]:
-    messages = (message for record in records for message in items(record.get("messages")) or [record])
-    latest = {str(one.get("id", n)): one for n, one in enumerate(messages) if get(one, "type") == "gemini"}
-    for message in latest.values():
+    for message in (one for one in _live(records) if get(one, "type") == "gemini"):
         content, tokens = message.get("content"), message.get("tokens")
         marks = [content, get(content, 0, "text"), *(get(c, "id") for c in items(message.get("toolCalls")))]
         reply = LoggedReply(
