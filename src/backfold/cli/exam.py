@@ -222,7 +222,8 @@ def _run(
                 shared.write(questions, whole.saved.dump())
 
     examiner = Examiner(whole.model, whole.kept, cap, jobs, show_progress)
-    show_progress()
+    if whole.estimate.calls:
+        show_progress()
     try:
         sittings, problems = whole.run(
             examiner, save, lambda: click.echo(phrase("exam.waiting", lang), err=True)
