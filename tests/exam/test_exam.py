@@ -15,7 +15,15 @@ from support.examinee import FACT, jars, paper_in
 
 from backfold.cli import main
 from backfold.clients import launching
+from backfold.exam.calls import Examiner, ExamModel, KeptAnswers, Prompt, StoppedError
+from backfold.exam.history import CutHistory
+from backfold.exam.questions import Question, checked
+from backfold.exam.views import by_client
+from backfold.providers.client import CallError
 from backfold.providers.price_list import prices_of
+from backfold.providers.prices import Prices
+from backfold.replay.files import Compaction, Loaded
+from backfold.transcript.counting import estimate
 
 
 @pytest.fixture
@@ -116,6 +124,83 @@ def test_a_question_counts_only_with_real_folded_evidence_that_the_control_finds
     assert report["files"][0]["questions"][1]["message"] == 8
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda text: f"Here you are [1]: {text}\n[2] A note.",
+        lambda text: f"<think>Perhaps {json.dumps(list(range(900)))}</think>{text}",
+        lambda text: f'  ```json\n  {{"result": {text}}}\n  ```',
+        lambda text: text.replace('"right"', '"Right"').replace('"findings"', '"Finding"'),
+    ],
+)
+def test_answers_are_read_as_models_really_write_them(model, wrap):
+    for role in ("questions", "answers", "marks"):
+        model.roles[role] = lambda *prompt, usual=model.roles[role]: wrap(usual(*prompt))
+    assert result_of(model, "a.json")["systems"]["backfold"]["score"]["value"] == 13 / 14
+
+
+def test_a_refused_prompt_costs_only_its_own_conversation(model, tmp_path):
+    (tmp_path / "b.json").write_text(json.dumps(jars(seed=9)))
+    refusal = 400, {"error": {"message": "Against our policy."}}
+    model.roles["questions"] = lambda *prompt: (
+        refusal if "shelf 9" in prompt[1] else examinee.write_questions(*prompt)
+    )
+    done = exam(model, "a.json", "b.json")
+    assert done.exit_code == 3 and "93% ±" in done.stdout
+    assert re.search("b.json: the server refused.*Against our policy", done.stderr)
+
+
+def test_an_answer_that_is_lost_on_the_way_counts_towards_the_cap(tmp_path):
+    def broken(instructions, text, limit):
+        tries.append(limit)
+        raise CallError("broken", "the connection was lost", pause=0)
+
+    tries, model = [], ExamModel("m", "", broken, 100_000, Prices())
+    examiner = Examiner(model, KeptAnswers(tmp_path, model), 0.3, 1, lambda: None)
+    with pytest.raises(StoppedError, match="cap"):
+        examiner.ask(Prompt("marks", "", "", str, 1, ""))
+    assert (len(tries), examiner.dollars) == (2, pytest.approx(0.24))
+
+
+def test_a_small_model_gets_prompts_and_limits_that_fit_it(model):
+    sizes, usual = [], model.usage
+
+    def usage(prompt, reply, body):
+        sizes.append(estimate(prompt) + (body.get("max_completion_tokens") or body["max_tokens"]))
+        return usual(prompt, reply, body)
+
+    model.usage = usage
+    result_of(model, "a.json", "--model-window", "14000")
+    assert max(sizes) <= 14_000
+
+
+def test_saved_questions_are_checked_again(model, tmp_path):
+    result_of(model, "a.json", "--questions", "q.json")
+    saved = json.loads((tmp_path / "q.json").read_text())
+    asked = saved["papers"][0]["questions"]
+    asked[0]["quote"] = "Nobody ever said this"
+    asked *= 3
+    (tmp_path / "q.json").write_text(json.dumps(saved))
+    done = exam(model, "a.json", "--questions", "q.json")
+    assert "with the saved questions" in done.stderr and "13 of 13 questions count" in done.stdout
+
+
+def test_evidence_that_the_client_kept_was_not_folded():
+    request = jars()
+    messages = [{"role": "user", "content": "A summary."}, *request["messages"][4:8]]
+    history = CutHistory("", Loaded(request, None, compactions=(Compaction(52, messages),)))
+    history.cut(6_000, 100_000)
+    assert {3, 9} <= set(by_client(history).folded) and {5, 7}.isdisjoint(by_client(history).folded)
+
+
+def test_a_short_chinese_quote_is_evidence():
+    request = jars()
+    request["messages"][3]["content"] += "3号罐的密码是蓝鲸"
+    history = CutHistory("", Loaded(request, None))
+    (found,) = checked([Question("findings", "密码？", "蓝鲸", 9, "3号罐的密码是蓝鲸")], history, 20)
+    assert found.message == 4
+
+
 def passes_all(instructions, text):
     return json.dumps({at: dict.fromkeys(one["answers"], "right") for at, one in paper_in(text).items()})
 
@@ -130,6 +215,11 @@ def passes_all(instructions, text):
         ("marks", lambda *prompt: '{"1": {"A": "splendid"}}', "marks cannot be used"),
         ("marks", passes_all, "marks cannot be used: they pass answers that do not match"),
         ("plain", lambda *prompt: "ok", "summary cannot be used"),
+        (
+            "plain",
+            lambda *prompt: "I am sorry, but I cannot help with that request, now or later.",
+            "refused",
+        ),
         ("summary", lambda *prompt: "", "summary cannot be used"),
         ("summary", lambda *prompt: "I cannot help with that.", "refused"),
     ],
@@ -247,6 +337,7 @@ def test_a_policy_flag_changes_the_view(model):
         (["a.json", "--questions", "short.json"], "short.json: not a file of saved questions"),
         (["a.json", "--questions", "gone/q.json"], "No such file"),
         (["a.json", "--questions", "a.json"], "never overwritten"),
+        (["a.json", "--html", "gone/page.html"], "No such file"),
         (["a.json", "--client", "claude"], "give either --model"),
         ([], "found no log"),
     ],

@@ -14,7 +14,7 @@ def sitting(ours, theirs):
             Question("user", "", "", 1, ""), dict(zip((OURS, PLAIN, CONTROL), marks, strict=True)), True
         )
 
-    return Sitting("", 1, dict.fromkeys((OURS, PLAIN), 1), list(map(graded, ours, theirs)))
+    return Sitting("", 1, dict.fromkeys((OURS, PLAIN), 1), {}, list(map(graded, ours, theirs)))
 
 
 def drawn(chance, conversations, ours, theirs, spread):

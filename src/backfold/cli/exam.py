@@ -6,6 +6,7 @@ import math
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ _INTERRUPTED = 130
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option("--model", metavar="FORMAT:MODEL", help="The model that asks, summarizes, answers and marks.")
 @click.option("--base-url", metavar="URL", help="Of that model's server.")
+@click.option("--model-window", type=shared.Tokens(), help="Its context size. Default: as listed, or 128000.")
 @click.option("--client", metavar="COMMAND", help="Ask through this installed coding agent, with no key.")
 @click.option(
     "--window", type=shared.Tokens(), default=32_000, help="In which each view is folded. Default: 32000."
@@ -54,6 +56,7 @@ def exam(
     files: tuple[str, ...],
     model: str | None,
     base_url: str | None,
+    model_window: int | None,
     client: str | None,
     window: int,
     max_cost: float | None,
@@ -85,21 +88,28 @@ def exam(
         raise click.UsageError(
             "give either --model FORMAT:MODEL, perhaps with --base-url, or --client COMMAND"
         )
+    if as_json and html == "-":
+        raise click.UsageError("--json and --html - would both write to standard output")
+    for output in filter(None, (html, questions)):
+        with shared.blaming(output):
+            Path(output).parent.stat()  # A wrong folder must show before anything is paid for.
     candidates = files or recent_logs(_LOGS_LOOKED_AT, lang)
     shared.refuse_overwriting(html, *candidates, *filter(None, [questions]))
     shared.refuse_overwriting(questions, *candidates)
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
     with shared.blaming(None):
         chosen = _over_http(model, base_url, lang) if model else _through_client(client or "", lang)
+        if model_window:
+            chosen = replace(chosen, window=round(model_window / chosen.density))
         kept = KeptAnswers(user_cache_path("backfold", appauthor=False) / "exam", chosen)
         whole = Exam(chosen, kept, window, Policy(**given), _saved(questions))
+    with shared.blaming(str(kept.folder)):
+        kept.open()
     problems = _fill(whole, candidates, len(files) or last, format)
     if not whole.histories or (files and problems):  # A file that was named is never left out unasked.
         raise click.ClickException("\n  ".join([phrase("exam.nothing", lang), *problems[:10]]))
 
     cap = _agreed_cap(whole, max_cost, lang)
-    with shared.blaming(str(kept.folder)):
-        kept.open()
     sittings, problems, calls, dollars = _run(whole, cap, jobs, questions, lang)
     if sittings:
         report = ExamReport(sittings, chosen.name, {"window": window, **given}, calls, dollars, lang)
@@ -112,6 +122,7 @@ def exam(
     for problem in problems:
         click.ClickException(one_line(problem, 600)).show()
     if problems:
+        click.echo(phrase("exam.kept_in", lang, folder=shared.shown(str(kept.folder))), err=True)
         raise SystemExit(shared.INCOMPLETE if sittings else 1)
 
 
@@ -154,13 +165,10 @@ def _through_client(command: str, lang: str) -> ExamModel:
 def _saved(file: str | None) -> SavedPapers:
     from backfold.exam.sitting import SavedPapers
 
-    if file is None:
+    if file is None or not Path(file).exists():
         return SavedPapers(1, [])
     with shared.blaming(file):
-        if Path(file).exists():
-            return SavedPapers.read(Path(file).read_bytes())
-        Path(file).parent.stat()  # A wrong folder must show before anything is paid for.
-        return SavedPapers(1, [])
+        return SavedPapers.read(Path(file).read_bytes())
 
 
 def _fill(whole: Exam, files: Sequence[str], wanted: int, format: str | None) -> list[str]:
@@ -184,7 +192,9 @@ def _agreed_cap(whole: Exam, max_cost: float | None, lang: str) -> float:
         click.echo(phrase("exam.all_paid", lang), err=True)
         return 0
     lines = [phrase("exam.will_send", lang, model=one_line(model.name), place=model.place)]
-    lines += (phrase("exam.file", lang, file=one.name, tokens=one.tokens) for one in whole.histories)
+    for one in whole.histories:
+        key = "exam.file_saved" if whole.saved.paper_for(one) else "exam.file"
+        lines.append(phrase(key, lang, file=one.name, tokens=one.tokens))
     facts = {"calls": estimate.calls, "tokens": estimate.prompt_tokens, "dollars": estimate.dollars}
     lines.append(phrase("exam.will_cost", lang, **facts))
     if not model.prices.listed:
@@ -194,12 +204,17 @@ def _agreed_cap(whole: Exam, max_cost: float | None, lang: str) -> float:
         if estimate.dollars > max_cost:
             raise click.ClickException(phrase("exam.over_cap", lang, cap=max_cost))
         return max_cost
-    cap = math.ceil(_ASKED_CAP * estimate.dollars + estimate.dearest_call)
+    cap = _ample(whole)
     try:
         click.confirm(phrase("exam.confirm", lang, cap=cap), abort=True, err=True)
     except click.Abort:
         raise click.ClickException(phrase("exam.declined", lang)) from None
     return cap
+
+
+def _ample(whole: Exam) -> int:
+    """A cap under which the exam should finish."""
+    return math.ceil(_ASKED_CAP * whole.estimate.dollars + whole.estimate.dearest_call)
 
 
 def _run(
@@ -228,8 +243,15 @@ def _run(
         sittings, problems = whole.run(
             examiner, save, lambda: click.echo(phrase("exam.waiting", lang), err=True)
         )
+    except KeyboardInterrupt:  # the second one
+        raise SystemExit(_INTERRUPTED) from None
     except StoppedError as stop:
-        facts = {"cap": cap, "dollars": examiner.dollars, "detail": one_line(stop.detail)}
+        facts = {
+            "cap": cap,
+            "ample": _ample(whole),
+            "dollars": examiner.dollars,
+            "detail": one_line(stop.detail),
+        }
         error = click.ClickException(phrase(f"exam.stopped_{stop.reason}", lang, **facts))
         error.exit_code = _INTERRUPTED if stop.reason == "interrupted" else 1  # type: ignore[misc]
         raise error from None

@@ -19,10 +19,9 @@ from typing import Generic, NamedTuple, TypeVar
 from backfold import providers
 from backfold.errors import BackfoldError
 from backfold.files import write_private
-from backfold.providers.client import connect
+from backfold.providers.client import CallError, connect
 from backfold.providers.endpoint import Endpoint
 from backfold.providers.prices import Prices
-from backfold.providers.rejections import rejection
 from backfold.transcript.counting import estimate
 
 T = TypeVar("T")
@@ -31,6 +30,10 @@ T = TypeVar("T")
 _OUTPUT_LIMITS = (8_000, 16_000)
 _AGAIN = "\n\nAn earlier answer to this could not be used: {problem}. Keep to the form that was asked for."
 _UNCERTAINTY = 1.3  # a prompt may have this many times the tokens that we count
+_FULL = 0.95  # of a small window, what a prompt and its output limit may take together
+_LEAST_OUTPUT = 1_000
+_TRIES = 3  # of a call that the server did not answer
+_REFUSED = (400, 413, 422)  # These statuses are about one prompt. Any other would fail every call.
 _KEPT_SECONDS = 30 * 86_400
 
 
@@ -88,7 +91,7 @@ class ExamModel:
 def over_http(endpoint: Endpoint) -> Callable[[str, str, int], Response]:
     async def call(instructions: str, text: str, limit: int) -> Response:
         form, model = endpoint.form, endpoint.model
-        async with connect(endpoint) as client:
+        async with connect(endpoint, max_retries=0) as client:  # `Examiner` counts each try.
             body = form.summary_request(model, instructions, text, limit)
             response = await client.call(form.call_path(model), body)
         answer, usage = form.answer(response), providers.usage_of(response)
@@ -104,12 +107,13 @@ class KeptAnswers:
         self.folder, self._model = folder, model
 
     def open(self) -> None:
-        """Makes the folder, and deletes the answers that are a month old."""
+        """Makes the folder, deletes the answers that are a month old, and tries a write."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         for path in self.folder.glob("*.answer"):
             with suppress(FileNotFoundError):  # Another run may be doing the same.
                 if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                     path.unlink()
+        self.put(self.folder / "test.answer", "Nothing is paid for unless it can be kept.")
 
     def path(self, instructions: str, text: str) -> Path:
         key = ascii((self._model.name, self._model.place, instructions, text))
@@ -196,30 +200,49 @@ class Examiner:
             self._changed.notify_all()
 
     def _call(self, instructions: str, text: str, limit: int, path: Path) -> str:
-        prices, tokens = self.model.prices, self.model.tokens(instructions + text)
-        with self._holding(self.model.most_dollars(tokens, limit)):
-            try:
-                response = self.model.call(instructions, text, limit)
-            except ExamError:
-                raise
-            except BackfoldError as error:
-                if rejection(getattr(error, "said", None) or error):
-                    raise ExamError(f"the model refused a prompt of its size: {error}") from None
-                # A wrong key or a server that is down would fail every other call too.
-                self.stop(stopped := StoppedError("error", str(error)))
-                raise stopped from None
-            used = (
-                response.prompt_tokens or tokens,
-                response.output_tokens or self.model.tokens(response.text),
-            )
-            with self._changed:
-                self.calls += 1
-                self.dollars += prices.summary(*used) if response.dollars is None else response.dollars
-                self._on_paid()
-            if used[0] < tokens / 2:
-                raise ExamError(f"the server read only {used[0]:,} tokens of about {tokens:,}")
-            self._kept.put(path, response.text)
+        tokens = self.model.tokens(instructions + text)
+        room = round(self.model.window * self.model.density * _FULL) - tokens
+        limit = min(limit, max(room, _LEAST_OUTPUT))
+        for tries_left in reversed(range(_TRIES)):
+            with self._holding(most := self.model.most_dollars(tokens, limit)):
+                try:
+                    return self._keep(self.model.call(instructions, text, limit), tokens, path)
+                except CallError as error:
+                    if error.kind in ("broken", "unreadable"):  # The model may have written all of it.
+                        self._pay(most)
+                    if error.status in _REFUSED:
+                        raise ExamError(
+                            f"the server refused a prompt of {tokens:,} tokens: {error}"
+                        ) from None
+                    if error.pause is None or not tries_left:
+                        raise self._failed(error) from None
+                    pause = error.pause
+                except ExamError:
+                    raise
+                except (BackfoldError, OSError) as error:
+                    raise self._failed(error) from None
+            time.sleep(pause)
+        raise AssertionError("the last try returns or raises")
+
+    def _keep(self, response: Response, tokens: int, path: Path) -> str:
+        read = response.prompt_tokens or tokens
+        written = response.output_tokens or self.model.tokens(response.text)
+        self._pay(self.model.prices.summary(read, written) if response.dollars is None else response.dollars)
+        if read < tokens / 2:
+            raise ExamError(f"the server read only {read:,} tokens of about {tokens:,}")
+        self._kept.put(path, response.text)
         return response.text
+
+    def _pay(self, dollars: float) -> None:
+        with self._changed:
+            self.calls += 1
+            self.dollars += dollars
+            self._on_paid()
+
+    def _failed(self, error: Exception) -> StoppedError:
+        """A wrong key, a server that is down or a full disk would fail every other call too."""
+        self.stop(stopped := StoppedError("error", str(error)))
+        return stopped
 
     @contextmanager
     def _holding(self, dollars: float) -> Iterator[None]:

@@ -60,6 +60,7 @@ class CutHistory:
         elif self._before[length] > most_tokens:
             raise ExamError(f"its saved questions need a model that reads {self._before[length]:,} tokens")
         self.length, self.tokens = length, self._before[length]
+        self._sequel = min(_SEQUEL, most_tokens // 10)
         self.client_view: list[Any] | None = compacted.get(length)
         self.ends = [*(end for end in ends if end < length), length]  # the lengths of its requests
         recent = _RECENT * min(window, self.tokens_of(self.start, length))
@@ -91,7 +92,7 @@ class CutHistory:
     def sequel(self) -> list[Message]:
         later = range(self.length, len(self.transcript) + 1)
         return self.messages(
-            self.length, max(end for end in later if self.tokens_of(self.length, end) <= _SEQUEL)
+            self.length, max(end for end in later if self.tokens_of(self.length, end) <= self._sequel)
         )
 
     @cached_property
@@ -101,6 +102,7 @@ class CutHistory:
         return f"part-{sha256(ascii(texts).encode()).hexdigest()[:8]}"
 
     def element(self, text: str, source: str, number: int | None = None) -> str:
+        text = text.replace(self.tag, "")  # A summarizer has been told the tag, and may have written it.
         numbered = "" if number is None else f' message="{number}"'
         return f'<{self.tag}{numbered} from="{source}">\n{text}\n</{self.tag}>'
 

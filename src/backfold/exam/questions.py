@@ -9,7 +9,10 @@ from __future__ import annotations
 import json
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
@@ -27,7 +30,8 @@ Grade = Literal["right", "half", "none", "wrong"]
 KINDS: tuple[QuestionKind, ...] = get_args(QuestionKind)
 _QUESTIONS = 14
 _LEAST_QUESTIONS = 4
-_LEAST_QUOTE = 12  # characters
+_LEAST_QUOTE = 12  # bytes, so that four Chinese characters are enough
+_MOST_BRACKETS = 2_000  # places in an answer at which JSON is looked for
 _LONGEST = 800  # characters of a question, a key, a quote or an answer
 _DECOYS_PASSED = 1 / 3  # Another question's key may be partly right, but not this often.
 
@@ -88,39 +92,56 @@ class Marked(Struct, frozen=True):
 
 
 def write(history: CutHistory, asker: Asker) -> list[Question]:
-    asked_about = range(history.start, history.recent)
     span = {"first": history.start + 1, "last": history.recent, "length": history.length}
     instructions = _WRITE.format(count=_QUESTIONS, data=_DATA.format(tag=history.tag), **span)
     text = history.written(history.messages(0, history.length), numbered=True)
     if sequel := history.written(history.sequel(), system=False):
         text += f"\n\nThis came next. It shows what came to matter, but ask nothing about it:\n{sequel}"
 
-    def read(answer: str) -> list[Question]:
-        texts = {at + 1: flat(text_of(history.transcript.entries[at].message)) for at in asked_about}
-        found = [one for item in _json_in(answer, list[Any]) if (one := _checked(item, texts))]
+    def read(value: Any) -> list[Question]:
+        found = checked(map(_question_in, _converted(value, list[Any])), history, history.recent)
         if len(found) < _LEAST_QUESTIONS:
             raise UnusableError(f"only {len(found)} had a kind, a key and a quote that is in those messages")
-        return list({one.question: one for one in found}.values())[:_QUESTIONS]
+        return found[:_QUESTIONS]
 
     stand_in = [
         Question("user", "word " * 30, f"{at} " * 15, history.start + 1, "") for at in range(_QUESTIONS)
     ]
     text += "\n\nNow write the questions, as a JSON list."
-    return asker.ask(Prompt("questions", instructions, text, read, 120 * _QUESTIONS, stand_in))
+    return asker.ask(
+        Prompt("questions", instructions, text, partial(_read_json, read), 120 * _QUESTIONS, stand_in)
+    )
 
 
-def _checked(item: object, texts: Mapping[int, str]) -> Question | None:
-    """The question, if its quote is real. Models miscount messages, so the quote decides where it stands."""
-    try:
-        question = msgspec.convert(item, Question, strict=False)
-    except msgspec.ValidationError:
+def _question_in(item: object) -> Question | None:
+    """Models capitalise a kind, put it in the singular, or give a number for a key."""
+    if not isinstance(item, dict):
         return None
-    quote, said = flat(question.quote), (question.question, question.key, question.quote)
-    if len(quote) < _LEAST_QUOTE or not all(0 < len(text.strip()) <= _LONGEST for text in said):
-        return None
-    holders = [number for number, text in texts.items() if quote in text]
-    nearest = min(holders, key=lambda number: abs(number - question.message), default=None)
-    return replace(question, message=nearest) if nearest else None
+    kind, number = (
+        flat(_as_text(item.get("kind"))).removesuffix("s"),
+        re.search(r"\d{1,9}", str(item.get("message"))),
+    )
+    known = next((one for one in KINDS if one.removesuffix("s") == kind), None)
+    question, key, quote = (_as_text(item.get(name)) for name in ("question", "key", "quote"))
+    return Question(known, question, key, int(number[0]) if number else 0, quote) if known else None
+
+
+def checked(questions: Iterable[Question | None], history: CutHistory, end: int) -> list[Question]:
+    """Each distinct question whose quote is in the messages before `end`.
+
+    Models miscount messages, so the quote decides where the evidence stands.
+    """
+    texts = {
+        at + 1: flat(text_of(history.transcript.entries[at].message)) for at in range(history.start, end)
+    }
+    found = {}
+    for one in filter(None, questions):
+        quote = flat(one.quote)
+        holders = [number for number, text in texts.items() if quote in text]
+        if holders and len(quote.encode()) >= _LEAST_QUOTE and one.question.strip() and one.key.strip():
+            distances = {number: abs(number - one.message) for number in holders}
+            found[one.question] = replace(one, message=min(holders, key=distances.__getitem__))
+    return list(found.values())
 
 
 def flat(text: str) -> str:
@@ -136,16 +157,20 @@ def answer(
         dict(zip(numbers, (one.question for one in questions), strict=True)), ensure_ascii=False, indent=1
     )
 
-    def read(answer: str) -> list[str]:
-        found = _json_in(answer, dict[str, str | int | float | None])
+    def read(value: Any) -> list[str]:
+        if isinstance(value, list) and len(value) == len(numbers):
+            return list(map(_as_text, value))
+        found = _converted(value, dict[str, Any])
         if missing := [number for number in numbers if number not in found]:
             raise UnusableError(f"question {missing[0]} has no answer")
-        return ["" if found[number] is None else str(found[number]).strip()[:_LONGEST] for number in numbers]
+        return [_as_text(found[number]) for number in numbers]
 
     text = f"{history.written(view)}\n\nThe questions:\n{listed}\n\nNow answer them, as a JSON object."
     instructions = _ANSWER.format(data=_DATA.format(tag=history.tag))
     stand_in = [f"{len(text)} " * 20] * len(questions)
-    return asker.ask(Prompt("answers", instructions, text, read, 60 * len(questions), stand_in))
+    return asker.ask(
+        Prompt("answers", instructions, text, partial(_read_json, read), 60 * len(questions), stand_in)
+    )
 
 
 def mark(
@@ -166,10 +191,12 @@ def mark(
         shown = {letter: text for text, letter in letters[at].items()}
         paper[str(at + 1)] = {"question": question.question, "key": question.key, "answers": shown}
 
-    def read(answer: str) -> list[dict[str, Grade]]:
-        found = _json_in(answer, dict[str, dict[str, Grade]])
+    def read(value: Any) -> list[dict[str, Grade]]:
+        found = _converted(json.loads(json.dumps(value).lower()), dict[str, dict[str, Grade]])
         try:
-            marks = [{text: found[str(at)][own[text]] for text in own} for at, own in enumerate(letters, 1)]
+            marks = [
+                {text: found[str(at)][own[text].lower()] for text in own} for at, own in enumerate(letters, 1)
+            ]
         except KeyError:
             raise UnusableError("an answer has no mark") from None
         if sum(marks[at][decoy] in ("right", "half") for at, decoy in decoys) > _DECOYS_PASSED * len(decoys):
@@ -178,7 +205,7 @@ def mark(
 
     text = f"{json.dumps(paper, ensure_ascii=False, indent=1)}\n\nNow give the marks, as a JSON object."
     stand_in: list[dict[str, Grade]] = [{} for _ in questions]
-    marks = asker.ask(Prompt("marks", _MARK, text, read, 40 * len(questions), stand_in))
+    marks = asker.ask(Prompt("marks", _MARK, text, partial(_read_json, read), 40 * len(questions), stand_in))
     return [
         {system: Marked(own[at], marks[at].get(own[at], "none")) for system, own in answers.items()}
         for at in range(len(questions))
@@ -189,14 +216,32 @@ def _is_unknown(answer: str) -> bool:
     return flat(answer) in ("", "unknown")
 
 
-def _json_in(answer: str, kind: type[T]) -> T:
-    """The last JSON value of this kind that starts a line. A model may think aloud first, or use a fence."""
-    problem = "it holds no JSON"
-    for start in reversed([found.end() for found in re.finditer(r"(?m)^(?:```\w*)?(?=[\[{])|\A\s+", answer)]):
-        try:
-            return msgspec.convert(json.JSONDecoder(strict=False).raw_decode(answer, start)[0], kind)
-        except msgspec.ValidationError:
-            problem = "its JSON has another form"
-        except (ValueError, RecursionError):
-            continue
-    raise UnusableError(problem)
+def _as_text(value: object) -> str:
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.strip()[:_LONGEST].encode("utf-8", "replace").decode()
+
+
+def _converted(value: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise UnusableError(f"its JSON has another form ({error})") from None
+
+
+def _read_json(read: Callable[[Any], T], answer: str) -> T:
+    """Reads the longest JSON value in an answer. A model may think aloud, or wrap it in an object."""
+    answer, decoder = answer.rpartition("</think>")[2], json.JSONDecoder(strict=False)
+    value, length, end = None, 0, 0
+    for bracket in islice(re.finditer(r"[\[{]", answer), _MOST_BRACKETS):
+        if bracket.start() >= end:
+            with suppress(ValueError, RecursionError):
+                found, end = decoder.raw_decode(answer, bracket.start())
+                if end - bracket.start() >= length:
+                    value, length = found, end - bracket.start()
+    if value is None:
+        raise UnusableError("it holds no JSON")
+    if isinstance(value, dict) and len(value) == 1 and not next(iter(value)).isdigit():
+        (value,) = value.values()
+    return read(value)

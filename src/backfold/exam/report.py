@@ -62,6 +62,9 @@ class ExamReport:
     def view_tokens(self, system: str) -> int:
         return round(fmean(one.view_tokens[system] for one in self.sittings if system in one.view_tokens))
 
+    def memory_tokens(self, system: str) -> int:
+        return round(fmean(one.memory_tokens[system] for one in self.sittings if system in one.memory_tokens))
+
     def wrong(self, system: str) -> int:
         marks = [one.answers[system].mark for one in self.graded if one.counts and system in one.answers]
         return marks.count("wrong")
@@ -89,6 +92,7 @@ class ExamReport:
                 rows.append([label, *(_shown(mean) if mean else "-" for mean in means)])
         rows.append([self.say("wrong"), *(str(self.wrong(name)) for name in self.systems)])
         rows.append([self.say("view_tokens"), *(f"{self.view_tokens(name):,}" for name in self.systems)])
+        rows.append([self.say("memory_tokens"), *(f"{self.memory_tokens(name):,}" for name in self.systems)])
         return rows
 
     def notes(self) -> list[str]:
@@ -152,6 +156,7 @@ class ExamReport:
                 "by_kind": {kind: mean(scores.score(self.sittings, name, kind)) for kind in KINDS},
                 "wrong": self.wrong(name),
                 "view_tokens": self.view_tokens(name),
+                "memory_tokens": self.memory_tokens(name),
             }
             if name != OURS and (lead := scores.lead(self.sittings, name)):
                 systems[name]["backfold_lead"] = lead._asdict() | {"verdict": lead.verdict}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -13,10 +13,11 @@ from msgspec import Meta, Struct
 from backfold.core.policy import Policy
 from backfold.errors import InvalidRequestError
 from backfold.exam import questions, views
-from backfold.exam.calls import Asker
+from backfold.exam.calls import Asker, ExamError
 from backfold.exam.history import CutHistory, text_of
 from backfold.exam.questions import Marked, Question, flat
 from backfold.files import decode
+from backfold.transcript.counting import estimate
 from backfold.waiting import beside
 
 OURS, DIGEST, PLAIN, CLIENT, CONTROL = "backfold", "digest", "plain_summary", "client", "whole_history"
@@ -69,6 +70,7 @@ class Sitting(Struct, frozen=True):
     file: str
     messages: int  # up to the cut
     view_tokens: Mapping[str, int]  # by system
+    memory_tokens: Mapping[str, int]  # of those, the ones that stand for what was folded
     graded: Sequence[Graded]
 
 
@@ -86,8 +88,10 @@ def sit(
     }  # It costs nothing, so it is the first to fail.
 
     def paper() -> Paper:
-        if saved:
-            return saved
+        if saved:  # The file may have been edited.
+            if not (real := questions.checked(saved.questions, history, history.length)):
+                raise ExamError("none of its saved questions has a quote that is in the conversation")
+            return Paper(saved.length, saved.key, real)
         new = Paper(
             history.length, history.transcript.keys[history.length].hex(), questions.write(history, asker)
         )
@@ -114,17 +118,21 @@ def sit(
     marked = questions.mark(asked, {name: answers.result() for name, answers in read.items()}, asker)
     graded = [Graded(one, answers, is_folded(one)) for one, answers in zip(asked, marked, strict=True)]
     tokens = {name: history.view_tokens(view.messages) for name, view in shown.items()}
-    return Sitting(history.name, history.length, tokens, graded)
+    sizes = [estimate(text_of(one)) for one in shown[CONTROL].messages]
+    memory = {
+        name: tokens[name] - tokens[CONTROL] + sum(sizes[at] for at in shown[name].folded) for name in shown
+    }
+    return Sitting(history.name, history.length, tokens, memory, graded)
 
 
-def _evidence_test(history: CutHistory, folded: Sequence[range]) -> Callable[[Question], bool]:
+def _evidence_test(history: CutHistory, folded: Sequence[Collection[int]]) -> Callable[[Question], bool]:
     """Tells whether every system folded a question's evidence, and kept no other message that repeats it."""
-    start, end = max(one.start for one in folded), min(one.stop for one in folded)
+    by_all = set(range(history.length)).intersection(*folded)
     kept = [
-        flat(text_of(one)) for one in (*history.messages(0, start), *history.messages(end, history.length))
+        flat(text_of(one)) for at, one in enumerate(history.messages(0, history.length)) if at not in by_all
     ]
 
     def is_folded(question: Question) -> bool:
-        return start < question.message <= end and not any(flat(question.quote) in text for text in kept)
+        return question.message - 1 in by_all and not any(flat(question.quote) in text for text in kept)
 
     return is_folded

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,21 +10,22 @@ from backfold.core.events import CompressionError
 from backfold.core.policy import Policy
 from backfold.core.turn import Turn
 from backfold.exam.calls import Asker, ExamError, Prompt, UnusableError
-from backfold.exam.history import CutHistory
+from backfold.exam.history import CutHistory, text_of
 from backfold.providers.message import Message, Part
 from backfold.providers.models import Window
 from backfold.providers.prices import needs_markers
 from backfold.replay.simulation import blank
 from backfold.session.config import Config, Runtime
 from backfold.session.driver import Driver
+from backfold.summarizers.answers import accepted
 from backfold.summarizers.model import ASK_AGAIN
-from backfold.summarizers.request import Summarizer, SummaryRequest
+from backfold.summarizers.request import Summarizer, SummaryError, SummaryRequest
 from backfold.transcript.counting import estimate
 from backfold.waiting import Clock, drive
 
 _TURN_SECONDS = 10
 _A_WEEK = 7 * 86_400.0  # A call may wait for its place behind many others, so the session never gives up.
-_LEAST_SUMMARY = 20  # tokens
+_LEAST_SUMMARY = 10  # tokens
 _PLAIN_SUMMARY = 0.6  # of the room that the target leaves; the newest rounds get the rest
 _REWRITE = """\
 An AI agent's conversation no longer fits its context window. Write the handover note that will stand in its \
@@ -50,7 +50,7 @@ class Shown:
     """What one system would send at the end of the history."""
 
     messages: list[Message]
-    folded: range  # the history's messages that it does not hold as they were
+    folded: Collection[int]  # the history's messages that it does not hold as they were
 
 
 def whole(history: CutHistory) -> Shown:
@@ -58,9 +58,11 @@ def whole(history: CutHistory) -> Shown:
 
 
 def by_client(history: CutHistory) -> Shown:
-    """What the client itself went on with. Its log does not say which messages those were."""
+    """What the client itself went on with. The messages that it kept are known by their text."""
     messages = history.messages_in(history.with_messages(history.client_view or []))
-    return Shown(messages, range(history.length))
+    kept = set(map(text_of, messages))
+    folded = {at for at, one in enumerate(history.messages(0, history.length)) if text_of(one) not in kept}
+    return Shown(messages, folded)
 
 
 def by_digest(history: CutHistory, window: int, policy: Policy) -> Shown:
@@ -75,7 +77,7 @@ def by_model(history: CutHistory, window: int, policy: Policy, asker: Asker) -> 
         text, stand_in = f"{request.transcript}\n\n{ASK_AGAIN}", blank(request)
         try:
             return asker.ask(
-                Prompt("summary", request.instructions, text, _any_text, request.max_tokens, stand_in)
+                Prompt("summary", request.instructions, text, _as_answered, request.max_tokens, stand_in)
             )
         except Exception as error:
             errors.append(error)
@@ -179,16 +181,18 @@ def _note(summary: str) -> Message:
     return Message("user", [Part("text", f"A summary of the earlier conversation:\n{summary}")])
 
 
-def _any_text(answer: str) -> str:
-    """backfold checks a summary itself, as it would in use."""
-    if not answer.strip():
-        raise UnusableError("it was empty, refused or cut off")
+def _as_answered(answer: str) -> str:
+    """An answer that is no summary is never kept. backfold judges its length itself, as it would in use."""
+    _summary_in(answer, most=len(answer))
     return answer
 
 
 def _summary_in(answer: str, most: int) -> str:
-    found = re.search(r"(?s)<summary>(.*)</summary>", answer)
-    summary = (found[1] if found else answer).strip()
-    if not _LEAST_SUMMARY <= estimate(summary) <= most:
-        raise UnusableError("it was far too short or too long for a summary")
+    """Both systems' summaries pass the same checks."""
+    try:
+        summary = accepted(answer, most, estimate)
+    except SummaryError as error:
+        raise UnusableError(str(error)) from None
+    if estimate(summary) < _LEAST_SUMMARY:
+        raise UnusableError("it was far too short for a summary")
     return summary
