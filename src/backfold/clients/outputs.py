@@ -160,6 +160,18 @@ def changed_nothing(output: str) -> bool:
     return bool(re.search(_DID_NOT, opening))
 
 
+_TROUBLE = (
+    r"(?:Error|Exception)\b:|(?i:\b(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)|\b(?:FAIL(?:ED)?|ERROR|FATAL)\b"
+    r"|\b[1-9]\d* (?:failed|failing|errors?)\b|command not found|No such file|Permission denied"
+    r"|(?i:\b(?:timed out|killed|terminated|interrupted)\b)"
+)
+
+
+def tells_of_trouble(line: str) -> bool:
+    """Whether a line of an output reads like an error. Such lines are the last to be cut."""
+    return bool(re.search(_TROUBLE, line[:300]))
+
+
 def is_frame(line: str) -> bool:
     """Whether a line of a command's output is the client's."""
     return bool(pattern(kinds.EXIT_CODE).match(line) or pattern(kinds.CLIENT_LINE).match(line))
