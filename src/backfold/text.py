@@ -12,7 +12,8 @@ OPEN, CLOSE = f"<{MEMORY_TAG}>", f"</{MEMORY_TAG}>"
 # Our tags have unusual names, so that quoting leaves ordinary text, HTML and XML as they are.
 _TAGS = (
     f"{MEMORY_TAG}|earlier_summary|user_words|user_said|pinned_note|name_index"
-    "|working_state|state_text|agent_asked|turn_(?:user|unsure|client|system|model|reasoning|call|result)|already_known"
+    "|work_record|agent_said|working_state|state_text|agent_asked"
+    "|turn_(?:user|unsure|client|system|model|reasoning|call|result)|already_known"
 )
 _OUR_TAG = re.compile(rf"<(?=\s{{0,20}}/?\s{{0,20}}(?:{_TAGS})\b)", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -143,14 +143,14 @@ def quotes_nothing(command: str) -> bool:
 
 def in_background(command: str) -> bool:
     """Whether a command leaves a program running."""
-    tokens = re.findall(_TOKEN, _without_documents(command)[:_READ]) if "&" in command else []
+    tokens = re.findall(_TOKEN, without_documents(command)[:_READ]) if "&" in command else []
     return "&" in tokens and not {"wait", "kill", "pkill"} & {*tokens[tokens.index("&") :]}
 
 
-def aim(command: str) -> str:
-    """The last acting program and its first arguments, by which a second try of a command is known."""
-    last = next(filter(_acts, reversed(_commands(command))), [])
-    return " ".join([word for word in last if word[0] not in "-0123456789>&"][:3])
+def runs_a_program(command: str) -> bool:
+    """Whether a command does more than look at files and write them, so that its output tells something."""
+    others = (words for words in _commands(command) if not re.match(_QUIET, " ".join(words[:3])))
+    return not _applies_patch(command) and any(_acts(words) and words[0] != "tee" for words in others)
 
 
 def brief(command: str) -> str:
@@ -158,7 +158,7 @@ def brief(command: str) -> str:
     if message := re.search(r"""-m "\$\(cat <<\S+\n(.*)""", command[:2000]):  # its first line says enough
         rest = command[message.end() :].partition(')"')[2]
         command = f'{command[: message.start()]}-m "{message[1]}"{rest}'
-    command = re.sub(r"^(?:cd \S+ && )?(?:git add [^&\n]*&& )?", "", _without_documents(command)[:2000])
+    command = re.sub(r"^(?:cd \S+ && )?(?:git add [^&\n]*&& )?", "", without_documents(command)[:2000])
     return re.sub(r" 2>&1| ?\| ?(?:head|tail) -n? ?\d+", "", command)
 
 
@@ -172,7 +172,7 @@ def _applies_patch(command: str) -> bool:
 
 def _commands(command: str) -> list[list[str]]:
     commands: list[list[str]] = [[]]
-    for token in re.findall(_TOKEN, _without_documents(command)[:_READ]):
+    for token in re.findall(_TOKEN, without_documents(command)[:_READ]):
         if token in _ENDS:
             commands.append([])
         elif token.strip("\\\n"):
@@ -180,7 +180,7 @@ def _commands(command: str) -> list[list[str]]:
     return [words for words in commands if words]
 
 
-def _without_documents(command: str) -> str:
+def without_documents(command: str) -> str:
     if "<<" not in command:
         return command
     kept, end = [], None

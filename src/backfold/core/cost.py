@@ -25,6 +25,7 @@ def _can_follow_up(turn: Turn) -> bool:
     return (
         turn.own_model
         and not request.transcript.redact
+        and not (turn.rewrite.fold and turn.rewrite.fold.owed)  # the view lacks those rounds
         and length > turn.layout.active(turn.rewrite)
         and turn.rewrite is turn.arrived
         and turn.state.learned.cache.serves_summaries

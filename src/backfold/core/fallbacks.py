@@ -72,25 +72,6 @@ def clear_after(turn: Turn, pause: float) -> None:
         )
 
 
-def bridge(turn: Turn, cut: int) -> bool:
-    """Clear no more than it takes to send the view while a summary runs. False if clearing is not enough."""
-    layout, old, size = turn.layout, turn.rewrite, turn.size
-    offered = clear(layout, old)
-    savings = {place: layout.part_tokens(place, old) - edit.tokens for place, edit in offered.items()}
-    edits = {}
-    for place in sorted(offered, key=lambda place: (place[0] >= cut, -savings[place])):
-        # Outputs that the summary will replace are cleared first. Newer ones are cleared only if the view
-        # would not fit otherwise.
-        if size >= turn.limits.hard if place[0] < cut else size > turn.limits.safe:
-            edits[place], size = replace(offered[place], kind="bridged"), size - savings[place]
-    new = layout.revised(old, edits=edits)
-    if layout.size(new) > turn.limits.safe:
-        return False
-    if edits:
-        turn.change(new, "cleared", "bridge", cleared_count=len(edits))
-    return True
-
-
 def make_fit(turn: Turn, failure: Failure | None) -> None:
     """Clear if a summary failed, shorten if need be, and report. If this raises, the state is unchanged."""
     layout, events = turn.layout, turn.events

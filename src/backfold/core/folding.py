@@ -12,12 +12,14 @@ from msgspec.structs import replace
 
 from backfold.core import carrying
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
-from backfold.memory import names, words, working
+from backfold.memory import names, record, words
+from backfold.memory.excerpts import Excerpts
 from backfold.memory.names import Tally, found_in, names_in
-from backfold.memory.section import Given, Sections, read_sections
+from backfold.memory.section import Given
+from backfold.memory.shares import Shares, Wants, divide
 from backfold.memory.text import Memory, standing_pins, summary_lines
 from backfold.memory.voices import Piece
-from backfold.memory.working import Shares, Tracked, divide
+from backfold.memory.working import Gathered, Tracked
 from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import Archive
@@ -25,8 +27,10 @@ from backfold.text import Count
 from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Entry
 
+DIGEST = "digest"  # the name of the summarizer, where the record stands alone
 _WORTHWHILE = 0.12  # of the room; a fold costs a call and a cold cache, so it must save this much
-_FRAME = Memory(names=("-",), opening_past=True, current="quoted").render(recall=True)
+_RECORDED = 0.3  # of what is folded, the most by which the record grows
+_FRAME = Memory(names=("-",), record=((0, "-"),), opening_past=True, current="quoted").render(recall=True)
 
 
 class FollowUp(Struct, frozen=True):
@@ -49,15 +53,19 @@ class Plan(Struct, frozen=True):
     key: bytes
     zone: Sequence[Entry]  # the compress zone
     pieces: Sequence[Piece]  # the zone's, with the originals of outputs that a stored view lacks
+    unread: Sequence[Piece]  # for the summarizer: the zone's, after any that were folded without a summary
+    first_unread: int
     active: Sequence[Entry]
     later: Sequence[Piece]  # the active zone's
-    first_unsummarized: int  # the first message that the memory text does not already cover
+    first_new: int  # the first message that the memory text does not already cover
     opening: str  # the user's first request
     memory: Memory  # the one that this fold adds to
     tally: Tally
-    sections: Callable[[], Sections]  # the working state that it adds to
+    gathered: Callable[[], Gathered]  # what it adds to
     given: Given
     shares: Shares
+    spare: int  # the tokens under the target that neither the shares nor the active zone take
+    refs: bool  # something can open a ref
     tokens: int  # of the zone
     max_tokens: int
     window: int  # the budget in units, which bounds the chunks of a summary
@@ -105,7 +113,7 @@ class Written(Struct, frozen=True):
     memory: Memory  # the part of the new memory text that later turns cannot change
     shown: frozenset[str]  # the names in it
     names: int  # the tokens that are left for the index
-    sections: Sections
+    gathered: Gathered
     cached: bool | None = None  # whether a follow-up gave the summary from the cache; None if none was tried
     spent: Spent | None = None
 
@@ -116,21 +124,31 @@ class Written(Struct, frozen=True):
             found_in(entry)
         tally = names.tally(plan.tally, plan.memory.names, plan.zone, plan.shares.names, count)
         base, shares = plan.memory, plan.shares
-        added = [piece for piece in plan.pieces if piece.place[0] >= plan.first_unsummarized]
-        said, sections = words.said_in(added, base.words), working.updated(plan.sections(), added, plan.given)
-        needed = working.still_needed(sections, plan.later, plan.given)
+        added = [piece for piece in plan.pieces if piece.place[0] >= plan.first_new]
+        gathered = plan.gathered().then(added, plan.given)
+        needed = gathered.before(plan.later, plan.given)
+        needed = needed if plan.refs else needed.without_refs()
         taken = sum(count(summary_lines(summary)) for summary in summaries)
-        parts = divide(shares, taken, said, needed, _names_wanted(base, plan.tokens, count), count)
+        parts = divide(shares, needed, _wants(base, taken, plan.tokens, count), count, plan.spare)
         memory = Memory(
             tuple(summaries),
             base.pins,
-            words=tuple(words.bounded(one, shares.total, count) for one in parts.words),
-            left_out=base.left_out + len(said) - len(parts.words),
+            words=parts.words,
+            left_out=gathered.left_out + len(gathered.words) - len(parts.words),
             opening_past=base.opening_past or words.asks_anew(added),
             working=parts.working,
+            record=record.written(needed.steps, parts.record, count),
         )
         shown = frozenset(names_in(memory.render(recall=False)))
-        return cls(summarizer, tally, memory, shown, parts.names, sections)
+        return cls(summarizer, tally, memory, shown, parts.names, gathered)
+
+    @classmethod
+    def by_record(cls, plan: Plan, count: Count) -> Written:
+        """The digest. No model can merge the earlier summaries, so they are cut if they are over their share."""
+        summaries, share = plan.memory.summaries, plan.shares.summaries
+        if (taken := sum(map(count, summaries))) > 2 * share:
+            summaries = tuple(Excerpts(one, "prose").within(len(one) * share // taken) for one in summaries)
+        return cls.of(plan, list(filter(None, summaries)), DIGEST, count)
 
 
 def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str]) -> tuple[int, int]:
@@ -203,24 +221,29 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
     zone, limits = transcript.redacted[first:cut], layout.limits
     shares = layout.shares
     fold, given = rewrite.fold, layout.given()
-    tracked = fold.tracked.sections if fold else None
+    tracked = fold.tracked.gathered if fold else None
+    pieces, first_unread = layout.redacted.read(first, cut, archive.restore), (fold and fold.owed) or first
     return Plan(
         start=frozen.end,
         cut=cut,
         key=transcript.keys[cut],
         zone=zone,
-        pieces=layout.redacted.read(first, cut, archive.restore),
+        pieces=pieces,
+        unread=[*layout.redacted.read(first_unread, first, archive.restore), *pieces],
+        first_unread=first_unread,
         active=transcript.redacted[cut:],
         later=layout.redacted.read(cut, len(transcript)),
-        first_unsummarized=_first_unsummarized(layout),
+        first_new=_first_new(layout),
         opening="\n".join(piece.text for piece in layout.opening() if piece.voice == "user" and piece.text),
         memory=memory_of(layout, rewrite),
         tally=fold.tally if fold else Tally(),
-        sections=partial(_tracked_anew, layout, first) if tracked is None else lambda: tracked,
+        gathered=partial(_gathered_anew, layout, first) if tracked is None else lambda: tracked,
         given=given,
         shares=shares,
+        spare=0 if limits.recent else _spare(layout, rewrite, cut),
+        refs=layout.has_recall,
         tokens=transcript.tokens(first, cut),
-        max_tokens=shares.summary_of(transcript.tokens(first, cut)),
+        max_tokens=shares.summary_of(transcript.tokens(first_unread, cut)),
         window=limits.budget,
         budget=limits.budget_tokens,
         focus=focus,
@@ -277,7 +300,19 @@ def make_fold(
         written.tally,
         plan.budget,
         plan.seal,
-        Tracked(written.sections),
+        Tracked(written.gathered),
+    )
+
+
+def with_late_summary(layout: Layout, fold: Fold, plan: Plan, written: Written) -> Fold:
+    """The fold with a summary that came after it. Its text stays until the view next changes anyway."""
+    transcript, preamble = layout.transcript, layout.frozen.preamble
+    seal = Seal.of(transcript, preamble, fold.start, fold.cut, fold.seal)
+    return replace(
+        fold,
+        memory=replace(fold.memory, summaries=written.memory.summaries),
+        owed=plan.cut if plan.cut < fold.cut else 0,
+        seal=seal.widened(transcript, preamble, plan.seal.length, view=bool(plan.seal.view)),
     )
 
 
@@ -333,9 +368,19 @@ def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int,
     return (bare, with_recall), (count(bare), count(with_recall))
 
 
-def _names_wanted(memory: Memory, folded: int, count: Count) -> int:
-    """The index grows by at most a quarter of what is folded."""
-    return count(names.written(memory.names)) + folded // 4
+def _wants(memory: Memory, summaries: int, folded: int, count: Count) -> Wants:
+    """The index and the record grow by only a share of what is folded, so that every fold saves much."""
+    recorded = count("\n".join(text for _, text in memory.record))
+    return Wants(summaries, count(names.written(memory.names)) + folded // 10, recorded + int(folded * _RECORDED))
+
+
+def _spare(layout: Layout, rewrite: Rewrite, cut: int) -> int:
+    fold, transcript = rewrite.fold, layout.transcript
+    carried = {*(fold.carried if fold else ()), *layout.lead(cut), *carrying.lasting(layout, cut)}
+    staying = layout.tokens_from(cut, rewrite) + sum(map(transcript.tokens_at, carried))
+    pins = sum(map(transcript.count, memory_of(layout, rewrite).pins))
+    fixed = layout.frozen.tokens - layout.inherited_tokens() + transcript.count(_FRAME) + pins
+    return max(layout.limits.target - fixed - layout.shares.total - staying, 0)
 
 
 def _memory_tokens(
@@ -343,27 +388,20 @@ def _memory_tokens(
 ) -> int:
     """About the size of the memory text, if the fold were to end at `cut`."""
     count, memory, shares = layout.transcript.count, memory_of(layout, rewrite), layout.shares
-    folded, first = layout.transcript.tokens(layout.active(rewrite), cut), _first_unsummarized(layout)
+    folded, first = layout.transcript.tokens(layout.active(rewrite), cut), _first_new(layout)
     added = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
     # What the last fold shows is enough to go by, and is the same after a restart.
-    sections = working.updated(read_sections(memory.working), added, layout.given())
-    said, wanted = words.said_in(added, memory.words), _names_wanted(memory, folded, count)
-    divided = divide(shares, min(shares.summaries, summaries), said, sections, wanted, count).tokens
-    return (
-        count(_FRAME)
-        + min(shares.summaries, summaries)
-        + divided
-        + sum(map(count, standing_pins(memory.pins, pins)))
-    )
+    gathered, summaries = Gathered.shown_in(memory).then(added, layout.given()), min(shares.summaries, summaries)
+    divided = divide(shares, gathered, _wants(memory, summaries, folded, count), count).tokens
+    return count(_FRAME) + summaries + divided + sum(map(count, standing_pins(memory.pins, pins)))
 
 
-def _first_unsummarized(layout: Layout) -> int:
+def _first_new(layout: Layout) -> int:
     """A stored view repeats the messages that its fold carried, and they are older than its memory text."""
     return layout.frozen.end + layout.inherited().kept
 
 
-def _tracked_anew(layout: Layout, end: int) -> Sections:
-    """The working state up to `end`, for a fold that did not keep its own, such as a stored one."""
-    inherited = read_sections(layout.inherited().working)
-    return working.updated(inherited, layout.redacted.read(_first_unsummarized(layout), end), layout.given())
+def _gathered_anew(layout: Layout, end: int) -> Gathered:
+    """All that is known up to `end`, for a fold that did not keep its own, such as a stored one."""
+    return Gathered.shown_in(layout.inherited()).then(layout.redacted.read(_first_new(layout), end), layout.given())

@@ -7,14 +7,12 @@ runs whatever job the state holds, and stops one that it no longer holds.
 
 from __future__ import annotations
 
-import math
-
 from msgspec.structs import replace
 
 from backfold.core import cost, fallbacks, fold_tool, folding
 from backfold.core.edits import of_carried, restored
 from backfold.core.events import ContextOverflowError
-from backfold.core.folding import Failure, Written
+from backfold.core.folding import DIGEST, Failure, Plan, Written
 from backfold.core.learned import Breaker, warmth_of
 from backfold.core.policy import Policy
 from backfold.core.rewrite import Rewrite, stands
@@ -24,7 +22,6 @@ from backfold.errors import RedactionError
 from backfold.transcript.succession import Fingerprint, Recent
 from backfold.transcript.transcript import Transcript
 
-DIGEST = "digest"
 _LEAST_ROOM = 150  # units that the smallest memory text and round need
 _JOBS_PER_TURN = 2
 # A fold that the agent asks for must free this share of the rounds, and this many units unless room is short.
@@ -51,7 +48,6 @@ def climb(turn: Turn) -> Job | None:
         raise ContextOverflowError(turn.tell("failed", "frozen_zone"))
     fallbacks.restore_calls(turn)
     fallbacks.restore(turn)
-    told = len(turn.events)
     _land(turn)
     fallbacks.apply_pins(turn)
     if learned.active_at is not None and not (turn.awaited or turn.manual):
@@ -60,16 +56,13 @@ def climb(turn: Turn) -> Job | None:
 
     failure = None
     if turn.size >= limits.hard or (turn.manual and not (turn.satisfied or _is_already_folded(turn))):
-        needed = _summary_needed(turn)
-        if not isinstance(needed, Job):
-            failure = needed
-        elif turn.policy.never_wait and not turn.manual and fallbacks.bridge(turn, needed.plan.cut):
-            # The turn's outcome must be its last event, so "started" is moved before it.
-            turn.events[told:] = sorted(turn.events[told:], key=lambda event: event.kind != "started")
-            return None
-        else:
+        if turn.policy.never_wait and not turn.manual:
+            failure = _fold_at_once(turn)
+        elif isinstance(needed := _summary_needed(turn), Job):
             turn.awaited = needed
             return needed
+        else:
+            failure = needed
     fallbacks.make_fit(turn, failure)
 
     paid_for = turn.policy.economy and cost.is_paid_for(turn)
@@ -93,9 +86,6 @@ def finish(state: State, job: Job, outcome: Written | Failure, policy: Policy, n
         return
     if outcome.cached is not None:
         learned.cache.misses = 0 if outcome.cached else learned.cache.misses + 1
-    if not (job.from_peer or job.by_digest):
-        took = max(now - job.ticket.started_at, 0)
-        learned.latency = took if learned.latency is None else (learned.latency + took) / 2
 
 
 # Arriving
@@ -122,7 +112,7 @@ def _arrive(turn: Turn) -> None:
 
 def _note_growth(turn: Turn, known: int) -> None:
     """`known` is the length of the last request if this one starts with it, and otherwise 0."""
-    state, learned, transcript = turn.state, turn.state.learned, turn.layout.transcript
+    learned, transcript = turn.state.learned, turn.layout.transcript
     added = transcript.tokens(known)
     if not known:
         learned.last_units, added = added, 0
@@ -130,13 +120,6 @@ def _note_growth(turn: Turn, known: int) -> None:
         learned.last_units = recounted
     else:  # after a restart the folded messages are not counted again, so the total builds on the last one
         learned.last_units += added
-    # Each turn's growth fades over the time that a summary takes, so the sum estimates how much the
-    # conversation grows while one is written.
-    if learned.latency:
-        state.growth = state.growth * math.exp(min(state.grown_at - turn.now, 0) / learned.latency) + added
-    else:
-        state.growth = 0
-    state.grown_at = turn.now
 
 
 def _note_waste(turn: Turn, reason: str, *, edited: bool) -> None:
@@ -205,7 +188,7 @@ def _asked(turn: Turn) -> str | None:
 
 
 def _start_in_background(turn: Turn, *, paid_for: bool) -> None:
-    full, started = turn.size >= _starts_at(turn), None
+    full, started = turn.size >= turn.limits.soft, None
     if (focus := _asked(turn)) is not None:
         rounds = turn.size - turn.layout.frozen.tokens
         least = max(_ASKED_SHARE * rounds, min(_ASKED_LEAST, turn.limits.room / 10))
@@ -218,16 +201,6 @@ def _start_in_background(turn: Turn, *, paid_for: bool) -> None:
         started = _start(turn, "economy", least=cost.freed(turn) / 2)
     if isinstance(started, Failure) and started.reason == "redaction":
         turn.tell_failure(started)
-
-
-def _starts_at(turn: Turn) -> float:
-    """The size at which a background job starts. With `never_wait`, it should end before the hard limit."""
-    limits = turn.limits
-    if not turn.policy.never_wait:
-        return limits.soft
-    # Much earlier than this, a fold would free too little to pay for itself.
-    earliest = (limits.target + limits.soft) / 2
-    return min(max(limits.hard - turn.state.growth, earliest), limits.soft)
 
 
 def _running(turn: Turn) -> Job | None:
@@ -281,7 +254,7 @@ def _start(
         seal = seal.widened(transcript, preamble, follow_up.length, view=True)
     if focus and reason == "agent":  # the focus comes from a call in the active zone
         seal = seal.widened(transcript, preamble, _end_of_model_turns(transcript), view=False)
-    plan = replace(plan, follow_up=follow_up, seal=seal, awaited=reason == "hard")
+    plan = replace(plan, follow_up=follow_up, seal=seal, awaited=reason == "hard" and not turn.policy.never_wait)
     failures = learned.breaker.failures
     ticket = Ticket(plan.name, plan.key, plan.cut, plan.budget, plan.focus, reason, failures, turn.now, seal)
     state.job = Job(plan, ticket, by_digest=by_digest)
@@ -301,54 +274,73 @@ def _end_of_model_turns(transcript: Transcript) -> int:
 # Landing
 
 
+def _fold_at_once(turn: Turn) -> Failure | None:
+    """Folds with the record alone. A summary of those rounds is begun, or goes on, and is added later."""
+    state, layout = turn.state, turn.layout
+    has_model = bool(turn.summarizer_name)
+    if has_model and not (_running(turn) or state.learned.waste.stops_summaries):
+        _start(turn, "hard")
+    try:
+        if plan := folding.plan(layout, turn.rewrite, state.archive, state.pins):
+            written = Written.by_record(plan, layout.transcript.count)
+            _apply(turn, plan, written, "hard", owed=plan.first_unread if has_model else 0)
+    except RedactionError as error:
+        return Failure("redaction", str(error))
+    return None
+
+
 def _land(turn: Turn) -> None:
     """Uses the outcome of a job that has finished."""
-    job = _running(turn)
+    job, fold = _running(turn), turn.rewrite.fold
     if job is None or job.outcome is None:
         return
     turn.state.job = None
-    spent = job.outcome.spent
-    try:
-        too_long = isinstance(job.outcome, Written) and not _apply(turn, job, job.outcome)
-    except RedactionError as error:
-        too_long, job.outcome = False, Failure("redaction", str(error), spent)
+    spent, too_long = job.outcome.spent, False
+    if isinstance(job.outcome, Written) and fold and fold.cut >= job.plan.cut:
+        _keep_for_later(turn, job.plan, job.outcome)
+    elif isinstance(job.outcome, Written):
+        try:
+            too_long = not _apply(turn, job.plan, job.outcome, job.ticket.reason)
+        except RedactionError as error:
+            job.outcome = Failure("redaction", str(error), spent)
     if too_long and any(event.kind == "compressed" for event in turn.events):
         turn.jobs = _JOBS_PER_TURN  # this turn's first fold left too little to summarize
         turn.tell("skipped", "nothing_to_compress", spent=spent)
     elif too_long:
         job.outcome = Failure("not_smaller", spent=spent)
+    elif isinstance(job.outcome, Written):
+        turn.state.learned.breaker = Breaker()
     _count_failure(turn.state, job, turn.policy, turn.now)
     if isinstance(job.outcome, Failure) and job is not turn.awaited:
         turn.tell_failure(job.outcome)
 
 
-def _apply(turn: Turn, job: Job, written: Written) -> bool:
-    """Applies the fold if it shrinks the view. Returns False if it does not, and the summary is to blame."""
+def _keep_for_later(turn: Turn, plan: Plan, written: Written) -> None:
+    """The rounds that this summary covers have been folded without it."""
+    fold = turn.rewrite.fold
+    if fold and 0 < fold.owed < plan.cut:
+        turn.commit(replace(turn.rewrite, fold=folding.with_late_summary(turn.layout, fold, plan, written)))
+        turn.tell("skipped", "late", summarizer=written.summarizer, spent=written.spent)
+
+
+def _apply(turn: Turn, plan: Plan, written: Written, reason: str, *, owed: int = 0) -> bool:
+    """Applies the fold, unless it does not shrink the view."""
     state, layout, old = turn.state, turn.layout, turn.rewrite
-    zone = layout.transcript.redacted[job.plan.cut - len(job.plan.zone) : job.plan.cut]
-    fold = folding.make_fold(layout, old, job.plan, written, state.pins, turn.reference_of)
-    new = layout.revised(old, fold, of_carried(layout, old.unbridged(), fold))
+    zone = layout.transcript.redacted[plan.cut - len(plan.zone) : plan.cut]
+    fold = replace(folding.make_fold(layout, old, plan, written, state.pins, turn.reference_of), owed=owed)
+    new = layout.revised(old, fold, of_carried(layout, old, fold))
     if layout.size(new) >= layout.size(old) and folding.carries_more_than_needed(layout, fold):
         new = layout.revised(new, folding.with_only_needed(layout, fold))
-
-    def tokens(rewrite: Rewrite) -> int:
-        return layout.scale.tokens(layout.size(rewrite))
-
-    if tokens(new.unbridged()) < tokens(old):
-        new = new.unbridged()
-    elif tokens(new) >= tokens(old):
-        if blameless := tokens(new.unbridged()) < tokens(old.unbridged()):
-            turn.tell("skipped", "bridged", spent=written.spent)
-        return blameless
+    if layout.scale.tokens(layout.size(new)) >= layout.scale.tokens(layout.size(old)):
+        return False
     ceiling = min(layout.size(old), turn.limits.soft) - _LEAST_ROOM
     if edits := restored(layout, new, fold.cut, ceiling):
         new = layout.revised(new, edits=edits)
-    state.learned.breaker, state.learned.cache.rent = Breaker(), 0
+    state.learned.cache.rent = 0
     for entry in zone:
         state.archive.add(entry)
         entry.names = None  # they are in the tally now
     summarizer, cached = written.summarizer or turn.summarizer_name or DIGEST, bool(written.cached)
-    reason = job.ticket.reason
     turn.change(new, "compressed", reason, summarizer=summarizer, cached=cached, spent=written.spent)
     turn.satisfied = reason == "manual" or (not turn.focus and turn.size < turn.limits.soft)
     return True

@@ -183,7 +183,6 @@ class Learned(Struct):
     calibrations: dict[str, Calibration] = field(default_factory=dict, name="gauges")  # by model
     breaker: Breaker = Breaker()
     active_at: float | None = None
-    latency: float | None = None  # seconds that a job takes
     remedy: Literal["bytes", "signature"] | None = None  # what the provider's last error calls for
     last: Fingerprint | None = None
     last_units: int = 0  # of that request's messages, unfolded
@@ -199,5 +198,5 @@ class Learned(Struct):
         """A copy for a new conversation. Unless it is our `successor`, it gets only the models' facts."""
         calibrations = {model: copy(known) for model, known in list(self.calibrations.items())}
         cache = copy(self.cache) if successor else CacheUse(hits=self.cache.hits, misses=self.cache.misses)
-        ours = self if successor else Learned(latency=self.latency)
+        ours = self if successor else Learned()
         return replace(ours, calibrations=calibrations, cache=cache)

@@ -1,9 +1,9 @@
 """The settings of a session."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
-from typing import Any, Literal
+from typing import Any
 
 from backfold.errors import SettingError
 
@@ -19,12 +19,13 @@ class Policy:
     max_failures: int = 3  # in a row, before the breaker opens
     cooldown: float = 300  # before an open breaker lets one probe through
     stop_on_failure: bool = False  # raise rather than send a request that fits but was not compressed
-    never_wait: bool = False  # start summaries early, and clear rather than wait if the view then fits
+    never_wait: bool = False  # fold with the record alone rather than wait, and add the summary later
     economy: bool = False  # fold whenever that pays, also far below `soft`
     keep_recent: int = 6_000  # tokens of the newest rounds that such a fold leaves
     frozen_messages: int | None = None  # None: everything before the first model turn
 
-    profile: Literal["agent", "review", "support"] = "agent"
+    # What the summarizer is asked to cover: "agent", "review", "support", or your own headings or prompt.
+    profile: str | Sequence[str] = "agent"
     instructions: str = ""  # added to the profile's instructions for the summarizer
     # The newest result of each distinct call of these is carried. None: no tool, or every tool for "support".
     carry_tools: Collection[str] | None = None
@@ -49,6 +50,8 @@ class Policy:
             raise SettingError(
                 f"Policy needs target < soft <= hard, found {self.target}, {self.soft} and {self.hard}"
             )
+        if not isinstance(self.profile, str):
+            object.__setattr__(self, "profile", "\n".join(self.profile) + "\n")
         for name in _TOOLS:
             if (tools := getattr(self, name)) is not None:
                 object.__setattr__(self, name, frozenset(tools))
@@ -56,6 +59,14 @@ class Policy:
 
 def _is_number(value: object, kind: type[float] = float) -> bool:
     return isinstance(value, int | kind) and not isinstance(value, bool)
+
+
+def _is_profile(value: object) -> bool:
+    """Any other single word is taken for a misspelt name."""
+    if isinstance(value, str):
+        is_word = value.isascii() and value.replace("-", "_").isidentifier()
+        return value in ("agent", "review", "support") or (bool(value.strip()) and not is_word)
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(one, str) for one in value)
 
 
 _SHARES = ("soft", "hard", "target", "idle_full")
@@ -69,7 +80,7 @@ _RULES: tuple[tuple[tuple[str, ...], str, Callable[[Any], bool]], ...] = (
     (("cooldown", "idle", "idle_when_full"), "a number of seconds", lambda it: _is_number(it) and it >= 0),
     (("max_failures",), "a whole number from 1", lambda it: _is_number(it, int) and it >= 1),
     (_COUNTS, "a whole number from 0", lambda it: _is_number(it, int) and it >= 0),
-    (("profile",), '"agent", "review" or "support"', lambda it: it in ("agent", "review", "support")),
+    (("profile",), '"agent", "review", "support", a prompt or a list of headings', _is_profile),
     (
         ("is_observation",),
         "a plain function of a message's text",

@@ -18,9 +18,10 @@ from backfold.core.policy import Policy
 from backfold.core.zones import Frozen, Limits, Thresholds
 from backfold.memory.names import Tally
 from backfold.memory.section import Given
+from backfold.memory.shares import Shares
 from backfold.memory.text import Memory, parse
 from backfold.memory.voices import Piece, Voices
-from backfold.memory.working import Shares, Tracked
+from backfold.memory.working import Tracked
 from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
 from backfold.providers.models import Window
@@ -32,7 +33,7 @@ from backfold.transcript.transcript import Place, Transcript, is_unkeyed, within
 _ENDED = "[This call has ended since. The summary above covers its result]"
 _EMPTIED = "[The summary above covers the result that stood here]"  # since no message may be empty
 
-EditKind = Literal["cleared", "bridged", "shortened", "paste", "media", "restored"]
+EditKind = Literal["cleared", "shortened", "paste", "media", "restored"]
 
 
 class Edit(Struct, frozen=True):
@@ -57,6 +58,7 @@ class Fold(Struct, frozen=True, eq=False):
     budget: int  # of the request that needed it
     seal: Seal
     tracked: Tracked = field(default_factory=Tracked)
+    owed: int = 0  # if it was made ahead of its summary: the first message that no summary covers
 
     def text_for(self, *, recall: bool) -> str:
         """The memory text for a request that offers the recall tool, or does not."""
@@ -92,10 +94,6 @@ class Rewrite(Struct, frozen=True):
     def reach(self) -> int:
         """How many leading messages hold all that it replaces."""
         return max([self.fold.cut if self.fold else 0, *(index + 1 for index, _ in self.edits)])
-
-    def unbridged(self) -> Rewrite:
-        """This rewrite without the clearing that only bridged the wait for a summary."""
-        return replace(self, edits={at: edit for at, edit in self.edits.items() if edit.kind != "bridged"})
 
 
 class Layout(Struct, frozen=True):
@@ -161,7 +159,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def shares(self) -> Shares:
-        return Shares.of(self.limits.room, self.limits.budget, self.limits.recent)
+        return Shares.of(self.limits.room, self.limits.target - self.frozen.tokens, self.limits.recent)
 
     @property
     def thresholds(self) -> Thresholds:

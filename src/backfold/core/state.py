@@ -98,8 +98,6 @@ class State(Struct):
     history: History = field(default_factory=History)
     job: Job | None = None
     fold_from_peer: Fold | None = None  # one that another process has made since our last request
-    growth: float = 0  # units that the conversation gains while one summary is written
-    grown_at: float = 0
 
     def inherited(self, transcript: Transcript, wanted: Callable[[Seal], bool]) -> State:
         """What a new conversation starts with: all that was made of this transcript's prefixes."""
@@ -193,7 +191,7 @@ class State(Struct):
         self.folds[fold.key] = fold
         for older in self._folds()[TALLIES : TALLIES + 1]:
             older.tally.release()
-            older.tracked.sections = None
+            older.tracked.gathered = None
 
     def rewrite_for(self, layout: Layout, succession: Succession | None) -> Rewrite:
         """The rewrite of the longest earlier request that this one starts with, as far as it still stands."""

@@ -245,7 +245,7 @@ def _update_lookups(draft: Draft, piece: Piece) -> None:
 
 
 def _forms_first(items: Sequence[StateItem]) -> list[StateItem]:
-    return sorted(reversed(items), key=lambda item: bool(item.ref))
+    return sorted(reversed(items), key=lambda item: not item.head.startswith("form "))
 
 
 LOOKUPS = Section(

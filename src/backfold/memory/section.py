@@ -13,6 +13,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
+from backfold.memory.record import Step
 from backfold.memory.voices import Piece, Voice
 from backfold.text import Count, head_and_tail, quote
 from backfold.text import head as start_of
@@ -51,10 +52,11 @@ class Given(Struct, frozen=True):
 
 
 class Draft(Struct, frozen=True):
-    """The working state while it is being built."""
+    """The working state and the record's steps while they are being built."""
 
     given: Given
     sections: dict[str, Items]  # by heading
+    steps: list[Step] = []
 
     def of(self, section: Section) -> Items:
         return self.sections.setdefault(section.heading, {})

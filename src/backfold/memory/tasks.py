@@ -18,6 +18,7 @@ from backfold.clients import kinds, markers, outputs
 from backfold.clients.calls import Call, by_plain_key, first, parsed
 from backfold.clients.effects import DELETED
 from backfold.clients.markers import pattern, value_of
+from backfold.memory import record
 from backfold.memory.section import Draft, Items, Section, StateItem, line
 from backfold.memory.voices import Piece
 from backfold.memory.words import approves
@@ -305,17 +306,12 @@ def _set_plan(draft: Draft, item: StateItem) -> None:
 PLAN = Section("Approved plan:", _update_plan, voices=("user", "client", "tool"))
 
 
-# What the agent has started and not yet collected, and the conclusions of its subagents.
+# What the agent has started and not yet collected, and the reports of its subagents, which go to the record.
 
 _SUBAGENT = "subagent"
 _ABOUT_WORK = (
     "description", "taskname", "title", "task", "prompt", "message", "instruction", "query", "input",
 )  # fmt: skip
-_CONCLUSION = 1200  # characters
-_HEADING = (
-    r"(?im)^(?:#{1,4} |\*\*)?(?:\d\. )?(?:in |final |overall |executive )?(?:conclusions?|verdict|summary"
-    r"|root cause|bottom line|tl;dr|recommendations?|answer|结论|总结)\b(?:\*\*)?(?:[:：,]|\s*$)"
-)
 
 
 def _update_running(draft: Draft, piece: Piece) -> None:
@@ -352,25 +348,8 @@ def _collect(draft: Draft, piece: Piece, ids: list[str]) -> None:
 
 
 def _report(draft: Draft, task: str, report: str, source: Piece) -> None:
-    """Two subagents may have one description, so the head is made distinct."""
-    head, number = line(task, 120), 1
-    while head in draft.of(REPORTS):
-        number += 1
-        head = f"{line(task, 120)} ({number})"
-    draft.put(REPORTS, StateItem.of(head, conclusion(report), source))
-
-
-def conclusion(report: str, length: int = _CONCLUSION) -> str:
-    """The part that a report marks as its conclusion, or else its two ends."""
-    report = report.strip()
-    if len(report) <= length:
-        return report
-    marked = [found.start() for found in re.finditer(_HEADING, report[-20_000:])]
-    if marked:
-        rest = report[-20_000:][marked[-1] :]
-        return rest if len(rest) <= length else f"{rest[:length].rpartition(' ')[0] or rest[:length]}…"
-    start, end = report[: length * 2 // 5], report[-length * 3 // 5 :]
-    return f"{start.rpartition(' ')[0] or start} […] {end.partition(' ')[2] or end}"
+    kind = record.REPORT
+    draft.steps.append(record.Step(source.place[0], kind, kind.weight, line(task, 120), report.strip(), source.ref))
 
 
 def _kind_of_work(call: Call) -> str:
@@ -403,4 +382,3 @@ def _values(arguments: Any) -> Iterator[str]:
 RUNNING = Section(
     "Started, and not yet collected:", _update_running, voices=("tool", "client", "appended", "system")
 )
-REPORTS = Section("What subagents concluded:", None)

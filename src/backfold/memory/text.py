@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct
 
 from backfold.memory import names
+from backfold.memory.record import Placed
 from backfold.memory.voices import Purpose
 from backfold.text import CLOSE, OPEN, quote
 
@@ -21,6 +22,7 @@ Current = Literal["opening", "quoted", "below"]  # where the user's latest reque
 
 _INTRO = "A record of the earlier conversation, which goes on after it. Only user_said quotes the user."
 _RECALL = "The recall tool searches the full originals, and opens any ref."
+_RECORD = 'What happened, in order, as far as there was room. A tool gave the lines after ">", and "…" marks a cut.'
 _OPENING_PAST = "The opening request is past. Rules in past messages still hold; do not redo finished work."
 _CURRENT: tuple[tuple[Current, str], ...] = (
     ("opening", "The opening request is the current one, until the user writes again."),
@@ -31,6 +33,8 @@ _REFERENCE = "This conversation's reference, for a recall tool that asks for it:
 _WORKING = "Where the work stood at the end of this record. Later messages may change it."
 _KEPT = "Older messages that are repeated right after this record: "
 _LEFT_OUT = "Messages left out for lack of room: "
+# An element of the record, or a step with its indented lines.
+_RECORDED = r"(?ms)^(?:<agent_asked>.*?</agent_asked>\n)?<(user|agent)_said\b.*?</\1_said>|^- [^\n]*(?:\n  [^\n]*)*"
 _KEYED = r'<pinned_note id="[0-9a-f]{12}">'
 
 
@@ -43,8 +47,9 @@ class Said(Struct, frozen=True):
     latest: bool = False  # it is part of the newest request, or was added to that
     missing: int = 0  # characters that `text` lacks because it was read back from a stored view
     purpose: Purpose = "request"
-    about: str = ""  # what it answers, in the agent's words
+    about: str = ""  # the question that it answers, if the agent asked that with a tool
     author: str = ""
+    at: int = 0  # as in a step of the record
 
 
 class Memory(Struct, frozen=True):
@@ -58,6 +63,12 @@ class Memory(Struct, frozen=True):
     words: tuple[Said, ...] = ()
     working: str = ""
     kept: int = 0  # messages that the fold carries, if a round is among them
+    record: tuple[Placed, ...] = ()
+
+    def record_lines(self) -> list[str]:
+        """The steps, with the user's words in their places."""
+        words = [(said.at, said_lines(said, outdated=self.current == "below")) for said in self.words]
+        return [text for _, text in sorted([*self.record, *words], key=lambda placed: placed[0])]
 
     def render(self, *, recall: bool) -> str:
         without_recall, with_recall = self.texts()
@@ -72,18 +83,20 @@ class Memory(Struct, frozen=True):
             lines.append(_REFERENCE + quote(self.reference))
         if self.names:
             lines.append(f"<name_index>\n{quote(names.written(self.names))}\n</name_index>")
+        lines.append("<work_record>")
+        if self.record:
+            lines.append(_RECORD)
+        if self.left_out:
+            lines.append(f"{_LEFT_OUT}{self.left_out}.")
+        lines += [*self.record_lines(), "</work_record>"]
         if self.working:
             lines.append(working_lines(self.working))
         if self.kept:
             lines.append(f"{_KEPT}{self.kept}.")
-        lines.append("<user_words>")
         if self.opening_past:
             lines.append(_OPENING_PAST)
-        if self.left_out:
-            lines.append(f"{_LEFT_OUT}{self.left_out}.")
-        lines += [said_lines(said, outdated=self.current == "below") for said in self.words]
         lines += [note for where, note in _CURRENT if where == self.current]
-        body = "\n".join([*lines, "</user_words>", CLOSE])
+        body = "\n".join([*lines, CLOSE])
         return f"{OPEN}\n{_INTRO}\n{body}", f"{OPEN}\n{_INTRO} {_RECALL}\n{body}"
 
 
@@ -114,40 +127,47 @@ def parse(block: str) -> Memory:
     summaries = inside("earlier_summary")
     if not block.startswith(f"{OPEN}\n{_INTRO}"):  # written by hand, or by another tool
         summaries = [block.rstrip()[len(OPEN) : -len(CLOSE)]]
-    notes = re.split("<user_said|<agent_asked", "".join(inside("user_words")), maxsplit=1)[0]
-    left_out = re.search(rf"{_LEFT_OUT}(\d{{1,9}})", notes)
-    kept = re.search(rf"{_KEPT}(\d{{1,9}})\.\n$", block.partition("<user_words>")[0][-200:])
-    words = tuple(_said(piece) for piece in block.split("</user_said>")[:-1] if "<user_said " in piece)
-    ending = f"</user_words>\n{CLOSE}"
-    noted = (where for where, note in _CURRENT if block.rstrip().endswith(f"{note}\n{ending}"))
+    # Earlier releases had only the user's words, in an element of another name.
+    told = "".join([*inside("work_record"), *inside("user_words")])
+    found = [one[0] for one in re.finditer(_RECORDED, told)]
+    placed = list(enumerate(found, -len(found)))
+    words = tuple(_said(text, at) for at, text in placed if text.endswith("</user_said>"))
+    # Our own notes are what is left without all that is quoted.
+    quoting = r"(?s)<(earlier_summary|pinned_note|name_index|working_state|user_said|agent_said|agent_asked)\b.*?(?:</\1>|\Z)"
+    notes = re.sub(quoting, "", block)
+    left_out = re.search(rf"(?m)^{_LEFT_OUT}(\d{{1,9}})", notes)
+    kept = re.search(rf"(?m)^{_KEPT}(\d{{1,9}})\.$", notes)
+    noted = (where for where, note in _CURRENT if f"\n{note}\n" in notes)
     return Memory(
         summaries=tuple(summary.strip() for summary in summaries),
         pins=_pins_in(block),
         words=words,
         left_out=int(left_out[1]) if left_out else 0,
-        opening_past=_OPENING_PAST in notes,
+        opening_past=f"\n{_OPENING_PAST}\n" in notes,
         current=next(noted, "quoted" if any(said.latest for said in words) else None),
         names=names.read("".join(inside("name_index"))),
         working="".join(inside("working_state")).removeprefix(f"\n{_WORKING}").strip("\n"),
         kept=int(kept[1]) if kept else 0,
+        record=tuple(one for one in placed if not one[1].endswith("</user_said>")),
     )
 
 
-def _said(piece: str) -> Said:
-    before, _, element = piece.partition("<user_said ")
+def _said(written: str, at: int) -> Said:
+    before, _, element = written.removesuffix("</user_said>").partition("<user_said ")
     attributes, _, text = element.partition(">")
     status, _, name = attributes.partition(' name="')
-    note = re.search(r"\n\[(\d{1,12}) characters left out\] ref:(\w+)\n", text)
+    note = re.search(r"\n\[(\d{1,12}) characters left out\](?: ref:(\w+))?\n", text)
     purposes: dict[str, Purpose] = {"answer": "answer", "added": "addition"}
     return Said(
         text,
         text,
-        ref=note[2] if note else "",
+        ref=(note[2] or "") if note else "",
         latest=status in ("current", "added"),
         missing=int(note[1]) - len(note[0]) if note else 0,
         purpose=purposes.get(status, "request"),
         about=before.partition("<agent_asked>")[2].partition("</agent_asked>")[0],
         author=name.removesuffix('"'),
+        at=at,
     )
 
 

@@ -1,4 +1,4 @@
-"""The user's own words, with what they answer, and which of them the memory text keeps.
+"""The user's own words, and which of them the memory text keeps.
 
 `said_in` collects them from a conversation's pieces, and `choose` fits them into their share.
 """
@@ -6,20 +6,28 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from msgspec.structs import replace
 
-from backfold.clients import markers
+from backfold.memory.excerpts import words_in
 from backfold.memory.text import Said, said_lines
 from backfold.memory.voices import Piece
 from backfold.text import Count, head_and_tail
 
+# A rule may hold for the rest of the conversation. So may its withdrawal, which often has no other sign.
 _RULE = re.compile(
     r"(?i)\b(?:never|always|must|do not|don[’']?t|should ?n[o’']t|avoid|only|make sure|remember|forbid\w*"
-    r"|not allowed|from now on|under no|rule)\b"
-    r"|不要|不能|不得|不许|不准|禁止|必须|务必|一定要|始终|永远|记住|只能|切勿|别"
+    r"|not allowed|from now on|under no|rule|stop|no (?:longer|more)|any ?more|ask (?:me|first)|take (?:\w+ )?back"
+    r"|scratch that|forget|ignore|revoke\w*|withdraw\w*|changed? my mind|second thoughts?)\b"
+    r"|不要|不能|不得|不许|不准|禁止|必须|务必|一定要|始终|永远|记住|只能|切勿|别|不再|停止|收回|撤销|取消"
+)
+_PERMISSION = re.compile(
+    r"(?i)\b(?:(?<!can )(?<!could )you (?:\w+ )?(?:can|may)\b(?![’']t| not| never| only)|feel free|(?<!not )(?:allowed|permitted)"
+    r"|(?:fine|ok|okay|free) to|no need to ask|(?:without|(?:don[’']?t|not) (?:need to|have to)) ask\w*)\b"
+    r"|(?<!不)(?:可以|允许)|不用问|无需"
 )
 _APPROVAL = (
     r"(?i)\W*(?:(?:great|perfect|good|thanks|please|let[’']?s)\W+){0,2}(?:(?:y|yes|yeah|yep|yup|ok|okay"
@@ -39,7 +47,9 @@ _PLEASANTRY = (
 _SHORT = 400  # characters; a message up to this long is kept whole or not at all
 _REPLY = 250  # characters; a longer message explains itself
 _LEAST = 110  # tokens that a longer message keeps, at least
-_QUESTION = 60  # tokens that are kept of what a reply answers, at least
+_QUESTION = 120  # tokens that are kept of a question that a tool put to the user
+_STEM = 5  # letters, by which two forms of a word are taken for one
+_COMMON = 8  # A word in more messages than this does not tie two of them together.
 
 
 def approves(text: str) -> bool:
@@ -64,30 +74,17 @@ def said_in(pieces: Iterable[Piece], before: Iterable[Said] = ()) -> list[Said]:
         elif piece.voice == "user" and piece.text:
             purpose = "addition" if piece.purpose == "request" and _goes_on(piece.text) else piece.purpose
             # Requests with no model turn between them are one.
-            is_new = purpose == "request" and (latest is None or turn is not last_turn)
-            if is_new:
+            if purpose == "request" and (latest is None or turn is not last_turn):
                 latest, last_turn = len(said), turn
-                about = _answered(piece)
-            else:
-                about = piece.about if purpose == "answer" else ""
+            about = piece.about if purpose == "answer" else ""
             author = re.sub(r"[^\w .@-]", "_", piece.entry.message.author[:80])
             new = Said(piece.text, piece.text, piece.ref, purpose=purpose, about=about, author=author)
-            said.append(replace(new, latest=purpose != "answer"))
+            said.append(replace(new, latest=purpose != "answer", at=piece.place[0]))
     return [replace(one, latest=False) if at < (latest or 0) else one for at, one in enumerate(said)]
 
 
 def _goes_on(text: str) -> bool:
     return len(text) < 60 and bool(re.fullmatch(_GO_ON, text))
-
-
-def _answered(reply: Piece) -> str:
-    """What a short reply refers to: all that it approves, or else the question before it."""
-    if approves(reply.text) and markers.proposed_plan(reply.about) is not None:
-        return ""  # the working state has the plan
-    questions = [line for line in reply.about[-400:].split("\n") if re.search(r"[?？]", line)]
-    if approves(reply.text) or (questions and len(reply.text) <= 30):
-        return reply.about
-    return "\n".join(questions).strip() if len(reply.text) <= _REPLY else ""
 
 
 def needed(words: Sequence[Said], most: int, count: Count) -> int:
@@ -104,11 +101,10 @@ def choose(words: Sequence[Said], share: int, count: Count) -> tuple[Said, ...]:
     if not words:
         return ()
     choice = _WordChoice(words, share, count)
-    # When room is short, the agent's question is dropped before the user's reply to it.
     choice.add_messages()
-    choice.add_questions()
     choice.lengthen()
-    return tuple(choice.shown[index] for index in sorted(choice.shown))
+    # A fold is stored, and the transcript gives the whole text again.
+    return tuple(replace(said, text=said.shown) for _, said in sorted(choice.shown.items()))
 
 
 class _WordChoice:
@@ -119,46 +115,47 @@ class _WordChoice:
         self._is_rule = [
             said.purpose != "request" or bool(_RULE.search(said.text[:20_000])) for said in words
         ]
-        self._last = max(range(len(words)), key=lambda index: (words[index].purpose == "request", index))
-        self.shown = {self._last: self._shortest(words[self._last], share // 2)}
-        self._room = share - self._cost(self.shown[self._last])
+        last = max(range(len(words)), key=lambda index: (words[index].purpose == "request", index))
+        self.shown = {last: self._shortest(last, share // 2)}
+        self._room = share - self._cost(self.shown[last])
 
     def add_messages(self) -> None:
-        """Adds each message that fits in its shortest form, the most needed first."""
+        """Adds messages from the newest back, so that none outlives a later one that may revoke it.
+
+        Old rules may outlast other messages, if each brings along the later ones on its subject. A permission
+        may not, since any words at all could have withdrawn it.
+        """
         words = self._words
         newest = {(said.text, said.about, said.author): index for index, said in enumerate(words)}
+        older = sorted((at for at in newest.values() if not _says_nothing(words[at])), reverse=True)
+        idle = sorted(set(range(len(words))).difference(older), reverse=True)
+        if self._add(older):
+            self._add_while_they_fit([index] for index in idle)
+            return
+        self._add_while_they_fit([index] for index in older if words[index].latest)
+        stems = {index: {word[:_STEM] for word in words_in(words[index].text[:2000])} for index in older}
+        times = Counter(stem for some in stems.values() for stem in some)
 
-        def rank(index: int) -> tuple[int, ...]:
-            said = words[index]
-            idle = _says_nothing(said) or newest[said.text, said.about, said.author] != index
-            long = len(said.text) > _SHORT and said.purpose != "answer"
-            # Among messages of similar length the newer wins, so that old trivia cannot crowd out new text.
-            return idle, not said.latest, long, not self._is_rule[index], len(said.text) // 100, -index
+        def with_its_subject(rule: int) -> list[int]:
+            subject = {stem for stem in stems[rule] if times[stem] <= _COMMON}
+            return [rule, *(at for at in older if at > rule and not subject.isdisjoint(stems[at]))]
 
-        for index in sorted(set(range(len(words))) - {self._last}, key=rank):
-            said = self._shortest(words[index], _LEAST)
-            if said.purpose != "answer":
-                said = replace(said, about="")
-            if (cost := self._cost(said)) <= self._room:
-                self.shown[index] = said
-                self._room -= cost
+        rules = (at for at in older if self._is_rule[at] and not _grants(words[at].text))
+        self._add_while_they_fit(map(with_its_subject, rules))
+        self._add_while_they_fit([index] for index in older)
 
-    def add_questions(self) -> None:
-        """Adds what the requests reply to. The latest request comes first, then plans, then the newest."""
-        words = self._words
-        replying = [index for index in self.shown if words[index].purpose == "request" and words[index].about]
-        replying.sort(key=lambda index: (index != self._last, not _is_plan(words[index].about), -index))
-        for number, index in enumerate(replying):
-            shown, about = self.shown[index], words[index].about
-            if index == self._last or (number < 2 and _is_plan(about)):
-                most = self._share // 2
-            else:
-                most = 2 * _QUESTION if number < 2 else _QUESTION
-            tokens = min(most, self._count(shown.about) + self._room - 12)
-            longer = replace(shown, about=self._ends(about, tokens))
-            if tokens >= _QUESTION and (more := self._cost(longer) - self._cost(shown)) <= self._room:
-                self.shown[index] = longer
-                self._room -= more
+    def _add_while_they_fit(self, groups: Iterable[Sequence[int]]) -> None:
+        all(map(self._add, groups))
+
+    def _add(self, indexes: Sequence[int]) -> bool:
+        """Adds all of these messages in their shortest forms, or none."""
+        added, room = {}, self._room
+        for index in (index for index in indexes if index not in self.shown):
+            added[index] = self._shortest(index, _LEAST)
+            if (room := room - self._cost(added[index])) < 0:
+                return False
+        self.shown, self._room = self.shown | added, room
+        return True
 
     def lengthen(self) -> None:
         """Gives the room that is left to messages that were cut: the latest, then rules, then the newest."""
@@ -173,16 +170,18 @@ class _WordChoice:
                 self.shown[index] = replace(self.shown[index], shown=longer)
                 self._room -= self._count(longer) - had
 
-    def _shortest(self, said: Said, tokens: int) -> Said:
-        about = self._ends(said.about, 2 * _QUESTION if said.purpose == "answer" else _QUESTION)
+    def _shortest(self, index: int, tokens: int) -> Said:
+        said = self._words[index]
+        about = head_and_tail(said.about, _QUESTION, self._count, lambda _: "[…]")
         shown = said.text if len(said.text) <= _SHORT else _cut(said, tokens, self._count)
         return replace(said, shown=shown, about=about)
 
-    def _ends(self, text: str, tokens: int) -> str:
-        return head_and_tail(text, tokens, self._count, lambda _: "[…]")
-
     def _cost(self, said: Said) -> int:
         return self._count(said_lines(said)) + 1
+
+
+def _grants(text: str) -> bool:
+    return bool(_PERMISSION.search(text[:20_000]))
 
 
 def _says_nothing(said: Said) -> bool:
@@ -192,21 +191,9 @@ def _says_nothing(said: Said) -> bool:
     return bool(re.fullmatch(_PLEASANTRY, said.text)) or _goes_on(said.text)
 
 
-def bounded(said: Said, tokens: int, count: Count) -> Said:
-    """Drops the middle of a paste that no later fold could show, since every fold is stored."""
-    if len(said.text) <= max(tokens * 8, _SHORT):
-        return said
-    text = _cut(said, tokens, count)
-    return replace(said, text=text, missing=said.missing + len(said.text) - len(text))
-
-
 def _cut(said: Said, tokens: int, count: Count) -> str:
     ref = f" ref:{said.ref}" if said.ref else ""
     return head_and_tail(said.text, tokens, count, lambda n: f"[{n + said.missing} characters left out]{ref}")
-
-
-def _is_plan(text: str) -> bool:
-    return len(re.findall(r"(?m)^\W{0,6}\d+[.)] ", text[:20_000])) > 1
 
 
 def current_pictures(pieces: Iterable[Piece]) -> list[int]:

@@ -1,24 +1,21 @@
-"""The working state: the table of its sections, and how they share the memory text's room with the rest.
+"""The working state: the table of its sections, and `Gathered`, which builds them along with the record.
 
-A new section is one `Section`, one row of `TABLE`, and its label for the live page in `phrases/`. `updated`
-builds the sections from a conversation's pieces. `divide` then fits them, the user's words and the index into
-the `Shares`. Each part is sure of a share, and may grow into what the others leave.
+A new section is one `Section`, one row of `TABLE`, and its label for the live page in `phrases/`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from backfold.memory import words
+from backfold.memory import record, steps, words
 from backfold.memory.quoted import ENVIRONMENT, LOOKUPS, POINTERS, SKILLS, UNATTRIBUTED
-from backfold.memory.section import Draft, Given, Section, Sections, item_lines, read_sections, written
-from backfold.memory.tasks import CHANGED, PLAN, READ, REPORTS, RUNNING, TASKS
-from backfold.memory.text import Said, said_lines, working_lines
+from backfold.memory.section import Draft, Given, Items, Section, Sections, item_lines, read_sections
+from backfold.memory.tasks import CHANGED, PLAN, READ, RUNNING, TASKS
+from backfold.memory.text import Memory, Said
 from backfold.memory.voices import Piece
-from backfold.text import Count
 
 
 class SectionRow(Struct, frozen=True):
@@ -42,39 +39,68 @@ TABLE = (
     SectionRow("changed", CHANGED, 0.04, 0.1, urgent=True, names=True),
     SectionRow("skills", SKILLS, 0.03, 0.35),
     SectionRow("pointers", POINTERS, 0.01, 0.2),
-    SectionRow("reports", REPORTS, 0.03, 0.1),
     SectionRow("unattributed", UNATTRIBUTED, 0.02, 0.05),
     SectionRow("read", READ, 0.03, 0.04, names=True),
 )
 
 
-# Shares of the room that the frozen zone leaves.
-_SUMMARY = 0.025
-_SUMMARIES = 0.10
-_WORDS = 0.09
-_SYSTEM = 0.10
-_PICTURES = 0.25
-_NAMES = 0.09  # a share of the budget, since a large frozen zone does not reduce the need for names
-_LEAN = 20_000  # the least room that economy divides
-_SURE = 0.6  # of their own shares, what the user's words and the index keep whatever the others need
+class Gathered(Struct, frozen=True):
+    """All that code has read from the folded messages. A memory text shows as much of it as fits."""
+
+    sections: Sections
+    steps: Sequence[record.Step]
+    words: Sequence[Said]
+    left_out: int  # the user's messages that a stored view had already lost
+
+    @classmethod
+    def shown_in(cls, memory: Memory) -> Gathered:
+        return cls(read_sections(memory.working), record.read(memory.record), memory.words, memory.left_out)
+
+    def then(self, pieces: Sequence[Piece], given: Given) -> Gathered:
+        draft = Draft(given, _copied(self.sections), list(self.steps))
+        for piece in pieces:
+            _update(draft, piece)
+            steps.add(draft, piece)
+        return Gathered(draft.sections, draft.steps, words.said_in(pieces, self.words), self.left_out)
+
+    def before(self, later: Sequence[Piece], given: Given) -> Gathered:
+        """What is needed of it while the `later` pieces are in view."""
+        referred_to = steps.referred_to(self.steps, later)
+        return replace(self, sections=_still_needed(self.sections, later, given), steps=referred_to)
+
+    def without_refs(self) -> Gathered:
+        sections = {
+            heading: {head: replace(item, ref="") for head, item in items.items()}
+            for heading, items in self.sections.items()
+        }
+        steps = [replace(step, ref="") for step in self.steps]
+        return Gathered(sections, steps, [replace(said, ref="") for said in self.words], self.left_out)
 
 
 class Tracked(Struct):
-    """A fold's whole working state. It is never stored, since the transcript gives it again."""
+    """What a fold has gathered. It is never stored, since the transcript gives it again."""
 
-    sections: Sections | None = None
+    gathered: Gathered | None = None
 
 
-def updated(sections: Sections, pieces: Iterable[Piece], given: Given) -> Sections:
-    draft = Draft(given, {heading: dict(items) for heading, items in sections.items()})
+def updated(sections: Sections, pieces: Sequence[Piece], given: Given) -> Sections:
+    draft = Draft(given, _copied(sections))
     for piece in pieces:
-        for row in TABLE:
-            if row.section.update and piece.voice in row.section.voices:
-                row.section.update(draft, piece)
+        _update(draft, piece)
     return draft.sections
 
 
-def still_needed(sections: Sections, later: Sequence[Piece], given: Given) -> Sections:
+def _copied(sections: Sections) -> dict[str, Items]:
+    return {heading: dict(items) for heading, items in sections.items()}
+
+
+def _update(draft: Draft, piece: Piece) -> None:
+    for row in TABLE:
+        if row.section.update and piece.voice in row.section.voices:
+            row.section.update(draft, piece)
+
+
+def _still_needed(sections: Sections, later: Sequence[Piece], given: Given) -> Sections:
     """The sections without what the active zone replaces."""
     replaceable = (row.section.heading for row in TABLE if row.section.replaceable)
     headings = [heading for heading in replaceable if sections.get(heading)]
@@ -100,108 +126,3 @@ def by_section(text: str) -> list[tuple[str, str]]:
         for row in TABLE
         if row.section.heading in found
     ]
-
-
-class Shares(Struct, frozen=True):
-    """The tokens that each part of a fold may take."""
-
-    summary: int
-    summaries: int
-    words: int
-    names: int
-    system: int
-    pictures: int
-    more_words: int  # what economy takes from the user's words. They get it back if some would be lost
-
-    @classmethod
-    def of(cls, whole_room: int, budget: int, recent: int) -> Shares:
-        """`recent` is what a fold in economy leaves of the newest rounds, and otherwise 0."""
-        room = whole_room
-        if recent:  # every turn pays for the memory text, so in economy it suits the rounds that stay
-            room, budget = (min(size, max(_LEAN, 2 * recent)) for size in (room, budget))
-        summary = max(min(round(room * _SUMMARY), 3000), min(256, room // 12), 20)
-        return cls(
-            summary,
-            max(round(room * _SUMMARIES), 2 * summary),
-            round(room * _WORDS),
-            min(round(budget * _NAMES), room // 4, 12_000),
-            round(whole_room * _SYSTEM),
-            round(whole_room * _PICTURES),
-            round((whole_room - room) * _WORDS),
-        )
-
-    @property
-    def total(self) -> int:
-        """The working state has no share of its own: it lives on what these three do not need."""
-        return self.summaries + self.words + self.names
-
-    def summary_of(self, zone: int) -> int:
-        """The tokens for one zone's summary: fewer for a small zone, more for a huge one."""
-        usual = min(self.summary, max(zone // 5, 40))
-        return max(usual, min(zone // 24, self.summaries - self.summary, 3 * self.summary))
-
-
-class Division(Struct, frozen=True):
-    words: tuple[Said, ...]
-    working: str
-    names: int  # the tokens that the index may take
-    tokens: int  # of all three
-
-
-class _Claim(Struct):
-    """One part's claim on the room."""
-
-    fit: Callable[[int], int]  # fits the part into so many tokens, and returns how many it takes
-    given: int = 0
-    taken: int = 0
-
-
-def divide(
-    shares: Shares, summaries: int, said: Sequence[Said], sections: Sections, names: int, count: Count
-) -> Division:
-    """`summaries` is the tokens that they take, and `names` the tokens that the index could fill."""
-    count = cache(count)
-    frame = count(working_lines("-")) if any(sections.values()) else 0
-    left = shares.total - min(summaries, shares.summaries + shares.summary) - frame
-
-    @cache
-    def chosen(tokens: int) -> tuple[Said, ...]:
-        return words.choose(said, tokens, count)
-
-    @cache
-    def section(row: SectionRow, tokens: int) -> str:
-        return written(row.section, [*sections[row.section.heading].values()], tokens, count)
-
-    def size(row: SectionRow, tokens: int) -> int:
-        return count(text) + 1 if (text := section(row, tokens)) else 0
-
-    def serve(claim: _Claim, most: float) -> None:
-        nonlocal left
-        if (given := min(round(most), claim.taken + left)) > claim.given:
-            before, claim.given, claim.taken = claim.taken, given, claim.fit(given)
-            left -= claim.taken - before
-
-    quotes = _Claim(lambda tokens: sum(count(said_lines(one)) + 1 for one in chosen(tokens)))
-    index = _Claim(lambda tokens: tokens)
-    claims = {row: _Claim(partial(size, row)) for row in TABLE if sections.get(row.section.heading)}
-
-    def for_index(share: float) -> float:
-        return min(names, share - sum(claim.taken for row, claim in claims.items() if row.names))
-
-    serve(quotes, shares.words * _SURE)
-    for row, claim in claims.items():
-        serve(claim, shares.total * row.sure)
-    serve(index, for_index(shares.names * _SURE))
-    for row, claim in claims.items():
-        if row.urgent:
-            serve(claim, shares.total * row.most)
-    serve(quotes, shares.words)
-    serve(index, for_index(shares.names))
-    for row, claim in claims.items():
-        if not row.urgent:
-            serve(claim, shares.total * row.most)
-    left += shares.more_words
-    serve(quotes, words.needed(said, shares.total, count))
-    text = "\n".join(filter(None, (section(row, claim.given) for row, claim in claims.items())))
-    tokens = frame + sum(claim.taken for claim in (quotes, index, *claims.values()))
-    return Division(chosen(quotes.given), text, index.taken, tokens)

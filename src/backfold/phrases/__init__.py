@@ -22,12 +22,12 @@ REASONS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "compressed": _TRIGGERS,
         "degraded": _FAILURES,
         "failed": (*_FAILURES, "frozen_zone"),
-        "cleared": ("idle", "bridge"),
+        "cleared": ("idle",),
         "shortened": ("oversized_output", "oversized_paste"),
         "stripped": ("signature", "bytes"),
         "pinned": (),
         "restored": ("open_call",),
-        "skipped": ("nothing_to_compress", "bridged", "circuit_breaker", "server_held"),
+        "skipped": ("nothing_to_compress", "late", "circuit_breaker", "server_held"),
         "unused": ("drops_rounds", "edits_opening", "edits_history"),
     }
 )

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from msgspec.structs import astuple
+
 from backfold.core.events import CompressionError, Event
-from backfold.core.folding import Failure, Written
+from backfold.core.folding import Failure, Plan, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Turn
@@ -25,7 +27,6 @@ from backfold.replay.score import Loss, Score, Scorer
 from backfold.session.config import Config, Runtime
 from backfold.session.driver import Driver
 from backfold.session.jobs import Finish, JobThread
-from backfold.summarizers.digest import DigestRequest
 from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
 from backfold.transcript.counting import estimate
@@ -111,9 +112,8 @@ class _Simulation:
             policy = replace(policy, soft=policy.hard, never_wait=False)
         runtime = Runtime(Config(), clock=self.clock, job_thread=partial(_SimulatedJobThread, self))
         self._driver = Driver("replay", runtime)
-        summarizer, window = blank if setup.blank else None, recording.model_window
         self._turn = partial(
-            Turn, policy=policy, window=window, summarizer=summarizer, own_model=strategy in OURS
+            Turn, policy=policy, window=recording.model_window, summarizer=blank, own_model=strategy in OURS
         )
 
     def take(self, moment: Moment, request: Request) -> None:
@@ -127,7 +127,7 @@ class _Simulation:
         if acts and self.recording.has_usage:  # The proxy would learn from each reply in the same way.
             driver.answered(scorer.usage)
         turn = ReplayedTurn(clock.now(), tokens, taken.waited, tuple(taken.events))
-        if (landed := driver.state.rewrite.fold) and landed is not fold:
+        if (landed := driver.state.rewrite.fold) and not (fold and landed.texts == fold.texts):
             replaced = range(fold.cut if fold else landed.start, landed.cut)
             turn = replace(turn, memory=landed.texts[0], replaced=replaced)
             scorer.score.folds += 1
@@ -159,6 +159,13 @@ class _SimulatedClock(Clock):
         self._now = end
 
 
+class _RecordWriter(Writer):
+    """Its calls are billed and waited for as a model's, and the record takes the room of their answers."""
+
+    def finished(self, plan: Plan, summaries: Sequence[str]) -> Written:
+        return Written.by_record(plan, self.count)
+
+
 class _SimulatedJobThread(JobThread):
     """Writes its summary at once, and hands it over when the clock reaches the time that is `due`."""
 
@@ -173,6 +180,7 @@ class _SimulatedJobThread(JobThread):
             # Finding names is most of a fold's work, and the engine forgets them once its fold has landed.
             for at, entry in enumerate(job.plan.zone, job.plan.cut - len(job.plan.zone)):
                 entry.names = simulation.names[at] = simulation.names.get(at) or found_in(entry)
+            writer = writer if simulation.setup.blank else _RecordWriter(*astuple(writer))
             self._outcome = writer.write(job.plan, self._ask, self._beside)
 
     def start(self) -> None:
@@ -203,16 +211,10 @@ class _SimulatedJobThread(JobThread):
     def _ask(self, request: SummaryRequest) -> object:
         seconds, timeout = self._simulation.setup.summary_seconds, self._writer.policy.timeout
         self.due += min(seconds, timeout)
-        write, plan = self._writer.summarizer, self.job.plan
-        if isinstance(request, FollowUpRequest):  # Neither the digest nor a blank summary can read a view.
-            digest = DigestRequest(
-                "", plan.key.hex(), request.max_tokens, plan.pieces, (), plan.given.carries
-            )
-            answer = Summary(f"<summary>{write(digest) or 'Nothing of note.'}</summary>")
+        answer = Summary(blank(replace(request, transcript=self.job.plan.key.hex())))
+        if isinstance(request, FollowUpRequest):
             answer.usage = Usage(request.view.tokens, request.view.tokens)
-        else:
-            answer = Summary(write(request))
-        prompt = estimate(self._writer.prompt_of(plan, request))
+        prompt = estimate(request.instructions + request.transcript)
         self._simulation.scorer.summary(prompt, estimate(answer), cached=answer.usage.prompt)
         if seconds > timeout:
             raise SummaryError("timeout")

@@ -22,7 +22,7 @@ from backfold import providers
 from backfold.core import fallbacks, ladder
 from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Feedback, Sent
-from backfold.core.folding import Failure, Written
+from backfold.core.folding import DIGEST, Failure, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job, State
 from backfold.core.turn import Turn
@@ -37,7 +37,6 @@ from backfold.recall import answering, archive
 from backfold.session.config import Runtime
 from backfold.session.jobs import JobSlot, JobThread
 from backfold.store.scope import Scope
-from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 from backfold.summarizers.writer import Leftovers, Writer
@@ -286,9 +285,9 @@ class Driver:
         job, runtime = self.state.job, self._runtime
         if job and not self._slot.thread:
             summarizer = None if job.by_digest else turn.summarizer
-            name = _name(summarizer) if summarizer else ladder.DIGEST
+            name = _name(summarizer) if summarizer else DIGEST
             count, redact = turn.request.transcript.count, turn.request.transcript.redact
-            writer = Writer(summarizer or Digest(count), name, turn.policy, count, self._leftovers, redact)
+            writer = Writer(summarizer, name, turn.policy, count, self._leftovers, redact)
             finish = partial(self._finish, job, turn.policy, name)
             lease = self._stored and self._stored.lease(job)
             self._slot.thread = runtime.job_thread(

@@ -21,7 +21,6 @@ from msgspec.structs import replace
 
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.state import Job
-from backfold.summarizers.digest import Digest
 from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import SummaryError, SummaryRequest
 from backfold.summarizers.writer import Writer
@@ -239,13 +238,13 @@ class JobThread(Pending):
                     raise attempt.error
                 if attempt.error:
                     raise SummaryError("error", type(attempt.error).__name__)
-                if not isinstance(self._writer.summarizer, Digest):
-                    self._queue.note_answer()
+                self._queue.note_answer()
                 return attempt.answer
         raise SummaryError("cancelled")
 
     def _invoke(self, attempt: _Attempt, request: SummaryRequest) -> None:
         summarizer = self._writer.summarizer
+        assert summarizer, "the digest makes no calls"
         try:
             answer = (summarizer.acall if isinstance(summarizer, ModelSummarizer) else summarizer)(request)
             if inspect.isawaitable(answer):

@@ -86,6 +86,11 @@ def seal_of(cut: int, key: bytes) -> Seal:
     return Seal(cut, key)
 
 
+def edit_kind(stored: str) -> str:
+    """Version 2 had a kind of its own for outputs that were cleared while a summary ran."""
+    return "cleared" if stored == "bridged" else stored
+
+
 def holder_of(reference: str) -> str:
     """Version 1 did not note who held a fold's reference, but began it with its conversation's id."""
     return printable(reference.rpartition("-")[0])

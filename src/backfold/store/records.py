@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, ValidationError, convert, to_builtins
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from backfold import providers
 from backfold.core.folding import Failure, Spent, Written
@@ -91,19 +92,19 @@ class _MarkRecord(Struct):
 
 class _RewriteRecord(Struct, omit_defaults=True):
     fold: str | None  # its hash
-    edits: list[tuple[int, int, EditKind, str]]
+    edits: list[tuple[int, int, str, str]]
     stale: int
     ends: Sequence[tuple[int, int]] = ()  # each edit's `head` and `tail`, where they are not stored
 
     def by_place(self) -> dict[Place, StoredEdit]:
         ends = self.ends or [(0, 0)] * len(self.edits)
         return {
-            (index, at): StoredEdit(kind, text, *kept)
+            (index, at): StoredEdit(convert(legacy.edit_kind(kind), EditKind), text, *kept)
             for (index, at, kind, text), kept in zip(self.edits, ends, strict=True)
         }
 
 
-class _FoldRecord(Struct):
+class _FoldRecord(Struct, omit_defaults=True):
     start: int
     cut: int
     carried: tuple[int, ...]
@@ -113,6 +114,7 @@ class _FoldRecord(Struct):
     tally: str  # its hash
     memory: Memory
     shown: Seal | None = None
+    owed: int = 0
 
 
 class _TallyRecord(Struct):
@@ -175,7 +177,7 @@ def load_mark(data: bytes) -> tuple[bytes, Ticket | None]:
 
 def dump_rewrite(rewrite: Rewrite, fold: bytes | None, transcript: Transcript | None = None) -> bytes:
     """An edit keeps the ends of the caller's text. With redaction those are not stored, but only counted."""
-    edits, ends = [], []
+    edits, ends = list[tuple[int, int, str, str]](), []
     for place, edit in rewrite.edits.items():
         text = edit.text
         if transcript and transcript.redact:
@@ -224,6 +226,7 @@ def dump_fold(fold: Fold, tally: bytes) -> bytes:
             tally.hex(),
             fold.memory,
             fold.seal,
+            fold.owed,
         )
     )
 
@@ -234,7 +237,7 @@ def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
     key, tokens = bytes.fromhex(it.key), (count(it.texts[0]), count(it.texts[1]))
     seal = it.shown or legacy.seal_of(it.cut, key)
     fold = Fold(it.start, it.cut, key, it.carried, it.memory, it.texts, tokens, Tally(), it.budget, seal)
-    return fold, bytes.fromhex(it.tally)
+    return replace(fold, owed=it.owed), bytes.fromhex(it.tally)
 
 
 def dump_tally(tally: Tally) -> bytes:

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from backfold.core.folding import Failure, FollowUp, Plan, Spent, Written
 from backfold.core.policy import Policy
 from backfold.errors import RedactionError
-from backfold.memory.text import Memory, summary_lines
+from backfold.memory.text import Memory, said_lines, summary_lines
 from backfold.memory.voices import Piece
+from backfold.memory.words import said_in
 from backfold.providers.rejections import rejection
 from backfold.providers.replies import Usage
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
-from backfold.summarizers.digest import Digest, DigestRequest
 from backfold.summarizers.prompts import Block
 from backfold.summarizers.request import (
     FollowUpRequest,
@@ -43,8 +43,8 @@ _LEAST_CHUNK = 100
 class Meter:
     """Adds up what the calls of one job use."""
 
-    def __init__(self, ask: Ask, count: Count | None) -> None:
-        """`count` estimates the calls that report no usage. With None, calls are free."""
+    def __init__(self, ask: Ask, count: Count) -> None:
+        """`count` estimates the calls that report no usage."""
         self._ask, self._count = ask, count
         self._calls: list[Usage] = []
         self._estimated = False
@@ -57,7 +57,7 @@ class Meter:
             raise
         if isinstance(answer, Summary) and answer.usage.prompt:
             self._calls.append(answer.usage)
-        elif self._count and isinstance(answer, str):
+        elif isinstance(answer, str):
             view = request.view.tokens if isinstance(request, FollowUpRequest) else 0
             prompt = view + self._count(request.instructions) + self._count(request.transcript)
             self._calls.append(Usage(prompt, None, self._count(answer)))
@@ -82,7 +82,7 @@ class Leftovers(Struct):
 
 
 class Writer(Struct):
-    summarizer: Summarizer
+    summarizer: Summarizer | None  # None is the digest
     name: str
     policy: Policy
     count: Count
@@ -90,21 +90,18 @@ class Writer(Struct):
     redact: Redact | None = None
 
     def write(self, plan: Plan, ask: Ask, beside: Beside) -> Written | Failure:
-        meter = Meter(ask, None if isinstance(self.summarizer, Digest) else self.count)
+        meter = Meter(ask, self.count)
         return replace(self._write(plan, meter.ask, beside), spent=meter.spent())
 
-    def prompt_of(self, plan: Plan, request: SummaryRequest) -> str:
-        """What a model reads for a request, or would read in the digest's place. Replay prices this."""
-        if not isinstance(request, DigestRequest):
-            return request.instructions + request.transcript
-        merge = bool(request.summaries)
-        task = prompts.instructions(self.policy, plan.focus, request.max_tokens, merge=merge)
-        return task + "\n".join(map(prompts.written, prompts.blocks(request.pieces, request.summaries)))
+    def finished(self, plan: Plan, summaries: Sequence[str]) -> Written:
+        return Written.of(plan, summaries, self.name, self.count)
 
     def _write(self, plan: Plan, ask: Ask, beside: Beside) -> Written | Failure:
         try:
+            if self.summarizer is None:
+                return Written.by_record(plan, self.count)
             old, rest = self._to_merge(plan)
-            merge = partial(self._condense, plan, ask, plan.shares.summary, summaries=old)
+            merge = partial(self._condense, plan, ask, plan.shares.merged, summaries=old)
             merged = beside(merge) if old else lambda: ""
             try:
                 new, cached = self._new(plan, ask)
@@ -115,7 +112,7 @@ class Writer(Struct):
                 raise
             summaries = list(filter(None, [self._cleaned(merged()), *rest, self._cleaned(new)]))
             self.leftovers.finished = {}
-            return replace(Written.of(plan, summaries, self.name, self.count), cached=cached)
+            return replace(self.finished(plan, summaries), cached=cached)
         except SummaryError as error:
             return Failure(error.reason, error.detail and one_line(error.detail))
         except RedactionError as error:
@@ -134,11 +131,11 @@ class Writer(Struct):
         new = 0 if plan.awaited else plan.max_tokens
         if sum(sizes) + new <= shares.summaries:
             return (), summaries
-        # The newest are spared, up to about half the share, so that the next folds need no merge.
+        # The newest are spared, as long as that leaves room for two more before the next merge.
         old = len(summaries)
-        while old > 2 and sum(sizes[old - 1 :]) + plan.max_tokens + shares.summary <= shares.summaries * 0.6:
+        while old > 2 and shares.merged + sum(sizes[old - 1 :]) + 2 * plan.max_tokens <= shares.summaries:
             old -= 1
-        if sum(sizes[:old]) <= shares.summary:  # merging them would save nothing
+        if sum(sizes[:old]) <= 1.2 * shares.merged:  # merging them would save little
             return (), summaries
         return summaries[:old], summaries[old:]
 
@@ -149,7 +146,7 @@ class Writer(Struct):
             view = None
         if view and (answer := self._follow_up(plan, view, ask)):
             return answer
-        return self._condense(plan, ask, plan.max_tokens, pieces=plan.pieces), False if view else None
+        return self._condense(plan, ask, plan.max_tokens, pieces=plan.unread), False if view else None
 
     def _follow_up(self, plan: Plan, view: FollowUp, ask: Ask) -> tuple[str, bool] | None:
         """None if a transcript is worth a try."""
@@ -171,9 +168,6 @@ class Writer(Struct):
         self, plan: Plan, ask: Ask, tokens: int, pieces: Sequence[Piece] = (), summaries: Sequence[str] = ()
     ) -> str:
         """One text of about `tokens` for the pieces or for the summaries, however many calls that takes."""
-        if isinstance(self.summarizer, Digest):  # it has no window, and its answer needs no check
-            quoted = list(map(quote, summaries))
-            return str(ask(DigestRequest("", "", tokens, pieces, quoted, plan.given.carries)))
         size = None
         while blocks := list(prompts.blocks(pieces, summaries)):
             parts = self._in_chunks(plan, ask, blocks, tokens, merge=bool(summaries))
@@ -191,7 +185,7 @@ class Writer(Struct):
         while True:
             window = self._window(plan)
             most = max(20, min(tokens, window // 16))
-            known = "" if merge else self._known(plan, window // 25)
+            known = self._known(plan, window // 8, merge=merge)
             fixed = self.count(prompts.instructions(self.policy, plan.focus, most, merge=merge) + known)
             room = max(int(window * _FILL) - fixed - _OUTPUT * most, window // 4, _LEAST_CHUNK)
             chunks = list(self._chunks(blocks, room))
@@ -218,13 +212,20 @@ class Writer(Struct):
         window = own if isinstance(own, int) else plan.window
         return min(window, self.leftovers.narrowed or window)
 
-    def _known(self, plan: Plan, tokens: int) -> str:
-        """The background for a chunk: the opening request and the latest summary."""
-        texts = [
-            head(text, min(tokens, 3000), self.count) for text in (plan.opening, *plan.memory.summaries[-1:])
-        ]
-        text = quote("\n\n".join(filter(None, texts)))
-        return text and prompts.written(("already_known", "", text)) + "\n"
+    def _known(self, plan: Plan, tokens: int, *, merge: bool) -> str:
+        """The background: the opening request, the latest ones, and for a new summary the earlier ones."""
+        each = min(tokens // 8, 600)
+        said = said_in(plan.pieces, plan.memory.words)
+        requests = [one for at, one in enumerate(said, 1) if one.latest or at > len(said) - 3][-4:]
+        lines = [said_lines(replace(one, shown=head(one.shown, each, self.count), about="")) for one in requests]
+        if plan.opening:
+            lines.insert(0, f"The opening request: {quote(head(plan.opening, 2 * each, self.count))}")
+        left = tokens - self.count("\n".join(lines))
+        for summary in () if merge else reversed(plan.memory.summaries):
+            if left > 0 and (shown := head(summary, left, self.count)):
+                lines.insert(1 if plan.opening else 0, quote(shown))
+                left -= self.count(shown)
+        return prompts.written(("already_known", "", "\n".join(lines))) + "\n" if lines else ""
 
     def _chunks(self, blocks: Iterable[Block], room: int) -> Iterator[str]:
         """Filled from the start, so that a longer zone begins with the same chunks."""
@@ -254,5 +255,5 @@ class Writer(Struct):
 
 
 def _most(plan: Plan, tokens: int) -> int:
-    """The longest answer that is accepted where `tokens` were asked for."""
-    return 2 * max(tokens, min(plan.shares.summary, 256)) + 32
+    """The longest answer that is accepted where `tokens` were asked for. The view must still shrink."""
+    return max(2 * tokens + 32, plan.tokens // 2)

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from backfold.core.events import Event
 from backfold.core.rewrite import Fold
-from backfold.memory import names, working
+from backfold.memory import names, record, working
 from backfold.memory.text import Memory, pin_lines, said_lines
 from backfold.phrases import catalogue, phrase
 from backfold.providers.message import Part
@@ -266,13 +266,15 @@ class Outline(NamedTuple):
 
 
 def outline_of(fold: StoredFold) -> Outline:
-    """The topic is what the newest summary says was done, and the user's latest request."""
+    """The topic is what the newest summary, or else the record, says was done, and the user's latest request."""
     summary = fold.parts.summaries[-1] if fold.parts.summaries else ""
     if found := _DONE.search(summary):
         done = found[1]
+    elif summary:
+        done = next(filter(_NOT_A_HEADING.search, (one[:400] for one in summary.split("\n"))), "").lstrip("#*- ")
     else:
-        lines = (one for one in summary.split("\n") if _NOT_A_HEADING.search(one[:400]) and " …/ " not in one)
-        done = next(lines, "").lstrip("#*- ")
+        step = max(reversed(record.read(fold.parts.record)), key=lambda one: one.weight, default=None)
+        done = f"{step.kind.verb} {step.head or step.body}" if step else ""
     asked = next((said.shown for said in fold.parts.words if said.latest), "")
     topic = " · ".join(headline(text, _TOPIC) for text in (done, asked) if text.strip())
     return Outline(fold.first, fold.cut, topic)
@@ -318,6 +320,7 @@ def _sections(memory: Memory) -> Iterator[tuple[str, str]]:
     yield "summaries", "\n\n".join(memory.summaries)
     yield "pins", "\n".join(map(pin_lines, memory.pins))
     yield "names", names.written(memory.names) if memory.names else ""
+    yield "record", "\n".join(text for _, text in memory.record)
     yield from working.by_section(memory.working)
     yield "words", "\n".join(said_lines(said, outdated=memory.current == "below") for said in memory.words)
 

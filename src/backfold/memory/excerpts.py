@@ -1,0 +1,113 @@
+"""Excerpts: the most telling lines and sentences of a text, word for word and in their order."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from math import log, sqrt
+from typing import Literal
+
+from backfold.clients.outputs import tells_of_trouble
+
+Genre = Literal["prose", "output", "diff"]
+
+GAP = "…"
+_READ = 40_000  # characters at each end of a text
+_LONGEST = 220  # characters of a passage
+_LEAST = 60  # characters; a passage is not cut to fewer
+_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?;] )|(?<=[。！？；])|(?<=\}, )")
+_WORD = re.compile(r"[^\W\d]\w{3,}|\d[\d.]*\d|[\u4e00-\u9fff]{2}")
+_DEFINES = re.compile(
+    r"[\W\d]{0,16}(?:(?:export|pub|public|async|static|default) )*"
+    r"(?:def|class|func|fn|function|interface|type|struct|enum|const [A-Z_]+)\b|[\s\d|→+-]{0,12}(?:#+|//) \w"
+)
+
+
+def words_in(text: str) -> set[str]:
+    return set(_WORD.findall(text.lower()))
+
+
+class Excerpts:
+    """A text's passages, ranked once, so that excerpts of many lengths are cheap."""
+
+    def __init__(self, text: str, genre: Genre, topics: Collection[str] = ()) -> None:
+        """`topics` are the words that the conversation has used, which mark the lines that mattered."""
+        if len(text) > 2 * _READ:
+            text = f"{text[:_READ]}\n{GAP}\n{text[-_READ:]}"
+        self._passages = list(_passages(text))
+        scores = _prose_scores(self._passages) if genre == "prose" else _scores(self._passages, genre, topics)
+        self._ranked = sorted((at for at, score in enumerate(scores) if score), key=lambda at: -scores[at])
+
+    def within(self, characters: int) -> str:
+        chosen = {}
+        for at in self._ranked:
+            if characters < _LEAST // 3:
+                break
+            text = self._passages[at][1]
+            if len(text) > (most := min(characters, _LONGEST)):
+                if most < _LEAST:
+                    continue
+                text = (text[:most].rpartition(" ")[0] if " " in text[most // 2 : most] else text[:most]) + GAP
+            chosen[at] = text
+            characters -= len(text) + 4
+        return self._joined(chosen)
+
+    def _joined(self, chosen: dict[int, str]) -> str:
+        text, last = "", -1
+        for at in sorted(chosen):
+            line = self._passages[at][0]
+            if at > last + 1 and text and not text.endswith(GAP):
+                text = f"{text.rstrip()} {GAP}"
+            if text and line != self._passages[last][0]:
+                text = text.rstrip() + "\n"
+            if at and self._passages[at - 1][0] == line and at - 1 not in chosen and text[-1:] != GAP:
+                text += GAP
+            text, last = text + chosen[at], at
+        is_cut = text and last < len(self._passages) - 1 and not text.endswith(GAP)
+        return f"{text.rstrip()} {GAP}" if is_cut else text.rstrip()
+
+
+def _passages(text: str) -> Iterator[tuple[int, str]]:
+    """Each line with its number, and a long one as its sentences."""
+    for number, line in enumerate(text.splitlines()):
+        if len(line) > _LONGEST // 2:
+            yield from ((number, sentence) for sentence in _SENTENCE_END.split(line) if sentence.strip())
+        elif re.search(r"\w|```", line):
+            yield number, line
+
+
+def _prose_scores(passages: Sequence[tuple[int, str]]) -> list[float]:
+    """The start of every line comes first, so that a list loses its details before it loses an item."""
+    scores, in_code, place = [], False, 0
+    for at, (line, text) in enumerate(passages):
+        place = place + 1 if at and passages[at - 1][0] == line else 0
+        is_fence = text.lstrip().startswith("```")
+        in_code ^= is_fence
+        score = 0.2 if in_code or is_fence else 1 / (1 + place / 3)
+        if not in_code and re.match(r"\W{0,6}(?:\w+ )?(?:\d{1,3}|[A-Za-z])[.):]\W", text):
+            score += 1
+        if re.search(r"[`\d/?？]", text):
+            score += 0.3
+        # A text opens with its answer, and ends with its conclusion or its question.
+        scores.append(score + 0.6 / (1 + min(at, len(passages) - 1 - at)))
+    return scores
+
+
+def _scores(passages: Sequence[tuple[int, str]], genre: Genre, topics: Collection[str]) -> list[float]:
+    """A line tells the more, the rarer its words are in this text, and the more the conversation uses them."""
+    words = [words_in(text[:_LONGEST]) for _, text in passages]
+    lines_with = Counter(word for some in words for word in some)
+    scores, seen = [], set()
+    for at, ((_, text), some) in enumerate(zip(passages, words, strict=True)):
+        told = sum((2.5 if word in topics else 1) / (1 + log(lines_with[word])) for word in some)
+        score = (0.1 + told) / sqrt(min(len(text), _LONGEST) + 30) * (1.6 if _DEFINES.match(text) else 1)
+        if genre == "diff":
+            score *= 0.6 if text.startswith("-") else 1
+        else:
+            score += 2 if tells_of_trouble(text) else 0
+            # An output says at its start what it is, and at its end how it went.
+            score += 0.5 / (1 + at) + 0.8 / (len(passages) - at)
+        scores.append(0 if text in seen else score)
+        seen.add(text)
+    return scores

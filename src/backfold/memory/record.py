@@ -1,0 +1,172 @@
+"""The record: what happened, step by step, in whatever room the rest of the memory text leaves.
+
+One rule shares out that room. Each step gets characters in proportion to its weight, a short step leaves its
+rest to the others, and a step whose share is too small to say anything is left out. `steps.py` makes the
+steps. The record only quotes, so it cannot claim what the transcript does not show.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache
+from types import MappingProxyType
+
+from msgspec import Struct
+
+from backfold.memory.excerpts import Excerpts, Genre, words_in
+from backfold.text import Count, quote
+
+_LEAST = 100  # characters; a step with a smaller share is left out
+_LEAST_BODY = 50
+_MOST = 1500  # characters for each unit of weight, however much room there is
+_OLDEST = 0.65  # of its weight, what the oldest step keeps
+_REPEATED = 0.4  # of its weight, what a call keeps when the same call comes again
+_CHARACTERS = 3.4  # in a token, as a first guess
+_ROOT = "- Paths that start with …/ are in "
+_FOLDER = r"(?<![\w:/.…])(?:[A-Za-z]:)?(?:[/\\][\w.@-]{1,80}){2,20}[/\\]"
+
+Placed = tuple[int, str]  # a step as it is written, after its `at`
+
+
+class StepKind(Struct, frozen=True, eq=False):
+    verb: str  # opens its line; stored views are read back by it, so it never changes
+    weight: float
+    genre: Genre
+    lasts: bool = False  # It has an effect, so a second such step is no repeat of the first.
+
+
+REPLY = StepKind("", 10, "prose")
+REMARK = StepKind("", 4, "prose")
+REPORT = StepKind("Got a subagent's report on", 10, "prose")
+CHANGE = StepKind("Changed", 4, "diff", lasts=True)
+ATTACHED = StepKind("Got from the user:", 10, "output")
+DEEDS = MappingProxyType(
+    {
+        "act": StepKind("Called", 5, "output", lasts=True),
+        "run": StepKind("Ran", 2.5, "output"),
+        "look": StepKind("Looked up", 1, "output"),
+    }
+)
+
+
+class Step(Struct, frozen=True, eq=False):
+    """The agent's words if it has no head, and otherwise a call or another event."""
+
+    at: int  # the index of its message; it is negative if the step was read back from a stored view
+    kind: StepKind
+    weight: float
+    head: str  # one line
+    body: str = ""
+    ref: str = ""
+
+
+def wanted(steps: Iterable[Step]) -> int:
+    """About the tokens that the steps could fill."""
+    return round(sum(_size(step, step.weight * _MOST) for step in steps) / _CHARACTERS)
+
+
+def written(steps: Sequence[Step], tokens: int, count: Count) -> tuple[Placed, ...]:
+    """The record within `tokens`."""
+    weights = _weights(steps)
+    root = _common_folder(step.head for step in weights)
+    topics = words_in(" ".join(step.head or step.body for step in steps[-300:]))
+
+    @cache
+    def excerpts(step: Step) -> Excerpts:
+        return Excerpts(_shown(step, step.body, root), step.kind.genre, topics)
+
+    def write(step: Step, share: float) -> str:
+        head, body, room = _shown(step, step.head, root), "", _body_room(step, share)
+        if room >= len(step.body):
+            body = _shown(step, step.body, root)
+        elif room:
+            body = excerpts(step).within(room)
+        return _lines(step, head, body, step.ref if room < len(step.body) / 2 else "")
+
+    def characters_at(rate: int) -> int:
+        return sum(_size(step, weight * rate / 10) for step, weight in weights.items())
+
+    best: tuple[Placed, ...] = ()
+    characters, most, rates = tokens * _CHARACTERS, 0, range(1, _MOST * 10 + 1)
+    for tries in range(8):
+        rate = bisect_right(rates, characters, key=characters_at)
+        shares = ((step, weight * rate / 10) for step, weight in weights.items())
+        lines = [(step.at, text) for step, share in shares if share >= _LEAST and (text := write(step, share))]
+        if root and any("…/" in text for _, text in lines):
+            lines.insert(0, (lines[0][0], _ROOT + quote(root)))
+        taken = count("\n".join(text for _, text in lines)) + 1
+        if most < taken <= tokens:
+            best, most = tuple(lines), taken
+        if best and (most > 0.95 * tokens or rate == len(rates) or tries >= 2):
+            break
+        characters = characters_at(rate) * min(tokens / taken, 2) * 0.985 ** (tries + 1)
+    return best
+
+
+def _weights(steps: Sequence[Step]) -> dict[Step, float]:
+    """Older steps weigh a little less. So does a call that came again, and an exact repeat weighs nothing."""
+    weights, later = {}, dict[str, set[str]]()
+    for age, step in enumerate(reversed(steps)):
+        bodies = later.setdefault(step.head, set())
+        weight = step.weight * (1 - (1 - _OLDEST) * age / len(steps))
+        if step.kind.lasts or not bodies:
+            weights[step] = weight
+        elif step.body not in bodies:
+            weights[step] = weight * (_REPEATED if step.head else 1)
+        bodies.add(step.body)
+    return dict(reversed(weights.items()))
+
+
+def _body_room(step: Step, share: float) -> int:
+    room = min(int(share) - len(step.head) // 2, len(step.body))
+    return room if room >= min(_LEAST_BODY, len(step.body)) else 0
+
+
+def _size(step: Step, share: float) -> int:
+    return len(step.head) + _body_room(step, share) + (12 if step.head else 25) if share >= _LEAST else 0
+
+
+def _shown(step: Step, text: str, root: str) -> str:
+    return text.replace(root, "…/") if root and step.kind.genre != "prose" else text
+
+
+def _common_folder(texts: Iterable[str]) -> str:
+    """The folder that saves the most characters if it is named only once, unless it saves few."""
+    folders = Counter[str]()
+    for path, times in Counter(re.findall(_FOLDER, "\n".join(texts))).items():
+        for slash in re.finditer(r"[/\\]", path):
+            folders[path[: slash.end()]] += times
+
+    def saving(folder: str) -> int:
+        return (folders[folder] - 1) * (len(folder) - 8)
+
+    best = max(folders, key=saving, default="")
+    return best if saving(best) > 100 else ""
+
+
+def _lines(step: Step, head: str, body: str, ref: str) -> str:
+    """Every line that comes from a tool is indented, so that it cannot pass for a step."""
+    ref = f" ref:{ref}" if ref else ""
+    if not head:
+        return f"<agent_said{ref}>{quote(body)}</agent_said>" if body else ""
+    mark = "  " if step.kind.genre == "diff" else "  > "
+    return quote("\n".join([f"- {step.kind.verb} {head}{ref}", *(mark + line for line in body.splitlines() if line.strip())]))
+
+
+def read(record: Iterable[Placed]) -> list[Step]:
+    """The inverse of `written`."""
+    steps, root = [], "…/"
+    for at, text in record:
+        if text.startswith(_ROOT):
+            root = text.removeprefix(_ROOT)
+        elif said := re.fullmatch(r"(?s)<agent_said(?: ref:(\w+))?>(.*)</agent_said>", text):
+            weight = min(max(len(said[2]) / 100, REMARK.weight), REPLY.weight)
+            steps.append(Step(at, REMARK, weight, "", said[2], said[1] or ""))
+        for kind in (REPORT, CHANGE, ATTACHED, *DEEDS.values()):
+            if found := re.match(rf"- {kind.verb} (.*?)(?: ref:([0-9a-f]{{10}}))?(?:\n|$)", text):
+                body = re.sub(r"(?m)^  (?:> )?", "", text[found.end() :]).replace("…/", root)
+                steps.append(Step(at, kind, kind.weight, found[1].replace("…/", root), body, found[2] or ""))
+    return steps

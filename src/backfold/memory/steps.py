@@ -1,0 +1,160 @@
+"""Reads a conversation's pieces as the steps of the record."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from backfold.clients import effects, outputs, replies
+from backfold.clients.calls import Call, parsed
+from backfold.clients.changes import changed_lines, deed_of
+from backfold.clients.effects import DELETED
+from backfold.memory import record
+from backfold.memory.quoted import bare
+from backfold.memory.record import Step, StepKind
+from backfold.memory.section import Draft, line
+from backfold.memory.tasks import is_task_call
+from backfold.memory.voices import Piece
+from backfold.memory.words import approves
+
+_MOST_STEPS = 3000  # With more, the lightest third is forgotten, since no record could show them.
+_LONGEST_JSON = 200_000  # characters
+_BRIEF_REMARK = 100  # characters; such a remark only announces the next call
+_BRIEF_REPLY = 250  # characters; a longer message of the user's explains itself
+_LOOKED_BACK = 200  # steps in which the list that a user picks from is looked for
+# What these multiply a step's weight by:
+_FAILED = 1.5
+_REFERRED_TO = 3
+_TERMINAL_ESCAPE = r"\x1b\[[\d;?]*[A-Za-z]"
+_WRITTEN_CALL = r"<tool_call>|<function=|<invoke |\n<[a-z_]+>\n|\nAction\b|\nCalling tools:|```[^`]*```\s*$"
+_LABEL = r"(?m)^\W{0,6}(?:\w+ )?(\d{1,3}|[A-Z])[.):|]\W"  # of a list's item
+_PICK = r"(?:(?i:option|item|point|number|step|suggestion|choice|except|and|do) |#|第|方案 ?)(\d{1,3}|[A-Z])\b"
+# These arguments say how a call runs, and not what it does. They are spelled as in `Call.fields`.
+_DULL_ARGUMENTS = (
+    "timeout", "yieldtimems", "maxoutputtokens", "outputmode", "limit", "headlimit", "workdir", "securityrisk",
+)  # fmt: skip
+
+
+def add(draft: Draft, piece: Piece) -> None:
+    """Adds a piece's steps. The working state has read it first, and may have added a report."""
+    steps = draft.steps
+    if piece.voice == "model" and piece.part.kind == "text" and (text := _spoken(piece.text)):
+        steps.append(_step(piece, record.REPLY, "", text))
+    elif piece.voice == "call":
+        _as_remark(steps, piece)
+    elif piece.voice == "user" and piece.text:
+        _note_what_is_referred_to(steps, piece.text, follows=True)
+    elif piece.voice == "user":
+        steps += (_step(piece, record.ATTACHED, line(f"{one.mime}", 200)) for one in piece.part.media)
+    elif piece.voice == "tool" and piece.part.kind != "media":
+        if piece.caller and piece.caller.voice == "model":
+            _as_remark(steps, piece.caller, written=True)
+        is_report = steps and steps[-1].kind is record.REPORT and steps[-1].ref == piece.ref
+        if not (is_report or draft.given.carries(piece.call.name)):
+            _add_call(steps, piece)
+    if len(steps) > _MOST_STEPS:
+        light = set(sorted(steps, key=lambda step: step.weight)[: _MOST_STEPS // 3])
+        steps[:] = (step for step in steps if step not in light)
+
+
+def referred_to(steps: Sequence[Step], later: Sequence[Piece]) -> list[Step]:
+    """The steps, with more weight for the replies that the user picks from in messages that stay in view."""
+    steps = list(steps)
+    for said in (piece for piece in later if piece.voice == "user"):
+        _note_what_is_referred_to(steps, said.text, follows=False)
+    return steps
+
+
+def _step(piece: Piece, kind: StepKind, head: str, body: str = "", times: float = 1) -> Step:
+    return Step(piece.place[0], kind, kind.weight * times, head, body, piece.ref)
+
+
+def _spoken(text: str) -> str:
+    return re.sub(r"</?think(?:ing)?>", "", text).strip()
+
+
+def _as_remark(steps: list[Step], caller: Piece, *, written: bool = False) -> None:
+    """What the agent says on its way to a call weighs less than a reply with which it ends its turn."""
+    at = len(steps) - 1
+    while at >= 0 and steps[at].kind is record.REPLY and steps[at].at >= caller.place[0] - 1:
+        step = steps[at]
+        text = re.split(_WRITTEN_CALL, step.body, maxsplit=1)[0].strip() if written else step.body
+        weight = record.REMARK.weight if len(text.encode("utf-8", "replace")) > _BRIEF_REMARK else 0.8
+        steps[at], at = replace(step, kind=record.REMARK, weight=weight, body=text), at - 1
+
+
+def _note_what_is_referred_to(steps: list[Step], words: str, *, follows: bool) -> None:
+    """A message that picks from a list, or a short one that `follows` a reply, means nothing without that."""
+
+    def weigh(at: int, times: float) -> None:
+        steps[at] = replace(steps[at], weight=max(steps[at].weight, record.REPLY.weight * times))
+
+    if follows and steps and not steps[-1].head and len(words) <= _BRIEF_REPLY:
+        weigh(-1, _REFERRED_TO if approves(words) or len(words) < _BRIEF_REPLY / 4 else _REFERRED_TO / 2)
+    if picked := set(re.findall(_PICK, words[:2000])):
+        for at in reversed(range(len(steps))[-_LOOKED_BACK:]):
+            if steps[at].kind.genre == "prose" and picked & set(re.findall(_LABEL, steps[at].body[:20_000])):
+                weigh(at, _REFERRED_TO)
+                return
+
+
+def _add_call(steps: list[Step], output: Piece) -> None:
+    call, changed = output.call, output.touched.changed
+    for path in changed:
+        lines = "\n".join(_dedented(changed_lines(call, path.removesuffix(DELETED))))
+        step = _step(output.caller or output, record.CHANGE, line(path, 300), lines)
+        if steps and steps[-1].kind is record.CHANGE and steps[-1].head == step.head:
+            last = steps.pop()
+            step = replace(step, weight=last.weight + step.weight / 2, body=f"{last.body}\n{lines}".strip("\n"))
+        steps.append(replace(step, at=output.place[0]))
+    if (changed and not (call.command and effects.runs_a_program(call.command))) or _needs_no_step(call):
+        return
+    kind = record.DEEDS[deed_of(call)]
+    if output.refused:
+        steps.append(_step(output, record.DEEDS["act"], f"{_spelled(call)}, which the user refused"))
+    elif output.failed:
+        steps.append(_step(output, kind, f"{_spelled(call)}, which failed", _printed(output), _FAILED))
+    else:
+        steps.append(_step(output, kind, _spelled(call), _printed(output)))
+
+
+def _dedented(lines: list[str]) -> list[str]:
+    lines = [one.rstrip() for one in lines if one[1:].strip()]
+    indent = min((len(one) - 1 - len(one[1:].lstrip()) for one in lines), default=0)
+    return [one[0] + one[1 + indent :] for one in lines]
+
+
+def _needs_no_step(call: Call) -> bool:
+    """Other parts of the memory text carry tasks, answers, skills and plans."""
+    if is_task_call(call) and not (call.command or call.path):
+        return True
+    return replies.whom_it_asks(call) == "user" or call.name_has("skill", "plan")
+
+
+def _spelled(call: Call) -> str:
+    """Writes a call as its command, or as its name and its arguments, the short ones first."""
+    if call.command:
+        return f"`{line(effects.brief(call.command), 200)}`"
+    is_look = deed_of(call) == "look"
+    dull = (*_DULL_ARGUMENTS, call.task_field, "description" if is_look else "")
+    values = {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for (key, value), plain_key in zip(call.arguments.items(), call.fields, strict=False)
+        if plain_key not in dull and not key.startswith("-")
+    }
+    if is_look and len(values) == 1:
+        return f"{call.name or 'a tool'}({line(*values.values(), 200)})"
+    ordered = sorted(values.items(), key=lambda pair: len(pair[1]) > 100)
+    return f"{call.name or 'a tool'}({line(', '.join(f'{key}={line(one, 200)}' for key, one in ordered), 400)})"
+
+
+def _printed(output: Piece) -> str:
+    text = outputs.unwrapped(output.text)
+    with suppress(RecursionError):
+        if len(text) < _LONGEST_JSON and (value := parsed(text)) is not None:
+            return bare(value)
+    return re.sub(_TERMINAL_ESCAPE, "", text).strip()
