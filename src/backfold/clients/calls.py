@@ -17,15 +17,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.clients import kinds
-from backfold.clients.markers import pattern, value_of
+from backfold.clients.markers import pattern
 
 # These are the tools that backfold offers a model.
 RECALL_TOOL = "recall"
 FOLD_TOOL = "fold_context"
-# An example is `tools.mcp__backfold__fold_context({focus: "the tests"})`.
-_FOLD_IN_SCRIPT = (
-    rf"\btools\.\w*backfold_+{FOLD_TOOL}\(\s*(?:\{{\s*\"?focus\"?:\s*[\"'`](.{{0,2000}}?)[\"'`]\s*,?\s*\}})?"
-)
 
 _READ = 1_000_000  # characters of a model's text in which calls are looked for
 _PATH_KEY = (
@@ -78,6 +74,13 @@ class Call(Struct, frozen=True, dict=True):
         return self.words >= {"plan", "respond"}
 
     @cached_property
+    def script(self) -> str:
+        """The JavaScript from which it calls other tools. Some clients' shell has the same name."""
+        if not pattern(kinds.SCRIPT_TOOL).fullmatch(self.name) or self.fields.keys() & {"command", "cmd"}:
+            return ""
+        return self.get("input", "code", "source", "script")
+
+    @cached_property
     def path(self) -> str:
         """The file that it names, by an argument's name or else by its value."""
         texts = {k: v for k, v in self.fields.items() if isinstance(v, str) and 0 < len(v) < 500}
@@ -98,21 +101,12 @@ class Call(Struct, frozen=True, dict=True):
         if isinstance(command, str):  # an editor's "command" is only its mode
             return "" if self.path and " " not in command else command
         is_shell = self.name_has("bash", "shell", "sh", "terminal", "exec")
-        return self.get("input", "script", "code") if is_shell else ""
+        return self.get("input", "script", "code") if is_shell and not self.script else ""
 
 
 def is_our_tool(name: str, tool: str) -> bool:
     """Whether a call's `name` means our `tool`. MCP clients put the server's name before the tool's."""
     return name == tool or name.endswith((f"backfold_{tool}", f"backfold__{tool}"))
-
-
-def fold_focus(call: Call) -> str | None:
-    """The focus with which a call, or its script, asks for a fold. None if it asks for no fold."""
-    if is_our_tool(call.name, FOLD_TOOL):
-        return call.get("focus")
-    if pattern(kinds.SCRIPT_TOOL).fullmatch(call.name) and (found := re.search(_FOLD_IN_SCRIPT, call.text)):
-        return value_of(found)
-    return None
 
 
 def parsed(text: str) -> Any:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from backfold.clients.calls import Call, by_plain_key, first
+from backfold.clients.calls import FOLD_TOOL, Call, by_plain_key, first, is_our_tool
+from backfold.clients.scripts import UNKNOWN, calls_in
 
 DELETED = " (deleted)"
 
@@ -16,8 +17,26 @@ class Touched(NamedTuple):
     read: Sequence[str] = ()
 
 
+def fold_focus(call: Call) -> str | None:
+    """The focus with which a call, or its script, asks for a fold. None if it asks for no fold."""
+    return next((one.get("focus") for one in calls_in(call) if is_our_tool(one.name, FOLD_TOOL)), None)
+
+
+def joined(several: Iterable[Touched]) -> Touched:
+    """What several calls touch together. A path that a script computes is not known."""
+    changed, read = list[str](), list[str]()
+    for one in several:
+        changed += (path for path in one.changed if UNKNOWN not in path)
+        read += (path for path in one.read if UNKNOWN not in path)
+    return Touched(changed, read)
+
+
 def touched_by(call: Call) -> Touched:
     """The files that a call touches if it succeeds."""
+    return joined(map(_by_one_call, calls_in(call)))
+
+
+def _by_one_call(call: Call) -> Touched:
     if not call.command:
         return _by_arguments(call)
     if _applies_patch(call.command):

@@ -161,7 +161,8 @@ def changed_nothing(output: str) -> bool:
 
 
 _TROUBLE = (
-    r"(?:Error|Exception)\b:|(?i:\b(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)|\b(?:FAIL(?:ED)?|ERROR|FATAL)\b"
+    r"(?:Error|Exception)\b:|(?i:\b(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)"
+    r"|\b(?:FAIL(?:ED)?|ERROR|FATAL)\b"
     r"|\b[1-9]\d* (?:failed|failing|errors?)\b|command not found|No such file|Permission denied"
     r"|(?i:\b(?:timed out|killed|terminated|interrupted)\b)"
 )

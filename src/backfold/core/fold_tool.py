@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from backfold.clients.calls import FOLD_TOOL, fold_focus
+from backfold.clients.calls import FOLD_TOOL
+from backfold.clients.effects import fold_focus
 from backfold.core.rewrite import Layout
 from backfold.memory.section import line
 from backfold.providers.base import Provider

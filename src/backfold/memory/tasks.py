@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -57,6 +57,16 @@ def is_task_call(call: Call) -> bool:
 
 def _names_tasks(call: Call) -> bool:
     return call.name_has(*_TASKS) or (call.name_has(*_STEPS) and call.name_has(*_KEEPING))
+
+
+def _each_step(update: Callable[[Draft, Piece], None]) -> Callable[[Draft, Piece], None]:
+    """Makes a section's update see each call of a script as a call of its own."""
+
+    def by_steps(draft: Draft, piece: Piece) -> None:
+        for step in piece.steps:
+            update(draft, step)
+
+    return by_steps
 
 
 def _update_tasks(draft: Draft, piece: Piece) -> None:
@@ -204,7 +214,7 @@ def _open_first(items: Sequence[StateItem]) -> list[StateItem]:
     return [*filter(_is_open, items), *(item for item in reversed(items) if not _is_open(item))]
 
 
-TASKS = Section("Task list:", _update_tasks, order=_open_first)
+TASKS = Section("Task list:", _each_step(_update_tasks), order=_open_first)
 
 
 # The files that the agent has changed, and those that it has only read.
@@ -231,7 +241,7 @@ def _same(one: str, other: str) -> bool:
     return short == long or (is_mixed and long.endswith(f"/{short.removeprefix('./')}"))
 
 
-CHANGED = Section("Files changed:", _update_files)
+CHANGED = Section("Files changed:", _each_step(_update_files))
 READ = Section("Files only read:", None)
 
 

@@ -32,12 +32,13 @@ _MARKERS = (
     Marker(
         kinds.COMMAND_HEADER,
         "Wall time: 1 seconds\nProcess exited with code 0\nOutput:\n",
-        r"(?:(?:Chunk ID|Wall time|Process|Exit code|Original token count)\b.*\n)*Output:\s",
+        r"(?:(?:Chunk ID|Wall time|Process|Script|Exit code|Original token count)\b.*\n)*Output:\s",
     ),
     Marker(kinds.FAILURE, "apply_patch verification failed", r"apply_patch \w+ failed"),
+    Marker(kinds.FAILURE, "Script failed\nWall time 0.1 seconds", r"Script (?:failed|terminated|error:)\n"),
     Marker(kinds.WORK_NOTICE, "Message Type:"),
     Marker(kinds.STILL_RUNNING, "interrupted by new input"),
-    Marker(kinds.SCRIPT_TOOL, "exec"),
+    Marker(kinds.SCRIPT_TOOL, "exec", r"(?:functions(?:\.|__))?exec"),
     Marker(
         kinds.PLAN_PROPOSED,
         "<proposed_plan>1. Move the totals.</proposed_plan>",
