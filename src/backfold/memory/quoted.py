@@ -66,7 +66,7 @@ def _update_skills(draft: Draft, piece: Piece) -> None:
         name = call.get("skill", "name", "command") if call.name_has("skill") else markers.skill_in(text)
         if name:
             draft.put(SKILLS, StateItem.of(name, text, piece))
-    elif (name := _loaded(piece)) and not piece.failed:
+    elif (name := " and ".join(dict.fromkeys(filter(None, map(_loaded, piece.steps))))) and not piece.failed:
         if name in items and len(items[name].body) > len(text) and not call.name_has("skill"):
             return  # A later read of the same file may be of a few lines only.
         whole = StateItem.of(name, outputs.unwrapped(text), piece)

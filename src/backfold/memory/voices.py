@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold.clients import effects, kinds, markers, outputs, replies
 from backfold.clients.calls import Call, written_calls
 from backfold.clients.effects import Touched
 from backfold.clients.markers import pattern
 from backfold.clients.outputs import Wrapped
+from backfold.clients.scripts import calls_in
 from backfold.providers.message import Part
 from backfold.text import block_in
 from backfold.transcript.notes import CLEARED
@@ -71,8 +73,15 @@ class Piece(Struct, gc=False):
         return replies.refusal(self.text[: replies.BRIEF + 1]) is not None
 
     @property
+    def steps(self) -> Sequence[Piece]:
+        """This piece once for each call that its script makes, or else just this piece."""
+        return [replace(self, call=call) for call in calls_in(self.call)] if self.call.script else (self,)
+
+    @property
     def touched(self) -> Touched:
         """The files that the call of this output has changed and read."""
+        if self.call.script:
+            return effects.joined(step.touched for step in self.steps if not step.call.script)
         call, files = self.call, effects.touched_by(self.call)
         if (files.changed or files.read) and self.failed:
             return Touched() if self.refused else effects.touched_despite_failure(call)
