@@ -8,7 +8,7 @@ from difflib import unified_diff
 from typing import Any, Literal
 
 from backfold.clients import effects
-from backfold.clients.calls import Call, by_plain_key
+from backfold.clients.calls import Call, by_plain_key, first
 
 # An act has an effect that lasts, so it must not be done twice. A run may have one, as far as we can tell.
 Deed = Literal["look", "run", "act"]
@@ -77,7 +77,7 @@ def _in_command(command: str, path: str) -> list[str]:
 
 
 def _is_for(edit: Mapping[str, Any], path: str) -> bool:
-    return edit.get("path", edit.get("filepath", path)) == path
+    return (first(edit, "path", "filepath") or path) == path
 
 
 def _in_edit(edit: Mapping[str, Any]) -> Iterator[str]:

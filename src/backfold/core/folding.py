@@ -371,7 +371,9 @@ def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int,
 def _wants(memory: Memory, summaries: int, folded: int, count: Count) -> Wants:
     """The index and the record grow by only a share of what is folded, so that every fold saves much."""
     recorded = count("\n".join(text for _, text in memory.record))
-    return Wants(summaries, count(names.written(memory.names)) + folded // 10, recorded + int(folded * _RECORDED))
+    return Wants(
+        summaries, count(names.written(memory.names)) + folded // 10, recorded + int(folded * _RECORDED)
+    )
 
 
 def _spare(layout: Layout, rewrite: Rewrite, cut: int) -> int:
@@ -392,7 +394,10 @@ def _memory_tokens(
     added = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
     # What the last fold shows is enough to go by, and is the same after a restart.
-    gathered, summaries = Gathered.shown_in(memory).then(added, layout.given()), min(shares.summaries, summaries)
+    gathered, summaries = (
+        Gathered.shown_in(memory).then(added, layout.given()),
+        min(shares.summaries, summaries),
+    )
     divided = divide(shares, gathered, _wants(memory, summaries, folded, count), count).tokens
     return count(_FRAME) + summaries + divided + sum(map(count, standing_pins(memory.pins, pins)))
 
@@ -404,4 +409,6 @@ def _first_new(layout: Layout) -> int:
 
 def _gathered_anew(layout: Layout, end: int) -> Gathered:
     """All that is known up to `end`, for a fold that did not keep its own, such as a stored one."""
-    return Gathered.shown_in(layout.inherited()).then(layout.redacted.read(_first_new(layout), end), layout.given())
+    return Gathered.shown_in(layout.inherited()).then(
+        layout.redacted.read(_first_new(layout), end), layout.given()
+    )

@@ -15,7 +15,7 @@ from backfold.core.events import ContextOverflowError
 from backfold.core.folding import DIGEST, Failure, Plan, Written
 from backfold.core.learned import Breaker, warmth_of
 from backfold.core.policy import Policy
-from backfold.core.rewrite import Rewrite, stands
+from backfold.core.rewrite import stands
 from backfold.core.state import Job, State, Ticket
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError
@@ -254,7 +254,9 @@ def _start(
         seal = seal.widened(transcript, preamble, follow_up.length, view=True)
     if focus and reason == "agent":  # the focus comes from a call in the active zone
         seal = seal.widened(transcript, preamble, _end_of_model_turns(transcript), view=False)
-    plan = replace(plan, follow_up=follow_up, seal=seal, awaited=reason == "hard" and not turn.policy.never_wait)
+    plan = replace(
+        plan, follow_up=follow_up, seal=seal, awaited=reason == "hard" and not turn.policy.never_wait
+    )
     failures = learned.breaker.failures
     ticket = Ticket(plan.name, plan.key, plan.cut, plan.budget, plan.focus, reason, failures, turn.now, seal)
     state.job = Job(plan, ticket, by_digest=by_digest)

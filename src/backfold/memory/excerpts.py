@@ -48,7 +48,9 @@ class Excerpts:
             if len(text) > (most := min(characters, _LONGEST)):
                 if most < _LEAST:
                     continue
-                text = (text[:most].rpartition(" ")[0] if " " in text[most // 2 : most] else text[:most]) + GAP
+                text = (
+                    text[:most].rpartition(" ")[0] if " " in text[most // 2 : most] else text[:most]
+                ) + GAP
             chosen[at] = text
             characters -= len(text) + 4
         return self._joined(chosen)

@@ -42,6 +42,7 @@ REPLY = StepKind("", 10, "prose")
 REMARK = StepKind("", 4, "prose")
 REPORT = StepKind("Got a subagent's report on", 10, "prose")
 CHANGE = StepKind("Changed", 4, "diff", lasts=True)
+REFUSED = StepKind("Was refused by the user:", 6, "output")
 ATTACHED = StepKind("Got from the user:", 10, "output")
 DEEDS = MappingProxyType(
     {
@@ -94,7 +95,9 @@ def written(steps: Sequence[Step], tokens: int, count: Count) -> tuple[Placed, .
     for tries in range(8):
         rate = bisect_right(rates, characters, key=characters_at)
         shares = ((step, weight * rate / 10) for step, weight in weights.items())
-        lines = [(step.at, text) for step, share in shares if share >= _LEAST and (text := write(step, share))]
+        lines = [
+            (step.at, text) for step, share in shares if share >= _LEAST and (text := write(step, share))
+        ]
         if root and any("…/" in text for _, text in lines):
             lines.insert(0, (lines[0][0], _ROOT + quote(root)))
         taken = count("\n".join(text for _, text in lines)) + 1
@@ -153,7 +156,11 @@ def _lines(step: Step, head: str, body: str, ref: str) -> str:
     if not head:
         return f"<agent_said{ref}>{quote(body)}</agent_said>" if body else ""
     mark = "  " if step.kind.genre == "diff" else "  > "
-    return quote("\n".join([f"- {step.kind.verb} {head}{ref}", *(mark + line for line in body.splitlines() if line.strip())]))
+    return quote(
+        "\n".join(
+            [f"- {step.kind.verb} {head}{ref}", *(mark + line for line in body.splitlines() if line.strip())]
+        )
+    )
 
 
 def read(record: Iterable[Placed]) -> list[Step]:
@@ -165,7 +172,7 @@ def read(record: Iterable[Placed]) -> list[Step]:
         elif said := re.fullmatch(r"(?s)<agent_said(?: ref:(\w+))?>(.*)</agent_said>", text):
             weight = min(max(len(said[2]) / 100, REMARK.weight), REPLY.weight)
             steps.append(Step(at, REMARK, weight, "", said[2], said[1] or ""))
-        for kind in (REPORT, CHANGE, ATTACHED, *DEEDS.values()):
+        for kind in (REPORT, CHANGE, REFUSED, ATTACHED, *DEEDS.values()):
             if found := re.match(rf"- {kind.verb} (.*?)(?: ref:([0-9a-f]{{10}}))?(?:\n|$)", text):
                 body = re.sub(r"(?m)^  (?:> )?", "", text[found.end() :]).replace("…/", root)
                 steps.append(Step(at, kind, kind.weight, found[1].replace("…/", root), body, found[2] or ""))

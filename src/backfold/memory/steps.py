@@ -32,7 +32,7 @@ _REFERRED_TO = 3
 _TERMINAL_ESCAPE = r"\x1b\[[\d;?]*[A-Za-z]"
 _WRITTEN_CALL = r"<tool_call>|<function=|<invoke |\n<[a-z_]+>\n|\nAction\b|\nCalling tools:|```[^`]*```\s*$"
 _LABEL = r"(?m)^\W{0,6}(?:\w+ )?(\d{1,3}|[A-Z])[.):|]\W"  # of a list's item
-_PICK = r"(?:(?i:option|item|point|number|step|suggestion|choice|except|and|do) |#|第|方案 ?)(\d{1,3}|[A-Z])\b"
+_PICK = r"(?:(?i:option|item|point|number|step|suggestion|except|and|do) |#|第|方案 ?)(\d{1,3}|[A-Z])\b"
 # These arguments say how a call runs, and not what it does. They are spelled as in `Call.fields`.
 _DULL_ARGUMENTS = (
     "timeout", "yieldtimems", "maxoutputtokens", "outputmode", "limit", "headlimit", "workdir", "securityrisk",
@@ -55,7 +55,7 @@ def add(draft: Draft, piece: Piece) -> None:
             _as_remark(steps, piece.caller, written=True)
         is_report = steps and steps[-1].kind is record.REPORT and steps[-1].ref == piece.ref
         if not (is_report or draft.given.carries(piece.call.name)):
-            _add_call(steps, piece)
+            _add_calls(steps, piece)
     if len(steps) > _MOST_STEPS:
         light = set(sorted(steps, key=lambda step: step.weight)[: _MOST_STEPS // 3])
         steps[:] = (step for step in steps if step not in light)
@@ -102,24 +102,37 @@ def _note_what_is_referred_to(steps: list[Step], words: str, *, follows: bool) -
                 return
 
 
-def _add_call(steps: list[Step], output: Piece) -> None:
-    call, changed = output.call, output.touched.changed
-    for path in changed:
-        lines = "\n".join(_dedented(changed_lines(call, path.removesuffix(DELETED))))
-        step = _step(output.caller or output, record.CHANGE, line(path, 300), lines)
-        if steps and steps[-1].kind is record.CHANGE and steps[-1].head == step.head:
-            last = steps.pop()
-            step = replace(step, weight=last.weight + step.weight / 2, body=f"{last.body}\n{lines}".strip("\n"))
-        steps.append(replace(step, at=output.place[0]))
-    if (changed and not (call.command and effects.runs_a_program(call.command))) or _needs_no_step(call):
+def _add_calls(steps: list[Step], output: Piece) -> None:
+    """A script may make several calls, which share one output."""
+    others = []
+    for one in output.steps:
+        call, changed = one.call, one.touched.changed
+        for path in changed:
+            _add_change(steps, one, path)
+        only_changes = changed and not (call.command and effects.runs_a_program(call.command))
+        if not (only_changes or _needs_no_step(call)):
+            others.append(call)
+    if not others:
         return
-    kind = record.DEEDS[deed_of(call)]
+    kind = max((record.DEEDS[deed_of(call)] for call in others), key=lambda kind: kind.weight)
+    head = line("; ".join(map(_spelled, others[:10])), 500)
     if output.refused:
-        steps.append(_step(output, record.DEEDS["act"], f"{_spelled(call)}, which the user refused"))
+        steps.append(_step(output, record.REFUSED, head))
     elif output.failed:
-        steps.append(_step(output, kind, f"{_spelled(call)}, which failed", _printed(output), _FAILED))
+        steps.append(_step(output, kind, f"{head}, which failed", _printed(output), _FAILED))
     else:
-        steps.append(_step(output, kind, _spelled(call), _printed(output)))
+        steps.append(_step(output, kind, head, _printed(output)))
+
+
+def _add_change(steps: list[Step], output: Piece, path: str) -> None:
+    """Changes of one file in a row are one step."""
+    lines = "\n".join(_dedented(changed_lines(output.call, path.removesuffix(DELETED))))
+    step = _step(output.caller or output, record.CHANGE, line(path, 300), lines)
+    if steps and steps[-1].kind is record.CHANGE and steps[-1].head == step.head:
+        last = steps.pop()
+        weight = min(last.weight + step.weight / 2, 3 * step.weight)
+        step = replace(step, weight=weight, body=f"{last.body[-20_000:]}\n{lines}".strip("\n"))
+    steps.append(replace(step, at=output.place[0]))
 
 
 def _dedented(lines: list[str]) -> list[str]:
@@ -139,6 +152,8 @@ def _spelled(call: Call) -> str:
     """Writes a call as its command, or as its name and its arguments, the short ones first."""
     if call.command:
         return f"`{line(effects.brief(call.command), 200)}`"
+    if changed := effects.touched_by(call).changed:  # It has failed, so the lines do not matter.
+        return f"{call.name}({line(', '.join(changed), 200)})"
     is_look = deed_of(call) == "look"
     dull = (*_DULL_ARGUMENTS, call.task_field, "description" if is_look else "")
     values = {
@@ -147,9 +162,11 @@ def _spelled(call: Call) -> str:
         if plain_key not in dull and not key.startswith("-")
     }
     if is_look and len(values) == 1:
-        return f"{call.name or 'a tool'}({line(*values.values(), 200)})"
+        return f"{call.name or 'a tool'}({line(''.join(values.values()), 200)})"
     ordered = sorted(values.items(), key=lambda pair: len(pair[1]) > 100)
-    return f"{call.name or 'a tool'}({line(', '.join(f'{key}={line(one, 200)}' for key, one in ordered), 400)})"
+    return (
+        f"{call.name or 'a tool'}({line(', '.join(f'{key}={line(one, 200)}' for key, one in ordered), 400)})"
+    )
 
 
 def _printed(output: Piece) -> str:

@@ -359,7 +359,9 @@ def _collect(draft: Draft, piece: Piece, ids: list[str]) -> None:
 
 def _report(draft: Draft, task: str, report: str, source: Piece) -> None:
     kind = record.REPORT
-    draft.steps.append(record.Step(source.place[0], kind, kind.weight, line(task, 120), report.strip(), source.ref))
+    draft.steps.append(
+        record.Step(source.place[0], kind, kind.weight, line(task, 120), report.strip(), source.ref)
+    )
 
 
 def _kind_of_work(call: Call) -> str:

@@ -22,7 +22,9 @@ Current = Literal["opening", "quoted", "below"]  # where the user's latest reque
 
 _INTRO = "A record of the earlier conversation, which goes on after it. Only user_said quotes the user."
 _RECALL = "The recall tool searches the full originals, and opens any ref."
-_RECORD = 'What happened, in order, as far as there was room. A tool gave the lines after ">", and "…" marks a cut.'
+_RECORD = (
+    'What happened, in order, as far as there was room. A tool gave the lines after ">", and "…" marks a cut.'
+)
 _OPENING_PAST = "The opening request is past. Rules in past messages still hold; do not redo finished work."
 _CURRENT: tuple[tuple[Current, str], ...] = (
     ("opening", "The opening request is the current one, until the user writes again."),
@@ -34,7 +36,9 @@ _WORKING = "Where the work stood at the end of this record. Later messages may c
 _KEPT = "Older messages that are repeated right after this record: "
 _LEFT_OUT = "Messages left out for lack of room: "
 # An element of the record, or a step with its indented lines.
-_RECORDED = r"(?ms)^(?:<agent_asked>.*?</agent_asked>\n)?<(user|agent)_said\b.*?</\1_said>|^- [^\n]*(?:\n  [^\n]*)*"
+_RECORDED = (
+    r"(?ms)^(?:<agent_asked>.*?</agent_asked>\n)?<(user|agent)_said\b.*?</\1_said>|^- [^\n]*(?:\n  [^\n]*)*"
+)
 _KEYED = r'<pinned_note id="[0-9a-f]{12}">'
 
 

@@ -194,6 +194,9 @@ def _is_damaged(claim: Claim, now: float) -> bool:
                 isinstance(claim.holder, bytes) and claim.expires <= now + LEASE_SECONDS + _SKEW_SECONDS
             )
         stored = records.load_outcome(claim.outcome)
-        return not (stored.failure or stored.summarizer or stored.summaries) or not claim.expires <= now + _SKEW_SECONDS
+        return (
+            not (stored.failure or stored.summarizer or stored.summaries)
+            or not claim.expires <= now + _SKEW_SECONDS
+        )
     except DAMAGE:
         return True

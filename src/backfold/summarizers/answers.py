@@ -6,7 +6,6 @@ import re
 
 from backfold.clients.calls import written_calls
 from backfold.providers.replies import stop_of
-from backfold.summarizers.digest import INTENT
 from backfold.summarizers.request import SummaryError
 from backfold.text import Count
 
@@ -30,6 +29,14 @@ _REFUSAL = (
     r"(?:no puedo|ne peux pas|kann.{0,40}nicht|できません)"
 )
 _SHINGLE = 40
+# A sentence that starts like this says what the model is about to do, and not what it found.
+INTENT = (
+    r"(?i)\W*(?:(?:now|next|first|then|so|also|ok(?:ay)?|finally)\W+)*(?:let(?: me|'s| us)"
+    r"|i(?:[’']ll| will|[’']m (?:going|now|\w+ing)| am (?:going|\w+ing)"
+    r"| (?:also |just |still )?(?:need|want) to| should)|we need to|(?:update|add|fix|run|check)\w* "
+    r"|i (?:now )?(?:have|understand|see) (?:a |the |enough )?(?:\w+ )?(?:understanding|picture|context"
+    r"|issue\.)|step \d)|现在|让我|接下来|我将|我来|我需要|首先"
+)
 
 
 def finished(text: str, *stop_reasons: object) -> str:

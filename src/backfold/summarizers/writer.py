@@ -217,7 +217,9 @@ class Writer(Struct):
         each = min(tokens // 8, 600)
         said = said_in(plan.pieces, plan.memory.words)
         requests = [one for at, one in enumerate(said, 1) if one.latest or at > len(said) - 3][-4:]
-        lines = [said_lines(replace(one, shown=head(one.shown, each, self.count), about="")) for one in requests]
+        lines = [
+            said_lines(replace(one, shown=head(one.shown, each, self.count), about="")) for one in requests
+        ]
         if plan.opening:
             lines.insert(0, f"The opening request: {quote(head(plan.opening, 2 * each, self.count))}")
         left = tokens - self.count("\n".join(lines))

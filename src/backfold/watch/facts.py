@@ -271,7 +271,9 @@ def outline_of(fold: StoredFold) -> Outline:
     if found := _DONE.search(summary):
         done = found[1]
     elif summary:
-        done = next(filter(_NOT_A_HEADING.search, (one[:400] for one in summary.split("\n"))), "").lstrip("#*- ")
+        done = next(filter(_NOT_A_HEADING.search, (one[:400] for one in summary.split("\n"))), "").lstrip(
+            "#*- "
+        )
     else:
         step = max(reversed(record.read(fold.parts.record)), key=lambda one: one.weight, default=None)
         done = f"{step.kind.verb} {step.head or step.body}" if step else ""
