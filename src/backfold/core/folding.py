@@ -144,7 +144,7 @@ class Written(Struct, frozen=True):
 
     @classmethod
     def by_record(cls, plan: Plan, count: Count) -> Written:
-        """The digest. No model can merge the earlier summaries, so they are cut if they are over their share."""
+        """The digest. With no model to merge earlier summaries, it cuts them if they are far too long."""
         summaries, share = plan.memory.summaries, plan.shares.summaries
         if (taken := sum(map(count, summaries))) > 2 * share:
             summaries = tuple(Excerpts(one, "prose").within(len(one) * share // taken) for one in summaries)

@@ -14,14 +14,28 @@ Genre = Literal["prose", "output", "diff"]
 
 GAP = "…"
 _READ = 40_000  # characters at each end of a text
-_LONGEST = 220  # characters of a passage
+_LONGEST = 260  # characters of a passage
 _LEAST = 60  # characters; a passage is not cut to fewer
-_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?;] )|(?<=[。！？；])|(?<=\}, )")
+_SENTENCE_END = re.compile(
+    r"(?<=[^\s][^\s][.!?] )(?<!\d\d\. )(?<!e\.g\. )(?<!i\.e\. )|(?<=[。！？；])|(?<=\}, )"
+)
 _WORD = re.compile(r"[^\W\d]\w{3,}|\d[\d.]*\d|[\u4e00-\u9fff]{2}")
 _DEFINES = re.compile(
     r"[\W\d]{0,16}(?:(?:export|pub|public|async|static|default) )*"
     r"(?:def|class|func|fn|function|interface|type|struct|enum|const [A-Z_]+)\b|[\s\d|→+-]{0,12}(?:#+|//) \w"
 )
+# A sentence like this only cheers, or says what the agent is about to do. One that gives a reason says more.
+_ANNOUNCES = re.compile(
+    r"(?i)\W*(?:(?:now|next|first|then|so|also|ok(?:ay)?|finally|perfect|great|excellent|good|done|ah|i see)\b\W*)*"
+    r"(?:$|let(?: me|[’']s| us)\b|i(?:[’']ll| will|[’']m \w+ing| am \w+ing| (?:also )?need to)\b"
+    r"|(?:update|add|fix|run|check)\b|现在|让我|接下来|我将|我来|我需要)"
+    r"(?!.*(?:\b(?:because|since|so|instead|rather)\b|因为))"
+)
+
+
+def claims_in(text: str) -> str:
+    """The agent's words without the sentences that only announce."""
+    return " ".join(one for _, one in _passages(text[:3000], 0) if not _ANNOUNCES.match(one))
 
 
 def words_in(text: str) -> set[str]:
@@ -35,7 +49,7 @@ class Excerpts:
         """`topics` are the words that the conversation has used, which mark the lines that mattered."""
         if len(text) > 2 * _READ:
             text = f"{text[:_READ]}\n{GAP}\n{text[-_READ:]}"
-        self._passages = list(_passages(text))
+        self._passages = list(_passages(text, 0 if genre == "prose" else _LONGEST))
         scores = _prose_scores(self._passages) if genre == "prose" else _scores(self._passages, genre, topics)
         self._ranked = sorted((at for at, score in enumerate(scores) if score), key=lambda at: -scores[at])
 
@@ -59,23 +73,23 @@ class Excerpts:
         text, last = "", -1
         for at in sorted(chosen):
             line = self._passages[at][0]
-            if at > last + 1 and text and not text.endswith(GAP):
-                text = f"{text.rstrip()} {GAP}"
-            if text and line != self._passages[last][0]:
+            if at > last + 1 and not text.endswith(GAP):
+                text = f"{text.rstrip()} {GAP}".lstrip()
+            if last >= 0 and line != self._passages[last][0]:
                 text = text.rstrip() + "\n"
-            if at and self._passages[at - 1][0] == line and at - 1 not in chosen and text[-1:] != GAP:
-                text += GAP
+            elif text.endswith(GAP):
+                text += " "
             text, last = text + chosen[at], at
         is_cut = text and last < len(self._passages) - 1 and not text.endswith(GAP)
         return f"{text.rstrip()} {GAP}" if is_cut else text.rstrip()
 
 
-def _passages(text: str) -> Iterator[tuple[int, str]]:
-    """Each line with its number, and a long one as its sentences."""
+def _passages(text: str, whole: int) -> Iterator[tuple[int, str]]:
+    """Each line with its number, and one that is longer than `whole` as its sentences."""
     for number, line in enumerate(text.splitlines()):
-        if len(line) > _LONGEST // 2:
-            yield from ((number, sentence) for sentence in _SENTENCE_END.split(line) if sentence.strip())
-        elif re.search(r"\w|```", line):
+        if len(line) > whole:
+            yield from ((number, one) for one in _SENTENCE_END.split(line) if re.search(r"\w|```", one))
+        elif re.search(r"\w", line):
             yield number, line
 
 
@@ -84,9 +98,13 @@ def _prose_scores(passages: Sequence[tuple[int, str]]) -> list[float]:
     scores, in_code, place = [], False, 0
     for at, (line, text) in enumerate(passages):
         place = place + 1 if at and passages[at - 1][0] == line else 0
+        if not in_code and _ANNOUNCES.match(text):
+            scores.append(0.1)
+            place -= 1
+            continue
         is_fence = text.lstrip().startswith("```")
         in_code ^= is_fence
-        score = 0.2 if in_code or is_fence else 1 / (1 + place / 3)
+        score = 0.2 if in_code or is_fence else 1 / (1 + max(place, 0) / 3)
         if not in_code and re.match(r"\W{0,6}(?:\w+ )?(?:\d{1,3}|[A-Za-z])[.):]\W", text):
             score += 1
         if re.search(r"[`\d/?？]", text):
@@ -97,7 +115,7 @@ def _prose_scores(passages: Sequence[tuple[int, str]]) -> list[float]:
 
 
 def _scores(passages: Sequence[tuple[int, str]], genre: Genre, topics: Collection[str]) -> list[float]:
-    """A line tells the more, the rarer its words are in this text, and the more the conversation uses them."""
+    """A line tells more if its words are rare in this text, and if the conversation has used them."""
     words = [words_in(text[:_LONGEST]) for _, text in passages]
     lines_with = Counter(word for some in words for word in some)
     scores, seen = [], set()

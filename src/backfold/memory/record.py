@@ -19,8 +19,9 @@ from msgspec import Struct
 from backfold.memory.excerpts import Excerpts, Genre, words_in
 from backfold.text import Count, quote
 
-_LEAST = 100  # characters; a step with a smaller share is left out
-_LEAST_BODY = 50
+_LEAST = 50  # characters; a step with a smaller share is left out
+_LEAST_BODY = 120
+_WHOLE = 1.5
 _MOST = 1500  # characters for each unit of weight, however much room there is
 _OLDEST = 0.65  # of its weight, what the oldest step keeps
 _REPEATED = 0.4  # of its weight, what a call keeps when the same call comes again
@@ -36,10 +37,11 @@ class StepKind(Struct, frozen=True, eq=False):
     weight: float
     genre: Genre
     lasts: bool = False  # It has an effect, so a second such step is no repeat of the first.
+    needs_body: bool = False  # Its head alone is not worth a line.
 
 
-REPLY = StepKind("", 10, "prose")
-REMARK = StepKind("", 4, "prose")
+REPLY = StepKind("", 10, "prose", needs_body=True)
+REMARK = StepKind("", 4, "prose", needs_body=True)
 REPORT = StepKind("Got a subagent's report on", 10, "prose")
 CHANGE = StepKind("Changed", 4, "diff", lasts=True)
 REFUSED = StepKind("Was refused by the user:", 6, "output")
@@ -48,7 +50,7 @@ DEEDS = MappingProxyType(
     {
         "act": StepKind("Called", 5, "output", lasts=True),
         "run": StepKind("Ran", 2.5, "output"),
-        "look": StepKind("Looked up", 1, "output"),
+        "look": StepKind("Looked up", 1, "output", needs_body=True),
     }
 )
 
@@ -96,7 +98,7 @@ def written(steps: Sequence[Step], tokens: int, count: Count) -> tuple[Placed, .
         rate = bisect_right(rates, characters, key=characters_at)
         shares = ((step, weight * rate / 10) for step, weight in weights.items())
         lines = [
-            (step.at, text) for step, share in shares if share >= _LEAST and (text := write(step, share))
+            (step.at, text) for step, share in shares if _size(step, share) and (text := write(step, share))
         ]
         if root and any("…/" in text for _, text in lines):
             lines.insert(0, (lines[0][0], _ROOT + quote(root)))
@@ -124,12 +126,18 @@ def _weights(steps: Sequence[Step]) -> dict[Step, float]:
 
 
 def _body_room(step: Step, share: float) -> int:
-    room = min(int(share) - len(step.head) // 2, len(step.body))
-    return room if room >= min(_LEAST_BODY, len(step.body)) else 0
+    """A body that nearly fits is kept whole, since a cut would cost more than it saves."""
+    if len(step.body) <= _WHOLE * share:
+        return len(step.body)
+    return int(share) if share >= _LEAST_BODY else 0
 
 
 def _size(step: Step, share: float) -> int:
-    return len(step.head) + _body_room(step, share) + (12 if step.head else 25) if share >= _LEAST else 0
+    """The characters that a step takes. One that is left out takes none."""
+    room = _body_room(step, share)
+    if share < _LEAST or (not room and step.kind.needs_body):
+        return 0
+    return len(step.head) + room + (12 if step.head else 25)
 
 
 def _shown(step: Step, text: str, root: str) -> str:

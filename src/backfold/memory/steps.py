@@ -14,6 +14,7 @@ from backfold.clients.calls import Call, parsed
 from backfold.clients.changes import changed_lines, deed_of
 from backfold.clients.effects import DELETED
 from backfold.memory import record
+from backfold.memory.excerpts import claims_in, words_in
 from backfold.memory.quoted import bare
 from backfold.memory.record import Step, StepKind
 from backfold.memory.section import Draft, line
@@ -23,7 +24,9 @@ from backfold.memory.words import approves
 
 _MOST_STEPS = 3000  # With more, the lightest third is forgotten, since no record could show them.
 _LONGEST_JSON = 200_000  # characters
-_BRIEF_REMARK = 100  # characters; such a remark only announces the next call
+_NEWS = 10  # words that the agent has not used lately; a remark with so many has its usual weight
+_USUAL_CHANGE = 500  # characters
+_LATELY = 20  # steps
 _BRIEF_REPLY = 250  # characters; a longer message of the user's explains itself
 _LOOKED_BACK = 200  # steps in which the list that a user picks from is looked for
 # What these multiply a step's weight by:
@@ -61,9 +64,13 @@ def add(draft: Draft, piece: Piece) -> None:
         steps[:] = (step for step in steps if step not in light)
 
 
-def referred_to(steps: Sequence[Step], later: Sequence[Piece]) -> list[Step]:
-    """The steps, with more weight for the replies that the user picks from in messages that stay in view."""
+def weighed_for(steps: Sequence[Step], later: Sequence[Piece]) -> list[Step]:
+    """The steps, with more weight for those that the `later` pieces, which stay in view, depend on."""
     steps = list(steps)
+    last = next((at for at in reversed(range(len(steps))) if not steps[at].head), None)
+    if last is not None and not any(piece.voice == "model" and piece.text for piece in later):
+        # These are the last words in view, so they say which step the agent has decided on.
+        steps[last] = replace(steps[last], weight=max(steps[last].weight, record.REPLY.weight))
     for said in (piece for piece in later if piece.voice == "user"):
         _note_what_is_referred_to(steps, said.text, follows=False)
     return steps
@@ -78,12 +85,14 @@ def _spoken(text: str) -> str:
 
 
 def _as_remark(steps: list[Step], caller: Piece, *, written: bool = False) -> None:
-    """What the agent says on its way to a call weighs less than a reply with which it ends its turn."""
+    """What the agent says on its way to a call weighs by what is new in it, and less than a reply."""
     at = len(steps) - 1
     while at >= 0 and steps[at].kind is record.REPLY and steps[at].at >= caller.place[0] - 1:
         step = steps[at]
         text = re.split(_WRITTEN_CALL, step.body, maxsplit=1)[0].strip() if written else step.body
-        weight = record.REMARK.weight if len(text.encode("utf-8", "replace")) > _BRIEF_REMARK else 0.8
+        said_lately = " ".join(one.body[:1000] for one in steps[max(at - _LATELY, 0) : at] if not one.head)
+        news = len(words_in(claims_in(text)) - words_in(said_lately))
+        weight = record.REMARK.weight * min(0.1 + news / _NEWS, 1.5)
         steps[at], at = replace(step, kind=record.REMARK, weight=weight, body=text), at - 1
 
 
@@ -127,12 +136,17 @@ def _add_calls(steps: list[Step], output: Piece) -> None:
 def _add_change(steps: list[Step], output: Piece, path: str) -> None:
     """Changes of one file in a row are one step."""
     lines = "\n".join(_dedented(changed_lines(output.call, path.removesuffix(DELETED))))
-    step = _step(output.caller or output, record.CHANGE, line(path, 300), lines)
+    step = _step(output.caller or output, record.CHANGE, line(path, 300), lines, _for_size(lines))
     if steps and steps[-1].kind is record.CHANGE and steps[-1].head == step.head:
         last = steps.pop()
-        weight = min(last.weight + step.weight / 2, 3 * step.weight)
+        weight = min(last.weight + step.weight / 2, 3 * record.CHANGE.weight)
         step = replace(step, weight=weight, body=f"{last.body[-20_000:]}\n{lines}".strip("\n"))
     steps.append(replace(step, at=output.place[0]))
+
+
+def _for_size(lines: str) -> float:
+    """A large change weighs more, though far less than in proportion."""
+    return float(min(max(len(lines) / _USUAL_CHANGE, 1) ** 0.4, 3))
 
 
 def _dedented(lines: list[str]) -> list[str]:

@@ -137,8 +137,8 @@ def parse(block: str) -> Memory:
     placed = list(enumerate(found, -len(found)))
     words = tuple(_said(text, at) for at, text in placed if text.endswith("</user_said>"))
     # Our own notes are what is left without all that is quoted.
-    quoting = r"(?s)<(earlier_summary|pinned_note|name_index|working_state|user_said|agent_said|agent_asked)\b.*?(?:</\1>|\Z)"
-    notes = re.sub(quoting, "", block)
+    quoting = "earlier_summary|pinned_note|name_index|working_state|user_said|agent_said|agent_asked"
+    notes = re.sub(rf"(?s)<({quoting})\b.*?(?:</\1>|\Z)", "", block)
     left_out = re.search(rf"(?m)^{_LEFT_OUT}(\d{{1,9}})", notes)
     kept = re.search(rf"(?m)^{_KEPT}(\d{{1,9}})\.$", notes)
     noted = (where for where, note in _CURRENT if f"\n{note}\n" in notes)

@@ -65,8 +65,8 @@ class Gathered(Struct, frozen=True):
 
     def before(self, later: Sequence[Piece], given: Given) -> Gathered:
         """What is needed of it while the `later` pieces are in view."""
-        referred_to = steps.referred_to(self.steps, later)
-        return replace(self, sections=_still_needed(self.sections, later, given), steps=referred_to)
+        weighed = steps.weighed_for(self.steps, later)
+        return replace(self, sections=_still_needed(self.sections, later, given), steps=weighed)
 
     def without_refs(self) -> Gathered:
         sections = {

@@ -266,7 +266,7 @@ class Outline(NamedTuple):
 
 
 def outline_of(fold: StoredFold) -> Outline:
-    """The topic is what the newest summary, or else the record, says was done, and the user's latest request."""
+    """The topic is what the newest summary or else the record says was done, and the latest request."""
     summary = fold.parts.summaries[-1] if fold.parts.summaries else ""
     if found := _DONE.search(summary):
         done = found[1]
