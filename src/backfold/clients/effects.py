@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from backfold.clients.calls import FOLD_TOOL, Call, by_plain_key, first, is_our_tool
@@ -40,7 +42,9 @@ def _by_one_call(call: Call) -> Touched:
     if not call.command:
         return _by_arguments(call)
     if _applies_patch(call.command):
-        return Touched(changed=_patched(call.command))
+        moves = [words for words in _commands(call.command.partition("\n")[0]) if words[0] == "cd"]
+        folder = moves[0][-1].strip("'\"") if moves else ""
+        return Touched(changed=[within(folder, path) for path in _patched(call.command)])
     return _by_programs(_commands(call.command))
 
 
@@ -48,10 +52,16 @@ def touched_despite_failure(call: Call) -> Touched:
     """A script that writes a file and then runs it has written the file, even if the run fails."""
     if _applies_patch(call.command):
         return Touched()
-    writers = [
-        words for words in _commands(call.command)[:-1] if words[0] in ("cat", "echo", "printf", "tee")
-    ]
+    sure = ("cat", "echo", "printf", "tee", *_MOVING)
+    writers = [words for words in _commands(call.command)[:-1] if words[0] in sure]
     return Touched(changed=_by_programs(writers).changed)
+
+
+def within(folder: str, path: str) -> str:
+    """A path as it is reached from outside `folder`, without needless dots and slashes."""
+    if re.match(r"[/~]|[A-Za-z]:[\\/]|\w+://", path):
+        return path if ":" in path else posixpath.normpath(path)
+    return posixpath.normpath(posixpath.join(folder, path))
 
 
 # Tools for files, which are told by their names and arguments.
@@ -128,30 +138,52 @@ def _has_content(fields: Iterable[str]) -> bool:
 
 def _patched(patch: str) -> list[str]:
     found = re.findall(_PATCHED, patch) if "*** " in patch or "+++ " in patch else []
-    return [path.strip() + (DELETED if verb == "Delete File" else "") for verb, path in found]
+    changed: list[str] = []
+    for verb, path in found:
+        if verb == "Move to" and changed:
+            changed[-1] += DELETED
+        changed.append(path.strip() + (DELETED if verb == "Delete File" else ""))
+    return changed
 
 
 # Shell commands.
 
 _READ = 20_000  # characters of a command, once its here-documents are gone
 # `shlex` is too slow for this, and refuses the unbalanced quotes that real commands have.
-_TOKEN = r"""(?s)&&|\|\||[;|\n()]|[\d&]?>>?&?|<+|&|(?:[^\s;|&<>()'"\\]+|'[^']*'|"(?:[^"\\]|\\.)*+"|\\.)++"""
+# A comment and a comparison are one token each, since a ">" in them writes nothing.
+_TOKEN = (
+    r"(?s)#[^\n]*|\[\[ [^\n\]]{0,200}\]\]|\(\([^\n()]{0,200}\)\)"
+    r"""|&&|\|\||[;|\n()]|[\d&]?>>?&?|<+|&|(?:[^\s;|&<>()'"\\]+|'[^']*'|"(?:[^"\\]|\\.)*+"|\\.)++"""
+)
 _REDIRECTION = r"[\d&]?[<>]+&?"
 _ENDS = ("&&", "||", ";", "|", "\n", "(", ")", "&")
+_MOVING = ("cd", "pushd", "popd")
+_SEARCH = r"(?:git |xargs )?(?:[efzp]?grep|rg|ag|ack|findstr)\b"
 _LOOKING = (
-    "cd", "ls", "cat", "head", "tail", "nl", "sed", "awk", "grep", "rg", "find", "fd", "wc", "sort", "uniq",
+    *_MOVING,
+    "ls", "cat", "head", "tail", "nl", "sed", "awk", "grep", "rg", "find", "fd", "wc", "sort", "uniq",
     "cut", "tree", "pwd", "echo", "printf", "which", "true", "xargs", "jq",
 )  # fmt: skip
 _ASKS_GIT = r"git (?:status|diff|log|show|grep|ls-files|blame|rev-parse)"
 # git is not among these, since it prints what hooks and servers say.
-_QUIET = r"(?:sudo )?(?:cd|rm|rmdir|mv|mkdir|touch|chmod|chown|ln|kill|pkill)(?: |$)"
-_PLAIN_PATH = r"(?!/dev/|-|\d+$)[^$*?`{}\n=,]{1,300}"
+_QUIET = r"(?:sudo )?(?:cd|pushd|popd|rm|rmdir|mv|mkdir|touch|chmod|chown|ln|kill|pkill)(?: |$)"
+_PLAIN_PATH = r"(?!/dev/|[-+]|\d+[kKmM]?$)[^$*?`{}\n=,]{1,300}"
 
 
 def only_looks(command: str) -> bool:
     """Whether a command only lists, searches or prints."""
     commands = _commands(command)
     return not any(map(_acts, commands)) and not _by_programs(commands).changed
+
+
+def ends_in_search(command: str) -> bool:
+    """Whether a search may have given the command its exit code, since nothing acts after it."""
+    for words in reversed(_commands(command)):
+        if re.match(_SEARCH, " ".join(words[:2])):
+            return True
+        if _acts(words):
+            break
+    return False
 
 
 def quotes_nothing(command: str) -> bool:
@@ -192,9 +224,11 @@ def _applies_patch(command: str) -> bool:
 def _commands(command: str) -> list[list[str]]:
     commands: list[list[str]] = [[]]
     for token in re.findall(_TOKEN, _without_documents(command)[:_READ]):
-        if token in _ENDS:
+        if token in ("(", ")"):  # A subshell's change of folder ends with it.
+            commands += [["pushd", "."] if token == "(" else ["popd"], []]
+        elif token in _ENDS:
             commands.append([])
-        elif token.strip("\\\n"):
+        elif token.strip("\\\n") and token[0] != "#":
             commands[-1].append(token)
     return [words for words in commands if words]
 
@@ -213,8 +247,18 @@ def _without_documents(command: str) -> str:
 
 
 def _by_programs(commands: list[list[str]]) -> Touched:
-    found = ((effect, path.strip("'\"")) for words in commands for effect, path in _of_one(words))
-    plain = [(effect, path) for effect, path in found if re.fullmatch(_PLAIN_PATH, path) and path.strip("./")]
+    folders, plain = [""], list[tuple[str, str]]()
+    for words in commands:
+        if words[0] == "popd":
+            folders = folders[:-1] or [""]
+        elif words[0] in _MOVING:
+            to = words[-1].strip("'\"") if words[1:] else "~"
+            # A folder that the shell computes is not known, so paths in it stay as they are written.
+            folder = within(folders[-1], to) if re.fullmatch(_PLAIN_PATH, to) else ""
+            folders[-1:] = [folders[-1], folder[:500]] if words[0] == "pushd" else [folder[:500]]
+        for effect, quoted in _of_one(words):
+            if re.fullmatch(_PLAIN_PATH, path := quoted.strip("'\"")) and path.strip("./"):
+                plain.append((effect, within(folders[-1], path)))
     changed = [path + DELETED if effect == "deletes" else path for effect, path in plain if effect != "reads"]
     return Touched(changed, [path for effect, path in plain if effect == "reads"])
 
@@ -232,15 +276,21 @@ def _of_one(tokens: list[str]) -> Iterator[tuple[Literal["reads", "writes", "del
     named = [word for word in arguments if not word.startswith("-")]
     if program in ("sed", "perl"):
         in_place = any(re.match(r"-[a-zA-Z]{0,3}i|--in-place", word) for word in arguments)
-        files = [word for word in named if word.strip("'\"")][1:]
+        given = [word for word in arguments if word.strip("'\"")]
+        scripts = {word for flag, word in pairwise(given) if re.fullmatch(r"-\w*[ef]", flag)}
+        files = [word for word in given if word[0] != "-" and word not in scripts][0 if scripts else 1 :]
         files = [word for word in files if not re.match(r"""['"]?s[/|#]""", word)]
         if in_place or program == "sed":
             yield from (("writes" if in_place else "reads", path) for path in files)
     elif program in ("cat", "head", "tail", "nl", "less", "bat"):
         yield from (("reads", path) for path in named)
-    elif program in ("tee", "touch", "rm"):
+    elif program in ("tee", "touch", "rm") and "--cached" not in arguments:
         yield from (("deletes" if program == "rm" else "writes", path) for path in named)
-    elif program in ("mv", "cp") and len(named) == 2:
-        if program == "mv":
-            yield "deletes", named[0]
-        yield "writes", named[1]
+    elif program in ("mv", "cp") and len(named) > 1 and "-t" not in arguments:
+        *sources, target = (word.strip("'\"") for word in named)
+        for source in sources:
+            if program == "mv":
+                yield "deletes", source
+            name = posixpath.basename(source.rstrip("/"))
+            into = (sources[1:] or target.endswith(("/", "."))) and re.fullmatch(_PLAIN_PATH, name)
+            yield "writes", posixpath.join(target, name) if into else target

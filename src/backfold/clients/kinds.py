@@ -56,6 +56,11 @@ OUTPUT_HEADER = MarkerKind(r"\s*%s\s*")  # opens an output in the user's role; i
 OUTPUT_WHOLE = MarkerKind(r"(?s)\s*%s")  # all of such an output, where the wrapper is a part of it
 OUTPUT_ENDING = MarkerKind(r"%s\s*$")  # ends such an output
 COMMAND_HEADER = MarkerKind()  # all the client's lines before what a command has printed
+COMMAND_FOOTER = MarkerKind(r"%s\s*$")  # one whole line of the client's after that, or in its place
+SCRIPT_HEADER = MarkerKind()  # all the client's lines before what a script has printed
+SCRIPT_ERROR = MarkerKind()  # what stands before the error that ended a script
+# The start of a line that says that a command was cut short. An indented one is the command's own.
+STOPPED = MarkerKind(r"(?i)(?:[\[(*]{1,3}|<\w{1,30}>)?(?:error: )?%s")
 CLIENT_LINE = MarkerKind()  # the start of a line of the client's among what a command has printed
 EXIT_CODE = MarkerKind(r"(?im)^%s(-?\d+)")  # the label of a command's exit code
 FAILURE = MarkerKind(r"(?i)[^\w#]{0,3}(?:OBSERVATION:\s*)?%s")  # the start of a failed call's output

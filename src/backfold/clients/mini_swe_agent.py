@@ -22,6 +22,8 @@ _MARKERS = (
         "<returncode>0</returncode>\n<output>\ncart.py\n</output>",
         r"(?:<exception>|<returncode>-?\d+</returncode>)(?:.*</output(?:_tail)?>|.*)",
     ),
+    Marker(kinds.COMMAND_HEADER, "<returncode>0</returncode>\n<output>\n", r"<returncode>.*\n<output>\n?"),
+    Marker(kinds.COMMAND_FOOTER, "</output>"),
     Marker(kinds.EXIT_CODE, "<returncode>1</returncode>", "<returncode>"),
 )
 _SENT = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning")

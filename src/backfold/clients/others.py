@@ -46,7 +46,36 @@ _ANY_CLIENT = (
     Marker(
         kinds.EXIT_CODE,
         "Process exited with code 1",
-        r"\[?(?:process |command )?(?:exited with|finished with exit|exit) ?code:? ",
+        r"\[?(?:the )?(?:process |command )?(?:exited with|(?:finished|completed|failed) with exit|exit)"
+        r"[ _]?code[:=]? ?",
+    ),
+    Marker(kinds.COMMAND_HEADER, "Exit code 1\n", r"Exit code:? -?\d+(?:\n|$)"),
+    Marker(
+        kinds.COMMAND_FOOTER, "Command exited with code 1", r"(?:Command exited with c|Exit [Cc])ode:? -?\d+"
+    ),
+    Marker(kinds.COMMAND_FOOTER, "(no output)", r"\((?:no output|no content|empty)\)"),
+    Marker(
+        kinds.STOPPED,
+        "Command timed out after 2m 0s",
+        r"(?:(?:the|your|last|bash|shell|tool) ){0,3}(?:command|process|execution|script|tool|call|operation)"
+        r"(?: execution)?(?: ['\"`<].{0,500}['\"`>])? (?:(?:was|has|been|automatically|forcibly) ){0,3}"
+        r"(?:timed[ -]out|timeout\b(?![:=])|killed|terminated|aborted|interrupted|cancell?ed"
+        r"|exceeded .{0,40}(?:time|\ds\b|seconds)|did not (?:finish|complete))"
+        r"(?!.{0,80}(?:background|success|normally|gracefully|code:? 0))",
+    ),
+    Marker(
+        kinds.STOPPED,
+        "Killed",
+        r"(?:killed|terminated|aborted|interrupted|cancell?ed|timed out|timeout|\^C)"
+        r"(?:(?:: \d+)?\W{0,3}$| (?:after|by|due to) |: bash)",
+    ),
+    Marker(
+        kinds.STOPPED, "User aborted the command", r"(?:the )?user (?:aborted|interrupted|cancell?ed) the "
+    ),
+    Marker(
+        kinds.STOPPED,
+        "命令执行超时",
+        r"(?:错误[:：] ?)?(?:命令|进程|执行){1,2}已?被?(?:用户)?(?:超时|终止|中断|中止|取消)",
     ),
     Marker(
         kinds.FAILURE,
@@ -107,6 +136,14 @@ _OPENHANDS = (
     Marker(
         kinds.CLIENT_LINE, "[Current working directory: /a]", r"\[(?:The command|Command|Current|Python) "
     ),
+    Marker(
+        kinds.COMMAND_FOOTER,
+        "[Command finished with exit code 0]",
+        r"\[(?:The command completed|Command finished|Current working directory|Python interpreter).*\]",
+    ),
+    Marker(
+        kinds.STOPPED, "[The command has no new output after 30 seconds.", "The command has no new output"
+    ),
 )
 _SMOLAGENTS = (
     Marker(
@@ -123,6 +160,9 @@ _SWE_AGENT = (
     ),
     Marker(kinds.OUTPUT_ENDING, "completely different approach."),
     Marker(kinds.CLIENT_LINE, "(Open file: n/a)", r"OBSERVATION:|\((?:Open file|Current dir)|bash-\$"),
+    Marker(kinds.COMMAND_HEADER, "OBSERVATION:\n"),
+    Marker(kinds.COMMAND_FOOTER, "(Open file: n/a)", r"\((?:Open file|Current directory): .*\)|bash-\$"),
+    Marker(kinds.COMMAND_FOOTER, "Your command ran successfully and did not produce any output."),
     Marker(kinds.FAILURE, "Your proposed edit has introduced"),
     Marker(
         kinds.OUTPUT_HEADER,

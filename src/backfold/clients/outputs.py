@@ -5,8 +5,10 @@ Each client's own wording is a marker. The patterns here describe what any tool 
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -117,28 +119,148 @@ _DID_NOT = (
 )
 
 
+_PRINTED = ("output", "stdout", "stderr", "error", "message")  # the fields of JSON that wraps an output
+_CUT_SHORT = ("timedout", "timeout", "interrupted", "killed", "aborted", "cancelled", "canceled")
+_NOTHING_FOUND = (
+    r"(?i)\W{0,3}(?:no|found 0|0) (?:\w+ )?(?:match(?:es)?|files?|results?)(?: (?:were )?found|\W*$| for)"
+)
+_EDGE = 5  # lines at the end of an output, among which its client's notes stand
+
+
 def unwrapped(output: str) -> str:
-    """What a command printed, where its client wraps that in JSON or puts its own lines first."""
-    if len(output) < _LONGEST_JSON and isinstance(found := parsed(output), dict):
-        return first(by_plain_key(found), "output", "stdout", "error", "message") or output
-    header = pattern(kinds.COMMAND_HEADER).match(output)
-    return output[header.end() :] if header else output
+    """What a command or a script printed, without its client's frame. A note that it was cut short stays."""
+    if header := pattern(kinds.SCRIPT_HEADER).match(output):
+        body = output[header.end() :]
+        return "\n".join(filter(None, [_stop_note(header[0]), *map(_printed, _results(body) or [body])]))
+    return _printed(output)
 
 
-def failed(output: str, *, command: bool) -> bool:
-    """Whether an output reports a failure. A command may print anything, so its exit code decides."""
-    if output[:1] == "{" and len(output) < _LONGEST_JSON and isinstance(found := parsed(output), dict):
-        fields, metadata = by_plain_key(found), found.get("metadata")
-        more = by_plain_key(metadata) if isinstance(metadata, dict) else {}
-        if code := first(fields | more, "exitcode", "returncode"):
-            return code != "0"
-        if fields.get("success") is False or fields.get("ok") is False:
-            return True
+def _printed(output: str) -> str:
+    fields, header = _fields(output), pattern(kinds.COMMAND_HEADER).match(output)
+    texts = [fields[key] for key in _PRINTED if isinstance(fields.get(key), str)]
+    if texts and (
+        len(texts) == len(fields) or fields.keys() & {"exitcode", "returncode", "stdout", "chunkid"}
+    ):
+        text = "\n".join(filter(None, texts))
+    elif fields:
+        return output
+    else:
+        lines = output[header.end() if header else 0 :].rsplit("\n", 2 * _EDGE)
+        while lines and (not lines[-1].strip() or pattern(kinds.COMMAND_FOOTER).match(lines[-1])):
+            lines.pop()
+        text = "\n".join(lines)
+    note = _stop_note(output)
+    return text if note in text else f"{text}\n{note}".lstrip("\n")
+
+
+def _fields(output: str) -> Mapping[str, Any]:
+    """The fields of an output that is a JSON object, with those that it has about its command's end."""
+    found = parsed(output) if len(output) < _LONGEST_JSON else None
+    if not isinstance(found, dict):
+        return {}
+    about = (found[key] for key in ("metadata", "outcome") if isinstance(found.get(key), dict))
+    return by_plain_key(found | next(about, {}))
+
+
+def _stop_note(output: str) -> str:
+    """The client's note that it has killed a command, or that the command timed out or was interrupted."""
+    if fields := _fields(output):
+        said = re.sub("[_ ]", "", first(fields, "status", "type").lower())
+        how = next((word for word in _CUT_SHORT if fields.get(word) is True or word == said), "")
+        if how:
+            return "[timed out]" if how.startswith("time") else f"[{how}]"
+        output = "\n".join(first(fields, key) for key in _PRINTED)
+    start, end = (list(filter(str.strip, part.splitlines())) for part in (output[:1000], output[-1500:]))
+    notes = (line for line in (*start[:2], *end[-_EDGE:]) if pattern(kinds.STOPPED).match(line))
+    return next(notes, "").strip()
+
+
+def exit_code(output: str, *, command: bool = True) -> str:
+    """The code that an output gives, or an empty string. Only a command's may stand at the end."""
+    if fields := _fields(output):
+        return first(fields, "exitcode", "returncode")
+    header, codes = pattern(kinds.COMMAND_HEADER).match(output), pattern(kinds.EXIT_CODE)
+    found = codes.search(header[0]) if header else None
+    if command and not found:
+        found = next(reversed([*codes.finditer(output, max(len(output) - 400, 0))]), None)
+    return value_of(found or codes.search(output[:200]))
+
+
+def failed(call: Call, output: str, *, flagged: bool = False) -> bool:
+    """Whether a call failed or was cut short. `flagged` says that the API marks its output as an error."""
+    code, fields = exit_code(output, command=bool(call.command)), _fields(output)
+    if _found_nothing(call, output, code):
+        return False
+    # A command may print anything, so its exit code decides. Only the client's own fields count for more.
+    if flagged or code not in ("", "0"):
+        return True
+    if (fields or not code) and _runs_something(call, output) and _stop_note(output):
+        return True
+    if code:
+        return False
+    if fields.get("success") is False or fields.get("ok") is False:
+        return True
+    if fields:
         return fields.get("status") == "error" or bool(fields.get("error"))
-    exited = pattern(kinds.EXIT_CODE).search(output[:200])
-    if command and not exited:
-        exited = pattern(kinds.EXIT_CODE).search(output[-300:])
-    return value_of(exited) != "0" if exited else bool(pattern(kinds.FAILURE).match(output))
+    return bool(pattern(kinds.FAILURE).match(output))
+
+
+def _runs_something(call: Call, output: str) -> bool:
+    """Whether words such as "timed out" are about the call, and not about something that it shows."""
+    if stops(call):
+        return False
+    if call.command or call.name_has("bash", "shell", "terminal", "stdin", "exec", "execute", "run"):
+        return True
+    return len(output) < 300 and not (call.path or _fields(output))
+
+
+def _found_nothing(call: Call, output: str, code: str) -> bool:
+    """Some clients report a search with no match as an error, and `grep` exits with 1."""
+    if not call.command:
+        return bool(re.match(_NOTHING_FOUND, output[:300])) and not effects.touched_by(call).changed
+    if code != "1" or not effects.ends_in_search(call.command) or _stop_note(output):
+        return False
+    lines = _printed(output)[-2000:].splitlines()
+    return not lines or (effects.only_looks(call.command) and not any(map(tells_of_trouble, lines)))
+
+
+def of_steps(calls: Sequence[Call], output: str) -> list[str]:
+    """The part of a script's output that belongs to each of its calls. If that is unclear, they share it."""
+    header = pattern(kinds.SCRIPT_HEADER).match(output)
+    body = output[header.end() :] if header else output
+    if pattern(kinds.FAILURE).match(output):
+        # If a command's exit code ended the script, the calls before the first command have gone well.
+        error = pattern(kinds.SCRIPT_ERROR).split(body, maxsplit=1)[-1]
+        reached = next((at for at, call in enumerate(calls) if call.command), 0) if exit_code(error) else 0
+        return [""] * reached + [output] * (len(calls) - reached)
+    if header and pattern(kinds.STILL_RUNNING).search(header[0]):
+        return [output if call is calls[-1] else "" for call in calls]
+    if len(results := _results(body)) == len(calls):
+        return results
+    return [body if len(calls) == 1 else _share(call, body) for call in calls]
+
+
+def _share(call: Call, body: str) -> str:
+    """Some calls print nothing but their own failure, so a command's errors say nothing about them."""
+    if call.command or not call.name_has("patch", "edit", "plan", "fold"):
+        return body
+    return value_of(re.search(rf"({re.escape(call.name)} (?:\w+ )?failed.*)", body))
+
+
+def _results(body: str) -> list[str]:
+    """The results that a script printed, if it printed nothing but JSON objects or lists of them."""
+    found, at, decoder = list[Any](), 0, json.JSONDecoder(strict=False)
+    while len(body) < _LONGEST_JSON and (start := re.compile(r"\s*(?=[{\[])").match(body, at)):
+        try:
+            value, at = decoder.raw_decode(body, start.end())
+        except (ValueError, RecursionError):
+            return []
+        found += value if isinstance(value, list) else [value]
+    if body[at:].strip() or not all(isinstance(one, dict) for one in found):
+        return []
+    # `Promise.allSettled` wraps each result.
+    values = (one.get("value", one) if one.get("status") == "fulfilled" else one for one in found)
+    return [one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in values]
 
 
 def is_error(output: str) -> bool:
@@ -197,13 +319,22 @@ _TASK_FIELDS = (
 _HELPERS = ("agent", "subagent", "subagents", "delegate", "helper", "worker", "specialist", "researcher")
 _HANDLE = r"""["']?[:=]? ?["']?([\w./:-]*\w)"""
 # An example is "task_id: a1".
-_NAMED_ID = (
-    rf"(?i)(?:\b(?:agent|task|job|shell|bash|process|session|run|cell)?[ _-]?id|\bpids?|\bhandle)\b{_HANDLE}"
-)
+_NAMED_ID = rf"(?i)(?:\b(?:agent|teammate|task|job|shell|bash|process|session|run|cell)?[ _-]?id|\bpids?|\bhandle)\b{_HANDLE}"
 # Clients say "Process running with session ID 7" even of a command that was not meant for the background.
 _WENT_ON = (
     r"(?m)^(?:Process|Script|Command|Async agent)[^\n]{0,60}?(?:running with|background|launched)"
     rf"[^\n]{{0,200}}?\s?(?:\bID|PID|agentId){_HANDLE}"
+)
+_WORKER = r"(?:(?:sub-?)?agents?|teammates?|task|worker|helper)"
+_SET_OFF = r"(?:spawned|launched|started|dispatched|queued|running|working)"
+# A receipt opens as "Spawned successfully." does. A report may open as "Started the server and…".
+_RECEIPT = (
+    rf"(?i)\W{{0,3}}(?:(?:successfully )?{_SET_OFF}(?: (?:[\w-]+ ){{0,3}}{_WORKER}(?: \S+)??)?"
+    rf"|(?:[\w-]+ ){{0,2}}{_WORKER}(?: \S+)?? (?:(?:was|is|has|been|now|successfully) ){{0,3}}{_SET_OFF})"
+    r"(?: successfully| in (?:the )?background| with (?:\w+ )?id\b| and (?:is )?running| ?[.:!(\n]|$)"
+    rf"""|[{{<][^\n]{{0,200}}?\b(?:status|state)["':= ]+(?:\w+_)?(?:{_SET_OFF}|pending)\b"""
+    r"|.{0,20}?(?:已在后台|已(?:成功)?(?:启动|创建|派出).{0,6}(?:代理|智能体|队友)"
+    r"|(?:代理|智能体|队友|任务)\S{0,20}已启动)"
 )
 # Any tool may answer "Job 17 queued" in place of a result.
 _JOB = r"""(?i)\b(?:job|run|operation|execution)(?:[ _-]?id)?["']?[:= ] ?["'#]?([\w./:-]{0,80}\d[\w-]*)"""
@@ -238,19 +369,28 @@ def started(call: Call, output: str) -> str | None:
     meant = flagged or call.name_has("async", "background")
     if (meant or call.command or delegates(call)) and (said := re.search(_WENT_ON, ends)):
         return said[1]
+    if delegates(call) and len(output) < 1500 and re.match(_RECEIPT, output):
+        return value_of(re.search(_NAMED_ID, ends)) or "_".join(call.get("name", "taskname").split())
+    if call.command and (session := _open_session(output)):
+        return session
     if meant and not call.name_has("list", "read", "check", "get", "cancel"):
         number = re.search(r"([\w-]*\d[\w-]*)", ends[:200])
         return value_of(re.search(_NAMED_ID, ends) or number)
     # Some tools with such a name wait for the report, and then their output is longer than an id.
     if call.name_has("spawn", "start", "launch", "submit") and len(output) < 300:
-        fields = by_plain_key(found) if isinstance(found := parsed(output), dict) else {}
-        return value_of(re.search(_NAMED_ID, ends)) or first(fields, "taskname") or None
+        return value_of(re.search(_NAMED_ID, ends)) or first(_fields(output), "taskname") or None
     if call.command:
         return _printed_pid(call.command, ends)
     if len(output) < 300 and not (call.path or call.name_has("list", "read", "get", "search", "fetch")):
         job = re.search(_UNDER_WAY, output) and not re.search(_ENDED, output) and re.search(_JOB, output)
         return job[1] if job else None
     return None
+
+
+def _open_session(output: str) -> str:
+    """A command that goes on gives its session's id in place of an exit code."""
+    fields = _fields(output)
+    return first(fields, "sessionid") if "output" in fields and not exit_code(output) else ""
 
 
 def _printed_pid(command: str, output: str) -> str | None:
@@ -282,9 +422,10 @@ def has_ended(call: Call, news: str) -> bool:
         return True
     # The client's own lines come before what the work has printed.
     header = re.split(r"\nOutput:|<std(?:out|err)>|<output>|<(?:task_)?result>", news[:1000], maxsplit=1)[0]
-    if pattern(kinds.STILL_RUNNING).search(header[:300]):
+    if pattern(kinds.STILL_RUNNING).search(header[:300]) or _open_session(news):
         return False
-    return bool(re.search(_ENDED, header)) or call.name_has("wait", "collect", "result", "join", "await")
+    waits = call.name_has("wait", "collect", "result", "join", "await")
+    return bool(waits or re.search(_ENDED, header) or first(_fields(news), "exitcode"))
 
 
 def report_in(output: str) -> str:

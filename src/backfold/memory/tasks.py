@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from backfold.clients import kinds, markers, outputs
 from backfold.clients.calls import Call, by_plain_key, first, parsed
-from backfold.clients.effects import DELETED
+from backfold.clients.effects import DELETED, within
 from backfold.clients.markers import pattern, value_of
 from backfold.memory.section import Draft, Items, Section, StateItem, line
 from backfold.memory.voices import Piece
@@ -223,22 +223,44 @@ TASKS = Section("Task list:", _each_step(_update_tasks), order=_open_first)
 def _update_files(draft: Draft, piece: Piece) -> None:
     changed, read = piece.touched
     for head in changed:
-        path = head.removesuffix(DELETED)
-        draft.of(CHANGED).pop(path, None)
-        draft.of(CHANGED).pop(path + DELETED, None)
-        for other in [other for other in draft.of(READ) if _same(path, other)]:
-            del draft.of(READ)[other]
-        draft.put(CHANGED, StateItem(" ".join(head.split())))
-    for path in read:
-        if not any(_same(path, other) for other in draft.of(CHANGED)):
-            draft.put(READ, StateItem(" ".join(path.split())))
+        path, deleted = _located(draft, piece.call, head.removesuffix(DELETED)), head.endswith(DELETED)
+        for items in draft.of(CHANGED), draft.of(READ):
+            for other in _listings(draft, items, path):
+                del items[other]
+                path = max(path, other.removesuffix(DELETED), key=len)
+            for other in [other for other in items if deleted and other.startswith(f"{path}/")]:
+                del items[other]  # A deleted folder takes its files along.
+        draft.put(CHANGED, StateItem(path + DELETED if deleted else path))
+    for written in read:
+        path = _located(draft, piece.call, written)
+        if not (f"{written}: No such file" in piece.text or _listings(draft, draft.of(CHANGED), path)):
+            draft.put(READ, StateItem(next(iter(_listings(draft, draft.of(READ), path)), path)))
 
 
-def _same(one: str, other: str) -> bool:
-    """An agent may read a file by its relative path, and change it by its absolute one."""
-    short, long = (one, other) if len(one) < len(other) else (other, one)
-    is_mixed = long.startswith("/") and not short.startswith("/")
-    return short == long or (is_mixed and long.endswith(f"/{short.removeprefix('./')}"))
+def _located(draft: Draft, call: Call, path: str) -> str:
+    """A command's path with its folder, unless that is the working folder or may be."""
+    folder = call.get("workdir", "cwd", "dirpath", "directory").rstrip("/") if call.command else ""
+    if folder.startswith("/") and _working_folder(draft) in ("", folder):
+        folder = ""
+    return " ".join(within(folder, path).split())
+
+
+def _listings(draft: Draft, items: Items, path: str) -> list[str]:
+    """The heads that name a file. An agent may use its relative path once, and its absolute one later."""
+    name, found = path.rpartition("/")[2], []
+    for head in (head for head in items if name in head):
+        short, long = sorted((path, head.removesuffix(DELETED)), key=len)
+        if short == long:
+            return [head]
+        if long.startswith("/") and long.endswith(f"/{short}"):
+            home = _working_folder(draft)
+            found += [head] if not home or within(home, short) == long else []
+    return found if len(found) == 1 else []  # A path that fits several files names none of them for sure.
+
+
+def _working_folder(draft: Draft) -> str:
+    texts = (part.text for entry in draft.given.entries[:4] for part in entry.message.parts)
+    return next(filter(None, map(markers.folder_in, texts)), "").rstrip("/")
 
 
 CHANGED = Section("Files changed:", _each_step(_update_files))
@@ -411,6 +433,8 @@ def _values(arguments: Any) -> Iterator[str]:
 
 
 RUNNING = Section(
-    "Started, and not yet collected:", _update_running, voices=("tool", "client", "appended", "system")
+    "Started, and not yet collected:",
+    _each_step(_update_running),
+    voices=("tool", "client", "appended", "system"),
 )
 REPORTS = Section("What subagents concluded:", None)

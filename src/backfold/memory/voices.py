@@ -66,7 +66,9 @@ class Piece(Struct, gc=False):
     @property
     def failed(self) -> bool:
         """Whether a tool's output says that its call failed or was refused."""
-        return self.part.failed or self.refused or outputs.failed(self.text, command=bool(self.call.command))
+        if self.call.script and any(step.failed for step in self.steps if not step.call.script):
+            return True
+        return self.refused or outputs.failed(self.call, self.text, flagged=self.part.failed)
 
     @property
     def refused(self) -> bool:
@@ -75,7 +77,12 @@ class Piece(Struct, gc=False):
     @property
     def steps(self) -> Sequence[Piece]:
         """This piece once for each call that its script makes, or else just this piece."""
-        return [replace(self, call=call) for call in calls_in(self.call)] if self.call.script else (self,)
+        if not self.call.script:
+            return (self,)
+        calls = calls_in(self.call)
+        shared = self.voice != "tool" or self.refused
+        texts = [self.text] * len(calls) if shared else outputs.of_steps(calls, self.text)
+        return [replace(self, call=call, text=text) for call, text in zip(calls, texts, strict=True)]
 
     @property
     def touched(self) -> Touched:

@@ -72,6 +72,8 @@ _MARKERS = (
     Marker(kinds.NO_ANSWER, "No response after"),
     Marker(kinds.FAILURE, "<tool_use_error>", "tool_use_error>"),
     Marker(kinds.ERROR, "<tool_use_error>"),
+    Marker(kinds.STOPPED, "[Request interrupted by user", "Request interrupted by user"),
+    Marker(kinds.STOPPED, "<status>killed</status>", "killed</status>"),
     Marker(kinds.STILL_RUNNING, "waiting for interactive input"),
     Marker(kinds.AFTER_REPORT, "\nagentId: a1 (for resuming)", r"\n(?:agentId: \w+ \(|<usage>)"),
     Marker(

@@ -32,8 +32,15 @@ _MARKERS = (
     Marker(
         kinds.COMMAND_HEADER,
         "Wall time: 1 seconds\nProcess exited with code 0\nOutput:\n",
-        r"(?:(?:Chunk ID|Wall time|Process|Script|Exit code|Original token count)\b.*\n)*Output:\s",
+        r"(?:(?:Chunk ID|Wall time|Process|Exit code|Original token count|Total output lines)\b.*\n)+"
+        r"Output:(?:\n|$)(?:Total output lines: \d+\n\n)?",
     ),
+    Marker(
+        kinds.SCRIPT_HEADER,
+        "Script completed\nWall time 0.1 seconds\nOutput:\n",
+        r"Script (?:completed|failed|terminated|running).*\n(?:Wall time.*\n)?Output:\n*",
+    ),
+    Marker(kinds.SCRIPT_ERROR, "Script error:\n"),
     Marker(kinds.FAILURE, "apply_patch verification failed", r"apply_patch \w+ failed"),
     Marker(kinds.FAILURE, "Script failed\nWall time 0.1 seconds", r"Script (?:failed|terminated|error:)\n"),
     Marker(kinds.WORK_NOTICE, "Message Type:"),

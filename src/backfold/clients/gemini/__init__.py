@@ -28,6 +28,19 @@ _MARKERS = (
     Marker(kinds.AFTERWORD, "\n\nThe plan is stored at:"),
     Marker(kinds.AFTERWORD, "\nInternal instruction: "),
     Marker(kinds.CLIENT_LINE, "Process Group PGID: 4711", "Process Group PGID|Signal: "),
+    Marker(
+        kinds.COMMAND_HEADER,
+        "Command: ls\nDirectory: (root)\nOutput: ",
+        r"(?:<(?:tool_output_masked|untrusted_context)>\n)?"
+        r"(?:Command: (?s:.{0,5000}?)\nDirectory: .*\n)?(?:Output|Stdout):\s",
+    ),
+    Marker(
+        kinds.COMMAND_FOOTER,
+        "Process Group PGID: 4711",
+        r"(?:Process Group PGID|Background PIDs): .*|(?:Error|Stderr|Exit Code|Signal): \((?:none|empty)\)"
+        r"|</(?:tool_output_masked|untrusted_context)>",
+    ),
+    Marker(kinds.STOPPED, "Signal: 15", r"Signal: (?:[1-9]\d?|SIG[A-Z]+)$"),
     Marker(kinds.FAILURE, "[Operation Cancelled]", "operation cancel"),
     Marker(kinds.WORK_NOTICE, "Background execution"),
     Marker(kinds.SKILL_RESULT, '<activated_skill name="pdf">', r"activated_skill\w{0,10}"),

@@ -30,6 +30,7 @@ _MARKERS = (
     Marker(kinds.REFUSAL, "The user dismissed"),
     Marker(kinds.ANSWERS, "User has answered"),
     Marker(kinds.NO_ANSWER, "Unanswered", "Unanswered$"),
+    Marker(kinds.COMMAND_FOOTER, "</bash_metadata>", "</?(?:bash|shell)_metadata>"),
     Marker(kinds.WORK_NOTICE, "<task id="),
     Marker(kinds.PLAN_FILE, "The plan at plan.md has been approved", r"The plan at (\S+) has been approved"),
     Marker(kinds.SKILL_RESULT, '<skill_content name="pdf">', r"skill\w{0,10}"),
