@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from backfold.providers import media
 from backfold.providers.base import RequestFields, model_of, user_of
 from backfold.providers.message import (
@@ -141,7 +143,9 @@ class ResponsesProvider(OpenAIFamily):
             return self._text_result(item.get("output"), call_id, f"{place}.output")
         if kind == "shell_call_output":
             streams = (get(run, name) for run in items(item.get("output")) for name in ("stdout", "stderr"))
-            return Part("result", "\n".join(str(text) for text in streams if text), id=call_id)
+            part = Part("result", "\n".join(str(text) for text in streams if text), id=call_id)
+            timed_out = get(item, "output", -1, "outcome", "type") == "timeout"
+            return replace(part, failed=True, keyed=part) if timed_out else part
         if kind == "computer_call_output":
             screenshot = media.from_url(get(item, "output", "image_url"), "image")
             return Part("result", id=call_id, media=(screenshot,), fixed=True)
