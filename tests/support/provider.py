@@ -53,7 +53,7 @@ class Call:
 
 
 class Provider:
-    """Answers each acceptable request from `script`, else from `reply(call)`, else with "ok".
+    """Answers each acceptable request from `script`, else from `reply(call)`, else with "ok" or a summary.
 
     An answer is a `Reply`, a `Raw`, a string, or a function of the call that returns one. A rejected
     request uses up no answer. `routes` maps a path to a `Raw` or such a function, and comes before
@@ -133,7 +133,7 @@ class Provider:
         if callable(answer):
             answer = answer(call)
         if answer is None:
-            return Reply("ok")
+            return Reply("ok" if call.summary is None else "Work went on.")
         return Reply(answer) if isinstance(answer, str) else answer
 
 

@@ -81,6 +81,11 @@ def follow_up(policy: Policy, focus: str | None, max_tokens: int, view: FollowUp
     return _instructions(_FOLLOW_UP.format(start=start, end=end), _OWN_DATA, policy, focus, max_tokens)
 
 
+def wording() -> str:
+    """All our fixed sentences, by which an answer that only repeats them is known."""
+    return " ".join([_TASK, _KEPT_BY_CODE, _FOLLOW_UP, _MERGE, *_PROFILES.values(), _DATA, _OWN_DATA, _RULES])
+
+
 def _named(landmark: Piece) -> str:
     if landmark.voice == "call":
         return quote(line(spelled(landmark.call), 160))
