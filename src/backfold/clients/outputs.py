@@ -319,7 +319,10 @@ _TASK_FIELDS = (
 _HELPERS = ("agent", "subagent", "subagents", "delegate", "helper", "worker", "specialist", "researcher")
 _HANDLE = r"""["']?[:=]? ?["']?([\w./:-]*\w)"""
 # An example is "task_id: a1".
-_NAMED_ID = rf"(?i)(?:\b(?:agent|teammate|task|job|shell|bash|process|session|run|cell)?[ _-]?id|\bpids?|\bhandle)\b{_HANDLE}"
+_NAMED_ID = (
+    r"(?i)(?:\b(?:agent|teammate|task|job|shell|bash|process|session|run|cell)?[ _-]?id"
+    rf"|\bpids?|\bhandle)\b{_HANDLE}"
+)
 # Clients say "Process running with session ID 7" even of a command that was not meant for the background.
 _WENT_ON = (
     r"(?m)^(?:Process|Script|Command|Async agent)[^\n]{0,60}?(?:running with|background|launched)"
