@@ -61,7 +61,6 @@ SCRIPT_HEADER = MarkerKind()  # all the client's lines before what a script has 
 SCRIPT_ERROR = MarkerKind()  # what stands before the error that ended a script
 # The start of a line that says that a command was cut short. An indented one is the command's own.
 STOPPED = MarkerKind(r"(?i)(?:[\[(*]{1,3}|<\w{1,30}>)?(?:error: )?%s")
-CLIENT_LINE = MarkerKind()  # the start of a line of the client's among what a command has printed
 EXIT_CODE = MarkerKind(r"(?im)^%s(-?\d+)")  # the label of a command's exit code
 FAILURE = MarkerKind(r"(?i)[^\w#]{0,3}(?:OBSERVATION:\s*)?%s")  # the start of a failed call's output
 ERROR = MarkerKind()  # the same, in words with which no person or subagent would start an answer

@@ -42,7 +42,6 @@ _ANY_CLIENT = (
     Marker(kinds.REASON, "rejected with reason: Use tabs.", "with reason"),
     Marker(kinds.AFTERWORD, "</system-reminder>", "</system[-_]reminder"),
     Marker(kinds.NO_ANSWER, "User skipped", "(?:The u|U)ser (?:did not answer|skipped|declined to answer)"),
-    Marker(kinds.CLIENT_LINE, "</output>", r"</?\w+>\s*$"),
     Marker(
         kinds.EXIT_CODE,
         "Process exited with code 1",
@@ -134,9 +133,6 @@ _OPENHANDS = (
     Marker(kinds.REASON, "Action rejected: Use tabs.", "^Action rejected"),
     Marker(kinds.OUTPUT_HEADER, "EXECUTION RESULT of [bash]:", r"EXECUTION RESULT of \[([^\]\n]{1,80})\]:"),
     Marker(
-        kinds.CLIENT_LINE, "[Current working directory: /a]", r"\[(?:The command|Command|Current|Python) "
-    ),
-    Marker(
         kinds.COMMAND_FOOTER,
         "[Command finished with exit code 0]",
         r"\[(?:The command completed|Command finished|Current working directory|Python interpreter).*\]",
@@ -159,7 +155,6 @@ _SWE_AGENT = (
         kinds.OUTPUT_ENDING, "(Current directory: /a)\nbash-$", r"\(Current directory: [^\n]*\)\s*bash-\$"
     ),
     Marker(kinds.OUTPUT_ENDING, "completely different approach."),
-    Marker(kinds.CLIENT_LINE, "(Open file: n/a)", r"OBSERVATION:|\((?:Open file|Current dir)|bash-\$"),
     Marker(kinds.COMMAND_HEADER, "OBSERVATION:\n"),
     Marker(kinds.COMMAND_FOOTER, "(Open file: n/a)", r"\((?:Open file|Current directory): .*\)|bash-\$"),
     Marker(kinds.COMMAND_FOOTER, "Your command ran successfully and did not produce any output."),

@@ -295,11 +295,6 @@ def tells_of_trouble(line: str) -> bool:
     return bool(re.search(_TROUBLE, line[:300]))
 
 
-def is_frame(line: str) -> bool:
-    """Whether a line of a command's output is the client's."""
-    return bool(pattern(kinds.EXIT_CODE).match(line) or pattern(kinds.CLIENT_LINE).match(line))
-
-
 def is_pointer(output: str) -> bool:
     """Whether a result only points back to an earlier one."""
     return len(output) <= 400 and bool(pattern(kinds.UNCHANGED).search(output))

@@ -88,7 +88,7 @@ _ERROR = (
 )
 _OUTAGE = (
     r"rate.?limit|too many requests|quota|overloaded|bad gateway|gateway time|service (?:\w+ )?unavailable"
-    r"|internal (?:server )?error|(?:request|connection|read) (?:timed out|timeout|failed|refused|reset|error)"
+    r"|internal (?:server )?error|(?:request|connection|read) (?:timed? ?out|failed|refused|reset|error)"
     r"|unauthori[sz]ed|forbidden|api key|context (?:length|window)|try again|error (?:has )?occurred"
     r"|something went wrong|upstream|credit balance|usage limit|(?:code|status|http|error)\W{1,3}[45]\d\d\b"
     r"|请求(?:超时|失败|过于频繁)|服务器?(?:繁忙|不可用|内部错误)|稍后[再重]试|余额不足|限流"

@@ -27,7 +27,6 @@ _MARKERS = (
     Marker(kinds.MID_TURN, "User steering update:\nUse tabs.", "User steering update"),
     Marker(kinds.AFTERWORD, "\n\nThe plan is stored at:"),
     Marker(kinds.AFTERWORD, "\nInternal instruction: "),
-    Marker(kinds.CLIENT_LINE, "Process Group PGID: 4711", "Process Group PGID|Signal: "),
     Marker(
         kinds.COMMAND_HEADER,
         "Command: ls\nDirectory: (root)\nOutput: ",
