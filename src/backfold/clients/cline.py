@@ -30,6 +30,7 @@ _RESULT = rf"{_HEADER}\n?"
 _FOLDER = r"# Current (?:Working|Workspace) Directory \((.+)\) Files|Working Directory: (.+)"
 _TYPED = r"(?s)\s*<user_input\b[^<>]*>(.*)</user_input>\s*"
 
+_MENTIONED = "<(?:file|folder|url)_content (?:path|url)="  # what the user names with an @
 _MARKERS = (
     Marker(kinds.OPENING, "[SYSTEM] This run is not complete"),
     Marker(kinds.OPENING, "[ERROR] You did not use a tool"),
@@ -48,6 +49,21 @@ _MARKERS = (
         kinds.REQUEST, "<task>Fix it.</task>", "<(?P<task>task|user_message|feedback|answer)>(.*)</(?P=task)>"
     ),
     Marker(kinds.SNAPSHOT, "<environment_details>"),
+    Marker(kinds.TAG, '<file_content path="a.md">', "(?:file|folder|url)_content(?= (?:path|url)=)"),
+    Marker(kinds.QUOTED_FILE, "<file_content path=", _MENTIONED),
+    Marker(kinds.NOISE, "<file_content path=", _MENTIONED),
+    Marker(kinds.AFTERWORD, "\n<file_content path=", rf"\n{_MENTIONED}"),
+    Marker(kinds.NOISE, "<environment_details>"),
+    Marker(kinds.NOISE, "[SYSTEM] This run is not complete"),
+    Marker(kinds.NOISE, "[ERROR] You did not use a tool in your previous response"),
+    Marker(
+        kinds.NOISE,
+        "# task_progress RECOMMENDED",
+        "# (?:task_progress RECOMMENDED|TODO LIST UPDATE REQUIRED)",
+    ),
+    Marker(
+        kinds.NOISE, "Tool [read_file] was not executed because", r"Tool \[\w+\] was not executed because"
+    ),
     Marker(kinds.FOLDER, "# Current Working Directory (/shop) Files", r"^# Current Work\w+ Directory \("),
     Marker(kinds.REFUSAL, "The user denied this operation"),
     Marker(kinds.REFUSAL, '{"status":"denied"', r'\{"status": ?"denied"'),

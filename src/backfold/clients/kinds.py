@@ -19,6 +19,8 @@ class MarkerKind(Struct, frozen=True, eq=False):
         return re.compile(self.frame.replace("%s", f"(?:{'|'.join(patterns) or '(?!)'})"))
 
 
+_IN_REMINDER = r"\s*+(?:<system[-_](?:reminder|warning)>\s*+)?%s"
+
 # Text that a client adds in the user's role. `markers.py` reads these.
 TAG = MarkerKind(r"[ \t]*<(%s)(?: [^<>\n]{0,300})?>")  # the name of an element that holds such text
 OPENING = MarkerKind(r"\s*%s")  # the start of a text that is the client's as a whole
@@ -28,11 +30,20 @@ COMMAND_NAME = MarkerKind("(?s)%s")  # a block whose value is a slash command
 COMMAND_WORDS = MarkerKind("(?s)%s")  # a block whose value is what was typed after that command
 COMMAND_OUTPUT = MarkerKind()  # the output of a slash command that asks nothing of the model
 QUOTED_FILE = MarkerKind()  # the start of a block that shows a file
+FILES_FOLLOW = MarkerKind("(?m)^%s")  # a line after which the rest of the message may be files, with no block
+QUOTES_NOTHING = MarkerKind()  # the start of a block that never holds text from a file or a tool
 SETTING = MarkerKind(r"\s*(%s)")  # the start of a block of which only the newest holds
 PARTIAL_SETTING = MarkerKind()  # the same, where a newer block may give only the elements that changed
 SNAPSHOT = MarkerKind()  # the start of a description of the environment that comes with every output
 FOLDER = MarkerKind(r"(?m)%s ?((?:/|~|[A-Za-z]:[\\/])[^\n<)]{1,500})")  # the label of the working folder
 RUN_ID = MarkerKind()  # the part of a request's user field that differs in each run
+# A fold drops noise and files a report. Any other block is a notice, which `memory/notices.py` keeps.
+NOISE = MarkerKind(_IN_REMINDER)  # the start of a block that says nothing that lasts
+REPORT = MarkerKind(_IN_REMINDER)  # the start of a block in which another agent or background work reports
+MAY_BE_TYPED = MarkerKind(r"\s*%s")  # the start of a block that a person might have written just so
+RULES = MarkerKind("(?i)%s")  # in a block's first line, shows that it holds a folder's rules
+GOAL = MarkerKind("(?i)%s")  # in a block's opening, shows that it sets or ends a goal
+MODE = MarkerKind("(?i)%s")  # the same for a mode
 # Stored keys depend on these two, so a new marker of either kind makes old conversations look edited.
 REGENERATED = MarkerKind()  # the start of a text that the client writes anew when it resumes
 COLLAPSED = MarkerKind()  # a note in an old result that the client has cut down
@@ -55,6 +66,8 @@ NO_ANSWER = MarkerKind()  # the start of what stands in place of an answer
 OUTPUT_HEADER = MarkerKind(r"\s*%s\s*")  # opens an output in the user's role; its value is the tool's name
 OUTPUT_WHOLE = MarkerKind(r"(?s)\s*%s")  # all of such an output, where the wrapper is a part of it
 OUTPUT_ENDING = MarkerKind(r"%s\s*$")  # ends such an output
+ADDENDUM = MarkerKind(r"(?s)\n%s\s*$")  # all of a block that follows an output and has no tag
+RECEIPT = MarkerKind(r"\s*%s\s*$")  # all of an output that only says that the call was carried out
 COMMAND_HEADER = MarkerKind()  # all the client's lines before what a command has printed
 COMMAND_FOOTER = MarkerKind(r"%s\s*$")  # one whole line of the client's after that, or in its place
 SCRIPT_HEADER = MarkerKind()  # all the client's lines before what a script has printed

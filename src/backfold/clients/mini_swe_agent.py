@@ -13,6 +13,8 @@ from backfold.providers.plain import Json, get, items
 _MARKERS = (
     Marker(kinds.OPENING, "Please always provide EXACTLY ONE action"),
     Marker(kinds.OPENING, "Format error:\n\n<error>", r"(?:Format|Tool call) error:\n\n<error>"),
+    Marker(kinds.NOISE, "Please always provide EXACTLY ONE action"),
+    Marker(kinds.NOISE, "Format error:\n\n<error>", r"(?:Format|Tool call) error:\n\n<error>"),
     Marker(kinds.REFUSAL, "Command not executed. ", r"Commands? not executed\. "),
     Marker(kinds.MID_TURN, "Interrupted by user: Use tabs.", "Interrupted by user"),
     Marker(kinds.MID_TURN, "The user added a new task: Ship it.", "The user added a new task"),

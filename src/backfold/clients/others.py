@@ -33,9 +33,49 @@ _ANY_CLIENT = (
         "[Automated message] The build has ended.",
         r"(?i:\[(?:system|automat(?:ed|ic)) (?:message|notice|note|reminder)[\]:][^?\n]*$)",
     ),
-    Marker(kinds.PREFACE, "Token usage: 5/200", r"\s*Token usage: \d.*(?:\n.+)*+"),
+    Marker(kinds.PREFACE, "Token usage: 5/200", r"\s*Token usage: [\d,]+ ?/ ?\d.*(?:\n.+)*+"),
     Marker(kinds.PREFACE, "You have 500 tokens left.", r"\s*You have [\d,]+ tokens left.*(?:\n.+)*+"),
-    Marker(kinds.SETTING, "<env>", r"<(?:env\b|environment\w*|user_instructions|workspace_\w+)"),
+    Marker(kinds.SETTING, "<env>", r"<(?:env\b|environment\w*|workspace_\w+)"),
+    Marker(
+        kinds.NOISE,
+        "<system_warning>Token usage: 5/200; 195 remaining</system_warning>",
+        r"(?i:(?:<[\w:-]{0,40}(?:token|budget|context)[\w-]{0,40}>)?(?=[^\d<]{0,40}\d)(?:[\W\d]|tokens?|usage"
+        r"|you have|left|remaining|used|budget|context|window|total|usd|of|in|this|k\b){1,200}?"
+        r"(?:</[\w:-]{1,80}>\s*)?$)",
+    ),
+    Marker(
+        kinds.MAY_BE_TYPED,
+        "<project_instructions>",
+        r"<(?!system[-_]reminder)(?:[\w-]{1,40}[-_](?:instructions?|reminders?|notes?|memory)|reminder|system"
+        r"|notice|user_info)[ >]",
+    ),
+    Marker(
+        kinds.MAY_BE_TYPED, "[System note] Use tabs.", r"(?:\[(?i:system|automat)|Token usage|You have \d)"
+    ),
+    Marker(
+        kinds.REPORT,
+        "<task-notification>",
+        r"<(?:task|(?:sub)?agent|teammate|worker|bash|shell|job|background)[\w-]{0,20}[-_]notification",
+    ),
+    Marker(
+        kinds.RULES,
+        "Instructions from: /shop/AGENTS.md",
+        r"\b(?-i:AGENTS?|CLAUDE|GEMINI|QWEN)(?:\.\w{1,20})?\.md\b|rules?[/\\]|\.\w{1,20}rules\b"
+        r"|instructions(?:\.md\b| from:)",
+    ),
+    Marker(
+        kinds.GOAL,
+        '<thread_context source="goal">',
+        r"^<[^<>]{0,300}(?<![a-z])(?:goal|objective)|<(?:goal|objective)>"
+        r"|\b(?:active|new|current|session|thread) (?:goal|objective)\b"
+        r"|\bgoal(?::| (?:is|was|has been|set|cleared)\b)|目标[:：已]",
+    ),
+    Marker(
+        kinds.MODE,
+        "Plan mode is active.",
+        r"(?<![a-z])(?:mode|modo|read-only)(?![a-z])|modus\b|режим|模式|モード|모드",
+    ),
+    Marker(kinds.RECEIPT, "ok", r"(?i:ok|done|success)\.?"),
     Marker(kinds.FOLDER, "Working directory: /a", r"^[ \t*-]*(?:(?:Primary|Current) w|W)orking directory:"),
     Marker(kinds.REFUSAL, "exec command rejected by user", r"[\w ]{0,20}(?:rejected|aborted) by user"),
     Marker(kinds.REASON, "with the following feedback: Use tabs.", "following (?:feedback|message)"),
@@ -119,7 +159,7 @@ _AUTOGEN = (
 # These two editors wrap a request in the same way.
 _COPILOT_CHAT_AND_CURSOR = (
     Marker(kinds.TAG, "<editorContext>", "editorContext|reminderInstructions|additional_data|user_info"),
-    Marker(kinds.SETTING, "<user_info"),
+    Marker(kinds.NOISE, "<editorContext>", "<(?:editorContext|additional_data)>"),
     Marker(
         kinds.REQUEST,
         "<context>Monday</context>\n<userRequest>Fix it.</userRequest>",
@@ -142,6 +182,7 @@ _OPENHANDS = (
     ),
 )
 _SMOLAGENTS = (
+    Marker(kinds.NOISE, "Now proceed and carry out this plan."),
     Marker(
         kinds.OPENING, "Now proceed and carry out this plan.", r"Now proceed and carry out this plan\.\s*$"
     ),
@@ -168,8 +209,15 @@ _SWE_AGENT = (
 _TERMINUS = (
     Marker(kinds.OPENING, "Previous response had warnings:"),
     Marker(kinds.OPENING, "Previous response had parsing errors:"),
+    Marker(
+        kinds.NOISE, "Previous response had warnings:", "Previous response had (?:warnings|parsing errors):"
+    ),
     Marker(kinds.OUTPUT_HEADER, "New Terminal Output:"),
     Marker(kinds.OUTPUT_HEADER, "Current Terminal Screen:"),
+)
+_CREWAI = (
+    Marker(kinds.OPENING, "Analyze the tool result. If requirements"),
+    Marker(kinds.NOISE, "Analyze the tool result. If requirements"),
 )
 _COPILOT = Subscription("GitHub Copilot", lambda login: f".{login.host}".endswith(".githubcopilot.com"))
 
@@ -178,7 +226,7 @@ CLIENTS = (
     Client("an unknown client", _UNKNOWN_OWNER),
     Client("AutoGen", _AUTOGEN),
     Client("Copilot Chat and Cursor", _COPILOT_CHAT_AND_CURSOR),
-    Client("CrewAI", (Marker(kinds.OPENING, "Analyze the tool result. If requirements"),)),
+    Client("CrewAI", _CREWAI),
     Client("GitHub Copilot", subscription=_COPILOT),
     Client("LangChain", (Marker(kinds.OPENING, "Here is a summary of the conversation to date:"),)),
     Client("OpenHands", _OPENHANDS),

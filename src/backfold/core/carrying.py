@@ -25,7 +25,7 @@ def system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> l
     """The system messages before `cut` that stay in view, since folding one would cancel its effect.
 
     Those with settings always stay. The others stay while they fit the share, the newest first, and each text
-    only once.
+    only once. None stays that is older than one that does not fit, which may revoke it.
     """
     transcript = layout.transcript
     earlier = rewrite.fold.carried if rewrite.fold else ()
@@ -37,10 +37,11 @@ def system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> l
         text = tuple(part.text for part in message.parts)
         if message.settings:
             kept.append(index)
-        elif not message.expired and text not in seen and transcript.tokens_at(index) <= share:
-            kept.append(index)
+        elif not message.expired and text not in seen:
             seen.add(text)
             share -= transcript.tokens_at(index)
+            if share >= 0:
+                kept.append(index)
     return kept
 
 

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from backfold.core import carrying
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
-from backfold.memory import names, record, words
+from backfold.memory import names, notices, record, words
 from backfold.memory.excerpts import Excerpts
 from backfold.memory.names import Tally, found_in, names_in
 from backfold.memory.section import Given
 from backfold.memory.shares import Shares, Wants, divide
 from backfold.memory.text import Memory, standing_pins, summary_lines
 from backfold.memory.voices import Piece
-from backfold.memory.working import Gathered, Tracked
+from backfold.memory.working import Gathered, Tracked, updated
 from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import Archive
@@ -74,6 +74,7 @@ class Plan(Struct, frozen=True):
     seal: Seal
     follow_up: FollowUp | None = None
     awaited: bool = False  # a request is waiting for it
+    system: Sequence[int] = ()  # the system messages that stay in view
 
     @property
     def name(self) -> bytes:
@@ -126,7 +127,7 @@ class Written(Struct, frozen=True):
         base, shares = plan.memory, plan.shares
         added = [piece for piece in plan.pieces if piece.place[0] >= plan.first_new]
         gathered = plan.gathered().then(added, plan.given)
-        needed = gathered.before(plan.later, plan.given)
+        needed = gathered.before(plan.later, plan.given).without_carried(plan.system)
         needed = needed if plan.refs else needed.without_refs()
         taken = sum(count(summary_lines(summary)) for summary in summaries)
         parts = divide(shares, needed, _wants(base, taken, plan.tokens, count), count, plan.spare)
@@ -248,6 +249,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         budget=limits.budget_tokens,
         focus=focus,
         seal=Seal.of(transcript, frozen.preamble, frozen.end, cut, fold.seal if fold else None),
+        system=carrying.system_messages(layout, rewrite, cut, shares.system),
     )
 
 
@@ -274,7 +276,7 @@ def make_fold(
         current = "below"
     elif quoted:
         current = "quoted"
-    elif plan.opening:
+    elif plan.opening and not notices.has_goal(updated(written.gathered.sections, later, plan.given)):
         current = "opening"
     memory = replace(
         memory,
@@ -394,10 +396,9 @@ def _memory_tokens(
     added = [piece for piece in pieces if first <= piece.place[0] < cut]
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
     # What the last fold shows is enough to go by, and is the same after a restart.
-    gathered, summaries = (
-        Gathered.shown_in(memory).then(added, layout.given()),
-        min(shares.summaries, summaries),
-    )
+    gathered = Gathered.shown_in(memory).then(added, layout.given())
+    gathered = gathered.without_carried(carrying.system_messages(layout, rewrite, cut, shares.system))
+    summaries = min(shares.summaries, summaries)
     divided = divide(shares, gathered, _wants(memory, summaries, folded, count), count).tokens
     return count(_FRAME) + summaries + divided + sum(map(count, standing_pins(memory.pins, pins)))
 

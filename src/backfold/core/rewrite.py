@@ -150,7 +150,7 @@ class Layout(Struct, frozen=True):
 
     def given(self, *, redacted: bool = True) -> Given:
         opening = self.opening(redacted=redacted)
-        blocks = {setting_of(one.text)[0]: one.text for one in opening if one.voice == "client"}
+        blocks = {setting_of(one.text)[0]: one.text for one in opening if one.voice in ("client", "appended")}
         return Given(self.transcript.redacted if redacted else self.transcript.entries, self._carries, blocks)
 
     def _carries(self, tool: str) -> bool:

@@ -272,7 +272,6 @@ def _block(piece: Any) -> Json:
         case "image_url":
             return build.media("image", url=str(get(block, "image_url", "url") or block.get("image_url")))
         case "file":
-            return build.media(
-                "file", url=str(get(block, "file", "file_data") or get(block, "file", "file_id"))
-            )
+            url = str(get(block, "file", "file_data") or get(block, "file", "file_id"))
+            return build.media("file", url=url, name=get(block, "file", "filename"))
     return build.other(block)

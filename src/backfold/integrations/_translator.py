@@ -131,11 +131,12 @@ def result(call_id: object, blocks: list[Json], *, failed: bool = False) -> Json
     return {"type": "tool_result", "tool_use_id": call_id, "content": blocks, "is_error": failed}
 
 
-def media(mime: str, data: str | bytes = "", url: str = "") -> Json:
+def media(mime: str, data: str | bytes = "", url: str = "", name: object = None) -> Json:
     if url.startswith("data:"):
         header, _, data = url.partition(",")
         mime, url = header[5:].split(";")[0], ""
-    return {"type": "document", "source": {"media_type": mime, "data": data, "url": url}}
+    block = {"type": "document", "source": {"media_type": mime, "data": data, "url": url}}
+    return block | {"title": name} if name and isinstance(name, str) else block
 
 
 def other(block: Json) -> Json:

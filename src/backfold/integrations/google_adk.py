@@ -287,9 +287,9 @@ def _block(part: types.Part) -> Json:
 
 def _media(part: types.Part | types.FunctionResponsePart) -> Json | None:
     if blob := part.inline_data:
-        return build.media(blob.mime_type or "image", blob.data or b"")
+        return build.media(blob.mime_type or "image", blob.data or b"", name=blob.display_name)
     if file := part.file_data:
-        return build.media(file.mime_type or "image", url=file.file_uri or "")
+        return build.media(file.mime_type or "image", url=file.file_uri or "", name=file.display_name)
     return None
 
 

@@ -299,4 +299,5 @@ def _media(piece: Json) -> Json:
     mime = found.get("mime_type") or ("image" if "image" in kind else kind)
     places = (found.get(key) for key in ("url", "image_url", "file_data", "file_url", "file_uri", "file_id"))
     url = next((place for place in places if isinstance(place, str)), "")
-    return build.media(mime, found.get("base64") or found.get("data") or "", url)
+    name = found.get("filename") or found.get("title")
+    return build.media(mime, found.get("base64") or found.get("data") or "", url, name)

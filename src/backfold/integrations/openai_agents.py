@@ -376,4 +376,5 @@ def _blocks(content: Any) -> list[Json]:
 def _media(piece: Json) -> Json:
     places = (piece.get(key) for key in ("image_url", "file_data", "file_url", "file_id"))
     url = next((place for place in places if isinstance(place, str)), "")
-    return build.media("image" if piece.get("type") == "input_image" else "file", url=url)
+    mime = "image" if piece.get("type") == "input_image" else "file"
+    return build.media(mime, url=url, name=piece.get("filename"))

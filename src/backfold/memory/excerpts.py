@@ -26,7 +26,8 @@ _DEFINES = re.compile(
 )
 # A sentence like this only cheers, or says what the agent is about to do. One that gives a reason says more.
 _ANNOUNCES = re.compile(
-    r"(?i)\W*(?:(?:now|next|first|then|so|also|ok(?:ay)?|finally|perfect|great|excellent|good|done|ah|i see)\b\W*)*"
+    r"(?i)\W*(?:(?:now|next|first|then|so|also|ok(?:ay)?|finally"
+    r"|perfect|great|excellent|good|done|ah|i see)\b\W*)*"
     r"(?:$|let(?: me|[’']s| us)\b|i(?:[’']ll| will|[’']m \w+ing| am \w+ing| (?:also )?need to)\b"
     r"|(?:update|add|fix|run|check)\b|现在|让我|接下来|我将|我来|我需要)"
     r"(?!.*(?:\b(?:because|since|so|instead|rather)\b|因为))"

@@ -29,9 +29,9 @@ _ID = r"#?[A-Za-z][\w-]{0,60}\d[\w-]{0,60}|\d{6,60}"
 
 
 def _update_environment(draft: Draft, piece: Piece) -> None:
-    """Keeps an injected block that replaces one in the frozen zone, such as a new working directory."""
+    """Keeps the client's newest description of the environment, such as a new working directory."""
     about, known = markers.setting_of(piece.text)
-    if not (known or (about and about in draft.given.frozen)):
+    if not known or pattern(kinds.MAY_BE_TYPED).match(piece.text):
         return
     # A block may give only the fields that changed, so it replaces an older one only if it has all of them.
     items, fields = draft.of(ENVIRONMENT), _fields(piece.text)
@@ -135,10 +135,16 @@ def _update_pointers(draft: Draft, piece: Piece) -> None:
 POINTERS = Section('Content that a tool later called "unchanged":', _update_pointers)
 
 
+def fingerprint(text: str) -> str:
+    """Tells apart the heads of items that would otherwise replace each other."""
+    return f"{crc32(text.encode('utf-8', 'replace')) % 16**6:06x}"
+
+
 def _update_unattributed(draft: Draft, piece: Piece) -> None:
     """Keeps text that may be the user's or a tool's, but not as the user's words."""
     where = f"in the result of {line(spelled(piece.call), 160)}" if piece.call.name else "in a message"
-    head, body = f"{where} ({piece.ref[:4]})", piece.text[:4000].strip()
+    body = piece.text if len(piece.text) <= 4000 else f"{piece.text[:3000]} […] {piece.text[-1000:]}"
+    head, body = f"{where} ({fingerprint(piece.text)})", body.strip()
     draft.put(UNATTRIBUTED, StateItem(head, body, piece.ref, piece.place))
 
 

@@ -45,7 +45,7 @@ REMARK = StepKind("", 4, "prose", needs_body=True)
 REPORT = StepKind("Got a subagent's report on", 10, "prose")
 CHANGE = StepKind("Changed", 4, "diff", lasts=True)
 REFUSED = StepKind("Was refused by the user:", 6, "output")
-ATTACHED = StepKind("Got from the user:", 10, "output")
+ATTACHED = StepKind("Got an attachment:", 10, "output")
 DEEDS = MappingProxyType(
     {
         "act": StepKind("Called", 5, "output", lasts=True),

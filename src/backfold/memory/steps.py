@@ -49,10 +49,10 @@ def add(draft: Draft, piece: Piece) -> None:
         steps.append(_step(piece, record.REPLY, "", text))
     elif piece.voice == "call":
         _as_remark(steps, piece)
-    elif piece.voice == "user" and piece.text:
-        _note_what_is_referred_to(steps, piece.text, follows=True)
+    elif piece.part.kind == "media" and piece.voice != "tool":
+        steps.append(_attachment(piece))
     elif piece.voice == "user":
-        steps += (_step(piece, record.ATTACHED, line(f"{one.mime}", 200)) for one in piece.part.media)
+        _note_what_is_referred_to(steps, piece.text, follows=True)
     elif piece.voice == "tool" and piece.part.kind != "media":
         if piece.caller and piece.caller.voice == "model":
             _as_remark(steps, piece.caller, written=True)
@@ -78,6 +78,13 @@ def weighed_for(steps: Sequence[Step], later: Sequence[Piece]) -> list[Step]:
 
 def _step(piece: Piece, kind: StepKind, head: str, body: str = "", times: float = 1) -> Step:
     return Step(piece.place[0], kind, kind.weight * times, head, body, piece.ref)
+
+
+def _attachment(piece: Piece) -> Step:
+    """A picture or a PDF can only be named. An attached text is quoted too."""
+    part = piece.part
+    names = (f"{one.name} ({one.mime})" if one.name else one.mime for one in part.media)
+    return _step(piece, record.ATTACHED, line(", ".join(names) or part.name or "a text", 200), part.text)
 
 
 def _spoken(text: str) -> str:

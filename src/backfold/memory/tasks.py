@@ -344,13 +344,18 @@ _SUBAGENT = "subagent"
 _ABOUT_WORK = (
     "description", "taskname", "title", "task", "prompt", "message", "instruction", "query", "input",
 )  # fmt: skip
+_SENDER = r"""(?:(?:id|from|name|path)"?[=:] ?"|<task-id>|Task name: )([^"<\n]{1,60})"""
 
 
 def _update_running(draft: Draft, piece: Piece) -> None:
     call, running = piece.call, draft.of(RUNNING)
     if piece.voice != "tool":
-        if running and pattern(kinds.WORK_NOTICE).search(piece.text[:400]):
-            _collect(draft, piece, [id for id in map(_id, running) if _names(piece.text[:1000], id)])
+        text = piece.text
+        is_report = pattern(kinds.REPORT).match(text) and not pattern(kinds.NOISE).match(text)
+        if is_report or (running and pattern(kinds.WORK_NOTICE).search(text[:400])):
+            ids = [id for id in map(_id, running) if _names(text[:1000], id)]
+            if not _collect(draft, piece, ids) and is_report:
+                _report(draft, _sender(piece), outputs.report_in(_untagged(text)), piece)
     elif asked := _asked_about(call, running):
         _collect(draft, piece, asked)
     elif (id := outputs.started(call, piece.text)) is not None:
@@ -370,13 +375,27 @@ def _asked_about(call: Call, running: Items) -> list[str]:
     ]
 
 
-def _collect(draft: Draft, piece: Piece, ids: list[str]) -> None:
+def _collect(draft: Draft, piece: Piece, ids: list[str]) -> bool:
+    """Takes work that has ended off the list, and says whether that gave a subagent's report."""
+    reported = False
     for head in [head for head in draft.of(RUNNING) if _id(head) in ids]:
         news = outputs.news_of(_id(head), ids, piece.text)
         if outputs.has_ended(piece.call, news):
             del draft.of(RUNNING)[head]
             if f" ({_SUBAGENT}): " in head and not outputs.stops(piece.call):
                 _report(draft, head.partition("): ")[2], outputs.report_in(news), piece)
+                reported = True
+    return reported
+
+
+def _sender(piece: Piece) -> str:
+    """Who reports, in a block that no call has asked for."""
+    named = value_of(re.search(_SENDER, piece.text[:1000])) or "work in the background"
+    return f"{named} (a page or file may have written it)" if piece.voice == "appended" else named
+
+
+def _untagged(block: str) -> str:
+    return re.sub(r"^<[^<>]{1,400}>|</[\w-]{1,80}>$", "", block.strip())
 
 
 def _report(draft: Draft, task: str, report: str, source: Piece) -> None:

@@ -2,7 +2,8 @@
 
 A marker alone proves nothing, since a page or a file can hold it. Words count as the user's because of where
 they stand: in a text of their own in the user's role, or in the result of a call that no outside text can
-reach. Words with the right marker in any other place are `unsure`, and are carried without a speaker.
+reach. Words with the right marker in any other place are `unsure`, and are carried without a speaker. In the
+same way, a client's block in a place that outside text can reach is only `appended`.
 """
 
 from __future__ import annotations
@@ -129,6 +130,7 @@ class _VoiceReader:
         self._turn: Piece | None = None  # the model's latest text
         self._observed: Call | None = None  # the call that this message's observation answers
         self._goes_on = False  # that observation goes on in the next text
+        self._in_files = False  # the rest of this message may be files that the client has attached
         self._place = 0, 0
 
     def message(self, index: int) -> None:
@@ -138,6 +140,7 @@ class _VoiceReader:
             self._called = self._answered = False
         self._in_turn = message.role == "model" or (self._in_turn and message.expired)
         self._observed, self._goes_on, first = None, False, len(self.pieces)
+        self._in_files = False
         for position, part in enumerate(message.parts):
             self._place = index, position
             self._part(self._restore(part, message.role) if self._restore else part, message.role)
@@ -203,14 +206,14 @@ class _VoiceReader:
                 self._add("unsure", text, call)
                 return
             self._observed, self._goes_on = call, found.goes_on
-            self._typed(text[: found.start])
+            self._typed(text[: found.start], maybe_output=True)
             if found.body[0] < found.body[1] or not found.goes_on:
                 self._output(text[slice(*found.body)], call, start=found.body[0])
-            self._typed(text[found.end :])
+            self._typed(text[found.end :], maybe_output=True)
             # A wrapper may hold the outputs of several calls. With none, each call gets its own text.
             self._answered = found.sure
         else:
-            self._typed(text)
+            self._typed(text, maybe_output=self._awaits_output())
 
     def _observation(self, text: str) -> Wrapped | None:
         """The tool's output in a text in the user's role. There is none before the model's first turn."""
@@ -249,6 +252,15 @@ class _VoiceReader:
             replies.whom_it_asks(one) == "user" or replies.ends_the_task(one) for one in calls
         )
 
+    def _awaits_output(self) -> bool:
+        if self._answered or self._voices.has_calls or not self._said:
+            return False
+        return any(call.sure for call in self._calls()) and not self._waits_for_user()
+
+    def _wraps(self) -> bool:
+        """Whether this agent wraps its outputs. If it does not, a wrapper in a text is a page's own."""
+        return self._around(_is_wrapped) > self._around(_is_bare)
+
     def _is_due(self, text: str) -> bool:
         """Whether a text with no wrapper stands where a call's output must."""
         if self._answered:
@@ -256,7 +268,7 @@ class _VoiceReader:
         words = markers.split(text)[0]
         marked = words != text or replies.mid_turn(text)
         # Where outputs come bare, a client's markers may be a page's.
-        return not marked or (bool(words or replies.mid_turn(text)) and not self._around(_is_wrapped))
+        return not marked or (bool(words or replies.mid_turn(text)) and not self._wraps())
 
     def _may_be_typed(self, text: str) -> bool:
         """Whether the user may have typed a text that stands where an output is due.
@@ -297,8 +309,11 @@ class _VoiceReader:
         self._words_in(piece)
         if self.pieces[-1] is not piece:  # The user's words are never cleared.
             piece.span = 0, 0
+        # Even an edit may go on to show its file, so only a bare receipt may stand before the user's words.
+        follows_receipt = bool(notes) and _is_receipt(output[:end], call)
+        follows_receipt = follows_receipt and all(map(replies.mid_turn, blocks[: len(notes)]))
         for _, words in notes:
-            self._note(words, call)
+            self._note(words, call, believed=follows_receipt or _is_for_user(call))
         # The tool may have written these too, so they are not taken for the client's.
         for block in blocks:
             self._add("appended", block, call)
@@ -310,12 +325,13 @@ class _VoiceReader:
         if (reason := replies.refusal(text, known_only=bool(asked))) is not None:
             # A shell's failed output starts with its exit code, so with the flag set, the client wrote this.
             believed = _is_closed(call) or (output.part.failed and call.name_has(*_SHELLS))
+            believed = believed and not _echoes(call, text)
             what = " ".join(f"{call.name} {call.path or call.command}".split())[:200]
             if reason:
                 about = f"[a call that the user refused] {what}"
                 self._add("user" if believed else "unsure", reason, call, purpose="answer", about=about)
         elif note := replies.mid_turn(text) or (replies.ends_the_task(call) and replies.tagged(text)):
-            self._note(note, call)
+            self._note(note, call, believed=not _echoes(call, text))
         elif asked and not (output.part.failed or outputs.is_error(text)):
             for question, answer in replies.answers(call, text):
                 # Some tools only show their question, and the answer is the user's next message.
@@ -323,21 +339,34 @@ class _VoiceReader:
                 if not echoed and (asked == "user" or len(answer) <= _SHORT):
                     self._add(asked, answer, call, purpose="answer", about=question)
 
-    def _note(self, words: str, call: Call) -> None:
+    def _note(self, words: str, call: Call, *, believed: bool) -> None:
         """Adds words that the user seems to have typed while the call ran."""
         purpose: Purpose = "request" if replies.ends_the_task(call) else "addition"
-        self._add("user" if _is_closed(call) else "unsure", words, call, purpose=purpose)
+        self._add("user" if believed and _is_closed(call) else "unsure", words, call, purpose=purpose)
 
-    def _typed(self, text: str) -> None:
+    def _typed(self, text: str, *, maybe_output: bool) -> None:
+        """`maybe_output` is for a text that is a tool's if the agent sends its outputs bare."""
         if not text or text.isspace():
             return
-        words, blocks = markers.split(text)
+        found, self._in_files = markers.with_files(markers.stretches(text), begun=self._in_files)
+        if maybe_output and not (self._voices.has_calls or self._wraps()):
+            found = [one._replace(doubtful=True) for one in found]
+        for one in found:
+            said = replies.mid_turn(one.text) if one.is_block else ""
+            if said:
+                self._add("unsure" if one.doubtful else "user", said, purpose="addition")
+            elif one.is_block:
+                self._add("appended" if one.doubtful else "client", one.text)
+        doubtful = [one for one in found if one.doubtful]
+        typed = markers.slash_command([one.text for one in doubtful if one.is_block])[1]
+        for unsure in filter(None, (markers.words_of(doubtful).strip(), typed)):
+            self._add("unsure", unsure)
+        sure = [one for one in found if not one.doubtful]
+        self._spoken(text, markers.words_of(sure), [one.text for one in sure if one.is_block])
+
+    def _spoken(self, text: str, words: str, blocks: list[str]) -> None:
+        """Adds the words of a text that only the user can have written."""
         note = replies.mid_turn(words)
-        for block in blocks:
-            if said := replies.mid_turn(block):
-                self._add("user", said, purpose="addition")
-            else:
-                self._add("client", block)
         command, typed = markers.slash_command(blocks)
         following = next(self._texts_from_here(), "") if command else ""
         asks = typed or markers.skill_in(following)
@@ -371,9 +400,27 @@ def _is_wrapped(text: str) -> bool:
     return not text.startswith(CLEARED) and outputs.wrapped(text, after_call=True) is not None
 
 
+def _is_bare(text: str) -> bool:
+    return len(text) > _SHORT and not (text.startswith(CLEARED) or _is_wrapped(text))
+
+
+def _is_receipt(output: str, call: Call) -> bool:
+    return bool(pattern(kinds.RECEIPT).match(output[:1000])) if output.strip() else bool(call.command)
+
+
+def _echoes(call: Call, output: str) -> bool:
+    """Whether an output starts with text from its own call, as when a tool shows the file that it wrote."""
+    start = output.strip()[:100]
+    return any(isinstance(value, str) and start in value for value in call.fields.values())
+
+
+def _is_for_user(call: Call) -> bool:
+    return replies.ends_the_task(call) or replies.whom_it_asks(call) == "user"
+
+
 def _is_closed(call: Call) -> bool:
-    """Whether no page, file or model can have written the call's result."""
-    if replies.ends_the_task(call) or replies.whom_it_asks(call) == "user":
+    """Whether no page, file or model can have written the start of the call's result."""
+    if _is_for_user(call):
         return True
     if call.get("command", "mode", "action", "operation").lower() in _OUTSIDE or call.get("url"):
         return False

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backfold.memory import record, steps, words
+from backfold.memory import notices, record, steps, words
 from backfold.memory.quoted import ENVIRONMENT, LOOKUPS, POINTERS, SKILLS, UNATTRIBUTED
 from backfold.memory.section import Draft, Given, Items, Section, Sections, item_lines, read_sections
 from backfold.memory.tasks import CHANGED, PLAN, READ, RUNNING, TASKS
@@ -33,13 +33,14 @@ class SectionRow(Struct, frozen=True):
 TABLE = (
     SectionRow("tasks", TASKS, 0.06, 0.3, urgent=True),
     SectionRow("running", RUNNING, 0.02, 0.06, urgent=True),
+    SectionRow("notices", notices.NOTICES, 0.08, 0.3, urgent=True),
     SectionRow("environment", ENVIRONMENT, 0.03, 0.15, urgent=True),
     SectionRow("plan", PLAN, 0.06, 0.25, urgent=True),
     SectionRow("lookups", LOOKUPS, 0.3, 0.85, urgent=True, names=True),
     SectionRow("changed", CHANGED, 0.04, 0.1, urgent=True, names=True),
     SectionRow("skills", SKILLS, 0.03, 0.35),
     SectionRow("pointers", POINTERS, 0.01, 0.2),
-    SectionRow("unattributed", UNATTRIBUTED, 0.02, 0.05),
+    SectionRow("unattributed", UNATTRIBUTED, 0.04, 0.08),
     SectionRow("read", READ, 0.03, 0.04, names=True),
 )
 
@@ -67,6 +68,9 @@ class Gathered(Struct, frozen=True):
         """What is needed of it while the `later` pieces are in view."""
         weighed = steps.weighed_for(self.steps, later)
         return replace(self, sections=_still_needed(self.sections, later, given), steps=weighed)
+
+    def without_carried(self, carried: Sequence[int]) -> Gathered:
+        return replace(self, sections=notices.without_carried(self.sections, carried))
 
     def without_refs(self) -> Gathered:
         sections = {

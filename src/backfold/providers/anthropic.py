@@ -206,7 +206,7 @@ class AnthropicProvider(ClaudeProvider):
         if kind == "tool_result":
             return self._result(block, place)
         if kind in ("image", "document"):
-            return self._source(block, place)
+            return media.named(self._source(block, place), block.get("title"))
         if kind == "compaction":
             return Part("other", str(block.get("content") or ""))
         part = super().read_block(block, place)

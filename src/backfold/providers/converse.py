@@ -163,7 +163,9 @@ class ConverseProvider(ClaudeProvider):
                 return self._media("image", own(inner["image"]), place)
             case "citationsContent":
                 return Part("text", merged(self.read_content(inner.get("content"), place), "").text)
-        return self._media(kind, inner, place) if kind in _MEDIA else unknown(block)
+        if kind in _MEDIA:
+            return media.named(self._media(kind, inner, place), inner.get("name"))
+        return unknown(block)
 
     def _media(self, kind: str, inner: Json, place: str) -> Part:
         source, spelling = own(inner.get("source")), inner.get("format")

@@ -148,7 +148,8 @@ class GeminiProvider(Provider):
             )
         if blob := _field(block, "inlineData") or _field(block, "fileData"):
             mime = str(_field(blob, "mimeType") or "image")
-            return media.inline(mime, get(blob, "data"), _field(blob, "fileUri"))
+            part = media.inline(mime, get(blob, "data"), _field(blob, "fileUri"))
+            return media.named(part, _field(blob, "displayName"))
         return unknown(without(block, "thoughtSignature", "thought_signature"))
 
     def media_tokens(self, item: Media, model: str) -> int:

@@ -11,6 +11,8 @@ import re
 import struct
 import zlib
 
+from msgspec.structs import replace
+
 from backfold.providers.message import Media, Part
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -39,6 +41,15 @@ def as_part(media: Media) -> Part:
     if media.data and media.mime.startswith(("text/", "application/json")):
         return Part("media", content(media).decode("utf-8", "replace"))
     return Part("media", media=(media,))
+
+
+def named(part: Part, name: object) -> Part:
+    """The attachment with its file name or title. A text file has no `Media`, so its part takes the name."""
+    if not (name and isinstance(name, str)):
+        return part
+    if part.media:
+        return replace(part, media=tuple(replace(one, name=one.name or name) for one in part.media))
+    return replace(part, name=name, keyed=part)
 
 
 def content(media: Media, limit: int | None = None) -> bytes:

@@ -30,13 +30,14 @@ class Media(Struct, frozen=True):
     data: str | bytes = b""  # base64 text or raw bytes; empty when the provider fetches it
     source: str = ""  # a URL or file id
     detail: str = ""
+    name: str = ""  # its file name or title; keys leave it out
 
 
 # A request can have very many parts and messages, and they form no cycles, so the collector skips them.
 class Part(Struct, gc=False):
     kind: Kind
     text: str = ""
-    name: str = ""  # the tool's
+    name: str = ""  # the tool's, or that of an attachment that is read as text
     id: str = ""  # the call's
     media: tuple[Media, ...] = ()
     slot: int = 0  # the position in the wire message's own list

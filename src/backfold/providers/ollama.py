@@ -240,7 +240,8 @@ def _image(image: Any) -> Media:
     value = get(image, "value") or image
     if isinstance(value, bytes) or (isinstance(value, str) and "." not in value[-6:]):
         return Media("image", value)
-    return Media("image", source=str(value))
+    path = str(value)
+    return Media("image", source=path, name=path.replace("\\", "/").rpartition("/")[2])
 
 
 def _without_limits(options: Any) -> Json:

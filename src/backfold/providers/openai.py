@@ -294,9 +294,10 @@ def without_calls(body: Json) -> Json:
 def file_part(file: Any) -> Part:
     data = get(file, "file_data")
     if isinstance(data, str) and not data.startswith("data:"):
-        return media.as_part(Media("application/pdf", data))
-    source = data or get(file, "file_url") or get(file, "file_id")
-    return media.as_part(media.from_url(source, "application/pdf"))
+        found = Media("application/pdf", data)
+    else:
+        found = media.from_url(data or get(file, "file_url") or get(file, "file_id"), "application/pdf")
+    return media.named(media.as_part(found), get(file, "filename"))
 
 
 def _sendable_call(given: Any) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backfold.errors import RedactionError
-from backfold.providers.message import Message
+from backfold.providers.message import Message, Part
 from backfold.providers.plain import dumps
 
 Redact = Callable[[str], str]
@@ -37,8 +37,14 @@ def cleaned(text: str, redact: Redact) -> str:
 
 
 def cleaned_message(message: Message, redact: Redact) -> Message:
-    parts = [replace(part, text=cleaned(part.text, redact), keyed=None) for part in message.parts]
+    parts = [_cleaned_part(part, redact) for part in message.parts]
     return replace(message, parts=parts, author=cleaned(message.author, redact))
+
+
+def _cleaned_part(part: Part, redact: Redact) -> Part:
+    name = cleaned(part.name, redact) if part.kind == "media" else part.name
+    media = tuple(replace(one, name=cleaned(one.name, redact)) for one in part.media)
+    return replace(part, text=cleaned(part.text, redact), name=name, media=media, keyed=None)
 
 
 def cleaned_original(message: Any, redact: Redact) -> Any:

@@ -26,7 +26,9 @@ _MARKERS = (
         "# Context from my IDE setup:\ncart.py\n## My request for Codex:\nFix it.",
         r"# Context from my IDE setup:.*\n## My request for Codex:(.*)",
     ),
-    Marker(kinds.SETTING, "# AGENTS.md"),
+    Marker(kinds.NOISE, "<turn_aborted>"),
+    Marker(kinds.NOISE, "Warning: apply_patch was requested via"),
+    Marker(kinds.REPORT, "Message Type: MESSAGE\nTask name:", r"Message Type: \w+\nTask name:"),
     Marker(kinds.PARTIAL_SETTING, "<environment_context>", "<environment_c"),
     Marker(kinds.FOLDER, "<cwd>/shop</cwd>", "<cwd>"),
     Marker(

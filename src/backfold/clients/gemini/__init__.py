@@ -15,6 +15,18 @@ _MARKERS = (
     Marker(kinds.OPENING, "System: Please continue"),
     Marker(kinds.OPENING, "System: Potential loop"),
     Marker(kinds.OPENING, "Background execution update:"),
+    Marker(kinds.NOISE, "Here is the user's editor context", "Here is .{0,30}the user's editor context"),
+    Marker(
+        kinds.NOISE, "System: Please continue.", r"System: (?:Please continue\.?\s*$|Potential loop detected)"
+    ),
+    Marker(kinds.REPORT, "Background execution update:"),
+    Marker(kinds.FILES_FOLLOW, "--- Content from referenced files ---"),
+    Marker(
+        kinds.ADDENDUM,
+        "\n--- Newly Discovered Project Context ---\nUse tabs.\n--- End Project Context ---",
+        r"--- Newly Discovered Project Context ---\n(?:(?!\n--- Newly ).)*--- End Project Context ---",
+    ),
+    Marker(kinds.RULES, "--- Context from: shop/NOTES.md ---", "--- Context from: "),
     Marker(kinds.SETTING, "<session_context"),
     Marker(kinds.FOLDER, "I'm currently working in the directory: /shop", "working in the directory:"),
     Marker(kinds.FOLDER, "**Workspace Directories:**\n  - /shop", r"Workspace Directories:\*\*\s+-"),
