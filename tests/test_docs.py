@@ -78,6 +78,28 @@ def test_the_web_and_privacy_pages(provider, monkeypatch, tmp_path):
     assert "Mail [email]" in memory_of(names["sessions"].get("t").compress(grown("openai", 9_000).request()))
 
 
+def test_an_http_client_offers_recall(monkeypatch):
+    agent = grown("openai", 9_000)
+    marker = agent.output_markers[0]
+
+    def reply(call):
+        return (
+            "<summary>It read.</summary>"
+            if is_summary(call)
+            else Reply(calls=[("recall", {"query": marker})])
+        )
+
+    with Provider(reply=reply) as provider:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "test")
+        names = {"backfold": backfold, "OpenAI": openai.OpenAI, "messages": agent.messages, "tools": []}
+        code = blocks("docs/proxy.md", "python")[1].replace("Sessions()", "Sessions(window=10_000)")
+        exec(code, names)
+        names["sessions"].close()
+    assert b"It read." in provider.calls[-1].raw and marker.encode() not in provider.calls[-1].raw
+    assert agent.messages[-1]["role"] == "tool" and marker in agent.messages[-1]["content"]
+
+
 @pytest.mark.parametrize("page", PLAIN_PAGES)
 def test_the_code_of_the_other_pages_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

@@ -53,7 +53,7 @@ def headline(text: str, length: int) -> str:
 
 def head(text: str, tokens: int, count: Count) -> str:
     """About the longest start of the text that fits in `tokens`."""
-    return text[: _fitting(lambda length: text[:length], len(text), tokens, count)]
+    return text[: fitting(lambda length: text[:length], len(text), tokens, count)]
 
 
 def head_and_tail(text: str, tokens: int, count: Count, note: Callable[[int], str]) -> str:
@@ -65,10 +65,11 @@ def head_and_tail(text: str, tokens: int, count: Count, note: Callable[[int], st
         front = length * 3 // 5
         return f"{text[:front]}\n{note(len(text) - length)}\n{text[len(text) - (length - front) :]}"
 
-    return ends(_fitting(ends, len(text), tokens, count))
+    return ends(fitting(ends, len(text), tokens, count))
 
 
-def _fitting(piece: Callable[[int], str], most: int, tokens: int, count: Count) -> int:
+def fitting(piece: Callable[[int], str], most: int, tokens: int, count: Count) -> int:
+    """About the greatest length, up to `most`, whose piece fits in `tokens`."""
     # Starts near the answer, so that a huge text is never counted whole.
     length = min(most, max(tokens, 0) * 8)
     while length and (found := count(piece(length))) > tokens:

@@ -17,7 +17,11 @@ def talk(*rounds):
     """For each round, the tokens of the model's own text and of its tool's output."""
     messages = [{"role": "user", "content": "Start."}]
     for number, (said, output) in enumerate(rounds):
-        call = {"id": f"c{number}", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+        call = {
+            "id": f"c{number}",
+            "type": "function",
+            "function": {"name": f"read{number}", "arguments": "{}"},
+        }
         messages += [
             {"role": "assistant", "content": "say " * said, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": "out " * output},

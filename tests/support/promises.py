@@ -33,6 +33,8 @@ SHRINKING = {"compressed", "degraded", "cleared", "shortened"}
 CHANGING = {*SHRINKING, "pinned", "restored"}
 
 _PLACEHOLDER = re.compile(rf"{re.escape(CLEARED)} ref:\w+")
+_REPEATED = "\n[A later call gave the same lines]"
+_GAP = re.compile(r"\n\[(\d+) characters left out\]\n")
 _SHORTENED = re.compile(
     r"\n\[Tool output was shortened to save context: (\d+) characters left out\] ref:\w+\n"
 )
@@ -111,7 +113,7 @@ class Turn:
     def edits(self):
         """The outputs that differ in the view: (index, original text, text in the view)."""
         return {
-            (index, _text_in(theirs), _text_in(ours))
+            (index, _text_in(theirs), _text_in(ours).removesuffix(_REPEATED))
             for index, message in self.kept.items()
             for theirs, ours in zip(self.given[index].outputs, message.outputs, strict=True)
             if theirs != ours and not _text_in(ours).startswith(_REPORT)
@@ -408,6 +410,11 @@ def covered(run):
                 checked.add(text)
                 if unread := [line for line in text.splitlines() if not _holds(read, line)]:
                     yield turn, f"message {index} is gone, and no summarizer read {unread[0]!r}"
+        for index, message in turn.kept.items():
+            for theirs, ours in zip(turn.given[index].outputs, message.outputs, strict=True):
+                later = (_text_in(one) for at, m in turn.kept.items() if at >= index for one in m.outputs)
+                if _text_in(ours).endswith(_REPEATED) and not any(_text_in(theirs) in one for one in later):
+                    yield turn, f"an output of message {index} is said to be repeated, and is not in view"
         for index, original, text in turn.edits:
             if not (_PLACEHOLDER.fullmatch(text) or _is_shortened(original, text)):
                 yield (
@@ -429,16 +436,15 @@ def _holds(read, line):
 
 
 def _is_shortened(original, text):
-    """Whether it is the original's head and tail, around a note that counts the rest."""
+    """Whether it is the original's head, some of its middle and its tail, with notes that count the rest."""
     noted = f"{original}\n{_MEDIA_NOTE}"  # an image in the output becomes a note, which may be enough
     head, *rest = _SHORTENED.split(text)
     if len(rest) != 2:
         return text == noted
-    left_out, tail = int(rest[0]), rest[1]
-    return bool(head and tail) and any(
-        whole.startswith(head) and whole.endswith(tail) and len(head) + left_out + len(tail) == len(whole)
-        for whole in (original, noted)
-    )
+    pieces = _GAP.split(rest[1])
+    kept, gaps = [head, *pieces[::2]], [rest[0], *pieces[1::2]]
+    spelled = "".join(f"{re.escape(one)}.{{{gap}}}" for one, gap in zip(kept, [*gaps, 0], strict=True))
+    return all(kept) and any(re.fullmatch(spelled, whole, re.S) for whole in (original, noted))
 
 
 @promise

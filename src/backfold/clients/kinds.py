@@ -81,6 +81,7 @@ WORK_NOTICE = MarkerKind("(?i)%s")  # shows that a client's text is about backgr
 STILL_RUNNING = MarkerKind("(?i)%s")  # says that such work has not ended
 AFTER_REPORT = MarkerKind()  # what the client writes after a subagent's report
 UNCHANGED = MarkerKind("(?i)%s")  # a result that only points back to an earlier one
+SAME_PICTURE = MarkerKind("(?i)%s")  # likewise, in place of a picture
 
 # Tools that cannot be told by their shape, and the texts that go with them.
 SCRIPT_TOOL = MarkerKind()  # the whole name of a tool whose script calls the other tools

@@ -5,6 +5,12 @@ from __future__ import annotations
 from backfold.clients import kinds
 from backfold.clients.client import Client, Marker, Subscription
 
+_PICTURE = r"(?:screen(?:shot)?|capture|snapshot|image|picture|frame|display|page|window)"
+_SAME = (
+    r"(?:unchanged|identical|duplicate|the same\b|same as\b|(?:not|n't) changed?|no(?:thing)? (?:has )?change"
+    r"|changed\W{1,4}false)"
+)
+
 # People mark up their own text too, as in <system_design> or <extra_instructions>, so these rules are narrow.
 _ANY_CLIENT = (
     Marker(kinds.TAG, "<hook_context>", r"(?:hook|context_window)[-_][\w-]{1,40}"),
@@ -143,6 +149,13 @@ _ANY_CLIENT = (
         r"|already (?:been )?read (?:\w+ ){0,3}(?:earlier|above|in this)"
         r"|^\W{0,3}(?:(?:status|file|content)\W{1,4})?(?:unchanged|(?:304 )?not[ _]modified)"
         r"(?:\W{1,4}true)?\W{0,3}$",
+    ),
+    Marker(
+        kinds.SAME_PICTURE,
+        "Screen unchanged since the last capture",
+        rf"\b{_PICTURE}[^.\n]{{0,30}}?{_SAME}|{_SAME}[^.\n]{{0,30}}?\b{_PICTURE}\b"
+        r"|\bno (?:visual|visible) (?:change|difference)"
+        r"|(?:屏幕|截图|截屏|画面|页面|图片|图像)[^。\n]{0,15}?(?:(?:未|没有?|无)[^。\n]{0,4}?(?:变|改)|不变|相同|一致|一样)",
     ),
 )
 _UNKNOWN_OWNER = (

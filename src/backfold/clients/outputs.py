@@ -300,6 +300,11 @@ def is_pointer(output: str) -> bool:
     return len(output) <= 400 and bool(pattern(kinds.UNCHANGED).search(output))
 
 
+def is_same_picture(output: str) -> bool:
+    """Whether a result says that its picture would be the same as an earlier one."""
+    return bool(pattern(kinds.SAME_PICTURE).search(output[:300]))
+
+
 # Agents start work in the background, hand it to subagents, and hear later that it has ended.
 
 # fmt: off

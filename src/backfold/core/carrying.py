@@ -1,17 +1,21 @@
 """The messages that a fold *carries*: it keeps them in view, since the memory text cannot stand for them.
 
-These are system messages, the current request's pictures, calls that are still open, and loaded tools.
+These are system messages, the current request's pictures, calls that are still open, loaded tools, and
+pictures that a later result points back to.
 """
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from backfold.clients.calls import Call
+from backfold.clients.outputs import is_pointer, is_same_picture
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.memory.voices import Piece
 from backfold.memory.words import current_pictures
-from backfold.transcript.transcript import OpenCall, within
+from backfold.transcript.transcript import OpenCall, Place, within
 
 _CLEARED_TOKENS = 25
 # Shares of the room:
@@ -19,6 +23,8 @@ _OPEN_CALLS = 0.5
 _LOADED_TOOLS = 0.2
 _REPORT = 0.03  # for what one open call has reported
 _LEAST_REPORT = 60  # tokens
+_POINTERS = 20  # the newest, whose pictures are looked for
+_CAPTURE = r"(?i)screenshot|capture|snapshot"
 
 
 def system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> list[int]:
@@ -66,6 +72,60 @@ def pictured(layout: Layout, rewrite: Rewrite, pieces: Sequence[Piece], share: i
             if index in kept:
                 break
     return kept
+
+
+def meant_pictures(layout: Layout, start: int) -> list[Place]:
+    """The pictures that the outputs from message `start` on only point back to, as in "screen unchanged".
+
+    The newest output's comes first. The others follow while all fit the share for pictures.
+    """
+    entries = layout.transcript.entries
+    parts = (part for one in entries[start:] if one.message.role == "user" for part in one.message.parts)
+    if not any(is_same_picture(part.text) or is_pointer(part.text) for part in parts):
+        return []
+    if not any(part.media for entry in entries for part in entry.message.parts):
+        return []
+    pictures, pointers, call = list[tuple[Place, Call]](), list[Piece](), None
+    for piece in layout.voices.read(layout.frozen.end, len(entries)):
+        if piece.voice == "tool":
+            call = piece.call
+        elif piece.entry.message.role == "model":
+            call = None
+        # Some APIs take no picture in a result, so their agents send it as the user's next message.
+        if call and piece.part.media:
+            pictures.append((piece.place, call))
+        elif piece.voice == "tool" and piece.place[0] >= start:
+            pointers += [piece] if is_same_picture(piece.text) or is_pointer(piece.text) else []
+    meant = (_meant_by(pointer, pictures) for pointer in reversed(pointers[-_POINTERS:]))
+    found, share = list[Place](), layout.shares.pictures
+    for place in dict.fromkeys(filter(None, meant)):
+        share -= layout.part(place).tokens
+        if share >= 0 or not found:
+            found.append(place)
+    return found
+
+
+def _meant_by(pointer: Piece, pictures: list[tuple[Place, Call]]) -> Place | None:
+    """A file's own latest picture, or else the screen's, whichever action brought that."""
+    call = pointer.call
+    earlier = [(place, by) for place, by in reversed(pictures) if place < pointer.place]
+    same = next((place for place, by in earlier if by == call), None)
+    is_capture = re.search(_CAPTURE, call.name + call.text[:200])
+    if call.path and not is_capture:
+        return next((place for place, by in earlier if by.path == call.path), None)
+    if not (is_capture or is_same_picture(pointer.text)):
+        return same
+    for place, by in earlier:
+        # The same capture with other arguments shows another window or tab.
+        is_other = is_capture and same and by != call and by.fields.keys() == call.fields.keys()
+        if not (is_other and by.name == call.name) and (by.name == call.name or not by.path):
+            return place
+    return earlier[0][0] if earlier else None
+
+
+def picture_round(layout: Layout, index: int) -> set[int]:
+    """The messages to carry for the picture in this one. There are none if the provider would refuse them."""
+    return {*_exchange(layout, index), index} if _may_open(layout, index) else set()
 
 
 def lasting(layout: Layout, cut: int) -> dict[int, int]:

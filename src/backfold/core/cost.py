@@ -12,7 +12,7 @@ from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.turn import Turn
 from backfold.providers.plain import items, plain
 from backfold.providers.prices import CACHE_LEAST
-from backfold.transcript.notes import is_edited
+from backfold.transcript.notes import hides_text
 from backfold.transcript.transcript import within
 
 INSTRUCTION = 600  # tokens, with room for a policy's own instructions
@@ -66,11 +66,15 @@ def follow_up(turn: Turn, cut: int, max_tokens: int) -> FollowUp | None:
 
 
 def _hides_originals(layout: Layout, rewrite: Rewrite, cut: int) -> bool:
-    """Whether the view has cleared or shortened some of the zone. A summarizer must read the originals."""
+    """Whether the view has cleared or shortened some of the zone. A summarizer must read the originals.
+
+    It can read a repeated output where that is repeated.
+    """
     first, entries = layout.active(rewrite), layout.transcript.entries
     return any(
-        first <= index < cut and edit.kind != "restored" for (index, _), edit in rewrite.edits.items()
-    ) or any(is_edited(part) for entry in entries[first:cut] for part in entry.message.parts)
+        first <= index < cut and edit.kind not in ("restored", "repeated")
+        for (index, _), edit in rewrite.edits.items()
+    ) or any(hides_text(part) for entry in entries[first:cut] for part in entry.message.parts)
 
 
 def _loses_reasoning(layout: Layout, length: int) -> bool:

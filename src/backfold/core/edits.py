@@ -1,7 +1,8 @@
 """Choosing edits: new content for single outputs and texts, made with no model call.
 
-`clear` and `remove_media` make room, `shorten` cuts down what is too large by itself, and `restored` puts
-back what a fold has hidden too early. Each returns the edits, and the ladder decides whether to use them.
+`clear`, `repeats` and `remove_media` make room, `shorten` cuts down what is too large by itself, and
+`restored` puts back what a fold has hidden too early. Each returns the edits, and the ladder decides whether
+to use them.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ from msgspec.structs import replace
 from backfold.clients import kinds
 from backfold.clients.calls import RECALL_TOOL, is_our_tool
 from backfold.clients.markers import pattern
-from backfold.clients.outputs import is_pointer
-from backfold.core.carrying import report_tokens
-from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Rewrite, in_view
+from backfold.clients.outputs import is_pointer, unwrapped
+from backfold.core.carrying import meant_pictures, report_tokens
+from backfold.core.rewrite import Edit, EditKind, Fold, Layout, Repeat, Rewrite, in_view
+from backfold.core.shortening import cut_down
 from backfold.errors import RedactionError
 from backfold.memory import working
 from backfold.memory.quoted import pointer_target
@@ -24,8 +26,8 @@ from backfold.memory.section import read_sections
 from backfold.memory.voices import Piece
 from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
-from backfold.text import head_and_tail, quote
-from backfold.transcript.notes import CLEARED, SHORTENED
+from backfold.text import quote
+from backfold.transcript.notes import CLEARED, REPEATED, SHORTENED, is_edited
 from backfold.transcript.transcript import Place
 
 _FRESH_ROUNDS = 4  # clearing a recall result this new would only make the agent fetch it again
@@ -36,7 +38,7 @@ _PASTE = 0.2  # of the room; a smaller message is never cut
 _RESTORED = 0.15  # of the room, for content that is put back
 _LEAST_RESTORED = 100  # tokens
 _AGAIN = "[That earlier result is no longer in view, so here it is again]"
-_LEFT_OUT = "[{} characters left out]"
+_COMPARED = 8  # later reads of one file, among which a repeat is looked for
 
 Edits = dict[Place, Edit]
 
@@ -60,6 +62,38 @@ def clear(layout: Layout, rewrite: Rewrite) -> Edits:
     ]
     old += _stale_notes(pieces, old)
     return _placeholders(layout, rewrite, (piece for piece in old if _is_unprotected(layout, piece)))
+
+
+def repeats(layout: Layout, rewrite: Rewrite, start: int) -> Edits:
+    """Drops the outputs from message `start` on whose lines a later read of the same thing has too.
+
+    That breaks the prompt cache, so it is done only at a fold.
+    """
+    transcript, edits = layout.transcript, Edits()
+    newest, later = transcript.newest_round(), dict[str, list[tuple[Piece, str]]]()
+    running = {place for call in transcript.open_calls.values() for place in call.results}
+    for piece in reversed(_outputs(layout.voices.read(start, len(transcript)))):
+        place, call = piece.place, piece.call
+        old = rewrite.edits.get(place)  # an earlier fold's repeat may be dropped now, so it is sought anew
+        if (old and not old.repeat) or place in running or not call.name or piece.part.media:
+            continue
+        if layout.part(place).tokens < layout.policy.min_clear_tokens or is_edited(piece.part):
+            continue
+        if piece.failed or (touched := piece.touched).changed:
+            continue
+        subjects = [*touched.read] or [f"{call.name} {call.text}"]
+        lines = "\n" + unwrapped(piece.text).strip("\n") + "\n"
+        repeat = next((one for one, held in later.get(subjects[0], [])[-_COMPARED:] if lines in held), None)
+        if repeat and place[0] < newest and _is_unprotected(layout, piece):
+            # What the client has appended to the output is not repeated, so it stays.
+            bare = replace(piece, span=(piece.span[0], min(piece.span[1], piece.span[0] + len(piece.text))))
+            text = _around(bare, f"{CLEARED}{layout.noted_ref(place)}{REPEATED}")
+            if (edit := _new_edit(layout, place, "repeated", text)).tokens < layout.part(place).tokens:
+                edits[place] = replace(edit, repeat=Repeat(repeat.place, repeat.entry.key))
+                continue
+        for subject in () if old else subjects:
+            later.setdefault(subject, []).append((piece, lines))
+    return edits
 
 
 def of_carried(layout: Layout, rewrite: Rewrite, fold: Fold) -> Edits:
@@ -86,8 +120,10 @@ def _progress(layout: Layout, fold: Fold) -> Edits:
         except RedactionError:
             continue
         if (place != newest and text.strip()) or layout.part(place).tokens > most:
-            text = head_and_tail(text, most, transcript.count, _LEFT_OUT.format)
-            edits[place] = _new_edit(layout, "restored", f"{_NEWEST}\n{text.removeprefix(_NEWEST).lstrip()}")
+            text = cut_down(text, most, transcript.count)
+            edits[place] = _new_edit(
+                layout, place, "restored", f"{_NEWEST}\n{text.removeprefix(_NEWEST).lstrip()}"
+            )
     return edits
 
 
@@ -99,15 +135,19 @@ def _placeholders(layout: Layout, rewrite: Rewrite, found: Iterable[Piece]) -> E
     edits, calls = {}, layout.transcript.open_calls.values()
     running = {place for call in calls if not call.ended for place in call.results[-1:]}
     for piece in found:
-        tokens, part = layout.part_tokens(piece.place, rewrite), piece.part
-        if tokens < layout.policy.min_clear_tokens or piece.place in running or _is_placeholder(piece):
+        place, part = piece.place, piece.part
+        tokens = layout.part_tokens(place, rewrite)
+        if piece.text.startswith(CLEARED) and piece.text.endswith(REPEATED):
+            text = part.text.replace(REPEATED, "")  # in a stored view, where the repeat may be cleared next
+        elif tokens < layout.policy.min_clear_tokens or place in running or _is_placeholder(piece):
             continue
-        if part.kind == "media":
-            edit = _new_edit(layout, "media", MEDIA_NOTE)
+        elif part.kind == "media":
+            text = MEDIA_NOTE
         else:
-            edit = _new_edit(layout, "cleared", _around(piece, f"{CLEARED} ref:{layout.ref(piece.place)}"))
+            text = _around(piece, CLEARED + layout.noted_ref(place))
+        edit = _new_edit(layout, place, "cleared", text)
         if edit.tokens < tokens:
-            edits[piece.place] = edit
+            edits[place] = edit
     return edits
 
 
@@ -116,7 +156,7 @@ def remove_media(layout: Layout, rewrite: Rewrite) -> Edits:
     entries, carried = layout.transcript.entries, rewrite.fold.carried if rewrite.fold else ()
     old = [*carried, *range(layout.active(rewrite), layout.transcript.newest_round())]
     return {
-        (index, position): _new_edit(layout, "media", _with_media_note(part, part.text))
+        (index, position): _new_edit(layout, (index, position), "media", _with_media_note(part, part.text))
         for index in old
         if entries[index].message.role == "user"
         for position, part in enumerate(entries[index].message.parts)
@@ -150,18 +190,23 @@ def _with_media_note(part: Part, text: str) -> str:
     return f"{text}\n{MEDIA_NOTE}".lstrip() if part.kind == "result" else MEDIA_NOTE
 
 
-def _new_edit(layout: Layout, kind: EditKind, text: str) -> Edit:
-    return Edit(kind, text, layout.transcript.count(text))
+def _new_edit(layout: Layout, place: Place, kind: EditKind, text: str) -> Edit:
+    ref = layout.transcript.entries[place[0]].ref(place[1])
+    return Edit(kind, text, layout.transcript.count(text), "" if ref in text else ref)
 
 
 def _spared(layout: Layout, rewrite: Rewrite, pieces: list[Piece]) -> set[Place]:
-    """The outputs that the working state is made from, as far as they fit, and those that only point back."""
+    """The outputs that the working state is made from, as far as they fit.
+
+    Also those that only point back, and the pictures that they mean.
+    """
     known = read_sections(rewrite.fold.memory.working if rewrite.fold else "")
     spared, room = set(), layout.limits.room * _SPARED
     for place in working.places(working.updated(known, pieces, layout.given(redacted=False))):
         if place[0] >= layout.active(rewrite) and (tokens := layout.part_tokens(place, rewrite)) <= room:
             spared.add(place)
             room -= tokens
+    spared.update(meant_pictures(layout, layout.active(rewrite)))
     return spared | {piece.place for piece in _outputs(pieces) if is_pointer(piece.text)}
 
 
@@ -222,24 +267,23 @@ def _pastes(layout: Layout, pieces: list[Piece], outputs: Container[Place]) -> d
 
 
 def _shortened(layout: Layout, piece: Piece, tokens: int) -> Edit:
-    part, count, ref = piece.part, layout.transcript.count, layout.ref(piece.place)
+    part, count, ref = piece.part, layout.transcript.count, layout.noted_ref(piece.place)
     text = part.text[piece.span[0] : piece.span[1]]
     text = _with_media_note(part, text) if part.media and part.kind == "result" else text
     what = "Tool output" if piece.voice == "tool" else "This text"
 
     def note(characters: int) -> str:
-        return f"[{what} {SHORTENED}: {characters} characters left out] ref:{ref}"
+        return f"[{what} {SHORTENED}: {characters} characters left out]{ref}"
 
     tokens = max(tokens - count(_around(piece, "")), _LEAST_KEPT)
     kind: EditKind = "shortened" if piece.voice == "tool" else "paste"
-    return _new_edit(layout, kind, _around(piece, head_and_tail(text, tokens, count, note)))
+    return _new_edit(layout, piece.place, kind, _around(piece, cut_down(text, tokens, count, note)))
 
 
 def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edits:
     """Puts content back where a result says "unchanged since the last read", and that read is out of view.
 
-    The client does not know about folds, so it believes that the model still sees the earlier result. The
-    results from message `start` on are served, the newest first, while the view stays under `ceiling` units.
+    The results from message `start` on are served, the newest first, while the view stays under `ceiling`.
     """
     transcript, edits = layout.transcript, Edits()
     parts = (part for entry in transcript.entries[start:] for part in entry.message.parts)
@@ -257,14 +301,15 @@ def restored(layout: Layout, rewrite: Rewrite, start: int, ceiling: int) -> Edit
             original = transcript.redacted[place[0]].message.parts[place[1]].text
         except RedactionError:
             continue
-        ref = layout.ref(place, noted_at=piece.place)
+        ref = layout.noted_ref(place, noted_at=piece.place)
         in_memory = rewrite.fold and quote(original.strip()) in rewrite.fold.memory.working
-        is_whole = in_view(place, rewrite.fold) and place not in rewrite.edits
+        is_repeated = place in rewrite.edits and rewrite.edits[place].repeat
+        is_whole = is_repeated or (in_view(place, rewrite.fold) and place not in rewrite.edits)
         if room < _LEAST_RESTORED or in_memory or is_whole:
             continue
-        lead = f"{piece.part.text}\n{_AGAIN} ref:{ref}\n"
-        content = head_and_tail(original, room - transcript.count(lead), transcript.count, _LEFT_OUT.format)
-        edits[piece.place] = edit = _new_edit(layout, "restored", lead + content)
+        lead = f"{piece.part.text}\n{_AGAIN}{ref}\n"
+        content = cut_down(original, room - transcript.count(lead), transcript.count)
+        edits[piece.place] = edit = _new_edit(layout, piece.place, "restored", lead + content)
         room -= edit.tokens
         shown.add(place)
     return edits

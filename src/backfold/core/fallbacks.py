@@ -8,9 +8,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from backfold.core import folding
-from backfold.core.edits import clear, of_carried, remove_media, restored, shorten
+from backfold.core.edits import clear, of_carried, remove_media, shorten
 from backfold.core.events import CompressionError, ContextOverflowError
 from backfold.core.folding import Failure
+from backfold.core.restoring import with_meant
 from backfold.core.rewrite import Rewrite
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError
@@ -54,8 +55,8 @@ def restore_calls(turn: Turn) -> None:
 def restore(turn: Turn) -> None:
     """Brings back what a result of the newest round only points to."""
     layout, old = turn.layout, turn.rewrite
-    if old and (edits := restored(layout, old, layout.transcript.newest_round(), turn.limits.hard - 1)):
-        turn.change(layout.revised(old, edits=edits), "restored", None)
+    if (new := with_meant(layout, old, layout.transcript.newest_round(), turn.limits.hard - 1)) is not old:
+        turn.change(new, "restored", None)
 
 
 def clear_after(turn: Turn, pause: float) -> None:

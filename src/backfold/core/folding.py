@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from hashlib import sha256
 from typing import Literal
@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.core import carrying
+from backfold.core.edits import repeats
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
 from backfold.memory import names, notices, record, words
 from backfold.memory.excerpts import Excerpts
@@ -65,7 +66,7 @@ class Plan(Struct, frozen=True):
     given: Given
     shares: Shares
     spare: int  # the tokens under the target that neither the shares nor the active zone take
-    refs: bool  # something can open a ref
+    refs: bool  # the model can open a ref
     tokens: int  # of the zone
     max_tokens: int
     window: int  # the budget in units, which bounds the chunks of a summary
@@ -172,7 +173,9 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
         + sum(staying.values())
     )
     tokens = list(map(transcript.tokens_at, range(first, len(transcript))))
-    for place, edit in rewrite.edits.items():
+    if repeated := repeats(layout, rewrite, first):  # they go only at a fold, so one round must be folded
+        cuts = [cut for cut in cuts if cut > first]
+    for place, edit in {**rewrite.edits, **repeated}.items():
         if place[0] >= first:
             tokens[place[0] - first] -= layout.part(place).tokens - edit.tokens
     for index in (index for index in staying if index >= first):
@@ -242,7 +245,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         given=given,
         shares=shares,
         spare=0 if limits.recent else _spare(layout, rewrite, cut),
-        refs=layout.has_recall,
+        refs=layout.has_recall or layout.suffix_of is not None,
         tokens=transcript.tokens(first, cut),
         max_tokens=shares.summary_of(transcript.tokens(first_unread, cut)),
         window=limits.budget,
@@ -318,9 +321,9 @@ def with_late_summary(layout: Layout, fold: Fold, plan: Plan, written: Written) 
     )
 
 
-def with_needed(layout: Layout, fold: Fold) -> Fold:
+def with_needed(layout: Layout, fold: Fold, also: Collection[int] = ()) -> Fold:
     """The fold with the calls that have been answered since. An open call may have been too much to carry."""
-    if not (missing := carrying.needed(layout, fold.cut).difference(fold.carried)):
+    if not (missing := carrying.needed(layout, fold.cut).union(also).difference(fold.carried)):
         return fold
     return _carrying(layout, fold, missing.union(fold.carried))
 

@@ -10,11 +10,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from backfold.core import cost, fallbacks, fold_tool, folding
-from backfold.core.edits import of_carried, restored
+from backfold.core.edits import of_carried, repeats
 from backfold.core.events import ContextOverflowError
 from backfold.core.folding import DIGEST, Failure, Plan, Written
 from backfold.core.learned import Breaker, warmth_of
 from backfold.core.policy import Policy
+from backfold.core.restoring import with_meant
 from backfold.core.rewrite import stands
 from backfold.core.state import Job, State, Ticket
 from backfold.core.turn import Turn
@@ -330,14 +331,13 @@ def _apply(turn: Turn, plan: Plan, written: Written, reason: str, *, owed: int =
     state, layout, old = turn.state, turn.layout, turn.rewrite
     zone = layout.transcript.redacted[plan.cut - len(plan.zone) : plan.cut]
     fold = replace(folding.make_fold(layout, old, plan, written, state.pins, turn.reference_of), owed=owed)
-    new = layout.revised(old, fold, of_carried(layout, old, fold))
+    new = layout.revised(old, fold, of_carried(layout, old, fold) | repeats(layout, old, fold.cut))
     if layout.size(new) >= layout.size(old) and folding.carries_more_than_needed(layout, fold):
         new = layout.revised(new, folding.with_only_needed(layout, fold))
     if layout.scale.tokens(layout.size(new)) >= layout.scale.tokens(layout.size(old)):
         return False
     ceiling = min(layout.size(old), turn.limits.soft) - _LEAST_ROOM
-    if edits := restored(layout, new, fold.cut, ceiling):
-        new = layout.revised(new, edits=edits)
+    new = with_meant(layout, new, fold.cut, ceiling)
     state.learned.cache.rent = 0
     for entry in zone:
         state.archive.add(entry)

@@ -26,6 +26,7 @@ from backfold.providers.base import MEDIA_NOTE
 from backfold.providers.message import Part
 from backfold.providers.models import Window
 from backfold.text import block_in
+from backfold.transcript.notes import REPEATED
 from backfold.transcript.request import Request
 from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Place, Transcript, is_unkeyed, within
@@ -33,7 +34,14 @@ from backfold.transcript.transcript import Place, Transcript, is_unkeyed, within
 _ENDED = "[This call has ended since. The summary above covers its result]"
 _EMPTIED = "[The summary above covers the result that stood here]"  # since no message may be empty
 
-EditKind = Literal["cleared", "shortened", "paste", "media", "restored"]
+EditKind = Literal["cleared", "shortened", "paste", "media", "restored", "repeated"]
+
+
+class Repeat(Struct, frozen=True, array_like=True):
+    """The later output that has a dropped one's lines."""
+
+    place: Place
+    key: bytes  # of its message
 
 
 class Edit(Struct, frozen=True):
@@ -42,6 +50,8 @@ class Edit(Struct, frozen=True):
     kind: EditKind
     text: str
     tokens: int
+    source: str = ""  # the ref of the part that it was made from, where its text does not show that
+    repeat: Repeat | None = None  # of a "repeated" edit
 
 
 class Fold(Struct, frozen=True, eq=False):
@@ -108,6 +118,7 @@ class Layout(Struct, frozen=True):
     limits: Limits
     policy: Policy
     suffix_of: Callable[[bytes], str] | None = None  # set where a store can serve recall
+    has_session: bool = True  # the application can reach the conversation as a `Session`
 
     @classmethod
     def of(
@@ -124,6 +135,15 @@ class Layout(Struct, frozen=True):
         binds = envelope.binds_reasoning or learned.binds_reasoning
         has_recall = request.preamble.has_recall
         return cls(transcript, frozen, binds, envelope.needs_lead, has_recall, scale, limits, policy)
+
+    @property
+    def opens_refs(self) -> bool:
+        """Whether anything can open a `ref:`. If nothing can, one would only cost tokens and mislead.
+
+        The model can, with the recall tool. A store can, for a tool that the request need not show. A
+        `Session` can, in `recall`, and to get the originals back if its caller stores a view.
+        """
+        return self.has_recall or self.suffix_of is not None or self.has_session
 
     @property
     def voices(self) -> Voices:
@@ -182,17 +202,29 @@ class Layout(Struct, frozen=True):
         entry = self.transcript.entries[place[0]]
         if place[1] >= len(entry.message.parts):
             return False
+        if edit.repeat and not self._holds(edit.repeat):
+            return False
         if self.transcript.whose != "anyone" or edit.kind in ("media", "restored"):  # those quote keyed text
             return True
-        return entry.keep_refs()[place[1]] in edit.text
+        return entry.keep_refs()[place[1]] in (edit.source or edit.text)
 
-    def ref(self, place: Place, noted_at: Place | None = None) -> str:
-        """The ref for a note. A long one finds its original in a store with no fold's reference.
+    def _holds(self, repeat: Repeat) -> bool:
+        index, position = repeat.place
+        return any(
+            entry.key == repeat.key and any(not part.collapsed for part in entry.message.parts[position:][:1])
+            for entry in self.transcript.entries[index : index + 1]
+        )
 
-        Stores know the suffixes of edited messages only, so a note that stands elsewhere uses its own.
+    def noted_ref(self, place: Place, noted_at: Place | None = None) -> str:
+        """What follows a note: its ref, if anything can open that.
+
+        A long one finds its original in a store with no fold's reference. Stores know the suffixes of edited
+        messages only, so a note that stands elsewhere uses its own.
         """
+        if not self.opens_refs:
+            return ""
         suffix = self.suffix_of(self.transcript.keys[(noted_at or place)[0] + 1]) if self.suffix_of else ""
-        return self.transcript.entries[place[0]].ref(place[1]) + suffix
+        return f" ref:{self.transcript.entries[place[0]].ref(place[1])}{suffix}"
 
     def part_tokens(self, place: Place, rewrite: Rewrite) -> int:
         return (rewrite.edits.get(place) or self.part(place)).tokens
@@ -205,6 +237,10 @@ class Layout(Struct, frozen=True):
         edits = {
             place: edit for place, edit in {**old.edits, **(edits or {})}.items() if in_view(place, fold)
         }
+        for place, edit in list(edits.items()):
+            if edit.repeat and (edit.repeat.place in edits or not in_view(edit.repeat.place, fold)):
+                text = "".join(edit.text.rsplit(REPEATED, 1))  # a note must not point at what is gone
+                edits[place] = Edit("cleared", text, self.transcript.count(text), edit.source)
         differing = [place[0] for place, edit in edits.items() if old.edits.get(place) is not edit]
         first = 0 if fold is not old.fold else min(differing, default=len(self.transcript))
         return Rewrite(fold, edits, self.stale_after(first, old.stale))

@@ -53,6 +53,7 @@ class Turn:
     conversation: str | None = None  # its id, for events
     summarizer_name: str | None = None
     background: bool = True  # a job may outlive the turn
+    has_session: bool = True  # see `Layout`
     prices_of: Callable[[str], Prices] = field(init=False, repr=False)
     # Where other processes can recall from the store, these make a fold's reference and a long ref's suffix.
     reference_of: Callable[[bytes], str] | None = None
@@ -81,7 +82,7 @@ class Turn:
         self.state, self.now = state, now
         calibration = state.learned.calibration(self.request.envelope.model)
         layout = Layout.of(self.request, self.policy, self.window, calibration)
-        self.layout = replace(layout, suffix_of=self.suffix_of)
+        self.layout = replace(layout, suffix_of=self.suffix_of, has_session=self.has_session)
         self.limits = layout.limits
         self._measured: tuple[Rewrite, int] | None = None
 

@@ -49,7 +49,7 @@ def add(draft: Draft, piece: Piece) -> None:
         steps.append(_step(piece, record.REPLY, "", text))
     elif piece.voice == "call":
         _as_remark(steps, piece)
-    elif piece.part.kind == "media" and piece.voice != "tool":
+    elif piece.voice == "user" and piece.part.kind == "media":
         steps.append(_attachment(piece))
     elif piece.voice == "user":
         _note_what_is_referred_to(steps, piece.text, follows=True)

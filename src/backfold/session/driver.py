@@ -137,6 +137,7 @@ class Driver:
         turn.conversation, turn.prices_of = self._shown_id, prices_of
         turn.summarizer_name = _name(turn.summarizer) if turn.summarizer else None
         turn.background = self._runtime.config.background
+        turn.has_session = not self.scope.tenant  # a tenant's conversations are known only by their requests
         folded = False
         with self._lock:
             self._turns += 1

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from backfold import providers
 from backfold.core.folding import Failure, Spent, Written
 from backfold.core.learned import Learned
-from backfold.core.rewrite import Edit, EditKind, Fold, Rewrite
+from backfold.core.rewrite import Edit, EditKind, Fold, Repeat, Rewrite
 from backfold.core.state import Ticket
 from backfold.memory.names import Tally, Use
 from backfold.memory.text import Memory
@@ -29,6 +29,7 @@ from backfold.providers.plain import encode_leniently
 from backfold.store import legacy
 from backfold.store.contents import DamagedRecordError
 from backfold.text import Count
+from backfold.transcript.notes import is_gap
 from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Entry, Place, Transcript
 
@@ -66,16 +67,28 @@ class StoredMessage(Struct, frozen=True):
     refs: Sequence[str] = ()  # if it is redacted, those of the original
 
 
+class _EditDetails(Struct, frozen=True, omit_defaults=True):
+    source: str = ""
+    repeat: Repeat | None = None
+    # The lines that the text quotes: where each goes in it, and its start and end in the original.
+    quotes: Sequence[tuple[int, int, int]] = ()
+
+
 class StoredEdit(Struct, frozen=True):
     kind: EditKind
     text: str
     head: int  # the characters of the original that go before the text, and after it
     tail: int
+    details: _EditDetails
 
     def shown(self, original: str) -> str:
         """The edit's whole text. `tail` does not count trailing space, which a client may change."""
         end = original[len(original.rstrip()) - self.tail :] if self.tail else ""
-        return original[: self.head] + self.text + end
+        pieces, done = [original[: self.head]], 0
+        for at, start, stop in self.details.quotes:
+            pieces += [self.text[done:at], original[start:stop]]
+            done = at
+        return "".join([*pieces, self.text[done:], end])
 
 
 class StoredOutcome(Struct, omit_defaults=True):
@@ -95,12 +108,14 @@ class _RewriteRecord(Struct, omit_defaults=True):
     edits: list[tuple[int, int, str, str]]
     stale: int
     ends: Sequence[tuple[int, int]] = ()  # each edit's `head` and `tail`, where they are not stored
+    details: Sequence[_EditDetails] = ()  # each edit's, if any has some
 
     def by_place(self) -> dict[Place, StoredEdit]:
         ends = self.ends or [(0, 0)] * len(self.edits)
+        details = self.details or [_EditDetails()] * len(self.edits)
         return {
-            (index, at): StoredEdit(convert(legacy.edit_kind(kind), EditKind), text, *kept)
-            for (index, at, kind, text), kept in zip(self.edits, ends, strict=True)
+            (index, at): StoredEdit(convert(legacy.edit_kind(kind), EditKind), text, *kept, more)
+            for (index, at, kind, text), kept, more in zip(self.edits, ends, details, strict=True)
         }
 
 
@@ -176,20 +191,43 @@ def load_mark(data: bytes) -> tuple[bytes, Ticket | None]:
 
 
 def dump_rewrite(rewrite: Rewrite, fold: bytes | None, transcript: Transcript | None = None) -> bytes:
-    """An edit keeps the ends of the caller's text. With redaction those are not stored, but only counted."""
-    edits, ends = list[tuple[int, int, str, str]](), []
+    """An edit quotes the caller's text. With redaction that is not stored, but only where it stands."""
+    edits, ends, details = list[tuple[int, int, str, str]](), [], []
     for place, edit in rewrite.edits.items():
-        text = edit.text
+        text, quotes = edit.text, list[tuple[int, int, int]]()
         if transcript and transcript.redact:
             # Without its trailing space, which a client may change.
             original = transcript.entries[place[0]].message.parts[place[1]].text.rstrip()
             head = _alike(original, text)
             rest = text[head:].rstrip()
             tail = _alike(reversed(original), reversed(rest))
-            text = transcript.cleaned(rest[:-tail] if tail else text[head:])
+            text = rest[:-tail] if tail else text[head:]
+            if edit.kind in ("shortened", "paste"):
+                text, quotes = _without_quotes(text, original, transcript)
+            else:
+                text = transcript.cleaned(text)
             ends.append((head, tail))
         edits.append((*place, edit.kind, text))
-    return dump(_RewriteRecord(fold.hex() if fold else None, edits, rewrite.stale, ends or ()))
+        details.append(_EditDetails(edit.source, edit.repeat, quotes or ()))
+    more = details if any(one != _EditDetails() for one in details) else ()
+    return dump(_RewriteRecord(fold.hex() if fold else None, edits, rewrite.stale, ends or (), more))
+
+
+def _without_quotes(
+    text: str, original: str, transcript: Transcript
+) -> tuple[str, list[tuple[int, int, int]]]:
+    """Redacting the quoted lines would not do, since a pattern misses a secret that was cut in two."""
+    own, quotes, done = "", [], 0
+    for line in text.split("\n"):
+        start = -1
+        if (quoted := line.rstrip()) and not is_gap(line):
+            start = original.find(quoted, done)
+            start = start if start >= 0 else original.find(quoted)
+        if start >= 0:
+            done, line = start + len(quoted), line[len(quoted) :]
+            quotes.append((len(own), start, done))
+        own += f"{transcript.cleaned(line)}\n"
+    return own[:-1], quotes
 
 
 def load_rewrite(data: bytes, count: Count, transcript: Transcript | None = None) -> tuple[Rewrite, bytes]:
@@ -197,9 +235,9 @@ def load_rewrite(data: bytes, count: Count, transcript: Transcript | None = None
     found, edits = load(data, _RewriteRecord), {}
     for (index, at), edit in found.by_place().items():
         text = edit.text
-        if transcript and (edit.head or edit.tail):
+        if transcript and (edit.head or edit.tail or edit.details.quotes):
             text = edit.shown(transcript.entries[index].message.parts[at].text)
-        edits[index, at] = Edit(edit.kind, text, count(text))
+        edits[index, at] = Edit(edit.kind, text, count(text), edit.details.source, edit.details.repeat)
     return Rewrite(None, edits, found.stale), bytes.fromhex(found.fold or "")
 
 

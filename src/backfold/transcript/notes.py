@@ -11,10 +11,14 @@ from backfold.transcript.transcript import Entry
 
 CLEARED = "[Tool output was cleared to save context]"
 SHORTENED = "was shortened to save context"
+REPEATED = "\n[A later call gave the same lines]"  # it may follow the note on a cleared output
+LEFT_OUT = "[{} characters left out]"  # for each gap in a shortened text, after the first
 
+_GAP = r"\n\[\d+ characters left out\](?:\n|$)"
 _NOTE = re.compile(
     rf"(?:(?P<cleared>{re.escape(CLEARED)})|\n\[[\w ]{{1,20}} {SHORTENED}: \d+ characters left out\])"
     r" ref:(?P<ref>[0-9a-f]{10})(?:[0-9a-f]{20})?"
+    rf"(?:{re.escape(REPEATED)})?"
 )
 
 
@@ -24,14 +28,19 @@ def found_in(text: str) -> Iterator[re.Match[str]]:
 
 
 def was_made_from(note: re.Match[str], original: str) -> bool:
-    """Whether all the text around the note is the original's two ends. A quotation has other text there."""
+    """Whether the text around the note is all the original's, in order. A quotation has other text there."""
     before = note.string[: note.start()]
     if not original.startswith(before):
         return False
     # An edit adds line breaks after the note, and clients trim the end.
-    after, rest = (text.replace("\n", "").rstrip() for text in (note.string[note.end() :], original))
-    if not rest.endswith(after):
+    *middle, last = (text.replace("\n", "") for text in re.split(_GAP, note.string[note.end() :]))
+    rest, at = original.replace("\n", "").rstrip(), 0
+    if not rest.endswith(last.rstrip()):
         return False
+    for text in middle:
+        if (at := rest.find(text, at)) < 0:
+            return False
+        at += len(text)
     if not note["cleared"]:
         return bool(before)
     wrapper = wrapped(original, after_call=False)
@@ -43,6 +52,16 @@ def is_edited(part: Part) -> bool:
     return part.kind in ("result", "text") and (
         f"{CLEARED} ref:" in part.text or f" {SHORTENED}: " in part.text
     )
+
+
+def hides_text(part: Part) -> bool:
+    """Whether a part of a stored view lacks text that no later part has."""
+    return is_edited(part) and REPEATED not in part.text
+
+
+def is_gap(line: str) -> bool:
+    """Whether a line of a shortened text is just a later gap's note."""
+    return bool(re.fullmatch(_GAP, f"\n{line}"))
 
 
 def refs_of(entries: Iterable[Entry]) -> set[str]:
