@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from backfold.core.excerpts import excerpt
+from backfold.core.shortening import cut_down
 from support.dialects import PNG
 from support.fronts import KEY
 from support.promises import Run, Turn, covered, untouched
@@ -43,13 +43,13 @@ def test_a_shortened_log_keeps_its_error_with_context_in_whole_lines(format):
 @pytest.mark.parametrize("tokens", [300, 3_000])
 def test_one_error_of_another_kind_outlasts_thousands(tokens):
     lines = {f"at_{n}": f"ERROR retry {n}: {prose(5, n)}" for n in range(0, 6_000, 2)}
-    shown = excerpt(log(**lines, at_4001="fatal: the disk is full"), tokens, estimate)
+    shown = cut_down(log(**lines, at_4001="fatal: the disk is full"), tokens, estimate)
     assert "fatal: the disk is full" in shown and "v0.5999.1" in shown
     assert 0.75 * tokens < estimate(shown) <= tokens
 
 
 def test_a_log_inside_json_keeps_its_error():
-    shown = excerpt(json.dumps({"output": log(at_3000="error: no levy"), "code": 1}), 500, estimate)
+    shown = cut_down(json.dumps({"output": log(at_3000="error: no levy"), "code": 1}), 500, estimate)
     assert "error: no levy" in shown and all(one.endswith("\\n") for one in re.split(GAP, shown)[:-1])
 
 
@@ -58,7 +58,7 @@ def test_a_log_inside_json_keeps_its_error():
 def test_json_is_cut_between_records(style, wrap):
     rows = [{"id": n, "note": 'a "}, {" b\\', "tags": [{"a": 1}, {"b": 2}], "end": n} for n in range(2_000)]
     rows[900]["note"] = "FAILED"
-    shown = excerpt(json.dumps(wrap(rows), **style), 900, estimate)
+    shown = cut_down(json.dumps(wrap(rows), **style), 900, estimate)
     kept = json.loads(re.sub(GAP, "", shown))
     kept = kept if isinstance(kept, list) else kept["data"]["rows"]
     assert all(row == rows[row["id"]] for row in kept) and {0, 900, 1_999} <= {row["id"] for row in kept}
@@ -67,7 +67,7 @@ def test_json_is_cut_between_records(style, wrap):
 
 @pytest.mark.parametrize("unit", ["x", '\\"', "[", "错", "ERROR "])
 def test_a_text_with_no_lines_still_keeps_both_ends(unit):
-    shown = excerpt(f'start "{unit * 200_000} end', 200, estimate)
+    shown = cut_down(f'start "{unit * 200_000} end', 200, estimate)
     assert shown.startswith("start") and shown.endswith("end") and estimate(shown) <= 200
 
 

@@ -76,6 +76,9 @@ _NOISE = tuple(
         ("s/", r"(?<=['\"])[\d,$]*s/[^\n'\"]{1,200}/[gI]?(?=['\";])"),  # sed's s/old/new/
         ("</", r"</[\w:-]{1,60}>"),  # a closing tag
         ("rw", r"[-dl][-rwxsStT]{9}[@+.]? +\d+ +\S{1,40} +\S{1,40} +\d+"),  # modes and sizes from ls -l
+        ("{", r"(?m)^[\s\d→|]{0,16}+[.#][A-Za-z][\w .#:>,-]{0,200}+\{"),  # a CSS selector
+        ("class", r"\bclass(?:Name)?=\\?[\"'][\w :/.%\[\]-]{1,400}+"),
+        (' d="M', r' d="M[^"]{1,5000}+'),  # a path in SVG
         ("Chunk ID", r"Chunk ID: \w+"),  # the id that a shell tool gives each output
     )
 )
@@ -101,7 +104,16 @@ _JUNK = re.compile(
 _COMMON_MEMBER = re.compile(
     r"[a-z]\w*\.(?:length|push|map|filter|forEach|slice|splice|includes|some|every|has|find|findIndex|indexOf"
     r"|sort|trim|split|replace|substring|toString|toFixed|toLowerCase|append|[lr]?strip|(?:start|end)s[Ww]ith)"
-    r"|[a-z]\.[A-Za-z]{6,}|(?:self|this)\.\w+"
+    r"|[a-z]\.[A-Za-z]{6,}|(?:self|this)\.[\w.]+"
+)
+# A model knows what a language and its library define, so none of that needs listing.
+_BUILT_IN = re.compile(
+    r"(?:Math|JSON|Object|Array|Number|String|Promise|Date|console|document|os|sys|fs|re|fmt|strings|filepath"
+    r"|bytes|errors|time|json|path|assert|t)\.\w+|process\.(?!env\.)[\w.]+|__[a-z]+__"
+    r"|(?:Assertion|Attribute|Import|Index|Key|Name|Runtime|Syntax|Type|Value)Error|UTF-8|utf-8"
+    r"|forEach|indexOf|findIndex|(?:start|end)sWith|to(?:String|Fixed|(?:Lower|Upper)Case|Be\w*|Equal|Contain)"
+    r"|parse(?:Int|Float)|(?:set|clear)(?:Timeout|Interval)|(?:add|remove)EventListener|querySelector(?:All)?"
+    r"|getElementById|classList|preventDefault|assert[A-Z]\w+"
 )
 
 
@@ -477,6 +489,7 @@ def _shape_of(name: str) -> dict[str, float]:
 # Tallying and ranking
 
 _UNUSED = Use()
+_AMONG_DOZENS = salience_among(64)
 _INHERITED = Use(mentions=1, salience=8)  # This is assumed for a name in an index whose tally was lost.
 
 
@@ -520,13 +533,20 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
     # because `index` skips those that the view shows.
     rough = sorted(uses, key=lambda name: ((len(name) + 4) / odds[name], name))
     remembered = rough[: 300 + min(share, 15_000)]
-    candidates = rough[: 300 + min(share, 5_000)]
+    candidates = [name for name in rough if _is_worth_listing(name, uses[name])][: 300 + min(share, 5_000)]
     counted = dict(base.ranked)
     tokens = {name: counted.get(name) or _tokens_of(name, count) for name in candidates}
     inner = _inner_names(candidates)
     candidates.sort(key=lambda name: _price(name, inner.get(name, ()), tokens, odds))
     ranked = [(name, tokens[name]) for name in candidates]
     return Tally({name: uses[name] for name in remembered}, clock, ranked, inner)
+
+
+def _is_worth_listing(name: str, use: Use) -> bool:
+    """A name that came once among dozens is what a search or a listing happened to print."""
+    if _kind_of(name) != _FILES and _BUILT_IN.fullmatch(name):
+        return False
+    return use.calls + use.mentions + use.repeats > 1 or use.salience > _AMONG_DOZENS or bool(use.calls)
 
 
 def _price(name: str, inner: Sequence[str], tokens: Mapping[str, float], odds: Mapping[str, float]) -> float:

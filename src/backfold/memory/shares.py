@@ -20,13 +20,16 @@ from backfold.text import Count
 # Shares of the memory text:
 _SUMMARIES = 0.5
 _RECORD = 0.15
-_SURE_WORDS, _WORDS = 0.2, 0.3
-_NAMES, _SURE_NAMES = 0.16, 0.1
+_SURE_WORDS, _WORDS = 0.25, 0.3
+_NAMES, _SMALL_NAMES = 0.15, 0.25  # the second is for a small memory text, whose record shows few names
+_MERGED = 0.35  # of the summaries' share, the most for one of them
+_SUMMARY = 0.1  # of what it stands for
 # Shares of the room that the frozen zone leaves:
 _SYSTEM = 0.10
 _PICTURES = 0.25
 _LEAN = 0.28  # in economy
 _LEAN_ROOM = 20_000  # the least room that economy divides
+_USEFUL_INDEX = 1150  # tokens
 _LONGEST_SUMMARY = 3000  # tokens; a model would take too long over more
 _LARGEST = 60_000  # tokens
 
@@ -54,17 +57,17 @@ class Shares(Struct, frozen=True):
 
     @property
     def names(self) -> int:
-        return round(self.total * _NAMES)
+        return round(max(self.total * _NAMES, min(self.total * _SMALL_NAMES, _USEFUL_INDEX)))
 
     @property
     def merged(self) -> int:
         """The tokens for the summary that old ones are merged into."""
-        return max(min(round(self.summaries * 0.45), _LONGEST_SUMMARY), 20)
+        return max(min(round(self.summaries * _MERGED), _LONGEST_SUMMARY), 20)
 
     def summary_of(self, zone: int) -> int:
         """The tokens for the summary of a zone of this size."""
         least = min(256, zone // 5)
-        return max(min(max(zone // 10, least), round(self.summaries * 0.55), _LONGEST_SUMMARY), 20)
+        return max(min(max(int(zone * _SUMMARY), least), round(self.summaries * _MERGED), _LONGEST_SUMMARY), 20)
 
 
 class Division(Struct, frozen=True):
@@ -119,9 +122,7 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
     index, steps = _Claim(lambda tokens: tokens), _Claim(lambda tokens: tokens)
     claims = {row: _Claim(partial(size, row)) for row in TABLE if sections.get(row.section.heading)}
     for_steps = min(wants.record, record.wanted(gathered.steps))
-
-    def for_index(share: float) -> float:
-        return min(wants.names, total * share - sum(one.taken for row, one in claims.items() if row.names))
+    for_index = min(wants.names, shares.names)
 
     serve(quotes, total * _SURE_WORDS)
     for row, claim in claims.items():
@@ -131,15 +132,15 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
     for row, claim in claims.items():
         if row.urgent:
             serve(claim, total * row.most)
-    serve(index, for_index(_SURE_NAMES))
+    serve(index, for_index * 2 / 3)
+    left += shares.more_words
+    serve(quotes, words.needed(gathered.words, total, count))
+    left -= shares.more_words
     serve(quotes, total * _WORDS)
     for row, claim in claims.items():
         if not row.urgent:
             serve(claim, total * row.most)
-    serve(index, for_index(_NAMES))
-    left += shares.more_words
-    serve(quotes, words.needed(gathered.words, total, count))
-    left -= shares.more_words
+    serve(index, for_index)
     serve(steps, for_steps)
     text = "\n".join(filter(None, (section(row, claim.given) for row, claim in claims.items())))
     tokens = frame + sum(claim.taken for claim in (quotes, index, steps, *claims.values()))

@@ -38,7 +38,8 @@ _LABEL = r"(?m)^\W{0,6}(?:\w+ )?(\d{1,3}|[A-Z])[.):|]\W"  # of a list's item
 _PICK = r"(?:(?i:option|item|point|number|step|suggestion|except|and|do) |#|第|方案 ?)(\d{1,3}|[A-Z])\b"
 # These arguments say how a call runs, and not what it does. They are spelled as in `Call.fields`.
 _DULL_ARGUMENTS = (
-    "timeout", "yieldtimems", "maxoutputtokens", "outputmode", "limit", "headlimit", "workdir", "securityrisk",
+    "timeout", "yieldtimems", "maxoutputtokens", "outputmode", "limit", "headlimit", "workdir",
+    "securityrisk",
 )  # fmt: skip
 
 

@@ -26,7 +26,6 @@ class SectionRow(Struct, frozen=True):
     sure: float  # what it gets if it needs it
     most: float  # what it may grow to, from what others leave
     urgent: bool = False  # it grows before the user's words and the index do
-    names: bool = False  # it lists names, so the index gives up as much
 
 
 # Earlier rows are written first, get their tokens first, and have the outputs behind them cleared last.
@@ -36,12 +35,12 @@ TABLE = (
     SectionRow("notices", notices.NOTICES, 0.08, 0.3, urgent=True),
     SectionRow("environment", ENVIRONMENT, 0.03, 0.15, urgent=True),
     SectionRow("plan", PLAN, 0.06, 0.25, urgent=True),
-    SectionRow("lookups", LOOKUPS, 0.3, 0.85, urgent=True, names=True),
-    SectionRow("changed", CHANGED, 0.04, 0.1, urgent=True, names=True),
+    SectionRow("lookups", LOOKUPS, 0.3, 0.85, urgent=True),
+    SectionRow("changed", CHANGED, 0.04, 0.1, urgent=True),
     SectionRow("skills", SKILLS, 0.03, 0.35),
     SectionRow("pointers", POINTERS, 0.01, 0.2),
     SectionRow("unattributed", UNATTRIBUTED, 0.04, 0.08),
-    SectionRow("read", READ, 0.03, 0.04, names=True),
+    SectionRow("read", READ, 0.03, 0.04),
 )
 
 
