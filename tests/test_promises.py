@@ -76,7 +76,7 @@ def test_the_runs_reach_every_step_of_the_ladder():
         *(("started", "soft"), ("compressed", "soft"), ("compressed", "hard"), ("compressed", "manual")),
         *(("degraded", "circuit_breaker"), ("failed", "circuit_breaker")),
         *(("raised", "CompressionError"), ("raised", "ContextOverflowError")),
-        *(("cleared", "idle"), ("cleared", "bridge"), ("shortened", "oversized_output")),
+        *(("cleared", "idle"), ("skipped", "late"), ("shortened", "oversized_output")),
     }
     assert {kind for kind, reason in events if reason in REASONS.values()} == {"failed", "degraded"}
 

@@ -47,7 +47,7 @@ def test_the_proxy_folds_at_its_limit(provider, add_row):
         with proxy(provider.url, summarizer="digest") as client:
             client.headers.update(TOY)
             assert post(client, long_scene()).status_code == 200
-        return "<user_words>" in last_sent(provider)
+        return "<work_record>" in last_sent(provider)
 
     assert not is_folded()
     add_row()
@@ -103,7 +103,7 @@ def test_run_sends_it_through_the_proxy_at_the_users_own_limit(
     monkeypatch.setattr(logging.getLogger("backfold"), "handlers", [])
     add_row()
     result = run("run", "--upstream", provider.url, "--summarizer", "digest", "--store", "memory", "toy")
-    assert (result.exit_code, "<user_words>" in last_sent(provider)) == (200, is_folded)
+    assert (result.exit_code, "<work_record>" in last_sent(provider)) == (200, is_folded)
 
 
 def test_replay_takes_its_usual_limit(add_row):

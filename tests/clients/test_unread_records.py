@@ -259,7 +259,7 @@ def test_the_names_in_an_attached_file_outlive_a_fold(number):
         ]
     with Session(window=20_000) as session:
         view = json.dumps(session.compress(request).request)
-    assert "RETRY_LIMIT" in view and "Set RETRY_LIMIT first." not in view
+    assert "RETRY_LIMIT" in view and "<user_said" not in view
 
 
 def test_a_mentioned_picture_is_media():

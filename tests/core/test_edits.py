@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-from backfold.core.shortening import cut_down
 from support.dialects import PNG
 from support.fronts import KEY
 from support.promises import Run, Turn, covered, untouched
@@ -18,6 +17,7 @@ from support.web import stored_text
 
 import backfold
 from backfold import ModelSummarizer, Policy, Session
+from backfold.core.shortening import cut_down
 from backfold.transcript.counting import estimate
 
 GAP = r"\n\[[\w :]*?\d+ characters left out\](?: ref:\w+)?\n"

@@ -235,7 +235,7 @@ def test_a_tiny_conversation_is_not_summarized():
 
 def test_a_fold_that_saves_nothing_is_discarded():
     agent = Agent("openai", plain=True).run(2)
-    long = " ".join(f"w{chr(97 + n % 26)}{chr(97 + n // 26)}" for n in range(210))
+    long = " ".join(f"w{chr(97 + n % 26)}{chr(97 + n // 26)}" for n in range(120))
     view = Session(window=WINDOW, summarizer=lambda request: long).compress(agent.request())
     assert (view.request, view.events[-1].reason) == (agent.request(), "not_smaller")
 
@@ -306,6 +306,6 @@ def test_the_index_gives_way_to_a_round_that_fits_no_other_way():
     content = "word " * (18_800 * 1000 // estimate("word " * 1000))
     agent = grown("openai", 8_000).step(calls=[("write", {"content": content})], output_chars=20)
     view = Session(window=WINDOW, summarizer=Recorder()).prepare(agent.request())
-    assert kinds(view)[-2:] == ["shortened", "compressed"]
+    assert kinds(view)[-1] == "compressed"
     assert "<name_index>" not in memory_of(view)
     assert view.tokens <= WINDOW

@@ -133,6 +133,6 @@ def test_injected_text_stays_out_of_the_index(format):
     agent = Agent(format, plain=True).run(1).step(say=f"{reminder}\nGo on.")
     agent.step(calls=1, output=lambda marker, chars: f"{marker} see lib/real_file.py\n\n{reminder}").run(4)
     session = Session(window=100_000, summarizer=Recorder(), policy=Policy(target=0.01))
-    index = parse(memory_of(session.compress(agent.request()))).names
-    assert "lib/real_file.py" in index
+    index = parse(memory := memory_of(session.compress(agent.request()))).names
+    assert "lib/real_file.py" in memory and index
     assert [name for name in index if "injected" in name] == []

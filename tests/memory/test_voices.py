@@ -13,8 +13,10 @@ from support.views import CLEARED, kinds, memory_of, text_of
 from backfold import BackfoldError, ContextOverflowError, Policy, Session
 from backfold.clients import markers, replies
 from backfold.clients.calls import Call
+from backfold.memory.notices import NOTICES
 from backfold.memory.quoted import ENVIRONMENT, UNATTRIBUTED
 from backfold.memory.tasks import CHANGED
+from backfold.memory.text import parse
 from backfold.relay.settings import settings_from
 
 # These tests are about what happens after a request is parsed, which is the same in every format.
@@ -219,7 +221,8 @@ def test_injected_text_is_no_request_and_stays_out_of_the_index(format):
     hook = "<system-reminder>\nPostToolUse hook: see /opt/hooks/injected_only.py\n</system-reminder>"
     view = Scene(format).work(1).hear(hook).work(1).hear(hook).work().folded()
     assert said(view) == []
-    assert "injected_only" not in memory_of(view)
+    assert [name for name in parse(memory_of(view)).names if "injected" in name] == []
+    assert list(state(view, NOTICES).values()) == [hook]
 
 
 def test_a_slash_command_keeps_what_was_typed():
@@ -251,7 +254,7 @@ def test_speakers_are_named():
 def test_an_approval_keeps_what_it_approves(format, reply):
     plan = "1. Move the totals.\n2. Leave the old table for a week.\nShall I start?"
     memory = memory_of(Scene(format).talk(plan, reply).work().folded())
-    assert f"<agent_asked>{plan}</agent_asked>\n<user_said current>{reply}</user_said>" in memory
+    assert f"<agent_said>{plan}</agent_said>\n<user_said current>{reply}</user_said>" in memory
 
 
 def test_go_on_does_not_make_the_request_past():

@@ -3,13 +3,14 @@
 import json
 
 import pytest
-from support.scenes import Scene, down, said, state
+from support.scenes import Scene, down, recorded, said, state
 from support.validator import ALL_FORMATS, messages_of, validate
 from support.views import CLEARED, kinds, memory_of, text_of
 
 from backfold import Policy, Session
 from backfold.memory.quoted import LOOKUPS, POINTERS, SKILLS
-from backfold.memory.tasks import CHANGED, PLAN, READ, REPORTS, RUNNING, TASKS
+from backfold.memory.record import REPORT
+from backfold.memory.tasks import CHANGED, PLAN, READ, RUNNING, TASKS
 from backfold.transcript.counting import estimate
 
 # These tests are about what happens after a request is parsed, which is the same in every format.
@@ -179,8 +180,8 @@ def test_a_subagents_conclusion_stays_and_the_rest_is_recalled(format):
     report = f"{scene.prose.output('DETAIL', 4_000)}\n## Conclusion\nThe cache key lacks the tenant."
     scene.call("task", {"description": "Find the leak", "prompt": "Why?", "subagent_type": "x"}, report)
     view = session.compress(scene.work().request())
-    assert state(view, REPORTS) == {"Find the leak": "## Conclusion\nThe cache key lacks the tenant."}
-    assert "DETAIL" in session.recall(memory_of(view).partition("- Find the leak ")[2].split()[0])
+    assert recorded(view, REPORT)["Find the leak"].endswith("The cache key lacks the tenant.")
+    assert "DETAIL" in session.recall("DETAIL")
 
 
 def test_content_that_is_only_pointed_to_is_kept(format):
@@ -193,12 +194,13 @@ def test_content_that_is_only_pointed_to_is_kept(format):
 @pytest.mark.parametrize("later", [False, True])
 def test_a_pointer_in_view_gets_its_content_back(format, later):
     read = "Read", {"file_path": "rates.py"}
-    scene, session = Scene(format).call(*read, "RATE = 0.19").work(20), Session(window=20_000)
+    rates = "\n".join(f"RATE_{n} = 0.{n}" for n in range(100))  # The record has only a few of these lines.
+    scene, session = Scene(format).call(*read, rates).work(20), Session(window=20_000)
     if later:
-        assert "RATE = 0.19" not in text_of(session.compress(scene.request()).request)
+        assert rates not in text_of(session.compress(scene.request()).request)
     view = (session.prepare if later else session.compress)(scene.call(*read, UNCHANGED).request())
     validate(format, view.request)
-    assert "RATE = 0.19" in text_of(messages_of(view.request)[-1])
+    assert rates in text_of(messages_of(view.request)[-1])
     assert kinds(view)[-1] == ("restored" if later else "compressed")
 
 
@@ -411,7 +413,7 @@ def test_an_id_that_is_a_path_is_collected_by_its_last_part():
 @pytest.mark.parametrize(("report", "kept"), [("Could not reproduce it.", True), ("Error: timeout", False)])
 def test_a_report_may_tell_of_a_failure(name, arguments, report, kept):
     view = Scene().call(name, arguments | {"task": "Try it"}, report).work().folded()
-    assert state(view, REPORTS) == ({"Try it": report} if kept else {})
+    assert recorded(view, REPORT) == ({"Try it": report} if kept else {})
 
 
 @pytest.mark.parametrize("pointer", ["304 Not Modified", '{"unchanged": true}', "(unchanged)"])

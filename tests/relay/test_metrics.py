@@ -137,7 +137,7 @@ def test_every_known_reason_is_counted_under_its_own_name():
     metrics.request("passed", [Event(kind=kind, reason=reason) for kind, reason in known], None, 0)
     counted = {name: count for name, count in own(metrics).items() if name.startswith("events")}
     assert counted == {f"events_total {kind} {reason}": 1 for kind, reason in known}
-    assert {("cleared", "bridge"), ("skipped", "bridged")} <= set(known)
+    assert {("cleared", "idle"), ("skipped", "late")} <= set(known)
 
 
 def test_a_folder_for_another_programs_metrics_is_left_alone(tmp_path):

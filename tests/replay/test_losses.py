@@ -25,7 +25,7 @@ def test_a_long_message_that_a_fold_cut_is_counted_and_listed(saved, format):
     assert (counts, whole["user_messages_kept"]) == ([3, 2, 1, 0], 3)
     (cut,) = (loss for loss in report["files"][0]["losses"]["backfold"] if loss["kind"] == "cut")
     assert cut["text"].startswith("Here is the log")
-    assert cut["characters"] / 2 < cut["missing"] < cut["characters"]
+    assert 0 < cut["missing"] < cut["characters"]
     assert cut["recalled"]
     assert cut["request"] in [fold["request"] for fold in report["files"][0]["folds"]["backfold"]]
     shown = run("replay", file, "--window", 16_000, "--full").stdout

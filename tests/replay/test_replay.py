@@ -23,9 +23,9 @@ def test_replay_compares_the_strategies(saved):
     slow = json.loads(run("replay", file, "--window", 12_000, "--summary-seconds", 110, "--json").stdout)
     assert slow["total"]["backfold"]["waiting_seconds"] > 0
     options = ["--window", 12_000, "--summary-seconds", 110, "--never-wait", "--json"]
-    bridged = json.loads(run("replay", file, *options).stdout)["total"]
-    assert bridged["backfold"]["waiting_seconds"] < slow["total"]["backfold"]["waiting_seconds"]
-    assert bridged["blocking-only"] == slow["total"]["blocking-only"]
+    at_once = json.loads(run("replay", file, *options).stdout)["total"]
+    assert at_once["backfold"]["waiting_seconds"] == 0 < slow["total"]["backfold"]["waiting_seconds"]
+    assert at_once["blocking-only"] == slow["total"]["blocking-only"]
 
 
 def test_replay_notices_an_invalid_request_and_goes_on_after_a_bad_file(saved):

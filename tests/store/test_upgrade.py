@@ -99,7 +99,9 @@ def test_records_are_written_as_they_were(name, tmp_path):
         for listed in reading.conversations(opened, 100):
             state = opened.head(listed.id).state
             again = records.dump_state(records.load(state, Learned), records.load(state, records.Bookmark))
-            assert holds(json.loads(again), json.loads(state))
+            # These two timed a summary's early start, which is gone.
+            old = {key: value for key, value in json.loads(state).items() if key not in ("latency", "growth")}
+            assert holds(json.loads(again), old)
 
 
 def test_a_tally_keeps_its_names_and_their_counts(tmp_path):

@@ -149,6 +149,8 @@ class Machine:
         opening = text_of(view.request[key][: self.rounds[0]])
         assert self.agent.user_texts[0] in opening.partition("<previous_review_summary>")[0], "untouched"
         missing = set(MARKER.findall(encode(request).decode())) - set(MARKER.findall(text)) - self.read
+        if self.policy.never_wait:  # The record stands for rounds until their summary comes.
+            missing = set()
         assert all(m[2] == "T" for m in missing) and len(missing) <= text.count(CLEARED), "covered"
         if self.last is not None:
             assert unmarked(view.request[key])[: len(self.last)] == self.last, "stable"

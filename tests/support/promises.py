@@ -24,9 +24,9 @@ from support.views import CLEARED, memory_of, open_calls, unmarked
 FOREIGN = "XENOLITH"  # a word that only other conversations hold
 FORGED = "FORGED"  # follows each tag that a tool or a client's injected text holds
 TAGS = (
-    *("previous_review_summary", "earlier_summary", "pinned_note", "name_index", "user_words", "user_said"),
+    *("previous_review_summary", "earlier_summary", "pinned_note", "name_index", "work_record", "user_said"),
     *("turn_user", "turn_result", "turn_client", "turn_unsure", "already_known"),
-    *("working_state", "state_text", "agent_asked"),
+    *("working_state", "state_text", "agent_asked", "agent_said"),
 )
 MARKER = re.compile(r"MK[URT]\d{4}Z")
 SHRINKING = {"compressed", "degraded", "cleared", "shortened"}
@@ -44,8 +44,9 @@ _REPORT = "[The last report of this call that the summary above covers]\n"
 _TAG = rf"(?i)<\s*(/?)\s*({'|'.join(TAGS)})\b[^<>]*>"
 _MEMORY_SHAPE = re.compile(
     "previous_review_summary (earlier_summary /earlier_summary )*(pinned_note /pinned_note )*"
-    "(name_index /name_index )?(working_state (state_text /state_text )*/working_state )?"
-    "user_words ((agent_asked /agent_asked )?user_said /user_said )*/user_words /previous_review_summary"
+    "(name_index /name_index )?"
+    "work_record ((agent_asked /agent_asked )?user_said /user_said |agent_said /agent_said )*/work_record "
+    "(working_state (state_text /state_text )*/working_state )?/previous_review_summary"
 )
 _JOINT = 4  # tokens by which two texts may count differently once they are one string
 
@@ -405,7 +406,8 @@ def covered(run):
             yield turn, f"the open calls {gone} are gone, though there is room"
         if max(turn.folded, default=0) >= _newest_round(turn):
             yield turn, "the newest round is not whole"
-        for index in () if run.digest else turn.folded:
+        # With `never_wait` the record stands for rounds until their summary comes.
+        for index in () if run.digest or run.policy.never_wait else turn.folded:
             for text in turn.given[index].texts - checked:
                 checked.add(text)
                 if unread := [line for line in text.splitlines() if not _holds(read, line)]:
@@ -525,7 +527,7 @@ def _untold_changes(turn, earlier, events):
         yield "an output was shortened with no event"
     if "shortened" in kinds and len(new) == cleared and not rewritten:
         yield "`shortened` was told, and nothing was"
-    if "compressed" in kinds:  # a fold hides cleared outputs, puts bridged ones back and clears its lead's
+    if "compressed" in kinds:  # a fold hides cleared outputs, and clears repeated reads and its lead's
         return
     if cleared != (claimed := sum(event.cleared_count for event in events)):
         yield f"{cleared} outputs were cleared, and the events say {claimed}"
@@ -560,7 +562,8 @@ def _false_counts(run, turn):
             event.success and event.tokens_after >= event.tokens_before
         ):
             yield f"the kind, the sizes and `success` disagree: {event}"
-        marked = "about " in event.message("en") if event.kind != "pinned" else estimated
+        has_figures = event.kind != "pinned" and event.reason != "late"
+        marked = "about " in event.message("en") if has_figures else estimated
         if not event.estimated == marked == estimated:
             yield f"an event's count is marked wrongly: {event}"
 
@@ -610,7 +613,7 @@ def never_silent(run):
 
 def _left_running(turn):
     """Whether the turn's last call of the summarizer was one that nobody waited for."""
-    kinds = [event.kind for event in turn.heard if event.reason != "bridge"]
+    kinds = [event.kind for event in turn.heard]
     return any(call.failure for call in turn.calls[-1:]) and "started" in kinds and not turn.manual
 
 

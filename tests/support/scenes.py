@@ -3,6 +3,7 @@
 import re
 
 from backfold import Policy, Session
+from backfold.memory import record
 from backfold.memory.section import read_sections
 from backfold.memory.text import parse
 from support.conversations import Agent
@@ -47,6 +48,12 @@ def state(view, section):
     """A section of the working state: each item's body, by its head."""
     items = read_sections(parse(memory_of(view)).working).get(section.heading, {})
     return {head: item.body for head, item in items.items()}
+
+
+def recorded(view, kind):
+    """The record's steps of one kind: each body, by its head."""
+    steps = record.read(parse(memory_of(view)).record)
+    return {step.head: step.body for step in steps if step.kind is kind}
 
 
 def down(request):

@@ -38,7 +38,9 @@ def examples(count=12):
 def faithful(call):
     """A summary repeats every secret that it was shown. Any other reply is one of a kind."""
     if is_summary(call):
-        return f"<summary>Seen: {' '.join(sorted(set(SECRET.findall(text_of(call.body)))))}.</summary>"
+        return (
+            f"<summary>Seen: {' '.join(sorted(set(SECRET.findall(text_of(call.body)))))} at work.</summary>"
+        )
     return f"Reply {call.number}: {prose(120, call.number)}"
 
 

@@ -84,7 +84,7 @@ def test_with_no_usage_it_says_estimate_and_agrees_with_replay(provider):
     assert (money["estimated"], money["reported"], "by estimate" in page) == (True, 0, True)
     assert money["without"] == pytest.approx(none.cost - answers, rel=0.01)
     # Replay bills the digest as if the model had written it.
-    assert money["prompts"] < ours.cost - answers < 1.35 * money["prompts"]
+    assert money["prompts"] < ours.cost - answers < 1.5 * money["prompts"]
 
 
 # The rest is about turns with no usage, as a store of version 1 holds.

@@ -103,7 +103,7 @@ def test_a_caller_that_stores_its_views_is_searched_too(provider, sqlite):
         session.prepare(agent.step().request())
     with watched(provider.url, sqlite) as client:
         found = [hit for marker in agent.output_markers for hit in hits(client, "stored", marker)]
-        assert "summaries" in [part["part"] for part in api(client, id="stored")["view"]]
+        assert "record" in [part["part"] for part in api(client, id="stored")["view"]]
     assert sorted({hit["fold"]["number"] for hit in found}) == [1, 2, 3]
 
 

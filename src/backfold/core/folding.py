@@ -30,6 +30,7 @@ from backfold.transcript.transcript import Entry
 
 DIGEST = "digest"  # the name of the summarizer, where the record stands alone
 _WORTHWHILE = 0.12  # of the room; a fold costs a call and a cold cache, so it must save this much
+_FEW_ROUNDS = 4  # The work in hand needs these, so the memory text gives way to them.
 _RECORDED = 0.3  # of what is folded, the most by which the record grows
 _FRAME = Memory(names=("-",), record=((0, "-"),), opening_past=True, current="quoted").render(recall=True)
 
@@ -65,8 +66,9 @@ class Plan(Struct, frozen=True):
     gathered: Callable[[], Gathered]  # what it adds to
     given: Given
     shares: Shares
-    spare: int  # the tokens under the target that neither the shares nor the active zone take
-    refs: bool  # the model can open a ref
+    spare: int  # the tokens that the memory text may take beyond its shares, or must give up
+    refs: bool  # something can open a ref
+    recalls: bool  # the request offers recall. Only then is a ref worth its tokens in the record
     tokens: int  # of the zone
     max_tokens: int
     window: int  # the budget in units, which bounds the chunks of a summary
@@ -139,7 +141,7 @@ class Written(Struct, frozen=True):
             left_out=gathered.left_out + len(gathered.words) - len(parts.words),
             opening_past=base.opening_past or words.asks_anew(added),
             working=parts.working,
-            record=record.written(needed.steps, parts.record, count),
+            record=record.written(needed.steps, parts.record, count, refs=plan.recalls),
         )
         shown = frozenset(names_in(memory.render(recall=False)))
         return cls(summarizer, tally, memory, shown, parts.names, gathered)
@@ -185,7 +187,7 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
     for cut in reversed(cuts):
         enough = 0 < layout.limits.recent <= size - bare
         size += sum(tokens[cut - first : end - first])
-        if sizes and (size > target or enough):
+        if sizes and (size > target + (shares.yielded if len(sizes) < _FEW_ROUNDS else 0) or enough):
             break
         sizes[cut], end = size, cut
     # Prefer a cut whose round needs no earlier reasoning, which the fold would have to carry.
@@ -244,8 +246,9 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         gathered=partial(_gathered_anew, layout, first) if tracked is None else lambda: tracked,
         given=given,
         shares=shares,
-        spare=0 if limits.recent else _spare(layout, rewrite, cut),
-        refs=layout.has_recall or layout.suffix_of is not None,
+        spare=_spare(layout, rewrite, cut),
+        refs=layout.opens_refs,
+        recalls=layout.has_recall,
         tokens=transcript.tokens(first, cut),
         max_tokens=shares.summary_of(transcript.tokens(first_unread, cut)),
         window=limits.budget,
@@ -382,12 +385,15 @@ def _wants(memory: Memory, summaries: int, folded: int, count: Count) -> Wants:
 
 
 def _spare(layout: Layout, rewrite: Rewrite, cut: int) -> int:
-    fold, transcript = rewrite.fold, layout.transcript
+    """What the target leaves. Below zero it is bounded, unless the next fold would be due at once."""
+    fold, transcript, limits = rewrite.fold, layout.transcript, layout.limits
     carried = {*(fold.carried if fold else ()), *layout.lead(cut), *carrying.lasting(layout, cut)}
     staying = layout.tokens_from(cut, rewrite) + sum(map(transcript.tokens_at, carried))
     pins = sum(map(transcript.count, memory_of(layout, rewrite).pins))
     fixed = layout.frozen.tokens - layout.inherited_tokens() + transcript.count(_FRAME) + pins
-    return max(layout.limits.target - fixed - layout.shares.total - staying, 0)
+    size = fixed + layout.shares.total + staying
+    spare = min(max(limits.target - size, -layout.shares.yielded), limits.soft - size)
+    return min(spare, 0) if limits.recent else spare
 
 
 def _memory_tokens(

@@ -166,7 +166,8 @@ def _follow(turn: Turn, ticket: Ticket) -> Job | None:
         # If that process dies, we write the summary under its seal, so that must cover what we would read.
         if not ticket.seal.covers(plan.seal, layout.transcript):
             return None
-        state.job = Job(replace(plan, budget=ticket.budget, seal=ticket.seal), ticket, from_peer=True)
+        plan = replace(plan, budget=ticket.budget, seal=ticket.seal, spare=ticket.spare)
+        state.job = Job(plan, ticket, from_peer=True)
     return state.job
 
 
@@ -259,7 +260,9 @@ def _start(
         plan, follow_up=follow_up, seal=seal, awaited=reason == "hard" and not turn.policy.never_wait
     )
     failures = learned.breaker.failures
-    ticket = Ticket(plan.name, plan.key, plan.cut, plan.budget, plan.focus, reason, failures, turn.now, seal)
+    ticket = Ticket(
+        plan.name, plan.key, plan.cut, plan.budget, plan.focus, reason, failures, turn.now, seal, plan.spare
+    )
     state.job = Job(plan, ticket, by_digest=by_digest)
     summarizer = None if by_digest else turn.summarizer_name
     if summarizer:

@@ -66,6 +66,7 @@ class Ticket(Struct, frozen=True):
     failures: int  # the breaker's count when the job began
     started_at: float
     seal: Seal = field(name="shown")  # its name in stored records
+    spare: int = 0  # as in `Plan`
 
 
 class Job(Struct, eq=False):

@@ -71,8 +71,10 @@ def wanted(steps: Iterable[Step]) -> int:
     return round(sum(_size(step, step.weight * _MOST) for step in steps) / _CHARACTERS)
 
 
-def written(steps: Sequence[Step], tokens: int, count: Count) -> tuple[Placed, ...]:
-    """The record within `tokens`."""
+def written(steps: Sequence[Step], tokens: int, count: Count, *, refs: bool = True) -> tuple[Placed, ...]:
+    """The record within `tokens`. With `refs`, a step that has lost most of its text says where that is."""
+    if tokens <= 0:
+        return ()
     weights = _weights(steps)
     root = _common_folder(step.head for step in weights)
     topics = words_in(" ".join(step.head or step.body for step in steps[-300:]))
@@ -87,7 +89,7 @@ def written(steps: Sequence[Step], tokens: int, count: Count) -> tuple[Placed, .
             body = _shown(step, step.body, root)
         elif room:
             body = excerpts(step).within(room)
-        return _lines(step, head, body, step.ref if room < len(step.body) / 2 else "")
+        return _lines(step, head, body, step.ref if refs and room < len(step.body) / 2 else "")
 
     def characters_at(rate: int) -> int:
         return sum(_size(step, weight * rate / 10) for step, weight in weights.items())

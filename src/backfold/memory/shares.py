@@ -20,6 +20,7 @@ from backfold.text import Count
 # Shares of the memory text:
 _SUMMARIES = 0.5
 _RECORD = 0.15
+_YIELDED = 0.2
 _SURE_WORDS, _WORDS = 0.25, 0.3
 _NAMES, _SMALL_NAMES = 0.15, 0.25  # the second is for a small memory text, whose record shows few names
 _MERGED = 0.35  # of the summaries' share, the most for one of them
@@ -60,6 +61,11 @@ class Shares(Struct, frozen=True):
         return round(max(self.total * _NAMES, min(self.total * _SMALL_NAMES, _USEFUL_INDEX)))
 
     @property
+    def yielded(self) -> int:
+        """The tokens that the memory text gives up if the newest few rounds need them."""
+        return round(self.total * _YIELDED)
+
+    @property
     def merged(self) -> int:
         """The tokens for the summary that old ones are merged into."""
         return max(min(round(self.summaries * _MERGED), _LONGEST_SUMMARY), 20)
@@ -67,7 +73,9 @@ class Shares(Struct, frozen=True):
     def summary_of(self, zone: int) -> int:
         """The tokens for the summary of a zone of this size."""
         least = min(256, zone // 5)
-        return max(min(max(int(zone * _SUMMARY), least), round(self.summaries * _MERGED), _LONGEST_SUMMARY), 20)
+        return max(
+            min(max(int(zone * _SUMMARY), least), round(self.summaries * _MERGED), _LONGEST_SUMMARY), 20
+        )
 
 
 class Division(Struct, frozen=True):
@@ -95,7 +103,7 @@ class _Claim(Struct):
 
 
 def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare: int = 0) -> Division:
-    """`spare` is room beyond the shares, which the newest rounds have left."""
+    """`spare` is room beyond the shares that the newest rounds have left, or below zero, have taken."""
     count, sections, total = cache(count), gathered.sections, shares.total
     frame = count(working_lines("-")) if any(sections.values()) else 0
     # A summary that runs long is kept, but not at the cost of what the others are sure of.

@@ -76,8 +76,7 @@ class Gathered(Struct, frozen=True):
             heading: {head: replace(item, ref="") for head, item in items.items()}
             for heading, items in self.sections.items()
         }
-        steps = [replace(step, ref="") for step in self.steps]
-        return Gathered(sections, steps, [replace(said, ref="") for said in self.words], self.left_out)
+        return replace(self, sections=sections, words=[replace(said, ref="") for said in self.words])
 
 
 class Tracked(Struct):

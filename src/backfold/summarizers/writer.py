@@ -35,9 +35,10 @@ from backfold.transcript.redaction import Redact, cleaned
 Ask = Callable[[SummaryRequest], object]
 # Starts some work beside the caller's, and returns the function that waits for its result.
 Beside = Callable[[Callable[[], str]], Callable[[], str]]
-_FILL = 0.85  # of a window; its model counts differently from us
-_OUTPUT = 4  # times `max_tokens`, for a model that reasons first
+_FILL = 0.9  # of a window; its model counts differently from us
+_OUTPUT = 2  # times `max_tokens`, for a model that reasons first
 _LEAST_CHUNK = 100
+_LEAST_SHARE = 200  # tokens, for one chunk's summary
 
 
 class Meter:
@@ -187,17 +188,22 @@ class Writer(Struct):
             most = max(20, min(tokens, window // 16))
             known = self._known(plan, window // 8, merge=merge)
             fixed = self.count(prompts.instructions(self.policy, plan.focus, most, merge=merge) + known)
-            room = max(int(window * _FILL) - fixed - _OUTPUT * most, window // 4, _LEAST_CHUNK)
+            fixed += _OUTPUT * most
+            room = max(int(window * _FILL) - fixed, window // 4, _LEAST_CHUNK)
             chunks = list(self._chunks(blocks, room))
-            each = min(most, max(tokens // len(chunks), 200))
-            instructions = prompts.instructions(self.policy, plan.focus, each, merge=merge)
+            sizes = list(map(self.count, chunks))
+            shares = (min(most, max(tokens * size // sum(sizes), _LEAST_SHARE)) for size in sizes)
+            instructions = partial(prompts.instructions, self.policy, plan.focus, merge=merge)
             try:
-                return [self._one(plan, ask, SummaryRequest(instructions, known + c, each)) for c in chunks]
+                return [
+                    self._one(plan, ask, SummaryRequest(instructions(share), known + chunk, share))
+                    for chunk, share in zip(chunks, shares, strict=True)
+                ]
             except Exception as error:
                 refused = rejection(error)
                 if refused is None or refused.kind == "signature" or room == _LEAST_CHUNK:
                     raise
-                sent = int((fixed + _OUTPUT * most + max(map(self.count, chunks))) / _FILL)
+                sent = int((fixed + max(sizes)) / _FILL)
                 self.leftovers.narrowed = min(refused.limit or sent // 2, min(sent, window) * 2 // 3)
 
     def _one(self, plan: Plan, ask: Ask, request: SummaryRequest) -> str:
