@@ -18,11 +18,12 @@ from backfold.memory.working import TABLE, Gathered, SectionRow
 from backfold.text import Count
 
 # Shares of the memory text:
-_SUMMARIES = 0.5
 _RECORD = 0.15
-_YIELDED = 0.2
 _SURE_WORDS, _WORDS = 0.25, 0.3
-_NAMES, _SMALL_NAMES = 0.15, 0.25  # the second is for a small memory text, whose record shows few names
+_NAMES, _SMALL_NAMES = 0.15, 0.4  # the second is for a small memory text, whose record shows few names
+# Shares of what the index leaves of it:
+_SUMMARIES = 0.55
+_YIELDED = 0.2
 _MERGED = 0.35  # of the summaries' share, the most for one of them
 _SUMMARY = 0.1  # of what it stands for
 # Shares of the room that the frozen zone leaves:
@@ -54,7 +55,7 @@ class Shares(Struct, frozen=True):
 
     @property
     def summaries(self) -> int:
-        return round(self.total * _SUMMARIES)
+        return round((self.total - self.names) * _SUMMARIES)
 
     @property
     def names(self) -> int:
@@ -63,7 +64,7 @@ class Shares(Struct, frozen=True):
     @property
     def yielded(self) -> int:
         """The tokens that the memory text gives up if the newest few rounds need them."""
-        return round(self.total * _YIELDED)
+        return round((self.total - self.names) * _YIELDED)
 
     @property
     def merged(self) -> int:
@@ -135,7 +136,7 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
     serve(quotes, total * _SURE_WORDS)
     for row, claim in claims.items():
         serve(claim, total * row.sure)
-    serve(steps, min(for_steps, total * _RECORD))
+    serve(steps, min(for_steps, total * _RECORD + min(spare, 0)))
     left += spare
     for row, claim in claims.items():
         if row.urgent:
