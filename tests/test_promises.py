@@ -130,7 +130,7 @@ def test_a_carried_picture_gives_way_to_the_calls_that_the_newest_round_answers(
 
 
 def test_a_return_to_a_branch_that_went_on_without_the_session():
-    steps = [Step("work", None, 6), Step("fold"), Step("fork", 4, 1), Step("rewind", 1)]
+    steps = [Step("work", None, 6), Step("fold"), Step("fork", 2, 1), Step("rewind", 1)]
     run = record(Case("anthropic", steps, model="claude-opus-5-5", options={"thinking": "adaptive"}))
     check_all(run)
     last = run.turns[-1]
@@ -217,6 +217,7 @@ def test_a_second_fold_that_saves_nothing_is_not_the_summarizers_failure(monkeyp
 
     monkeypatch.setattr(folding, "choose_cut", hopeful)
     monkeypatch.setattr(folding.names, "index", lambda *_: ())  # or a shorter index would be the saving
+    monkeypatch.setattr(folding.record, "written", lambda *_, **__: ())
     steps = [Step("work"), Step("burst", 0.5, 10), Step("burst", 5)]
     run = record(Case("anthropic", steps, 16_000, policy={"stop_on_failure": True}, own_counter=True))
     check_all(run)

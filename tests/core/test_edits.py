@@ -102,12 +102,12 @@ READ = "Read", {"file_path": "rates.py"}
 
 
 def rereading(format="openai", first=FILE):
-    scene = Scene(format).work(30).call("search", {"q": "OLDEST"}).call(*READ, first)
+    scene = Scene(format).work(60).call("search", {"q": "oldest"}, prose(20, 1)).call(*READ, first)
     return scene.call(*READ, FILE).call(*READ, FILE).call("search", {"q": "newest"})
 
 
 def fold(scene, **options):
-    session = Session(window=16_000, **({"summarizer": lambda request: "Work went on."} | options))
+    session = Session(window=30_000, **({"summarizer": lambda request: "Work went on."} | options))
     return session, session.compress(scene.request())
 
 
@@ -120,10 +120,10 @@ def test_a_fold_drops_repeated_reads_and_keeps_more_rounds(format):
     view, protected = fold(scene)[1], fold(scene, policy=Policy(protect_tools=["Read"]))[1]
     validate(format, view.request)
     assert (in_rounds(view).count("RATE_50 "), in_rounds(view).count(REPEATED)) == (1, 2)
-    assert "OLDEST" in in_rounds(view) and "OLDEST" not in in_rounds(protected)
+    assert in_rounds(view).count("MKR") > in_rounds(protected).count("MKR")  # each round has this marker
     assert REPEATED not in in_rounds(protected)
     run = Run(
-        format, 16_000, policy, digest=True, turns=[Turn(format, scene.request(), scene.request(), view)]
+        format, 30_000, policy, digest=True, turns=[Turn(format, scene.request(), scene.request(), view)]
     )
     covered(run)
     untouched(run)

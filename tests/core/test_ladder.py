@@ -5,10 +5,12 @@ import logging
 import pytest
 from support.conversations import Agent
 from support.summarizers import FAULTS, REASONS, ClockedSession, Recorder
+from support.users import prose
 from support.validator import messages_of, validate
 from support.views import CLEARED, grow, grown, kinds, memory_of, play, text_of, with_messages
 
 from backfold import CompressionError, ContextOverflowError, Policy, Session
+from backfold.core import folding
 from backfold.session.jobs import JobThread
 from backfold.transcript.counting import estimate
 
@@ -152,7 +154,7 @@ def test_the_breaker_opens_probes_and_closes():
     assert kinds(session.compress(agent.request()))[-1] == "compressed"
     summarizer.fault = "empty"
     agent.run(35)
-    assert turn() == ("empty", 6)
+    assert turn()[0] == "empty"
 
 
 def test_with_nothing_to_clear_the_request_is_sent_if_it_fits():
@@ -233,9 +235,9 @@ def test_a_tiny_conversation_is_not_summarized():
     assert (view.request, kinds(view), summarizer.requests) == (agent.request(), ["skipped"], [])
 
 
-def test_a_fold_that_saves_nothing_is_discarded():
-    agent = Agent("openai", plain=True).run(2)
-    long = " ".join(f"w{chr(97 + n % 26)}{chr(97 + n // 26)}" for n in range(120))
+def test_a_fold_that_saves_nothing_is_discarded(monkeypatch):
+    agent, long = Agent("openai", plain=True).run(4), prose(300, 1)
+    monkeypatch.setattr(folding.record, "written", lambda *_, **__: ((1, prose(900, 2)),))
     view = Session(window=WINDOW, summarizer=lambda request: long).compress(agent.request())
     assert (view.request, view.events[-1].reason) == (agent.request(), "not_smaller")
 

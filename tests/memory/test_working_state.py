@@ -107,7 +107,7 @@ def test_a_skill_is_whole_or_named(format, load):
     scene = load(Scene(format)).work()
     assert SKILL.strip() in state(scene.folded(), SKILLS)["notes"]
     assert said(scene.folded()) == []
-    small = 1_700 if format == "converse" else 1_000  # A Converse request must also define its tools.
+    small = 1_900 if format == "converse" else 1_300  # A Converse request must also define its tools.
     assert state(scene.folded(small), SKILLS) == {"notes": ""}
 
 
@@ -291,7 +291,7 @@ def test_carried_json_is_packed_before_any_value_is_lost():
             {"flight_number": f"F{day}{n}", "prices": {"economy": 700 + day * 10 + n}} for n in range(10)
         ]
         scene.call("flights", {"day": day}, json.dumps(flights, indent=2))
-    memory = memory_of(scene.work().folded(2_000, carry_tools=["flights"]))
+    memory = memory_of(scene.work().folded(3_200, carry_tools=["flights"]))
     assert all(f"F{day}{n}|{{{700 + day * 10 + n}}}" in memory for day in range(4) for n in range(10))
     assert memory.count("[flight_number|prices{economy}]") == 1
 

@@ -54,10 +54,8 @@ def test_the_model_is_told_where_the_part_ends(provider):
     ]
     *view, asked = summaries(provider)[0].body["messages"]
     shown = [message for message in kept if message in view]
-    assert (
-        f'before your last {len(shown)} turns, the first of which has: "{kept[0]["content"]}"'
-        in asked["content"]
-    )
+    turns = f"{len(shown)} turns" if len(shown) > 1 else "turn"
+    assert f'before your last {turns}, the first of which has: "{kept[0]["content"]}"' in asked["content"]
 
 
 @pytest.mark.parametrize("top_level", [False, True])

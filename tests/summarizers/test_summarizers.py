@@ -217,7 +217,7 @@ def test_a_small_summarizer_reads_everything_in_chunks(provider, format, told):
     )
     read = "".join(str(call.body) for call in provider.calls if not call.error)
     assert view.events[-1].success
-    assert all(read.count(marker) == 2 for marker in agent.output_markers[:-1])
+    assert {read.count(marker) for marker in agent.output_markers[:-1]} == {2}
     assert len(provider.rejected) <= (0 if told else 3)
 
 

@@ -602,7 +602,8 @@ def never_silent(run):
 
         told = [event.reason for event in turn.heard if event.kind in ("failed", "degraded")]
         due = [owed] if owed and turn.extends(last) else []
-        due += [call.failure for call in turn.calls if call.failure]
+        jobs = sum(event.kind == "started" for event in turn.heard)  # a job with a merge makes two calls
+        due += [call.failure for call in turn.calls if call.failure][: jobs or None]
         owed = due.pop() if len(due) > len(told) and _left_running(turn) else None
         if untold := Counter(due) - Counter(told):
             yield turn, f"the summary failed with {list(untold)}, and no event says so"

@@ -15,11 +15,9 @@ from backfold.core.restoring import with_meant
 from backfold.core.rewrite import Rewrite
 from backfold.core.turn import Turn
 from backfold.errors import RedactionError
-from backfold.memory import record
-from backfold.memory.text import Memory, standing_pins
+from backfold.memory.text import standing_pins
 from backfold.text import Count
 
-_MARGIN = 20  # tokens by which lines may count differently once they are joined
 PINS = 0.2  # pins are never dropped, so they may take only this share of the room
 
 
@@ -121,28 +119,7 @@ def _shortened(turn: Turn, rewrite: Rewrite) -> Rewrite:
         new = layout.revised(rewrite, edits=shorten(layout, rewrite, goal, limits.safe, pastes=pastes))
         if layout.size(new) <= limits.safe:
             return new
-        bare = _with_less_memory(turn, new)
+        bare = folding.with_less_memory(layout, new, limits.budget)
         if layout.size(bare) <= limits.safe:
             break
     return bare if layout.size(new) > limits.budget else new
-
-
-def _with_less_memory(turn: Turn, rewrite: Rewrite) -> Rewrite:
-    """The rewrite without its index, and with only as much of its record as fits.
-
-    The next fold builds both again.
-    """
-    layout, fold, count = turn.layout, rewrite.fold, turn.layout.transcript.count
-    if not fold:
-        return rewrite
-
-    def with_memory(memory: Memory) -> Rewrite:
-        if memory == fold.memory:
-            return rewrite
-        return layout.revised(rewrite, folding.with_memory(fold, memory, count))
-
-    memory = replace(fold.memory, names=())
-    if (excess := layout.size(with_memory(memory)) - turn.limits.budget) > 0:
-        tokens = count("\n".join(text for _, text in memory.record)) - excess - _MARGIN
-        memory = replace(memory, record=record.written(record.read(memory.record), tokens, count))
-    return with_memory(memory)

@@ -31,6 +31,7 @@ from backfold.transcript.transcript import Entry
 DIGEST = "digest"  # the name of the summarizer, where the record stands alone
 _WORTHWHILE = 0.12  # of the room; a fold costs a call and a cold cache, so it must save this much
 _FEW_ROUNDS = 4  # The work in hand needs these, so the memory text gives way to them.
+_MARGIN = 20  # tokens by which lines may count differently once they are joined
 _RECORDED = 0.3  # of what is folded, the most by which the record grows
 _FRAME = Memory(names=("-",), record=((0, "-"),), opening_past=True, current="quoted").render(recall=True)
 
@@ -133,7 +134,9 @@ class Written(Struct, frozen=True):
         needed = gathered.before(plan.later, plan.given).without_carried(plan.system)
         needed = needed if plan.refs else needed.without_refs()
         taken = sum(count(summary_lines(summary)) for summary in summaries)
-        parts = divide(shares, needed, _wants(base, taken, plan.tokens, count), count, plan.spare)
+        wants = _wants(base, taken, plan.tokens, count)
+        wants = replace(wants, names=min(wants.names, names.most_tokens(tally)))
+        parts = divide(shares, needed, wants, count, plan.spare)
         memory = Memory(
             tuple(summaries),
             base.pins,
@@ -365,6 +368,25 @@ def inherited(layout: Layout) -> Fold | None:
 def with_memory(fold: Fold, memory: Memory, count: Count) -> Fold:
     texts, tokens = _rendered(memory, count)
     return replace(fold, memory=memory, texts=texts, tokens=tokens)
+
+
+def with_less_memory(layout: Layout, rewrite: Rewrite, most: int) -> Rewrite:
+    """The rewrite without its index, and with only as much of its record as fits a view of `most` units.
+
+    The next fold builds both again.
+    """
+    fold, count = rewrite.fold, layout.transcript.count
+    if not fold:
+        return rewrite
+
+    def showing(memory: Memory) -> Rewrite:
+        return rewrite if memory == fold.memory else layout.revised(rewrite, with_memory(fold, memory, count))
+
+    memory = replace(fold.memory, names=())
+    if (excess := layout.size(showing(memory)) - most) > 0:
+        tokens = count("\n".join(text for _, text in memory.record)) - excess - _MARGIN
+        memory = replace(memory, record=record.written(record.read(memory.record), tokens, count))
+    return showing(memory)
 
 
 def memory_of(layout: Layout, rewrite: Rewrite) -> Memory:

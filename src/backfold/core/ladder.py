@@ -302,7 +302,8 @@ def _land(turn: Turn) -> None:
         return
     turn.state.job = None
     spent, too_long = job.outcome.spent, False
-    if isinstance(job.outcome, Written) and fold and fold.cut >= job.plan.cut:
+    is_late = fold and (fold.cut > job.plan.cut or (fold.cut == job.plan.cut and fold.owed))
+    if isinstance(job.outcome, Written) and is_late:
         _keep_for_later(turn, job.plan, job.outcome)
     elif isinstance(job.outcome, Written):
         try:
@@ -337,6 +338,9 @@ def _apply(turn: Turn, plan: Plan, written: Written, reason: str, *, owed: int =
     new = layout.revised(old, fold, of_carried(layout, old, fold) | repeats(layout, old, fold.cut))
     if layout.size(new) >= layout.size(old) and folding.carries_more_than_needed(layout, fold):
         new = layout.revised(new, folding.with_only_needed(layout, fold))
+    if layout.size(new) >= layout.size(old) and any(index < fold.cut for index, _ in old.edits):
+        # The summary came after clearing, which may have left less than the memory text would take.
+        new = folding.with_less_memory(layout, new, layout.size(old))
     if layout.scale.tokens(layout.size(new)) >= layout.scale.tokens(layout.size(old)):
         return False
     ceiling = min(layout.size(old), turn.limits.soft) - _LEAST_ROOM

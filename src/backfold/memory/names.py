@@ -590,6 +590,11 @@ def _inner_names(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
 # Choosing
 
 
+def most_tokens(tallied: Tally) -> int:
+    """The tokens of an index that lists every name."""
+    return round(sum(tokens + 1 for _, tokens in tallied.ranked)) + 4 * len(_HEADINGS)
+
+
 def index(
     tallied: Tally, in_view: Iterable[Entry], known: Iterable[str], share: int, count: Count
 ) -> tuple[str, ...]:

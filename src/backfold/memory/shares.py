@@ -32,6 +32,7 @@ _PICTURES = 0.25
 _LEAN = 0.28  # in economy
 _LEAN_ROOM = 20_000  # the least room that economy divides
 _USEFUL_INDEX = 1150  # tokens
+_ONE_ITEM = 40  # tokens, in which a section can at least name something
 _LONGEST_SUMMARY = 3000  # tokens; a model would take too long over more
 _LARGEST = 60_000  # tokens
 
@@ -135,7 +136,7 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
 
     serve(quotes, total * _SURE_WORDS)
     for row, claim in claims.items():
-        serve(claim, total * row.sure)
+        serve(claim, max(total * row.sure, _ONE_ITEM))
     serve(steps, min(for_steps, total * _RECORD + min(spare, 0)))
     left += spare
     for row, claim in claims.items():

@@ -9,6 +9,8 @@ from backfold.core.folding import FollowUp
 from backfold.errors import BackfoldError
 from backfold.providers.replies import Usage
 
+OUTPUT_ROOM = 4  # times `max_tokens`, the output limit of a call, since a model may reason first
+
 
 @dataclass(frozen=True)
 class SummaryRequest:

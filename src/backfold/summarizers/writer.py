@@ -22,6 +22,7 @@ from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
 from backfold.summarizers.prompts import Block
 from backfold.summarizers.request import (
+    OUTPUT_ROOM,
     FollowUpRequest,
     ProviderDownError,
     Summarizer,
@@ -36,7 +37,6 @@ Ask = Callable[[SummaryRequest], object]
 # Starts some work beside the caller's, and returns the function that waits for its result.
 Beside = Callable[[Callable[[], str]], Callable[[], str]]
 _FILL = 0.9  # of a window; its model counts differently from us
-_OUTPUT = 2  # times `max_tokens`, for a model that reasons first
 _LEAST_CHUNK = 100
 _LEAST_SHARE = 200  # tokens, for one chunk's summary
 
@@ -188,7 +188,7 @@ class Writer(Struct):
             most = max(20, min(tokens, window // 16))
             known = self._known(plan, window // 8, merge=merge)
             fixed = self.count(prompts.instructions(self.policy, plan.focus, most, merge=merge) + known)
-            fixed += _OUTPUT * most
+            fixed += OUTPUT_ROOM * most
             room = max(int(window * _FILL) - fixed, window // 4, _LEAST_CHUNK)
             chunks = list(self._chunks(blocks, room))
             sizes = list(map(self.count, chunks))
