@@ -20,10 +20,12 @@ from backfold.memory.excerpts import Excerpts, Genre, words_in
 from backfold.text import Count, quote
 
 _LEAST = 50  # characters; a step with a smaller share is left out
-_LEAST_BODY = 120
+_LEAST_BODY = 140
 _WHOLE = 1.5
+_USUAL = 500  # characters of a step's body
+_LONGEST = 16  # times that; a longer body weighs no more
 _MOST = 1500  # characters for each unit of weight, however much room there is
-_OLDEST = 0.65  # of its weight, what the oldest step keeps
+_OLDEST = 0.8  # of its weight, what the oldest step keeps
 _REPEATED = 0.4  # of its weight, what a call keeps when the same call comes again
 _CHARACTERS = 3.4  # in a token, as a first guess
 _ROOT = "- Paths that start with …/ are in "
@@ -38,19 +40,23 @@ class StepKind(Struct, frozen=True, eq=False):
     genre: Genre
     lasts: bool = False  # It has an effect, so a second such step is no repeat of the first.
     needs_body: bool = False  # Its head alone is not worth a line.
+    growth: float = 0  # A long one weighs more, by this power of its length.
+
+    def weight_of(self, body: str) -> float:
+        return self.weight * float(min(max(len(body) / _USUAL, 1), _LONGEST) ** self.growth)
 
 
-REPLY = StepKind("", 10, "prose", needs_body=True)
-REMARK = StepKind("", 4, "prose", needs_body=True)
-REPORT = StepKind("Got a subagent's report on", 10, "prose")
-CHANGE = StepKind("Changed", 4, "diff", lasts=True)
+REPLY = StepKind("", 10, "prose", needs_body=True, growth=0.7)
+REMARK = StepKind("", 3, "prose", needs_body=True)
+REPORT = StepKind("Got a subagent's report on", 10, "prose", growth=0.5)
+CHANGE = StepKind("Changed", 3.5, "diff", lasts=True, growth=0.4)
 REFUSED = StepKind("Was refused by the user:", 6, "output")
 ATTACHED = StepKind("Got an attachment:", 10, "output")
 DEEDS = MappingProxyType(
     {
         "act": StepKind("Called", 5, "output", lasts=True),
-        "run": StepKind("Ran", 2.5, "output"),
-        "look": StepKind("Looked up", 1, "output", needs_body=True),
+        "run": StepKind("Ran", 2.5, "output", growth=0.15),
+        "look": StepKind("Looked up", 0.7, "output", needs_body=True, growth=0.25),
     }
 )
 
@@ -180,10 +186,12 @@ def read(record: Iterable[Placed]) -> list[Step]:
         if text.startswith(_ROOT):
             root = text.removeprefix(_ROOT)
         elif said := re.fullmatch(r"(?s)<agent_said(?: ref:(\w+))?>(.*)</agent_said>", text):
-            weight = min(max(len(said[2]) / 100, REMARK.weight), REPLY.weight)
+            weight = min(max(len(said[2]) / 100, REMARK.weight), REPLY.weight_of(said[2]))
             steps.append(Step(at, REMARK, weight, "", said[2], said[1] or ""))
         for kind in (REPORT, CHANGE, REFUSED, ATTACHED, *DEEDS.values()):
             if found := re.match(rf"- {kind.verb} (.*?)(?: ref:([0-9a-f]{{10}}))?(?:\n|$)", text):
                 body = re.sub(r"(?m)^  (?:> )?", "", text[found.end() :]).replace("…/", root)
-                steps.append(Step(at, kind, kind.weight, found[1].replace("…/", root), body, found[2] or ""))
+                steps.append(
+                    Step(at, kind, kind.weight_of(body), found[1].replace("…/", root), body, found[2] or "")
+                )
     return steps

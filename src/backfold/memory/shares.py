@@ -24,8 +24,8 @@ _NAMES, _SMALL_NAMES = 0.15, 0.4  # the second is for a small memory text, whose
 # Shares of what the index leaves of it:
 _SUMMARIES = 0.55
 _YIELDED = 0.2
-_MERGED = 0.35  # of the summaries' share, the most for one of them
-_SUMMARY = 0.1  # of what it stands for
+_MERGED = 0.3  # of the summaries' share, the most for one of them
+_SUMMARY = 0.06  # of what it stands for
 # Shares of the room that the frozen zone leaves:
 _SYSTEM = 0.10
 _PICTURES = 0.25

@@ -25,13 +25,13 @@ from backfold.memory.words import approves
 _MOST_STEPS = 3000  # With more, the lightest third is forgotten, since no record could show them.
 _LONGEST_JSON = 200_000  # characters
 _NEWS = 10  # words that the agent has not used lately; a remark with so many has its usual weight
-_USUAL_CHANGE = 500  # characters
 _LATELY = 20  # steps
 _BRIEF_REPLY = 250  # characters; a longer message of the user's explains itself
 _LOOKED_BACK = 200  # steps in which the list that a user picks from is looked for
 # What these multiply a step's weight by:
 _FAILED = 1.5
 _REFERRED_TO = 3
+_FIRST_LOOK = 5
 _TERMINAL_ESCAPE = r"\x1b\[[\d;?]*[A-Za-z]"
 _WRITTEN_CALL = r"<tool_call>|<function=|<invoke |\n<[a-z_]+>\n|\nAction\b|\nCalling tools:|```[^`]*```\s*$"
 _LABEL = r"(?m)^\W{0,6}(?:\w+ )?(\d{1,3}|[A-Z])[.):|]\W"  # of a list's item
@@ -78,7 +78,7 @@ def weighed_for(steps: Sequence[Step], later: Sequence[Piece]) -> list[Step]:
 
 
 def _step(piece: Piece, kind: StepKind, head: str, body: str = "", times: float = 1) -> Step:
-    return Step(piece.place[0], kind, kind.weight * times, head, body, piece.ref)
+    return Step(piece.place[0], kind, kind.weight_of(body) * times, head, body, piece.ref)
 
 
 def _attachment(piece: Piece) -> Step:
@@ -100,7 +100,7 @@ def _as_remark(steps: list[Step], caller: Piece, *, written: bool = False) -> No
         text = re.split(_WRITTEN_CALL, step.body, maxsplit=1)[0].strip() if written else step.body
         said_lately = " ".join(one.body[:1000] for one in steps[max(at - _LATELY, 0) : at] if not one.head)
         news = len(words_in(claims_in(text)) - words_in(said_lately))
-        weight = record.REMARK.weight * min(0.1 + news / _NEWS, 1.5)
+        weight = record.REMARK.weight * min(news / _NEWS, 2)
         steps[at], at = replace(step, kind=record.REMARK, weight=weight, body=text), at - 1
 
 
@@ -108,7 +108,9 @@ def _note_what_is_referred_to(steps: list[Step], words: str, *, follows: bool) -
     """A message that picks from a list, or a short one that `follows` a reply, means nothing without that."""
 
     def weigh(at: int, times: float) -> None:
-        steps[at] = replace(steps[at], weight=max(steps[at].weight, record.REPLY.weight * times))
+        steps[at] = replace(
+            steps[at], weight=max(steps[at].weight, record.REPLY.weight_of(steps[at].body) * times)
+        )
 
     if follows and steps and not steps[-1].head and len(words) <= _BRIEF_REPLY:
         weigh(-1, _REFERRED_TO if approves(words) or len(words) < _BRIEF_REPLY / 4 else _REFERRED_TO / 2)
@@ -138,23 +140,29 @@ def _add_calls(steps: list[Step], output: Piece) -> None:
     elif output.failed:
         steps.append(_step(output, kind, f"{head}, which failed", _printed(output), _FAILED))
     else:
-        steps.append(_step(output, kind, head, _printed(output)))
+        times = _for_its_place(steps) if kind is record.DEEDS["look"] else 1
+        steps.append(_step(output, kind, head, _printed(output), times))
+
+
+def _for_its_place(steps: Sequence[Step]) -> float:
+    """The first things that an agent looks at for a request are often what it is about: a ticket, a brief."""
+    calls = 0
+    for step in reversed(steps[-_LATELY:]):
+        if step.kind is record.REPLY:
+            break
+        calls += bool(step.head)
+    return 1 + _FIRST_LOOK / (1 + calls)
 
 
 def _add_change(steps: list[Step], output: Piece, path: str) -> None:
     """Changes of one file in a row are one step."""
     lines = "\n".join(_dedented(changed_lines(output.call, path.removesuffix(DELETED))))
-    step = _step(output.caller or output, record.CHANGE, line(path, 300), lines, _for_size(lines))
+    step = _step(output.caller or output, record.CHANGE, line(path, 300), lines)
     if steps and steps[-1].kind is record.CHANGE and steps[-1].head == step.head:
         last = steps.pop()
         weight = min(last.weight + step.weight / 2, 3 * record.CHANGE.weight)
         step = replace(step, weight=weight, body=f"{last.body[-20_000:]}\n{lines}".strip("\n"))
     steps.append(replace(step, at=output.place[0]))
-
-
-def _for_size(lines: str) -> float:
-    """A large change weighs more, though far less than in proportion."""
-    return float(min(max(len(lines) / _USUAL_CHANGE, 1) ** 0.4, 3))
 
 
 def _dedented(lines: list[str]) -> list[str]:
@@ -167,7 +175,11 @@ def _needs_no_step(call: Call) -> bool:
     """Other parts of the memory text carry tasks, answers, skills and plans."""
     if is_task_call(call) and not (call.command or call.path):
         return True
-    return replies.whom_it_asks(call) == "user" or call.name_has("skill", "plan")
+    return (
+        replies.whom_it_asks(call) == "user"
+        or call.name_has("skill", "plan")
+        or call.path.endswith("SKILL.md")
+    )
 
 
 def _spelled(call: Call) -> str:

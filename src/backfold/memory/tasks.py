@@ -399,9 +399,9 @@ def _untagged(block: str) -> str:
 
 
 def _report(draft: Draft, task: str, report: str, source: Piece) -> None:
-    kind = record.REPORT
+    kind, report = record.REPORT, report.strip()
     draft.steps.append(
-        record.Step(source.place[0], kind, kind.weight, line(task, 120), report.strip(), source.ref)
+        record.Step(source.place[0], kind, kind.weight_of(report), line(task, 120), report, source.ref)
     )
 
 

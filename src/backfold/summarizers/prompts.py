@@ -66,6 +66,9 @@ _RULES = (
     "tags."
 )
 
+# The words that are allowed for each token. A model stays well under the limit, except when it merges.
+_WORDS, _MERGED_WORDS = 0.75, 0.55
+
 Block = tuple[str, str, str]  # tag, attributes, quoted text
 
 
@@ -97,13 +100,14 @@ def _named(landmark: Piece) -> str:
 
 
 def _instructions(task: str, data: str, policy: Policy, focus: str | None, max_tokens: int) -> str:
+    words = max(10, round(max_tokens * (_MERGED_WORDS if task == _MERGE else _WORDS)))
     lines = [
         task,
         "" if task == _MERGE else _KEPT_BY_CODE,
         f"Cover, where there is something to say:\n{_PROFILES.get(str(policy.profile), policy.profile)}",
         policy.instructions,
         f"Give most room to: {focus}" if focus else "",
-        f"{data} {_RULES.format(words=max(10, max_tokens // 2))}",
+        f"{data} {_RULES.format(words=words)}",
     ]
     return "\n\n".join(line for line in lines if line)
 

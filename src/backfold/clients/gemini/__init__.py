@@ -46,6 +46,12 @@ _MARKERS = (
         r"(?:Command: (?s:.{0,5000}?)\nDirectory: .*\n)?(?:Output|Stdout):\s",
     ),
     Marker(
+        kinds.COMMAND_HEADER,
+        "IMPORTANT: The file content has been truncated.\nStatus: a\nAction: b\n\n"
+        "--- FILE CONTENT (truncated) ---\n",
+        r"\n?IMPORTANT: The file content has been truncated\.\n(?:.*\n){2,3}--- FILE CONTENT \(truncated\) ---\n",
+    ),
+    Marker(
         kinds.COMMAND_FOOTER,
         "Process Group PGID: 4711",
         r"(?:Process Group PGID|Background PIDs): .*|(?:Error|Stderr|Exit Code|Signal): \((?:none|empty)\)"
