@@ -49,7 +49,8 @@ _MARKERS = (
         kinds.COMMAND_HEADER,
         "IMPORTANT: The file content has been truncated.\nStatus: a\nAction: b\n\n"
         "--- FILE CONTENT (truncated) ---\n",
-        r"\n?IMPORTANT: The file content has been truncated\.\n(?:.*\n){2,3}--- FILE CONTENT \(truncated\) ---\n",
+        r"\n?IMPORTANT: The file content has been truncated\.\n"
+        r"(?:.*\n){2,3}--- FILE CONTENT \(truncated\) ---\n",
     ),
     Marker(
         kinds.COMMAND_FOOTER,
