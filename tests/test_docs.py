@@ -96,7 +96,7 @@ def test_an_http_client_offers_recall(monkeypatch):
         code = blocks("docs/proxy.md", "python")[1].replace("Sessions()", "Sessions(window=10_000)")
         exec(code, names)
         names["sessions"].close()
-    assert b"It read." in provider.calls[-1].raw and marker.encode() not in provider.calls[-1].raw
+    assert b"It read." in provider.calls[-1].raw and b'"name":"recall"' in provider.calls[-1].raw
     assert agent.messages[-1]["role"] == "tool" and marker in agent.messages[-1]["content"]
 
 

@@ -72,6 +72,14 @@ def test_the_digest_writes_and_that_is_said_once(name, format, url, headers, cap
     assert name in told and "--summarizer" in told
 
 
+@pytest.mark.parametrize(("summarizer", "folded"), [(None, False), ("digest", True)])
+def test_a_coding_agent_is_left_to_its_own_summaries(summarizer, folded, caplog):
+    headers, url = bearer(CLAUDE, user_agent="claude-cli/2.1.358"), "https://a.example/v1/messages"
+    sent = sent_for("anthropic", url, headers, window=6_000, summarizer=summarizer)
+    assert [MEMORY in request.content for request in sent] == [folded] * 2
+    assert caplog.text.count("leaves the conversation to Claude Code") == (not folded)
+
+
 @pytest.mark.parametrize(("name", "format", "url", "headers"), LOGINS)
 def test_nobody_is_asked_for_the_window(name, format, url, headers):
     assert [request.method for request in sent_for(format, url, headers, "unlisted")] == ["POST"] * 2

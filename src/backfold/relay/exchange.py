@@ -12,6 +12,7 @@ from urllib.parse import quote
 import httpx2
 
 from backfold import providers
+from backfold.clients import client_of
 from backfold.core.events import CompressionError, Event
 from backfold.core.feedback import Sent
 from backfold.core.turn import Turn
@@ -143,6 +144,12 @@ class Exchange:
             return None
         envelope = form.envelope(request)
         call.model, config = envelope.model, self.settings.of(envelope.model)
+        if config.summarizer is None and not shadow and call.subscription:
+            # No model may be asked, and a coding agent's own summary keeps more than the digest does.
+            if agent := client_of(call.request.headers):
+                self.notices.passed_on("subscription_left", agent)
+                return None
+            self.notices.once("notice.subscription", name=call.subscription)
         window = await self.windows.find(call, config, envelope.window)
         self.unknown_window = window is None or bool(window.assumed_from)
         if window is None:

@@ -12,7 +12,7 @@ import httpx2
 from backfold import providers
 from backfold.core.feedback import Sent
 from backfold.errors import NestingError, SettingError
-from backfold.providers.base import Route, model_of
+from backfold.providers.base import Route
 from backfold.providers.plain import Json
 from backfold.relay import accounts, bodies, naming
 from backfold.relay.bodies import HEADER, answer, read_body, with_body
@@ -118,9 +118,6 @@ class Relay:
         return route.form.needs_messages or bool(body.get(route.form.list_field))
 
     async def _exchange(self, call: Incoming, id: str, owner: str) -> httpx2.Response:
-        chosen = self.settings.of(call.route.model or model_of(call.body)).summarizer
-        if chosen is None and not self.settings.shadow and call.subscription:
-            self.notices.once("notice.subscription", name=call.subscription)
         scope = self._scope(call.tenant, id, owner)
         exchange = Exchange(call, scope, self.settings, self.pool, self.windows, self.notices, self._origins)
         try:
