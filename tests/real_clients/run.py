@@ -191,7 +191,7 @@ def resumed_with(trial, change):
         elif change == "date":
             trial.variables["TZ"] = TOMORROW
         trial.work_on("Read one more.", 1, resume=True, prefix=prefix)
-    folds = re.findall(r"compressed: (\d+)", (trial.folder / "client.log").read_text())
+    folds = re.findall(r"compressed: (\d+)|All passed through", (trial.folder / "client.log").read_text())
     case, after = f"{client.login}, new {change}", task.summaries[before:]
     trial.expect(len(folds) == 2, f"{case}: a run did not go through the proxy")
     found = task.turns[turns:] and "Read the notes in order." in str(task.turns[turns].body)

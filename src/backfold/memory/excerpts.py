@@ -10,7 +10,7 @@ from typing import Literal
 
 from backfold.clients.outputs import tells_of_trouble
 
-Genre = Literal["prose", "output", "diff"]
+Genre = Literal["prose", "output", "document", "diff"]
 
 GAP = "…"
 _READ = 40_000  # characters at each end of a text
@@ -125,6 +125,8 @@ def _scores(passages: Sequence[tuple[int, str]], genre: Genre, topics: Collectio
         score = (0.1 + told) / sqrt(min(len(text), _LONGEST) + 30) * (1.6 if _DEFINES.match(text) else 1)
         if genre == "diff":
             score *= 0.6 if text.startswith("-") else 1
+        elif genre == "document":
+            score += 0.8 / (1 + at)
         else:
             score += 2 if tells_of_trouble(text) else 0
             # An output says at its start what it is, and at its end how it went.

@@ -51,12 +51,12 @@ REMARK = StepKind("", 3, "prose", needs_body=True)
 REPORT = StepKind("Got a subagent's report on", 10, "prose", growth=0.5)
 CHANGE = StepKind("Changed", 3.5, "diff", lasts=True, growth=0.4)
 REFUSED = StepKind("Was refused by the user:", 6, "output")
-ATTACHED = StepKind("Got an attachment:", 10, "output")
+ATTACHED = StepKind("Got an attachment:", 10, "document")
 DEEDS = MappingProxyType(
     {
         "act": StepKind("Called", 5, "output", lasts=True),
         "run": StepKind("Ran", 2.5, "output", growth=0.15),
-        "look": StepKind("Looked up", 0.7, "output", needs_body=True, growth=0.25),
+        "look": StepKind("Looked up", 0.7, "document", needs_body=True, growth=0.25),
     }
 )
 
