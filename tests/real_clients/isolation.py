@@ -34,12 +34,12 @@ def environment(home):
     return kept | {"HOME": str(home), "LANG": "C.UTF-8"}
 
 
-def command_lines():
-    """Those of the processes in this namespace, which any account on the machine could read."""
+def processes():
+    """The id and the command line of each in this namespace. Any account on the machine could read them."""
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if os.readlink(process / "ns/net") == os.readlink("/proc/self/ns/net"):
-                yield (process / "cmdline").read_text(errors="replace")
+                yield int(process.name), (process / "cmdline").read_text(errors="replace")
 
 
 def free_port():

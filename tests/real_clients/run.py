@@ -177,7 +177,7 @@ def resumed_with(trial, change):
     prefix = [*isolation.BACKFOLD, "run", "--window", str(client.window // 2), "--"]
 
     def reply(call):
-        exposed.update(filter(TOKEN.search, isolation.command_lines()))
+        exposed.update(words for _, words in isolation.processes() if TOKEN.search(words))
         return task(call)
 
     provider.reply, provider.chatgpt_login = reply, client.login == "ChatGPT"

@@ -20,6 +20,7 @@ from backfold.cli.agents import chat, review
 from backfold.cli.compress import compress
 from backfold.cli.exam import exam
 from backfold.cli.inspect import inspect
+from backfold.cli.install import install, plugin, uninstall
 from backfold.cli.mcp import mcp
 from backfold.cli.replay import replay
 from backfold.cli.run import run
@@ -83,5 +84,19 @@ def main() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # Each command prints its own events.
 
 
-for command in (chat, compress, exam, inspect, mcp, replay, review, run, serve, sessions):
+for command in (
+    chat,
+    compress,
+    exam,
+    inspect,
+    install,
+    mcp,
+    plugin,
+    replay,
+    review,
+    run,
+    serve,
+    sessions,
+    uninstall,
+):
     main.add_command(command)

@@ -35,6 +35,7 @@ from backfold.text import one_line
 log = logging.getLogger("backfold")
 
 FOLD_FLAG = "--fold-tool"
+RUN_VARIABLE = "BACKFOLD_RUN"  # set for a client that we start, so that its plugin does not fold as well
 SERVER = "backfold"  # our MCP server's name; a user's own server of that name is not replaced
 _ASSIGNMENT = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*)""", re.MULTILINE)
 HEADLESS_SECONDS = 1200
@@ -209,6 +210,7 @@ def wire(
     else:
         _any_program(wiring)
     _skip_forward_proxy(wiring.environment)
+    wiring.environment[RUN_VARIABLE] = "1"
     return wiring
 
 
@@ -281,7 +283,7 @@ def _run(
 ) -> subprocess.CompletedProcess[str]:
     """The streams are files with no name, since a child of the client could hold a pipe open."""
     folder.mkdir()
-    variables = wiring.environment | {"PWD": str(folder)}
+    variables = wiring.environment | {"PWD": str(folder), RUN_VARIABLE: "1"}
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         given.write(prompt.encode(errors="replace"))
         given.seek(0)

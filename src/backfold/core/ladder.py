@@ -45,6 +45,9 @@ def step(turn: Turn, rejected_units: int) -> Job | None:
 
 def climb(turn: Turn) -> Job | None:
     limits, learned = turn.limits, turn.state.learned
+    if turn.prepares:
+        _prepare(turn)
+        return None
     if limits.room < _LEAST_ROOM and turn.size > limits.budget:
         raise ContextOverflowError(turn.tell("failed", "frozen_zone"))
     fallbacks.restore_calls(turn)
@@ -205,6 +208,20 @@ def _start_in_background(turn: Turn, *, paid_for: bool) -> None:
         turn.tell_failure(started)
 
 
+def _prepare(turn: Turn) -> None:
+    """Keeps a fold ready. Past the hard threshold it is made once more, or too many rounds would stay."""
+    job, limits = _running(turn), turn.limits
+    if job is None:
+        is_due = turn.size >= limits.soft
+    elif isinstance(job.outcome, Failure):
+        return _land(turn)
+    else:
+        growth = turn.layout.transcript.tokens(job.plan.cut + len(job.plan.active))
+        is_due = job.outcome is not None and turn.size - growth < limits.hard <= turn.size
+    if is_due and isinstance(started := _start(turn, "soft"), Failure):
+        turn.tell_failure(started)
+
+
 def _running(turn: Turn) -> Job | None:
     """The job, if this request can use it. Any other is kept, in case the caller returns to its prefix."""
     job, limits = turn.state.job, turn.limits
@@ -238,6 +255,8 @@ def _start(
     if (paused or by_digest) and reason in ("soft", "economy"):
         return None
     target = turn.policy.target if reason in ("manual", "agent") else None
+    if turn.prepares:  # many rounds will follow before it lands, so it leaves as few as it can
+        target, least = 0, turn.limits.room / 8
     try:
         focus = focus and layout.transcript.cleaned(focus)
         plan = folding.plan(

@@ -26,14 +26,12 @@ from backfold.session.config import Runtime
 from backfold.session.driver import Driver
 from backfold.session.jobs import JobQueue
 from backfold.session.pool import Pool
-from backfold.store.scope import Scope
+from backfold.store.scope import LOCAL, Scope
 from backfold.store.store import Totals
 from backfold.waiting import Waits, aside
 
 if TYPE_CHECKING:
     from backfold.watch.metrics import Metrics
-
-_LOCAL = b"local"  # the tenant of a `local_owner`
 
 
 class Relay:
@@ -134,7 +132,7 @@ class Relay:
     def _scope(self, tenant: bytes, id: str, owner: str) -> Scope:
         shadow = self.settings.shadow
         if self.local_owner and not (id or owner):
-            return Scope(_LOCAL, shadow=shadow, owner=self.local_owner)
+            return Scope(LOCAL, shadow=shadow, owner=self.local_owner)
         if id and not shadow:
             return Scope.named(id, owner, None if self._is_lent else tenant)
         return Scope(tenant, shadow=shadow, owner=owner)

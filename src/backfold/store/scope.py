@@ -12,6 +12,7 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from backfold.store.store import Mark, Store
 
+LOCAL = b"local"  # the tenant of a coding agent's own user, whatever credential that has today
 _OWNED = r"@[0-9a-f]{24}"
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from backfold.clients import logs, replies
 from backfold.clients.logs import LoggedCompaction, LoggedReply, LogReader, Spoken
@@ -105,24 +106,60 @@ def _main(records: list[Json]) -> Iterator[Json]:
 
 
 def _live(records: list[Json]) -> Iterator[Json]:
-    """A summary stays only if the log lacks what it stands for."""
-    begun = False
-    for record in _main(records):
-        if not (record.get("isCompactSummary") and begun):
+    """What a compaction wrote stays only if the log lacks what it stands for."""
+    main, begun = list(_main(records)), False
+    handed: set[int] = set()
+    for at, record in enumerate(main):
+        if begun:
+            handed.update(map(id, _handed_over(main, at)))
+        if not (record.get("isCompactSummary") and begun) and id(record) not in handed:
             begun = begun or record.get("type") in ("user", "assistant")
             yield record
 
 
+def _handed_over(records: list[Json], boundary: int) -> list[Json]:
+    """What a plugin put in place of the conversation there: rows of its own, and copies of the others."""
+    found: list[Json] = []
+    if records[boundary].get("subtype") == "compact_boundary":
+        for record in islice(records, boundary + 1, None):
+            if record.get("copyOf") or record.get("rowSource") == "hook":
+                found.append(record)
+            elif record.get("type") in ("user", "assistant") or record.get("subtype") == "compact_boundary":
+                break
+    return found
+
+
+def since_compaction(records: list[Json]) -> list[Json]:
+    """The records of what the client now sends."""
+    live, replacement = _replacements(records)
+    for at in reversed(range(len(live))):
+        if (kept := replacement(at)) is not None:
+            return [*kept, *live[at + 1 :]]
+    return live
+
+
 def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
-    """The boundary before a summary names the messages that stay. Attachments after it restore files."""
+    live, replacement = _replacements(records)
+    return logs.compactions_in(live, replacement, lambda record: record.get("type") == "assistant", request)
+
+
+def _replacements(records: list[Json]) -> tuple[list[Json], Callable[[int], list[Json] | None]]:
+    """The records, and a function from the place of a compaction to those that the client went on with.
+
+    The boundary before a summary names the messages that stay. Attachments after it restore files.
+    """
     once: dict[str, Json] = {}
     for number, record in enumerate(_main(records)):
         once.setdefault(str(record.get("uuid", f"#{number}")), record)
-    live, places = list(once.values()), {uuid: at for at, uuid in enumerate(once)}
+    every = list(once.values())
+    handed = {id(record): found for at, record in enumerate(every) if (found := _handed_over(every, at))}
+    moved = {id(record) for found in handed.values() for record in found}
+    live = [record for record in every if id(record) not in moved]
+    places = {str(record["uuid"]): at for at, record in enumerate(live) if "uuid" in record}
 
     def replacement(at: int) -> list[Json] | None:
         if not live[at].get("isCompactSummary"):
-            return None
+            return handed.get(id(live[at]))
         start = at
         while start and live[start - 1].get("type") not in ("user", "assistant"):
             start -= 1
@@ -137,7 +174,7 @@ def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
             kept = live[head : tail + 1]
         return [*live[boundary : at + 1], *kept]
 
-    return logs.compactions_in(live, replacement, lambda record: record.get("type") == "assistant", request)
+    return live, replacement
 
 
 def _messages(records: list[Json]) -> dict[str, tuple[str, Json]]:
@@ -280,7 +317,8 @@ def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
         if record.get("subtype") == "compact_boundary" or record.get("isCompactSummary"):
             coming.compacted = True
             coming.by_hand |= get(record, "compactMetadata", "trigger") == "manual"
-        if record.get("type") != "assistant" or get(message, "model") == "<synthetic>":
+        is_new = get(message, "model") != "<synthetic>" and not record.get("copyOf")
+        if record.get("type") != "assistant" or not is_new:
             continue
         _, reply = found.setdefault(str(get(message, "id") or number), (record, coming))
         if reply is coming:

@@ -55,6 +55,28 @@ def _built(messages: list[_Message]) -> RequestBuilder:
     return built
 
 
+def as_sent(message: Json) -> list[tuple[Json, list[Json]]]:
+    """One of the client's messages as those of Anthropic's API, each with the parts behind its blocks."""
+    found = []
+    for _, info, parts in _history([message]):
+        sent = [(part, block) for part in parts for block in _blocks(part)]
+        if sent and info["role"] != "assistant":
+            found.append(
+                ({"role": "user", "content": [block for _, block in sent]}, [part for part, _ in sent])
+            )
+        elif sent:
+            built = RequestBuilder()
+            built.reply([block for _, block in sent])
+            calls = [part for part, block in sent if block["type"] == "tool_use"]
+            for part in calls:
+                _answer(built, part)
+            built.user(logs.text("-"))  # so that a call that was interrupted gets a result too
+            said, answers = built.request(anthropic=True)["messages"]
+            answers["content"].pop()
+            found += [(said, [part for part, _ in sent]), *([(answers, calls)] if calls else [])]
+    return found
+
+
 def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
     live, whole = _history(records), _built(_messages(records))
     places = {info["id"]: at for at, (_, info, _) in enumerate(live) if isinstance(info.get("id"), str)}
