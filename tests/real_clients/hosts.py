@@ -89,13 +89,21 @@ class ClaudeHost(Host, Claude):
     pause = 0.3  # it writes its log a moment after each reply
     rounds = 60
     tool = "mcp__backfold__recall"
+    hints = "1"  # whether it marks its requests for a summary
     agent_tool, agent_type = "Agent", "general-purpose"
     settings = ".claude/settings.json"
     shim = ".local/share/backfold/plugins/claude/backfold/hooks/backfold.js"
 
     def configure(self, home, url):
         login = {"ANTHROPIC_API_KEY": "", "CLAUDE_CODE_OAUTH_TOKEN": "sk-ant-oat01-made-up"}
-        return super().configure(home, url) | login | {"CLAUDE_CODE_AUTO_COMPACT_WINDOW": "100000"}
+        small = {"CLAUDE_CODE_AUTO_COMPACT_WINDOW": "100000"}
+        return super().configure(home, url) | login | small | {"CLAUDE_CODE_GATEWAY_HINT_HEADERS": self.hints}
+
+    def compacts(self, call):
+        return super().compacts(call) and b"There is nothing to summarize" not in call.raw
+
+    def is_turn(self, call):
+        return super().is_turn(call) and not super().compacts(call)
 
     def command(self, prompt, resume):
         return [*super().command(prompt, resume), "--output-format", "stream-json", "--verbose"]
@@ -110,6 +118,10 @@ class ClaudeHost(Host, Claude):
 
     def log(self, trial):
         return next((trial.home / ".claude/projects").glob("*/*.jsonl"))
+
+
+class ClaudeUnmarked(ClaudeHost):
+    hints, rounds = "0", 45
 
 
 class PiHost(Host):
@@ -245,6 +257,7 @@ class CodexHost(Host, Codex):
 
 HOSTS = {
     "claude": ClaudeHost(),
+    "claude-unmarked": ClaudeUnmarked(),
     "pi": PiHost(),
     "pi-chat": PiChat(),
     "pi-responses": PiResponses(),

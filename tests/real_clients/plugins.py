@@ -84,6 +84,10 @@ class Installed(Trial):
         found = (MEMORY.search(str(call.body)) for call in (task or self.task).turns)
         return list(dict.fromkeys(one[0] for one in found if one))
 
+    def recalled(self, detail):
+        before, after = (MEMORY.sub("", str(call.body)) for call in (self.task.recalls[-1], self.task.turns[-1]))
+        return detail in after and detail not in before
+
     def said(self):
         return (self.folder / "client.log").read_text()
 
@@ -109,15 +113,14 @@ def a_long_task(trial):
     trial.work_on(PROMPT, client.rounds)
     folds = len(trial.memories())
     trial.expect(folds >= 3, f"only {folds} folds")
-    trial.expect(DETAILS[0][1] not in str(task.recalls[-1].body), "the detail was not folded")
-    trial.expect(DETAILS[0][1] in str(task.turns[-1].body), "recall did not return the detail")
+    trial.expect(trial.recalled(DETAILS[0][1]), "recall did not return the detail")
     trial.expect("working" in trial.backfold("install"), "`backfold install` does not say that it works")
 
     turns, memory = len(task.turns), trial.memories()[-1]
     task.wanted = DETAILS[1][0]
     trial.work_on("Read four more.", 4, resume=True)
     trial.expect(MEMORY.search(str(task.turns[turns].body)), "the resume did not start from a fold")
-    trial.expect(DETAILS[1][1] in str(task.turns[-1].body), "recall failed after the resume")
+    trial.expect(trial.recalled(DETAILS[1][1]), "recall failed after the resume")
     trial.expect(bool(model.own) == client.compacts_alone, f"it compacted {len(model.own)} times itself")
 
     memory = trial.memories()[-1]

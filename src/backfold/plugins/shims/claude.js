@@ -77,7 +77,8 @@ function rowsOf(messages, view) {
 // them to the round that it keeps. So it is given that round behind placeholders, whose summary is thrown away.
 async function withRestored(e, next, newest) {
   const placeholders = ["user", "assistant", "user"].map((role) => ({ role, text: MARK, toolUses: [] }))
-  const result = await next({ ...e, messages: [...placeholders, ...newest] })
+  const instructions = "There is nothing to summarize. Skip the analysis, and write a summary of one word."
+  const result = await next({ ...e, instructions, messages: [...placeholders, ...newest] })
   if (result.skip !== undefined) return result
   const [summary, ...kept] = result.messages
   return { messages: kept.length ? kept.filter((row) => row.text !== MARK) : [...newest, summary] }
@@ -131,7 +132,9 @@ export const register = (on) => {
     return restored.messages ? { messages: [...rowsOf(e.messages, fold.earlier), ...restored.messages] } : restored
   })
 
-  on("http.fetch", { url: /\/v1\/messages(\?|$)/, init: { body: new RegExp(MARK) } }, ($, e) => emptySummary(e.init.body))
+  // No other request is heard. Where the client leaves this header out, its model writes the one word.
+  const compaction = { url: /\/v1\/messages(\?|$)/, init: { headers: { "x-claude-code-compaction": /./ } } }
+  on("http.fetch", compaction, ($, e, next) => (e.init.body.includes(MARK) ? emptySummary(e.init.body) : next(e)))
 
   on("tool.call", { tool: "mcp__backfold__recall" }, async ($, e, next) => {
     if (!link) return next(e)
