@@ -52,8 +52,8 @@ class Model:
             time.sleep(self.client.pause)
             if task is self.task and self.steps:
                 return Reply("One moment.", [self.steps.pop(0)], thinking="That comes first.")
-            if task.wanted and task.rounds >= task.goal and "asks for it:" not in sent:
-                query, task.wanted = task.wanted, None
+            if task.wanted and task.asked >= task.goal and "asks for it:" not in sent:
+                query, task.wanted, task.rounds = task.wanted, None, task.asked
                 task.recalls.append(call)
                 return self.client.recall(call, {"query": query})
         return task(call)
@@ -85,7 +85,9 @@ class Installed(Trial):
         return list(dict.fromkeys(one[0] for one in found if one))
 
     def recalled(self, detail):
-        before, after = (MEMORY.sub("", str(call.body)) for call in (self.task.recalls[-1], self.task.turns[-1]))
+        before, after = (
+            MEMORY.sub("", str(call.body)) for call in (self.task.recalls[-1], self.task.turns[-1])
+        )
         return detail in after and detail not in before
 
     def said(self):

@@ -218,8 +218,11 @@ def _prepare(turn: Turn) -> None:
     else:
         growth = turn.layout.transcript.tokens(job.plan.cut + len(job.plan.active))
         is_due = job.outcome is not None and turn.size - growth < limits.hard <= turn.size
-    if is_due and isinstance(started := _start(turn, "soft"), Failure):
-        turn.tell_failure(started)
+    if is_due:
+        before, turn.warmth = turn.warmth, replace(turn.warmth, length=len(turn.layout.transcript))
+        started, turn.warmth = _start(turn, "soft"), before  # by now all of the request is cached
+        if isinstance(started, Failure):
+            turn.tell_failure(started)
 
 
 def _running(turn: Turn) -> Job | None:
@@ -269,6 +272,8 @@ def _start(
     if paused:
         return Failure(f"circuit_breaker:{turn.policy.max_failures}")
 
+    if turn.prepares:  # those rounds will need the room
+        plan = replace(plan, spare=min(plan.spare, 0))
     follow_up = None if by_digest else cost.follow_up(turn, plan.cut, plan.max_tokens)
     seal, transcript, preamble = plan.seal, layout.transcript, layout.frozen.preamble
     if follow_up:

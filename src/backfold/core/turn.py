@@ -44,7 +44,8 @@ class Turn:
     own_model: bool = False  # the summarizer is the request's own model, and can be sent its view
     manual: bool = False  # the caller wants a fold, whatever the size
     focus: str | None = None
-    prepares: bool = False  # the front cannot change this request, so a fold is only made ready for later
+    prepares: bool = False  # the request has been sent as it is, so a fold is only made ready for later
+    saves: bool = True  # False if the client has compacted by itself, and only the memory text is used
     patience: float | None = None  # seconds for the whole wait, in place of the policy's timeout
     loop: Any = None  # the caller's event loop, on which an async summarizer runs
     client: str = ""  # the program that sent the request, for the page

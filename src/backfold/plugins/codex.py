@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import tomllib
@@ -17,12 +16,14 @@ from backfold.clients import codex
 from backfold.clients.codex import log
 from backfold.clients.launching import SERVER, parsed, read, table
 from backfold.core.events import CompressionError
+from backfold.core.rewrite import Layout
 from backfold.errors import SettingError
 from backfold.files import decode, write_private
+from backfold.memory import record, section
 from backfold.memory.quoted import SKILLS
-from backfold.memory.section import item_lines, read_sections
 from backfold.memory.tasks import CHANGED, PLAN, READ, RUNNING, TASKS
 from backfold.memory.text import Memory
+from backfold.memory.working import Gathered, updated
 from backfold.phrases import Notice
 from backfold.plugins.engine import Engine
 from backfold.plugins.following import FollowedLog
@@ -39,8 +40,7 @@ _PREFACE = (
 )
 # A fold leaves the newest round in view, while Codex keeps none. With this one added, all are recorded.
 _LAST_ROUND = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "."}]}
-# The parts of the working state that the agent's own calls give, and whether their long texts do too.
-_SECTIONS = ((TASKS, True), (PLAN, True), (RUNNING, False), (CHANGED, False), (SKILLS, False), (READ, False))
+_RECORD_TOKENS, _SECTION_TOKENS = 8_000, 1_500
 
 
 def _serve(engine: Engine) -> None:
@@ -53,14 +53,14 @@ def _serve(engine: Engine) -> None:
     driver, turn = engine.read(request, RESPONSES, 0)
     engine.set_up(turn, "", codex.limit("", {}))
     # A hook has no model call, and Codex has just written a summary anyway.
-    turn.summarizer, turn.manual = None, True
+    turn.summarizer, turn.manual, turn.saves = None, True, False
     turn.policy = replace(turn.policy, economy=True, keep_recent=0)
     try:
         _, sent = engine.take("", driver, turn)
     except CompressionError:
         return
     if fold := sent.rewrite.fold:
-        text = f"{_PREFACE}\n{_without_outputs(fold.memory).render(recall=True)}"
+        text = f"{_PREFACE}\n{_without_outputs(sent.layout, fold.memory).render(recall=True)}"
         engine.link.send(hookSpecificOutput={"hookEventName": _EVENT, "additionalContext": text})
 
 
@@ -68,17 +68,24 @@ def _is_ours(item: Json) -> bool:
     return item.get("role") == "developer" and str(get(item, "content", 0, "text")).startswith(_PREFACE)
 
 
-def _without_outputs(memory: Memory) -> Memory:
-    """The text has the developer's role, so it keeps what the user and the agent said and did, and no more."""
-    sections, working = read_sections(memory.working), []
-    for section, has_bodies in _SECTIONS:
-        if found := sections.get(section.heading):
-            shown = (one if has_bodies else structs.replace(one, body="") for one in found.values())
-            working += [section.heading, *map(item_lines, shown)]
-    steps = tuple(
-        (at, text if text.startswith("<") else re.sub(r"\n  >.*", "", text)) for at, text in memory.record
-    )
-    return structs.replace(memory, summaries=(), names=(), record=steps, working="\n".join(working))
+def _without_outputs(layout: Layout, memory: Memory) -> Memory:
+    """The text has the developer's role, so it keeps only what the user and the agent said and did."""
+    pieces, given = layout.redacted.read(layout.frozen.end, len(layout.transcript)), layout.given()
+    count, gathered = layout.transcript.count, Gathered.shown_in(Memory()).then(pieces, given)
+    # An output shows whether a call worked, but it could also add a task or a plan.
+    mute = [structs.replace(piece, text="") if piece.voice == "tool" else piece for piece in pieces]
+    said = updated({}, mute, given)
+    found = [(one, list(said.get(one.heading, {}).values())) for one in (TASKS, PLAN)]
+    for one in (RUNNING, CHANGED, SKILLS, READ):
+        done = gathered.sections.get(one.heading, {}).values()
+        found.append((one, [structs.replace(item, body="") for item in done]))
+    working = (section.written(one, listed, _SECTION_TOKENS, count) for one, listed in found if listed)
+    steps = [
+        structs.replace(step, body="") if step.head and step.kind is not record.CHANGE else step
+        for step in gathered.steps
+    ]
+    told = record.written(steps, _RECORD_TOKENS, count)
+    return structs.replace(memory, summaries=(), names=(), record=told, working="\n".join(working))
 
 
 # Installing

@@ -81,7 +81,8 @@ def baseline_of(turn: Turn, original: int, before: Course, listed: Listing) -> t
     is_exact = steady and before.steady and came >= had
     added = tokens - before.tokens if is_exact else original - scale.tokens(had)
     whole, limit = max(before.alone.whole + added, tokens), turn.window.compacts_at if turn.window else 0
-    if original == tokens and not inherited:  # This is what the client really does, whatever its limit.
+    # This is what the client really does, whatever its limit.
+    if (original == tokens and not inherited) or not turn.saves:
         alone, fits = Alone(tokens, tokens), True
     else:
         alone = before.alone.then(whole, scale.tokens(turn.layout.frozen.tokens), limit)
