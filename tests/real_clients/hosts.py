@@ -89,6 +89,7 @@ class ClaudeHost(Host, Claude):
     pause = 0.3  # it writes its log a moment after each reply
     rounds = 60
     tool = "mcp__backfold__recall"
+    api_change = "[...earlier, ...restored.messages]", "[{ unknown: 1 }]"  # it refuses what it is handed
     hints = "1"  # whether it marks its requests for a summary
     agent_tool, agent_type = "Agent", "general-purpose"
     settings = ".claude/settings.json"
@@ -129,6 +130,7 @@ class PiHost(Host):
     tool = "recall"
     settings = ".pi/agent/settings.json"
     shim = ".pi/agent/extensions/backfold.js"
+    api_change = "ctx.sessionManager.getSessionFile", "ctx.sessionManager.renamed"
     api, model, path = "anthropic-messages", "claude-opus-5-6", ""
 
     def configure(self, home, url):
@@ -178,6 +180,7 @@ class PiGemini(PiHost):
 class OpencodeHost(Host, Opencode):
     rounds = 30
     tool = "recall"
+    api_change = "client.config.providers", "client.config.renamed"
     agent_tool, agent_type = "task", "general"
     settings = ".config/opencode/opencode.json"
     shim = ".config/opencode/plugins/backfold.js"

@@ -22,6 +22,7 @@ import isolation
 from agents import write
 from hosts import FOCUS, HOSTS, Terminal
 from run import Trial
+from support.logs import load
 from support.provider import Reply
 from task import DETAILS, MEMORY, SUMMARY, Task
 
@@ -118,11 +119,13 @@ def a_long_task(trial):
     trial.expect(trial.recalled(DETAILS[0][1]), "recall did not return the detail")
     trial.expect("working" in trial.backfold("install"), "`backfold install` does not say that it works")
 
-    turns, memory = len(task.turns), trial.memories()[-1]
-    task.wanted = DETAILS[1][0]
+    turns = len(task.turns)
+    # A ref from the newest memory text must open its original. Codex's lists no file that was only read.
+    refs = re.findall(r"note\d+\.txt\S* (ref:\w+)", trial.memories()[-1])
+    task.wanted, found = DETAILS[1] if client.name == "codex" else (refs[-1], f"{refs[-1]} (output of")
     trial.work_on("Read four more.", 4, resume=True)
     trial.expect(MEMORY.search(str(task.turns[turns].body)), "the resume did not start from a fold")
-    trial.expect(trial.recalled(DETAILS[1][1]), "recall failed after the resume")
+    trial.expect(trial.recalled(found), "recall failed after the resume")
     trial.expect(bool(model.own) == client.compacts_alone, f"it compacted {len(model.own)} times itself")
 
     memory = trial.memories()[-1]
@@ -143,7 +146,9 @@ def a_long_task(trial):
     trial.expect(len(listed) == 1 or client.name == "opencode", f"{len(listed)} conversations are stored")
     trial.expect(PROMPT in str(listed), "`sessions list` lacks the conversation")
     if log := client.log(trial):
-        trial.backfold("compress", log, "--window", "100m", "-o", trial.folder / "whole.json")
+        whole = json.dumps(load(log.read_bytes(), trial.problems.append))
+        twice = [note for note in range(3, task.rounds + 1) if whole.count(f"NOTE-{note}-TEXT") != 1]
+        trial.expect(not twice and not MEMORY.search(whole), f"its log is misread, at the notes {twice}")
         trial.backfold("replay", log)
     trial.expect(TOLD not in trial.said(), "the plugin failed")
 
@@ -153,7 +158,7 @@ def a_long_task(trial):
     lost = set(re.findall(r"[\w:/.]+", trial.before)).difference(re.findall(r"[\w:/.]+", trial.settings()))
     trial.expect(not lost, f"the user's settings lost {lost}")
     follow_ups = sum(call.summary == "appended" for call in task.summaries)
-    return f"{task.rounds} rounds, {folds} folds, {len(task.summaries)} summary calls, {follow_ups} of them cached"
+    return f"{task.rounds} rounds, {folds} folds, {len(task.summaries)} summaries, {follow_ups} as follow-ups"
 
 
 def a_subagent(trial):
@@ -184,17 +189,45 @@ def killed_in_mid_fold(trial):
     return f"{len(trial.memories())} folds"
 
 
-def alone_with(script):
-    def check(trial):
-        trial.replace_engine(script)
-        trial.client.trust(trial)
-        trial.work_on(PROMPT, trial.client.rounds * 2 // 3)
-        trial.expect(trial.model.own and not trial.memories(), "it did not compact as it would alone")
-        told = trial.said().count(TOLD)
-        trial.expect(told == 1 or trial.client.name == "codex", f"the user was told {told} times")
-        return f"{len(trial.model.own)} compactions of its own"
+def alone(trial, rounds, *, resume=False):
+    trial.work_on(PROMPT, rounds, resume=resume)
+    last = str(trial.task.turns[-1].body)
+    trial.expect(trial.model.own and not MEMORY.search(last), "it did not compact as it would alone")
+    told = trial.said().count(TOLD)
+    trial.expect(told == 1 or trial.client.name == "codex", f"the user was told {told} times")
+    # Claude Code keeps bound thinking behind its own summary, and drops it when that is refused.
+    trial.provider.rejected[:] = [one for one in trial.provider.rejected if "signature" not in one.error]
+    return f"compactions of its own: {len(trial.model.own)}"
 
-    return check
+
+def missing(trial):
+    trial.replace_engine(None)
+    trial.client.trust(trial)
+    return alone(trial, trial.client.rounds * 2 // 3)
+
+
+def hanging(trial):
+    trial.replace_engine("exec sleep 600")
+    return alone(trial, trial.client.rounds * 2 // 3)
+
+
+def changed_api(trial):
+    shim = trial.home / trial.client.shim
+    old, new = trial.client.api_change
+    assert old in shim.read_text()
+    shim.write_text(shim.read_text().replace(old, new))
+    return alone(trial, trial.client.rounds * 2 // 3)
+
+
+def gone_after_folds(trial):
+    """The history that pi and opencode hold is by then far larger than the window."""
+    trial.work_on(PROMPT, trial.client.rounds * 2 // 3)
+    trial.replace_engine(None)
+    outcome = alone(trial, trial.client.rounds // 3, resume=True)
+    if "opencode: ended with 1" in trial.problems:  # for the overflow, although it has done all the work
+        trial.problems.remove("opencode: ended with 1")
+    overflows, trial.provider.rejected[:] = len(trial.provider.rejected), []
+    return f"{outcome}, after requests that were too long: {overflows}"
 
 
 def under_run(trial):
@@ -245,8 +278,10 @@ TRIALS = {
     "subagent": (a_subagent, ("claude", "opencode")),
     "terminal": (in_a_terminal, ("claude",)),
     "killed": (killed_in_mid_fold, ("claude", "pi", "opencode")),
-    "missing": (alone_with(None), ("claude", "pi", "opencode", "codex")),
-    "slow": (alone_with("exec sleep 600"), ("claude", "pi", "opencode")),
+    "missing": (missing, ("claude", "pi-chat", "opencode", "codex")),
+    "slow": (hanging, ("claude", "pi-chat", "opencode")),
+    "changed": (changed_api, ("claude", "pi-chat", "opencode")),
+    "gone": (gone_after_folds, ("claude", "pi-chat", "opencode")),
     "run": (under_run, ("claude", "pi", "opencode")),
 }
 

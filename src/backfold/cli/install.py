@@ -84,15 +84,13 @@ def plugin(client: str, protocol: int | None, **flags: Any) -> None:
     if settings.shadow:
         raise click.ClickException("shadow mode is on, and a plugin has none")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal's Ctrl-C is for the client
-    signal.signal(
-        signal.SIGTERM, lambda number, frame: sys.exit(0)
-    )  # so that the store is written to its end
-    with suppress(OSError):  # it only serves `backfold install`
-        installing.note_start(client)
-    chosen, link = installing.plugin_of(client), Link(sys.stdin.buffer, open(1, "wb", closefd=False))  # noqa: SIM115
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # so that the store is closed
     owner = lasting_token("owner", keep=settings.default.store != "memory")
+    chosen, link = installing.plugin_of(client), Link(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     with shared.blaming(None):
         engine = Engine(chosen.client, link, settings, owner.text, values["lang"])
+        with suppress(OSError):  # it only serves `backfold install`
+            installing.note_start(client)
         logging.getLogger("backfold").addHandler(Telling(engine))
         try:
             chosen.serve(engine)

@@ -11,6 +11,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -50,15 +51,16 @@ class _Claude:
         """Takes the newest request that was answered as a turn, which may start a summary."""
         with self._stepping:
             records = self._current(call)
-            reply = next((one["message"] for one in reversed(records) if _is_new_reply(one)), None)
+            reply = _last_reply(records)
             if not (reply and call.get("threshold")) or self._seen.get(_name(call)) == reply.get("id"):
                 return
             self._seen[_name(call)] = reply.get("id")
             end = next(at for at, one in enumerate(records) if get(one, "message", "id") == reply.get("id"))
-            driver, turn, _ = self._turn(call, records[:end], reply.get("model"))
+            driver, turn, _ = self._turn(call, records[:end], reply.get("model", ""))
             turn.prepares = True
             _, sent = drive(driver.take(turn))
-            driver.answered(usage_of(reply), sent)
+            if not sent.rewrite:  # or else the client was interrupted before it took a fold
+                driver.answered(usage_of(reply), sent)
         if not call.get("agent"):
             self._show(driver)
             if turn.jobs:
@@ -74,43 +76,35 @@ class _Claude:
 
     def compact(self, call: Json) -> Json | None:
         """The rows that replace the conversation. With None, the client compacts as it would alone."""
-        handles = [row["handle"] for row in call["rows"]]
+        engine = self._engine
         with self._stepping:  # so that no earlier request is taken after this one
-            records = self._current(call, until=handles[-1] if handles else "")
-            self._seen[_name(call)] = get([one for one in records if _is_new_reply(one)], -1, "message", "id")
-        if not records:
+            logged = self._records(call, until=get(call, "rows", -1, "handle") or "")
+            records = log.since_compaction(logged)
+            self._seen[_name(call)] = _last_reply(records).get("id")
+        if not records:  # it keeps no log of this conversation
             return None
         driver, turn, places = self._turn(call, records)
         if focus := call.get("focus"):
             driver.cancel()  # the summary that is ready was written without it
-        # The client's limit is the hard threshold here. A prepared fold is used as it is.
-        turn.manual, turn.focus = call["trigger"] != "auto" or not driver.state.job, focus or None
-        if not call.get("agent") and not (driver.state.job and driver.state.job.outcome):
-            self._engine.link.send(status=self._engine.say("waiting"))
-        try:
-            view, sent = drive(driver.take(turn))
-            if not sent.rewrite.fold and not turn.manual:
-                turn.manual = True
-                view, sent = drive(driver.take(turn))
-        except CompressionError:
-            self._engine.tell_once(self._engine.say("compacts_itself"))
+        job, is_main = driver.state.job, not call.get("agent")
+        if is_main and not (job and job.outcome):
+            engine.link.send(status=engine.say("waiting"))
+        # At the client's limit a prepared fold is used as it is. Otherwise one is made, whatever the size.
+        turn.manual, turn.focus = call["trigger"] != "auto" or not job, focus or None
+        sent = _folded(driver, turn)
+        if sent is None and not (turn.manual or any(event.kind == "failed" for event in turn.events)):
+            turn.manual = True
+            sent = _folded(driver, turn)
+        if is_main:
+            engine.link.send(status=turn.events[-1].message(engine.lang) if sent and turn.events else "")
+        if sent is None:
+            engine.tell_once(engine.say("compacts_itself"))
             return None
-        finally:
-            if not call.get("agent"):
-                self._engine.link.send(status="")
-        if not sent.rewrite.fold:
-            return None
-        rows = _rows(call["rows"], places, sent, {str(one.get("uuid")) for one in self._records(call)})
-        if not call.get("agent"):
-            self._engine.show_change(view.events)
-        return rows
+        return _rows(call["rows"], places, sent, {str(record.get("uuid")) for record in logged})
 
     def memory(self, call: Json) -> str:
-        texts = (
-            block.get("text") or ""
-            for block in items(get(log.request(self._current(call)), "messages", 0, "content"))
-        )
-        memory = next(filter(None, map(block_in, texts)), "")
+        opening = items(get(log.request(self._current(call)), "messages", 0, "content"))
+        memory = next(filter(None, (block_in(block.get("text", "")) for block in opening)), "")
         return "\n".join(map(printable, memory.split("\n"))) or self._engine.say("no_memory")
 
     def recall(self, call: Json) -> str:
@@ -132,17 +126,16 @@ class _Claude:
             path = next((path.with_suffix("") / "subagents").rglob(f"agent-{agent}.jsonl"), Path(os.devnull))
         return self._log_at(path).records(until)
 
-    def _current(self, call: Json, until: str = "") -> list[Json]:
-        return log.since_compaction(self._records(call, until))
+    def _current(self, call: Json) -> list[Json]:
+        return log.since_compaction(self._records(call))
 
     def _turn(self, call: Json, records: list[Json], model: str = "") -> tuple[Driver, Turn, dict[str, int]]:
         """The turn for the request that these records make, and the message that each of them is in."""
         request = log.request(records)
         request["model"] = model = model or request.get("model") or call["model"]
-        request["cache_control"] = {"type": "ephemeral"}  # the log leaves the client's cache markers out
-        request["thinking"] = {
-            "type": "enabled"
-        }  # nor does it say how a model thinks, so assume the strictest
+        # The log shows neither the cache markers nor how the model thinks, so the strictest way is assumed.
+        request |= {"cache_control": {"type": "ephemeral"}, "thinking": {"type": "enabled"}}
+        request["tools"] = [answering.tool(ANTHROPIC)]
         places = _places(records, request["messages"])
 
         def follow_up(view: FollowUp, text: str, limit: int) -> Json:
@@ -166,12 +159,17 @@ def _name(call: Json) -> str:
     return "/".join(filter(None, [Path(call["log"]).stem, call.get("agent")]))
 
 
-def _is_new_reply(record: Json) -> bool:
-    return (
-        record.get("type") == "assistant"
-        and not record.get("copyOf")
-        and bool(get(record, "message", "usage"))
-    )
+def _last_reply(records: list[Json]) -> Json:
+    """A copy that a compaction has kept answered another request, so it does not count."""
+    messages = (one.get("message") for one in reversed(records) if "copyOf" not in one)
+    return next((message for message in messages if message and get(message, "usage")), {})
+
+
+def _folded(driver: Driver, turn: Turn) -> Sent | None:
+    with suppress(CompressionError):  # the user is told of it as of any warning
+        _, sent = drive(driver.take(turn))
+        return sent if sent.rewrite.fold else None
+    return None
 
 
 def _places(records: list[Json], messages: list[Json]) -> dict[str, int]:

@@ -7,6 +7,7 @@ import os
 import shlex
 import subprocess
 import tomllib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,28 +45,31 @@ _RECORD_TOKENS, _SECTION_TOKENS = 8_000, 1_500
 
 
 def _serve(engine: Engine) -> None:
-    event = decode_json(b"".join(engine.link.incoming))
-    if not (path := get(event, "transcript_path")) or not (records := FollowedLog(Path(path)).records()):
-        return
+    """A hook prints one object, so notices are gathered for that."""
+    notices: list[str] = []
+    engine.tell = notices.append
+    answer: Json = {}
+    if path := get(decode_json(b"".join(engine.link.incoming)), "transcript_path"):
+        with suppress(CompressionError):  # it is among the notices
+            if text := _text_for(engine, FollowedLog(Path(path)).records()):
+                answer["hookSpecificOutput"] = {"hookEventName": _EVENT, "additionalContext": text}
+    engine.link.send(**answer, **{"systemMessage": "\n".join(notices)} if notices else {})
+
+
+def _text_for(engine: Engine, records: list[Json]) -> str:
     request = log.request(records)
-    request["input"] = [*(item for item in request["input"] if not _is_ours(item)), _LAST_ROUND]
-    request["tools"] = [answering.tool(RESPONSES)]
+    if not request["input"]:
+        return ""
+    request |= {"input": [*request["input"], _LAST_ROUND], "tools": [answering.tool(RESPONSES)]}
     driver, turn = engine.read(request, RESPONSES, 0)
     engine.set_up(turn, "", codex.limit("", {}))
     # A hook has no model call, and Codex has just written a summary anyway.
     turn.summarizer, turn.manual, turn.saves = None, True, False
     turn.policy = replace(turn.policy, economy=True, keep_recent=0)
-    try:
-        _, sent = engine.take("", driver, turn)
-    except CompressionError:
-        return
-    if fold := sent.rewrite.fold:
-        text = f"{_PREFACE}\n{_without_outputs(sent.layout, fold.memory).render(recall=True)}"
-        engine.link.send(hookSpecificOutput={"hookEventName": _EVENT, "additionalContext": text})
-
-
-def _is_ours(item: Json) -> bool:
-    return item.get("role") == "developer" and str(get(item, "content", 0, "text")).startswith(_PREFACE)
+    _, sent = engine.take("", driver, turn)
+    if not (fold := sent.rewrite.fold):
+        return ""
+    return f"{_PREFACE}\n{_without_outputs(sent.layout, fold.memory).render(recall=True)}"
 
 
 def _without_outputs(layout: Layout, memory: Memory) -> Memory:

@@ -85,6 +85,7 @@ def usage_in(message: Json) -> Usage:
 class Engine:
     def __init__(self, client: str, link: Link, settings: Settings, owner: str, lang: str) -> None:
         self.client, self.link, self.settings, self.lang = client, link, settings, lang
+        self.tell: Callable[[str], object] = lambda text: link.send(tell=text)
         self._owner = owner
         self._pool = Pool(Runtime.open(settings.default), settings.forget_after)
         self._last: OrderedDict[str, tuple[Driver, Sent]] = OrderedDict()  # by the client's session
@@ -131,6 +132,10 @@ class Engine:
             self._last.popitem(last=False)
         return view, sent
 
+    def has_view(self, session: str) -> bool:
+        """Whether the session's last turn ended with one."""
+        return session in self._last
+
     def answered(self, message: Json) -> None:
         """Learns from what the provider said about a session's last view."""
         if last := self._last.get(message["session"]):
@@ -157,7 +162,7 @@ class Engine:
     def tell_once(self, text: str, about: object = None) -> None:
         if (about := about or text) not in self._told:
             self._told.add(about)
-            self.link.send(tell=text)
+            self.tell(text)
 
     def show_change(self, events: Sequence[Event]) -> None:
         if events and events[-1].success:

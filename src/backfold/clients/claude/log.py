@@ -96,9 +96,15 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
             yield record, without(record, *_COPIES)
 
 
+def _without_subagents(records: list[Json]) -> list[Json]:
+    """A subagent's own log stays whole. Only its bookkeeping is not marked as a subagent's."""
+    own = [one for one in records if not (one.get("isSidechain") or one.get("parent_tool_use_id"))]
+    return own if any(one.get("type") in ("user", "assistant") for one in own) else records
+
+
 def _main(records: list[Json]) -> Iterator[Json]:
     """The records of the main conversation, with the client's summaries."""
-    records = [r for r in records if not (r.get("isSidechain") or r.get("parent_tool_use_id"))] or records
+    records = _without_subagents(records)
     abandoned = _abandoned(records)
     for record in records:
         if get(record, "message", "model") != "<synthetic>" and str(record.get("uuid", "")) not in abandoned:
@@ -312,7 +318,7 @@ def _reminder(said: str) -> list[Json]:
 def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
     found: dict[str, tuple[Json, LoggedReply]] = {}  # by the id of a reply, which has many records
     coming = LoggedReply()
-    for number, record in enumerate([one for one in records if not one.get("isSidechain")] or records):
+    for number, record in enumerate(_without_subagents(records)):
         message = record.get("message")
         if record.get("subtype") == "compact_boundary" or record.get("isCompactSummary"):
             coming.compacted = True

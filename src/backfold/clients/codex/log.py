@@ -20,6 +20,7 @@ from backfold.clients.logs import (
     stated,
 )
 from backfold.providers.plain import Json, get, items, positive
+from backfold.text import block_in
 
 _USABLE = 0.95  # the share of the window that it logs
 _BOOKKEEPING = ("session_meta", "turn_context", "world_state", "token_usage_record")
@@ -69,7 +70,12 @@ def request(records: list[Json]) -> Json:
             body["instructions"] = instructions
         elif kind == "turn_context" and get(payload, "model"):
             body["model"] = get(payload, "model")
-    return body | {"input": paired(_items(_conversation(records)))}
+    return body | {"input": paired([item for item in _items(_conversation(records)) if not _is_memory(item)])}
+
+
+def _is_memory(item: Json) -> bool:
+    """Whether our plugin added it after a compaction."""
+    return item.get("role") == "developer" and bool(block_in(str(get(item, "content", 0, "text"))))
 
 
 def spoken(records: list[Json]) -> Iterator[Spoken]:
@@ -96,7 +102,8 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
 def _speech(item: Json) -> Json:
     """A call with no output is dropped with the reasoning before it, since no request can hold them."""
     kind = str(item.get("type"))
-    return {} if kind.endswith("_call") or kind in ("reasoning", *_NOT_SENT) else _as_sent(item)
+    is_left_out = kind.endswith("_call") or kind in ("reasoning", *_NOT_SENT) or _is_memory(item)
+    return {} if is_left_out else _as_sent(item)
 
 
 def _is_bare(records: list[Json]) -> bool:

@@ -3,6 +3,7 @@
 // Only our own request for a summary of nothing holds this text. See `withRestored`.
 const MARK = `backfold-${crypto.randomUUID()}`
 let link
+let refused = false // the client has not taken a fold, so it is offered no more
 
 function hostOf($) {
   return {
@@ -119,17 +120,25 @@ export const register = (on) => {
 
   on("turn.step", async function* ($, e, next) {
     const response = yield* next(e)
-    void ask($, "step", e.agentId)
+    if (!refused) void ask($, "step", e.agentId)
     return response
   })
 
   on("session.compact", async ($, e, next) => {
-    if (e.trigger === "precompute") return link?.works() ? { skip: "backfold" } : next(e)
+    if (!link || refused) return next(e)
+    if (e.trigger === "precompute") return link.works() ? { skip: "backfold" } : next(e)
     const rows = e.messages.map(outline)
     const fold = await ask($, "compact", e.agentId, { trigger: e.trigger, focus: e.instructions, rows })
     if (!fold) return next(e)
+    const earlier = rowsOf(e.messages, fold.earlier)
     const restored = await withRestored(e, next, rowsOf(e.messages, fold.newest))
-    return restored.messages ? { messages: [...rowsOf(e.messages, fold.earlier), ...restored.messages] } : restored
+    return restored.skip === undefined ? { messages: [...earlier, ...restored.messages] } : restored
+  }).catch(($, e, next) => {
+    if (refused) return next(e)
+    link?.fail(next.error.message)
+    refused = true
+    // What `next` has made may be the placeholders' summary, which must not stand. The client will ask again.
+    return next.called ? { skip: "backfold" } : next(e)
   })
 
   // No other request is heard. Where the client leaves this header out, its model writes the one word.
@@ -143,7 +152,8 @@ export const register = (on) => {
 
   on("command.run", { command: "backfold" }, async ($) => {
     // A command's own text would be sent to the model, while a logged line is only shown.
-    for (const line of ((await ask($, "memory")) ?? BACKFOLD.says.no_recall).split("\n")) $.ui.log(line)
+    const text = (await ask($, "memory")) ?? BACKFOLD.says.no_recall
+    for (const piece of text.match(/[^]{1,1900}(?:\n|$)|[^]{1,1900}/g)) $.ui.log(piece.trimEnd()) // it cuts at 2,000
     return {}
   })
 }

@@ -84,6 +84,7 @@ function connect(host) {
   }
 
   function fail(cause) {
+    if (Date.now() >= pausedUntil) pausedUntil = Date.now() + PAUSE * 2 ** failures++
     if (!told) host.tell(BACKFOLD.says.alone.replace("{cause}", () => cause))
     told = true
   }
@@ -94,12 +95,9 @@ function connect(host) {
       const asked = (engine ??= start())
       const reply = await asked.send(name, data)
       if (reply.error === undefined) return ((failures = 0), reply.result ?? undefined)
-      if (reply.error === null) return undefined
+      if (reply.error === null) return undefined // the link was closed
       asked.end(reply.error)
-      if ((reply.slow || tries > 1) && Date.now() >= pausedUntil) {
-        pausedUntil = Date.now() + PAUSE * 2 ** failures++
-        fail(reply.error)
-      }
+      if (reply.slow || tries > 1) fail(reply.error)
     }
   }
 
@@ -117,6 +115,7 @@ function connect(host) {
   return {
     call: guarded(call),
     guarded,
+    fail,
     warm: guarded(() => void (engine ??= start())),
     works: () => !failures,
     close: () => engine?.end(null),

@@ -13,7 +13,7 @@ export default function (pi) {
     status: (text) => ctx?.hasUI && ctx.ui.setStatus("backfold", text),
     async complete(ask, signal) {
       const messages = [{ role: "user", content: ask.text, timestamp: Date.now() }]
-      const options = ask.payload ? { sessionId: ask.session, onPayload: () => ask.payload } : {}
+      const options = ask.payload ? { onPayload: () => ask.payload } : {}
       const { content, stopReason, errorMessage, usage } = await ctx.modelRegistry.complete(
         ctx.model,
         { systemPrompt: ask.system, messages },
