@@ -89,7 +89,7 @@ class ClaudeHost(Host, Claude):
     pause = 0.3  # it writes its log a moment after each reply
     rounds = 60
     tool = "mcp__backfold__recall"
-    api_change = "[...earlier, ...restored.messages]", "[{ unknown: 1 }]"  # it refuses what it is handed
+    api_change = "{ messages: [...earlier, ", "{ messages: [{ unknown: 1 }, "  # it refuses what it is handed
     hints = "1"  # whether it marks its requests for a summary
     agent_tool, agent_type = "Agent", "general-purpose"
     settings = ".claude/settings.json"

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parents[1]))
@@ -23,7 +24,7 @@ from agents import write
 from hosts import FOCUS, HOSTS, Terminal
 from run import Trial
 from support.logs import load
-from support.provider import Reply
+from support.provider import Raw, Reply
 from task import DETAILS, MEMORY, SUMMARY, Task
 
 PROMPT, SUBTASK = "Read the notes in order.", "Go through the appendix."
@@ -91,6 +92,14 @@ class Installed(Trial):
         )
         return detail in after and detail not in before
 
+    def excuse_own_thinking(self):
+        """Claude Code keeps bound thinking behind its own summary, and drops it when that is refused."""
+        self.provider.rejected[:] = [
+            one
+            for one in self.provider.rejected
+            if "signature" not in one.error or MEMORY.search(str(one.body))
+        ]
+
     def said(self):
         return (self.folder / "client.log").read_text()
 
@@ -147,7 +156,8 @@ def a_long_task(trial):
     trial.expect(PROMPT in str(listed), "`sessions list` lacks the conversation")
     if log := client.log(trial):
         whole = json.dumps(load(log.read_bytes(), trial.problems.append))
-        twice = [note for note in range(3, task.rounds + 1) if whole.count(f"NOTE-{note}-TEXT") != 1]
+        # Each note has its name at its start and at its end.
+        twice = [note for note in range(3, task.rounds + 1) if whole.count(f"NOTE-{note}-TEXT") != 2]
         trial.expect(not twice and not MEMORY.search(whole), f"its log is misread, at the notes {twice}")
         trial.backfold("replay", log)
     trial.expect(TOLD not in trial.said(), "the plugin failed")
@@ -193,10 +203,13 @@ def alone(trial, rounds, *, resume=False):
     trial.work_on(PROMPT, rounds, resume=resume)
     last = str(trial.task.turns[-1].body)
     trial.expect(trial.model.own and not MEMORY.search(last), "it did not compact as it would alone")
+    lost = [
+        call for call in trial.task.turns if not re.search(f"{PROMPT}|the client summarized", str(call.body))
+    ]
+    trial.expect(not lost, f"{len(lost)} requests had neither the prompt nor a summary")
     told = trial.said().count(TOLD)
     trial.expect(told == 1 or trial.client.name == "codex", f"the user was told {told} times")
-    # Claude Code keeps bound thinking behind its own summary, and drops it when that is refused.
-    trial.provider.rejected[:] = [one for one in trial.provider.rejected if "signature" not in one.error]
+    trial.excuse_own_thinking()
     return f"compactions of its own: {len(trial.model.own)}"
 
 
@@ -241,6 +254,42 @@ def under_run(trial):
     return "stands aside"
 
 
+def awkward_rounds(trial):
+    """Claude Code with parallel calls, a compaction hook of the user's, a fork, and failing summaries."""
+    task, settings = trial.task, json.loads(trial.settings())
+    hook = {"matcher": "compact", "hooks": [{"type": "command", "command": "echo Mind the gap."}]}
+    write(trial.home / trial.client.settings, settings | {"hooks": {"SessionStart": [hook]}})
+    write(trial.work / "small.txt", "Small.")
+    broken = []
+
+    def reply(call):
+        if broken and "<summary></summary>" in str(call.body):
+            return Raw(400, {"type": "error", "error": {"type": "invalid_request_error", "message": "No."}})
+        answer = trial.model(call)
+        if isinstance(answer, Reply) and answer.calls:
+            return replace(answer, calls=[*answer.calls, trial.client.read(call, trial.work / "small.txt")])
+        return answer
+
+    trial.provider.reply = reply
+    trial.work_on(PROMPT, 22)
+    trial.expect(trial.memories() and not trial.model.own, "it was not folded")
+    trial.expect("Mind the gap." in str(task.turns[-1].body), "the user's hook did not run")
+    trial.options, folds = ["--fork-session"], len(trial.memories())
+    trial.work_on("Go on in a fork.", 14, resume=True)
+    trial.expect(len(trial.memories()) > folds and not trial.model.own, "the fork was not folded")
+    trial.expect("note1.txt" in trial.memories()[-1], "the fork lost the earlier memory text")
+    broken.append(True)
+    trial.options = []
+    trial.work_on("Go on once more.", 14, resume=True)
+    trial.expect(trial.model.own and "compacts by itself" in trial.said(), "it did not compact by itself")
+    broken.clear()
+    own, folds = len(trial.model.own), len(trial.memories())
+    trial.work_on("And to the end.", 22, resume=True)
+    trial.expect(len(trial.memories()) > folds and len(trial.model.own) == own, "it did not fold again")
+    trial.excuse_own_thinking()
+    return f"{len(trial.memories())} folds"
+
+
 def in_a_terminal(trial):
     """Claude Code in plan mode, with a plan and a skill: its status line, and the command."""
     task, text = trial.task, "Always measure the flour twice."
@@ -277,6 +326,7 @@ TRIALS = {
     "long": (a_long_task, HOSTS),
     "subagent": (a_subagent, ("claude", "opencode")),
     "terminal": (in_a_terminal, ("claude",)),
+    "awkward": (awkward_rounds, ("claude",)),
     "killed": (killed_in_mid_fold, ("claude", "pi", "opencode")),
     "missing": (missing, ("claude", "pi-chat", "opencode", "codex")),
     "slow": (hanging, ("claude", "pi-chat", "opencode")),

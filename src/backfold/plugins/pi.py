@@ -58,9 +58,7 @@ class _Pi:
         """Whether pi should leave it. Its own summary would read the whole history, which may not fit."""
         if call["api"] not in _FORMS:
             return False
-        if (
-            call["reason"] != "manual"
-        ):  # one large output can pass its threshold, and the next turn cures that
+        if call["reason"] != "manual":  # one large output can pass its threshold; our next turn cures that
             return call["reason"] == "threshold" and self._engine.has_view(call["session"])
         self._focus[call["session"]] = call.get("focus") or ""
         self._engine.tell(self._engine.say("folds_next"))

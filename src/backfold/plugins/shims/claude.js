@@ -1,7 +1,7 @@
 // Claude Code: the engine follows the log, and answers in place of each compaction.
 
-// Only our own request for a summary of nothing holds this text. See `withRestored`.
-const MARK = `backfold-${crypto.randomUUID()}`
+const standIns = new Map() // by the mark in its placeholders. See `withRestored`.
+const offered = new Set() // the agents whose latest compaction was given a fold
 let link
 let refused = false // the client has not taken a fold, so it is offered no more
 
@@ -75,20 +75,28 @@ function rowsOf(messages, view) {
 }
 
 // Only the client's own compaction restores the plan, plan mode and skills, and runs the user's hooks. It adds
-// them to the round that it keeps. So it is given that round behind placeholders, whose summary is thrown away.
-async function withRestored(e, next, newest) {
-  const placeholders = ["user", "assistant", "user"].map((role) => ({ role, text: MARK, toolUses: [] }))
+// them to the round that it keeps. So it is given that round behind placeholders, whose summary we drop.
+async function withRestored(e, next, earlier, newest) {
+  const mark = crypto.randomUUID()
+  const placeholders = ["user", "assistant", "user"].map((role) => ({ role, text: mark, toolUses: [] }))
   const instructions = "There is nothing to summarize. Skip the analysis, and write a summary of one word."
-  const result = await next({ ...e, instructions, messages: [...placeholders, ...newest] })
-  if (result.skip !== undefined) return result
-  const [summary, ...kept] = result.messages
-  return { messages: kept.length ? kept.filter((row) => row.text !== MARK) : [...newest, summary] }
+  // Should our answer not reach the client, that summary would stand. So it is the memory text if it can be.
+  standIns.set(mark, earlier.map((row) => row.text).join("\n"))
+  try {
+    const result = await next({ ...e, instructions, messages: [...placeholders, ...newest] })
+    if (result.skip !== undefined) return result
+    const kept = result.messages.slice(1).filter((row) => row.text !== mark)
+    return { messages: [...earlier, ...(kept.length >= newest.length ? kept : newest)] }
+  } catch {
+    return { messages: [...earlier, ...newest] } // the memory text has the plan and the skills too
+  } finally {
+    standIns.delete(mark)
+  }
 }
 
-// That summary needs no model.
-function emptySummary(body) {
+function summaryResponse(body, summary) {
   const usage = { input_tokens: 0, output_tokens: 0 }
-  const block = { type: "text", text: "<summary>See the record above.</summary>" }
+  const block = { type: "text", text: `<summary>${summary}</summary>` }
   const message = { id: "msg_backfold", type: "message", role: "assistant", model: JSON.parse(body).model, usage }
   const events = [
     { type: "message_start", message: { ...message, content: [], stop_reason: null } },
@@ -125,25 +133,29 @@ export const register = (on) => {
   })
 
   on("session.compact", async ($, e, next) => {
+    offered.delete(e.agentId)
     if (!link || refused) return next(e)
     if (e.trigger === "precompute") return link.works() ? { skip: "backfold" } : next(e)
     const rows = e.messages.map(outline)
     const fold = await ask($, "compact", e.agentId, { trigger: e.trigger, focus: e.instructions, rows })
     if (!fold) return next(e)
-    const earlier = rowsOf(e.messages, fold.earlier)
-    const restored = await withRestored(e, next, rowsOf(e.messages, fold.newest))
-    return restored.skip === undefined ? { messages: [...earlier, ...restored.messages] } : restored
+    offered.add(e.agentId)
+    return withRestored(e, next, rowsOf(e.messages, fold.earlier), rowsOf(e.messages, fold.newest))
   }).catch(($, e, next) => {
-    if (refused) return next(e)
-    link?.fail(next.error.message)
+    const wasItsOwn = next.called && !offered.has(e.agentId)
+    if (!link || wasItsOwn) return next(e)
+    link.fail(next.error.message)
     refused = true
-    // What `next` has made may be the placeholders' summary, which must not stand. The client will ask again.
-    return next.called ? { skip: "backfold" } : next(e)
+    // `next` would repeat the placeholders' summary. With the conversation unchanged, the client asks again.
+    return next.called ? { messages: e.messages } : next(e)
   })
 
   // No other request is heard. Where the client leaves this header out, its model writes the one word.
   const compaction = { url: /\/v1\/messages(\?|$)/, init: { headers: { "x-claude-code-compaction": /./ } } }
-  on("http.fetch", compaction, ($, e, next) => (e.init.body.includes(MARK) ? emptySummary(e.init.body) : next(e)))
+  on("http.fetch", compaction, ($, e, next) => {
+    const [, summary] = [...standIns].find(([mark]) => e.init.body.includes(mark)) ?? []
+    return summary ? summaryResponse(e.init.body, summary) : next(e)
+  })
 
   on("tool.call", { tool: "mcp__backfold__recall" }, async ($, e, next) => {
     if (!link) return next(e)
@@ -152,8 +164,7 @@ export const register = (on) => {
 
   on("command.run", { command: "backfold" }, async ($) => {
     // A command's own text would be sent to the model, while a logged line is only shown.
-    const text = (await ask($, "memory")) ?? BACKFOLD.says.no_recall
-    for (const piece of text.match(/[^]{1,1900}(?:\n|$)|[^]{1,1900}/g)) $.ui.log(piece.trimEnd()) // it cuts at 2,000
+    for (const line of ((await ask($, "memory")) ?? BACKFOLD.says.no_recall).split("\n")) $.ui.log(line)
     return {}
   })
 }
