@@ -134,3 +134,70 @@ def test_the_profile_may_be_the_users_own(profile, asked):
 def test_a_misspelt_profile_is_refused():
     with pytest.raises(ValueError, match="profile"):
         Policy(profile="suport")
+
+
+def test_a_list_loses_its_details_before_it_loses_an_item():
+    items = "\n".join(f"{number}. Cure {number} {prose(30, number)}" for number in range(1, 11))
+    excerpt = Excerpts(items, "prose").within(650)
+    assert [number for number in range(1, 11) if f"{number}. Cure {number}" not in excerpt] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("change_plan", {"customer": "c9"}),
+        ("delete_task", {"task_id": "771"}),
+        ("open_pull_request", {"title": "VAT"}),
+        ("query", {"sql": "DELETE FROM carts"}),
+        ("Bash", {"command": "find . -name '*.bak' -delete"}),
+    ],
+)
+def test_a_deed_outlasts_the_replies_around_it(name, arguments):
+    scene = Scene().call(name, arguments)
+    for number in range(80):
+        scene.talk(prose(120, number), f"Now page {number}.")
+    (head,) = recorded(scene.work().folded(summarizer=None), CALLED)
+    assert all(value in head for value in arguments.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [("run_checks", "Failed: 0, Passed: 41"), ("create_transfer", "Transfer rejected by user bank, code 51")],
+)
+def test_an_output_that_only_reads_like_a_failure_speaks_for_itself(name, output):
+    memory = memory_of(Scene().call(name, {}, output).work().folded(summarizer=None))
+    assert f'{name}(), which gave "{output}"' in memory
+    assert "which failed" not in memory and "refused" not in memory
+
+
+def test_a_command_keeps_its_folder_and_its_script():
+    scene = Scene().call("Bash", {"command": "cd /srv/api && psql <<'SQL'\nVACUUM carts;\nSQL"})
+    assert list(recorded(scene.work().folded(), RAN)) == ["`cd …/api && psql <<'SQL' VACUUM carts; SQL`"]
+
+
+def responses_with(*items):
+    scene = Scene("responses")
+    scene.messages += items
+    return scene.work().folded(summarizer=None)
+
+
+def test_a_scripts_call_under_a_condition_is_not_claimed():
+    script = (
+        'const r = await tools.exec_command({cmd: "tox"}); if (r.ok) { tools.exec_command({cmd: "rm a"}) }'
+    )
+    view = responses_with(
+        {"type": "custom_tool_call", "call_id": "x", "name": "exec", "input": script},
+        {"type": "custom_tool_call_output", "call_id": "x", "output": "red"},
+    )
+    assert list(recorded(view, CALLED)) == ["`tox`, and only if a condition held: `rm a`"]
+    assert "Files changed" not in memory_of(view)
+
+
+def test_a_providers_own_tools_are_recorded_with_their_outcome():
+    patch = {"type": "update_file", "path": "a.py", "diff": "@@\n-a = 1\n+a = 2"}
+    view = responses_with(
+        {"type": "mcp_call", "name": "send_mail", "arguments": '{"to": "bo"}', "output": "sent"},
+        {"type": "apply_patch_call", "call_id": "p", "operation": patch},
+        {"type": "apply_patch_call_output", "call_id": "p", "status": "failed", "output": "stale"},
+    )
+    assert (recorded(view, CALLED), recorded(view, record.CHANGE)) == ({"send_mail(to=bo)": "sent"}, {})

@@ -94,3 +94,17 @@ def test_a_summary_may_be_short_or_quote_an_error(answer):
 )
 def test_reasoning_is_no_part_of_the_summary(answer):
     assert accepted(answer, 1000, estimate) == "It read a.py."
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "502 Bad Gateway\nnginx/1.18.0",
+        "You exceeded your current quota, please check your plan and billing details.",
+        "Your credit balance is too low to access the Anthropic API.",
+        "Prompt is too long",
+    ],
+)
+def test_a_providers_error_in_plain_words_is_no_summary(answer):
+    with pytest.raises(SummaryError, match="error message"):
+        accepted(answer, 1000, estimate)

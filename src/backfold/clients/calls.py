@@ -36,7 +36,7 @@ _PROSE_TAGS = "think|thinking|thought|reasoning|analysis|answer|summary|details|
 class Call(Struct, frozen=True, dict=True):
     name: str
     text: str  # the arguments
-    sure: bool = True  # False for a block of code, which the model may only be showing
+    sure: bool = True  # False for code that the model may only be showing, or that a script may skip
 
     @cached_property
     def arguments(self) -> Mapping[str, Any]:

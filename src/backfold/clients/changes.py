@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import unified_diff
 from typing import Any, Literal
 
@@ -15,19 +15,22 @@ Deed = Literal["look", "run", "act"]
 
 _LOOKING = (
     "read", "get", "list", "ls", "search", "find", "grep", "glob", "fetch", "view", "query", "lookup", "show",
-    "cat", "describe", "browse", "open", "crawl", "check", "inspect", "retrieve", "screenshot", "output",
+    "cat", "describe", "browse", "crawl", "check", "inspect", "retrieve", "screenshot", "output",
     "stdin", "wait", "status", "calculate",
 )  # fmt: skip
 _ACTING = (
     "send", "post", "create", "add", "update", "set", "delete", "remove", "cancel", "book", "refund", "pay",
     "charge", "transfer", "submit", "publish", "deploy", "push", "merge", "commit", "upload", "modify",
     "exchange", "return", "place", "approve", "close", "reply", "schedule", "save", "issue", "notify",
+    "change", "upgrade", "downgrade", "invite", "assign", "grant", "revoke", "insert",
 )  # fmt: skip
 _ACTING_COMMAND = (
     r"\bgit (?:-C \S+ )?(?:push|commit|merge|rebase|reset|revert|tag|stash|cherry-pick|checkout|switch)\b"
     r"|\bcurl [^|;\n]{0,300}(?:-X ?(?:POST|PUT|PATCH|DELETE)|-d |--data)|\b(?:send)?mail "
+    r"| -delete\b|\brm |\b(?:DELETE FROM|INSERT INTO|UPDATE \S+ SET|DROP TABLE)\b"
     r"|\w (?:publish|deploy|release|apply|create|delete|destroy|merge|comment|push|migrate|install|upload)\b"
 )
+_WRITING_REQUEST = r"(?i)\s*(?:post|put|patch|delete|insert|update|drop|alter|truncate)\b"  # in HTTP or SQL
 _OLD = r"(?:old|search|find|target|before|original)(?:string|str|text|content|code)?"
 _NEW = r"(?:new|replace|replacement|with|after|file|insert)(?:string|str|text|content|source|code)?|contents?"
 _FILE_LINE = r"(?m)^(?:\*\*\* (?:Update|Add|Delete) File: |\+\+\+ (?:b/)?)(\S[^\t\r\n]*).*\n?"
@@ -43,29 +46,39 @@ def deed_of(call: Call) -> Deed:
     # A name starts with its verb, as in `get_refund` and `refund_order`, unless a service's name comes first.
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", call.name[-200:].rpartition("__")[2])
     verb = next((word for word in map(str.lower, words) if word in _LOOKING or word in _ACTING), "")
-    if verb in _ACTING or call.get("method").upper() in ("POST", "PUT", "PATCH", "DELETE"):
+    opens = "open" in call.words and call.name_has("pull", "pr", "issue", "ticket", "case", "account")
+    writes = re.match(_WRITING_REQUEST, call.get("method", "sql", "statement")[:100])
+    if verb in _ACTING or writes or (opens and not verb):
         return "act"
     return "look" if verb or effects.touched_by(call).read else "run"
 
 
-def changed_lines(call: Call, path: str) -> list[str]:
-    """The lines that a call removes from a file and adds to it, each after "-" or "+"."""
+def changed_lines(call: Call, paths: Sequence[str]) -> list[list[str]]:
+    """For each file, the lines that a call removes from it and adds to it, each after "-" or "+"."""
     texts = [call.command, *(value for value in call.fields.values() if isinstance(value, str))]
-    for text in texts:
-        if ("*** " in text or "\n@@" in text) and (lines := _in_patch(text, path)):
-            return lines
-    if call.command:
-        return _in_command(call.command, path)
+    patches = [_by_file(text) for text in texts if "*** " in text or "\n@@" in text]
     lists = (value for value in call.fields.values() if isinstance(value, list))
     edits = [call.fields, *(by_plain_key(one) for many in lists for one in many if isinstance(one, dict))]
-    return [line for edit in edits if _is_for(edit, path) for line in _in_edit(edit)]
+
+    def of(path: str) -> list[str]:
+        if lines := next(filter(None, (patch.get(path) or patch.get("") for patch in patches)), None):
+            return lines
+        if call.command:
+            return _in_command(call.command, path)
+        return [line for edit in edits if _is_for(edit, path) for line in _in_edit(edit)]
+
+    return list(map(of, paths))
 
 
-def _in_patch(patch: str, path: str) -> list[str]:
+def _by_file(patch: str) -> dict[str, list[str]]:
+    """A patch's changed lines. One that names no file has them under the empty name."""
     start, *rest = re.split(_FILE_LINE, patch)
-    hunks = [text for name, text in zip(rest[::2], rest[1::2], strict=True) if name.strip() == path]
-    lines = "".join(hunks if rest or not start.startswith(("@@", "---")) else [start]).splitlines()
-    return [line for line in lines if line.startswith(("+", "-")) and not line.startswith("--- ")]
+    rest = rest or (["", start] if start.startswith(("@@", "---")) else [])
+    files: dict[str, list[str]] = {}
+    for name, hunks in zip(rest[::2], rest[1::2], strict=True):
+        lines = (line for line in hunks.splitlines() if line.startswith(("+", "-")))
+        files.setdefault(name.strip(), []).extend(line for line in lines if not line.startswith("--- "))
+    return files
 
 
 def _in_command(command: str, path: str) -> list[str]:

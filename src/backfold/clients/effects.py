@@ -205,15 +205,21 @@ def runs_a_program(command: str) -> bool:
 
 
 def brief(command: str) -> str:
-    """The command without its documents, its preparations and the pipes that only trim its output."""
+    """The command without the text of files, its preparations, and pipes that only trim its output."""
     if message := re.search(r"""-m "\$\(cat <<\S+\n(.*)""", command[:2000]):  # its first line says enough
         rest = command[message.end() :].partition(')"')[2]
         command = f'{command[: message.start()]}-m "{message[1]}"{rest}'
-    command = re.sub(r"^(?:cd \S+ && )?(?:git add [^&\n]*&& )?", "", without_documents(command)[:2000])
+    command = (without_documents(command) if _by_programs(_commands(command)).changed else command)[:2000]
+    command = re.sub(r"^cd \S+/([^\s/]+ && )", r"cd …/\1", re.sub(r"\bgit add [^&\n]*&& ", "", command))
     return re.sub(r" 2>&1| ?\| ?(?:head|tail) -n? ?\d+", "", command)
 
 
 def _acts(words: list[str]) -> bool:
+    if "-delete" in words:
+        return True
+    runner = next((at for at, word in enumerate(words) if word in ("xargs", "-exec")), None)
+    if runner is not None and (run := [one for one in words[runner + 1 :] if one[0].isalpha()]):
+        return _acts([one for one in run if one != "xargs"] or ["true"])
     return words[0] not in _LOOKING and not re.match(_ASKS_GIT, " ".join(words[:2]))
 
 

@@ -30,6 +30,7 @@ COMMAND_NAME = MarkerKind("(?s)%s")  # a block whose value is a slash command
 COMMAND_WORDS = MarkerKind("(?s)%s")  # a block whose value is what was typed after that command
 COMMAND_OUTPUT = MarkerKind()  # the output of a slash command that asks nothing of the model
 QUOTED_FILE = MarkerKind()  # the start of a block that shows a file
+ATTACHES = MarkerKind(_IN_REMINDER)  # the start of a block whose value is a file that the user has attached
 FILES_FOLLOW = MarkerKind("(?m)^%s")  # a line after which the rest of the message may be files, with no block
 QUOTES_NOTHING = MarkerKind()  # the start of a block that never holds text from a file or a tool
 SETTING = MarkerKind(r"\s*(%s)")  # the start of a block of which only the newest holds

@@ -188,6 +188,16 @@ def exit_code(output: str, *, command: bool = True) -> str:
 
 def failed(call: Call, output: str, *, flagged: bool = False) -> bool:
     """Whether a call failed or was cut short. `flagged` says that the API marks its output as an error."""
+    stated = stated_failure(call, output, flagged=flagged)
+    if stated is not None:
+        return stated
+    if fields := _fields(output):
+        return bool(fields.get("error")) and str(fields["error"]).lower() not in ("none", "null", "ok", "0")
+    return bool(pattern(kinds.FAILURE).match(output))
+
+
+def stated_failure(call: Call, output: str, *, flagged: bool = False) -> bool | None:
+    """What a flag, an exit code, a field or the client's note says. None if only the wording could tell."""
     code, fields = exit_code(output, command=bool(call.command)), _fields(output)
     if _found_nothing(call, output, code):
         return False
@@ -198,11 +208,9 @@ def failed(call: Call, output: str, *, flagged: bool = False) -> bool:
         return True
     if code:
         return False
-    if fields.get("success") is False or fields.get("ok") is False:
+    if fields.get("success") is False or fields.get("ok") is False or fields.get("status") == "error":
         return True
-    if fields:
-        return fields.get("status") == "error" or bool(fields.get("error"))
-    return bool(pattern(kinds.FAILURE).match(output))
+    return None
 
 
 def _runs_something(call: Call, output: str) -> bool:
@@ -222,6 +230,15 @@ def _found_nothing(call: Call, output: str, code: str) -> bool:
         return False
     lines = _printed(output)[-2000:].splitlines()
     return not lines or (effects.only_looks(call.command) and not any(map(tells_of_trouble, lines)))
+
+
+def made(calls: Sequence[Call], output: str) -> Sequence[Call]:
+    """The calls of a script that have run. One under a condition counts only if each has printed a result."""
+    header = pattern(kinds.SCRIPT_HEADER).match(output)
+    sure = [call for call in calls if call.sure]
+    if len(sure) < len(calls) != len(_results(output[header.end() if header else 0 :])):
+        return sure
+    return calls
 
 
 def of_steps(calls: Sequence[Call], output: str) -> list[str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from backfold.clients import logs
-from backfold.clients.client import Client
+from backfold.clients import kinds, logs
+from backfold.clients.client import Client, Marker
 from backfold.clients.logs import LoggedCompaction, LogReader, RequestBuilder, Spoken
 from backfold.providers.plain import Json, get, items, positive, without
 
@@ -158,4 +158,13 @@ _OTHER_FILES = (
     (["type=session", "cwd"], "a pi session with no message of a known kind"),
 )
 LOG = LogReader(claims, request, spoken, _client_texts, compactions=_compactions, other_files=_OTHER_FILES)
-CLIENT = Client("pi", log=f"{__name__}:LOG")
+_MARKERS = (
+    Marker(  # a command that the user has run with "!"
+        kinds.PREFACE,
+        "Ran `ls`\n```\na.py\n```",
+        r"Ran `(?s:.{1,2000}?)`\n(?:```\n(?s:.*)\n```|\(no output\))"
+        r"(?:\n\n(?:\(command cancelled\)|Command exited with code \d+|\[Output truncated.*))*",
+    ),
+    Marker(kinds.PREFACE, '<file name="/a.md">\ntext\n</file>', r'<file name="[^"\n]+">(?s:.*)</file>'),
+)
+CLIENT = Client("pi", markers=_MARKERS, log=f"{__name__}:LOG")

@@ -41,7 +41,10 @@ class _TooMuchError(Exception):
 
 
 def calls_in(call: Call) -> Sequence[Call]:
-    """The calls that a script makes, in order. Any other call makes only itself."""
+    """The calls that a script makes, in order. Any other call makes only itself.
+
+    A call under a condition is not `sure`.
+    """
     if not call.script:
         return (call,)
     reader = _ScriptReader(call.script)
@@ -54,6 +57,7 @@ class _ScriptReader:
     def __init__(self, source: str) -> None:
         self.calls: list[Call] = []
         self._source, self._at, self._left = source, 0, _WORK
+        self._conditions = 0  # under which the nodes that are being walked stand
         self._names: dict[str, str] = {}  # Values are kept as JSON, so that each use pays for its size.
 
     def _spend(self, characters: int) -> None:
@@ -116,6 +120,11 @@ class _ScriptReader:
                     self.walk(nodes[at].inside)
                     self._each(parameter, self._value([nodes[at]]), function[arrow + 1 :])
                     at += 4
+                case ["if" | "while" | "switch" | "catch", "(", *_] | [
+                    "else" | "catch" | "?" | "&" | "|",
+                    *_,
+                ]:
+                    at = self._maybe(nodes, at)
                 case [_, "=" | "+=" | "=>" as sign, *_] if at == 0 or nodes[at - 1].text != ".":
                     given = [] if sign == "=>" else nodes[at + 2 : self._end(nodes, at + 2)]
                     self._bind(
@@ -125,6 +134,18 @@ class _ScriptReader:
                 case _:
                     self.walk(nodes[at].inside)
                     at += 1
+
+    def _maybe(self, nodes: Sequence[_Node], at: int) -> int:
+        """Walks what a condition or a logical sign at `at` governs, and returns where that ends."""
+        start = at + 1
+        if nodes[at].text.isalpha() and nodes[start : start + 1] and nodes[start].text == "(":
+            self.walk(nodes[start].inside)
+            start += 1
+        end = start + 1 if nodes[start : start + 1] and nodes[start].text == "{" else self._end(nodes, start)
+        self._conditions += 1
+        self.walk(nodes[start:end])
+        self._conditions -= 1
+        return max(end, start)
 
     def _end(self, nodes: Sequence[_Node], start: int) -> int:
         """Where a statement ends. With no semicolon, that is where a word follows a finished expression."""
@@ -141,7 +162,7 @@ class _ScriptReader:
         value = self._value(next(_split(arguments, ","), []))
         text = "" if value is None else value if isinstance(value, str) else _as_json(value)
         self._spend(len(text))
-        self.calls.append(Call(name[:200], text))
+        self.calls.append(Call(name[:200], text, sure=not self._conditions))
 
     def _each(self, target: _Node, values: Any, body: Sequence[_Node]) -> None:
         for value in values if isinstance(values, list) else [None]:

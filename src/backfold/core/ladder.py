@@ -284,7 +284,8 @@ def _fold_at_once(turn: Turn) -> Failure | None:
     """Folds with the record alone. A summary of those rounds is begun, or goes on, and is added later."""
     state, layout = turn.state, turn.layout
     has_model = bool(turn.summarizer_name)
-    if has_model and not (_running(turn) or state.learned.waste.stops_summaries):
+    # A caller that stores its views will not send these rounds again, so their summary could never land.
+    if has_model and not (_running(turn) or state.learned.waste.stops_summaries or layout.frozen.inherited):
         _start(turn, "hard")
     try:
         if plan := folding.plan(layout, turn.rewrite, state.archive, state.pins):

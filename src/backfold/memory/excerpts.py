@@ -15,11 +15,12 @@ Genre = Literal["prose", "output", "document", "diff"]
 GAP = "…"
 _READ = 40_000  # characters at each end of a text
 _LONGEST = 260  # characters of a passage
-_LEAST = 60  # characters; a passage is not cut to fewer
+_LEAST = 48  # characters; a passage is not cut to fewer
 _SENTENCE_END = re.compile(
     r"(?<=[^\s][^\s][.!?] )(?<!\d\d\. )(?<!e\.g\. )(?<!i\.e\. )|(?<=[。！？；])|(?<=\}, )"
 )
 _WORD = re.compile(r"[^\W\d]\w{3,}|\d[\d.]*\d|[\u4e00-\u9fff]{2}")
+_ITEM = r"\W{0,6}(?:\w+ )?(?:\d{1,3}|[A-Za-z])[.):]\W"  # the label of a list's item
 _DEFINES = re.compile(
     r"[\W\d]{0,16}(?:(?:export|pub|public|async|static|default) )*"
     r"(?:def|class|func|fn|function|interface|type|struct|enum|const [A-Z_]+)\b|[\s\d|→+-]{0,12}(?:#+|//) \w"
@@ -52,15 +53,16 @@ class Excerpts:
             text = f"{text[:_READ]}\n{GAP}\n{text[-_READ:]}"
         self._passages = list(_passages(text, 0 if genre == "prose" else _LONGEST))
         scores = _prose_scores(self._passages) if genre == "prose" else _scores(self._passages, genre, topics)
+        self._items = sum(bool(re.match(_ITEM, one)) for _, one in self._passages) if genre == "prose" else 0
         self._ranked = sorted((at for at, score in enumerate(scores) if score), key=lambda at: -scores[at])
 
     def within(self, characters: int) -> str:
-        chosen = {}
+        chosen, longest = {}, min(max(characters // max(self._items, 1) - 6, _LEAST), _LONGEST)
         for at in self._ranked:
             if characters < _LEAST // 3:
                 break
             text = self._passages[at][1]
-            if len(text) > (most := min(characters, _LONGEST)):
+            if len(text) > (most := min(characters, longest)):
                 if most < _LEAST:
                     continue
                 text = (
@@ -106,7 +108,7 @@ def _prose_scores(passages: Sequence[tuple[int, str]]) -> list[float]:
         is_fence = text.lstrip().startswith("```")
         in_code ^= is_fence
         score = 0.2 if in_code or is_fence else 1 / (1 + max(place, 0) / 3)
-        if not in_code and re.match(r"\W{0,6}(?:\w+ )?(?:\d{1,3}|[A-Za-z])[.):]\W", text):
+        if not in_code and re.match(_ITEM, text):
             score += 1
         if re.search(r"[`\d/?？]", text):
             score += 0.3

@@ -19,8 +19,7 @@ from msgspec import Struct
 from backfold.memory.excerpts import Excerpts, Genre, words_in
 from backfold.text import Count, quote
 
-_LEAST = 50  # characters; a step with a smaller share is left out
-_LEAST_BODY = 140
+_LEAST_BODY = 140  # characters
 _WHOLE = 1.5
 _USUAL = 500  # characters of a step's body
 _LONGEST = 16  # times that; a longer body weighs no more
@@ -40,6 +39,7 @@ class StepKind(Struct, frozen=True, eq=False):
     genre: Genre
     lasts: bool = False  # It has an effect, so a second such step is no repeat of the first.
     needs_body: bool = False  # Its head alone is not worth a line.
+    least: int = 50  # characters; with a smaller share it is left out
     growth: float = 0  # A long one weighs more, by this power of its length.
 
     def weight_of(self, body: str) -> float:
@@ -54,7 +54,7 @@ REFUSED = StepKind("Was refused by the user:", 6, "output")
 ATTACHED = StepKind("Got an attachment:", 10, "document")
 DEEDS = MappingProxyType(
     {
-        "act": StepKind("Called", 5, "output", lasts=True),
+        "act": StepKind("Called", 5, "output", lasts=True, least=10),
         "run": StepKind("Ran", 2.5, "output", growth=0.15),
         "look": StepKind("Looked up", 0.7, "document", needs_body=True, growth=0.25),
     }
@@ -143,7 +143,7 @@ def _body_room(step: Step, share: float) -> int:
 def _size(step: Step, share: float) -> int:
     """The characters that a step takes. One that is left out takes none."""
     room = _body_room(step, share)
-    if share < _LEAST or (not room and step.kind.needs_body):
+    if share < step.kind.least or (not room and step.kind.needs_body):
         return 0
     return len(step.head) + room + (12 if step.head else 25)
 

@@ -9,16 +9,19 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from backfold.clients import effects, outputs, replies
+from backfold.clients import effects, kinds, outputs, replies
 from backfold.clients.calls import Call, parsed
 from backfold.clients.changes import changed_lines, deed_of
 from backfold.clients.effects import DELETED
+from backfold.clients.markers import pattern, value_of
+from backfold.clients.scripts import calls_in
 from backfold.memory import record
 from backfold.memory.excerpts import claims_in, words_in
 from backfold.memory.quoted import bare
 from backfold.memory.record import Step, StepKind
 from backfold.memory.section import Draft, line
-from backfold.memory.tasks import is_task_call
+from backfold.memory.tasks import PLAN, TASKS, is_task_call
+from backfold.memory.text import Memory, Said
 from backfold.memory.voices import Piece
 from backfold.memory.words import approves
 
@@ -31,6 +34,7 @@ _LOOKED_BACK = 200  # steps in which the list that a user picks from is looked f
 # What these multiply a step's weight by:
 _FAILED = 1.5
 _REFERRED_TO = 3
+_PICKED_FROM = 8
 _FIRST_LOOK = 5
 _TERMINAL_ESCAPE = r"\x1b\[[\d;?]*[A-Za-z]"
 _WRITTEN_CALL = r"<tool_call>|<function=|<invoke |\n<[a-z_]+>\n|\nAction\b|\nCalling tools:|```[^`]*```\s*$"
@@ -48,6 +52,10 @@ def add(draft: Draft, piece: Piece) -> None:
     steps = draft.steps
     if piece.voice == "model" and piece.part.kind == "text" and (text := _spoken(piece.text)):
         steps.append(_step(piece, record.REPLY, "", text))
+    elif piece.voice == "model" and (hosted := _hosted(piece)):
+        _add_calls(draft, hosted)
+    elif piece.voice == "client" and (path := value_of(pattern(kinds.ATTACHES).match(piece.text))):
+        steps.append(_step(piece, record.ATTACHED, line(path, 200)))
     elif piece.voice == "call":
         _as_remark(steps, piece)
     elif piece.voice == "user" and piece.part.kind == "media":
@@ -59,7 +67,7 @@ def add(draft: Draft, piece: Piece) -> None:
             _as_remark(steps, piece.caller, written=True)
         is_report = steps and steps[-1].kind is record.REPORT and steps[-1].ref == piece.ref
         if not (is_report or draft.given.carries(piece.call.name)):
-            _add_calls(steps, piece)
+            _add_calls(draft, piece)
     if len(steps) > _MOST_STEPS:
         light = set(sorted(steps, key=lambda step: step.weight)[: _MOST_STEPS // 3])
         steps[:] = (step for step in steps if step not in light)
@@ -77,6 +85,18 @@ def weighed_for(steps: Sequence[Step], later: Sequence[Piece]) -> list[Step]:
     return steps
 
 
+def shown_in(memory: Memory) -> list[Step]:
+    """The steps of a memory text, weighed again by the user's words among them."""
+    steps: list[Step] = []
+    told: list[Step | Said] = [*record.read(memory.record), *memory.words]
+    for one in sorted(told, key=lambda one: one.at):
+        if isinstance(one, Step):
+            steps.append(one)
+        else:
+            _note_what_is_referred_to(steps, one.text, follows=True)
+    return steps
+
+
 def _step(piece: Piece, kind: StepKind, head: str, body: str = "", times: float = 1) -> Step:
     return Step(piece.place[0], kind, kind.weight_of(body) * times, head, body, piece.ref)
 
@@ -84,12 +104,21 @@ def _step(piece: Piece, kind: StepKind, head: str, body: str = "", times: float 
 def _attachment(piece: Piece) -> Step:
     """A picture or a PDF can only be named. An attached text is quoted too."""
     part = piece.part
-    names = (f"{one.name} ({one.mime})" if one.name else one.mime for one in part.media)
+    names = (f"{name} ({one.mime})" if (name := one.name or one.source) else one.mime for one in part.media)
     return _step(piece, record.ATTACHED, line(", ".join(names) or part.name or "a text", 200), part.text)
 
 
 def _spoken(text: str) -> str:
     return re.sub(r"</?think(?:ing)?>", "", text).strip()
+
+
+def _hosted(piece: Piece) -> Piece | None:
+    """The output of a tool that the provider has run, where one item holds both the call and its result."""
+    item = parsed(piece.text) if piece.part.kind != "text" and len(piece.text) < _LONGEST_JSON else None
+    if not (isinstance(item, dict) and item.get("name") and isinstance(item.get("arguments"), str)):
+        return None
+    output = f"Error: {item['error']}" if item.get("error") else str(item.get("output") or "")
+    return replace(piece, voice="tool", text=output, call=Call(str(item["name"]), item["arguments"]))
 
 
 def _as_remark(steps: list[Step], caller: Piece, *, written: bool = False) -> None:
@@ -117,31 +146,48 @@ def _note_what_is_referred_to(steps: list[Step], words: str, *, follows: bool) -
     if picked := set(re.findall(_PICK, words[:2000])):
         for at in reversed(range(len(steps))[-_LOOKED_BACK:]):
             if steps[at].kind.genre == "prose" and picked & set(re.findall(_LABEL, steps[at].body[:20_000])):
-                weigh(at, _REFERRED_TO)
+                weigh(at, _PICKED_FROM)
                 return
 
 
-def _add_calls(steps: list[Step], output: Piece) -> None:
+def _add_calls(draft: Draft, output: Piece) -> None:
     """A script may make several calls, which share one output."""
-    others = []
-    for one in output.steps:
+    steps, others, made = draft.steps, [], output.steps
+    for one in made:
         call, changed = one.call, one.touched.changed
-        for path in changed:
-            _add_change(steps, one, path)
-        only_changes = changed and not (call.command and effects.runs_a_program(call.command))
-        if not (only_changes or _needs_no_step(call)):
+        lines = changed_lines(call, [path.removesuffix(DELETED) for path in changed]) if changed else []
+        for path, its in zip(changed, lines, strict=True):
+            _add_change(steps, one, path, its)
+        is_told = any(lines) or all(path.endswith(DELETED) for path in changed)
+        says_more = call.command and (not is_told or effects.runs_a_program(call.command))
+        if not ((changed and not says_more) or _is_told_elsewhere(draft, one)):
             others.append(call)
-    if not others:
+    unsure = [call for call in calls_in(output.call) if not call.sure] if output.call.script else []
+    unsure = [] if any(not one.call.sure for one in made) else unsure
+    if not (others or unsure):
         return
-    kind = max((record.DEEDS[deed_of(call)] for call in others), key=lambda kind: kind.weight)
-    head = line("; ".join(map(_spelled, others[:10])), 500)
-    if output.refused:
+    kind = max((record.DEEDS[deed_of(call)] for call in (*others, *unsure)), key=lambda kind: kind.weight)
+    head, printed = line("; ".join(map(_spelled, others[:10])), 500), _printed(output)
+    if unsure:
+        maybe = line("; ".join(map(_spelled, unsure[:5])), 300)
+        head = f"{head or 'a script'}, and only if a condition held: {maybe}"
+    if output.refused_by_client:
         steps.append(_step(output, record.REFUSED, head))
     elif output.failed:
-        steps.append(_step(output, kind, f"{head}, which failed", _printed(output), _FAILED))
+        steps.append(_step(output, kind, f"{head}, {_outcome(output, printed)}", printed, _FAILED))
     else:
         times = _for_its_place(steps) if kind is record.DEEDS["look"] else 1
-        steps.append(_step(output, kind, head, _printed(output), times))
+        steps.append(_step(output, kind, head, printed, times))
+
+
+def _outcome(output: Piece, printed: str) -> str:
+    """An output may only read like a failure, as a log does. Then its first line has to speak for itself."""
+    if any(
+        outputs.stated_failure(one.call, one.text, flagged=one.part.failed) for one in (output, *output.steps)
+    ):
+        return "which failed"
+    first = printed.partition("\n")[0]
+    return f'which gave "{line(first, 80)}"'
 
 
 def _for_its_place(steps: Sequence[Step]) -> float:
@@ -154,9 +200,9 @@ def _for_its_place(steps: Sequence[Step]) -> float:
     return 1 + _FIRST_LOOK / (1 + calls)
 
 
-def _add_change(steps: list[Step], output: Piece, path: str) -> None:
+def _add_change(steps: list[Step], output: Piece, path: str, changed: list[str]) -> None:
     """Changes of one file in a row are one step."""
-    lines = "\n".join(_dedented(changed_lines(output.call, path.removesuffix(DELETED))))
+    lines = "\n".join(_dedented(changed))
     step = _step(output.caller or output, record.CHANGE, line(path, 300), lines)
     if steps and steps[-1].kind is record.CHANGE and steps[-1].head == step.head:
         last = steps.pop()
@@ -171,15 +217,16 @@ def _dedented(lines: list[str]) -> list[str]:
     return [one[0] + one[1 + indent :] for one in lines]
 
 
-def _needs_no_step(call: Call) -> bool:
-    """Other parts of the memory text carry tasks, answers, skills and plans."""
-    if is_task_call(call) and not (call.command or call.path):
+def _is_told_elsewhere(draft: Draft, output: Piece) -> bool:
+    """Other parts of the memory text carry answers, skills, and the agent's own tasks and plans."""
+    call = output.call
+    if replies.whom_it_asks(call) == "user" or call.name_has("skill") or call.path.endswith("SKILL.md"):
         return True
-    return (
-        replies.whom_it_asks(call) == "user"
-        or call.name_has("skill", "plan")
-        or call.path.endswith("SKILL.md")
-    )
+    if call.command or call.path or not (is_task_call(call) or call.name_has("plan")):
+        return False
+    # A business has tasks and plans too, so a call that does something counts only if a section has taken it.
+    items = (item for section in (TASKS, PLAN) for item in draft.sections.get(section.heading, {}).values())
+    return deed_of(call) != "act" or any(item.place == output.place for item in items)
 
 
 def _spelled(call: Call) -> str:

@@ -128,6 +128,7 @@ def _set_task(draft: Draft, piece: Piece, task: Task, details: str = "") -> None
         return
     before = _task(old)
     new = replace(old, head=_head((status or before[0], id or before[1], text or before[2])))
+    new = replace(new, place=new.place if new.body else piece.place)
     new = new if _is_open(new) else replace(new, body="")
     kept = [new if item is old else item for item in items.values() if item is not old or status != "deleted"]
     items.clear()

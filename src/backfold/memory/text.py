@@ -91,7 +91,7 @@ class Memory(Struct, frozen=True):
         if self.record:
             lines.append(_RECORD)
         if self.left_out:
-            lines.append(f"{_LEFT_OUT}{self.left_out}.")
+            lines.append(f"{_LEFT_OUT}{self.left_out}. They may have changed an earlier rule or permission.")
         lines += [*self.record_lines(), "</work_record>"]
         if self.working:
             lines.append(working_lines(self.working))

@@ -76,11 +76,18 @@ class Piece(Struct, gc=False):
         return replies.refusal(self.text[: replies.BRIEF + 1]) is not None
 
     @property
+    def refused_by_client(self) -> bool:
+        """Whether the refusal is in a client's own words, where no page or file can have written them."""
+        is_known = replies.refusal(self.text[: replies.BRIEF + 1], known_only=True) is not None
+        return is_known and (self.part.failed or _is_closed(self.call))
+
+    @property
     def steps(self) -> Sequence[Piece]:
         """This piece once for each call that its script makes, or else just this piece."""
         if not self.call.script:
             return (self,)
         calls = calls_in(self.call)
+        calls = outputs.made(calls, self.text) if self.voice == "tool" else calls
         shared = self.voice != "tool" or self.refused
         texts = [self.text] * len(calls) if shared else outputs.of_steps(calls, self.text)
         return [replace(self, call=call, text=text) for call, text in zip(calls, texts, strict=True)]

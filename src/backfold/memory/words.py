@@ -22,7 +22,7 @@ _RULE = re.compile(
     r"(?i)\b(?:never|always|must|do not|don[’']?t|should ?n[o’']t|avoid|only|make sure|remember|forbid\w*"
     r"|not allowed|from now on|under no|rule|stop|no (?:longer|more)|any ?more|ask (?:me|first)"
     r"|take (?:\w+ )?back|scratch that|forget|ignore|revoke\w*|withdraw\w*|changed? my mind"
-    r"|second thoughts?)\b"
+    r"|second thoughts?|hold off|instead|from here)\b"
     r"|不要|不能|不得|不许|不准|禁止|必须|务必|一定要|始终|永远|记住|只能|切勿|别|不再|停止|收回|撤销|取消"
 )
 _PERMISSION = re.compile(
@@ -31,6 +31,19 @@ _PERMISSION = re.compile(
     r"|(?:without|(?:don[’']?t|not) (?:need to|have to)) ask\w*)\b"
     r"|(?<!不)(?:可以|允许)|不用问|无需"
 )
+# A rule that calls for one of these acts is a permission too, as "always push to main" is.
+_OUTWARD = (
+    r"(?i)\b(?:push|deploy|merg|releas|publish|ship|commit|delet|remov|drop|overwrit|send|e?mail|post|pay"
+    r"|refund|charg|buy|install|migrat|restart|yourself|automatic)|推送|部署|合并|发布|提交|删除|发送|直接"
+)
+_NEGATION = (
+    r"(?i)\b(?:never|not|no|stop|avoid|hold off|only|before|first)\b|n[’']?t\b|不|别|禁止|切勿|停止|先"
+)
+_NO_CHECKING = (
+    r"(?i)\b(?:never|not|stop|don[’']?t) (?:ever |bother )?(?:ask|wait|check with|confirm)"
+    r"|(?:不要|别)再?(?:问|等)"
+)
+_CLAUSE_END = r"[.;!?,](?:\s|$)|[\n。；！，]| but "
 _APPROVAL = (
     r"(?i)\W*(?:(?:great|perfect|good|thanks|please|let[’']?s)\W+){0,2}(?:(?:y|yes|yeah|yep|yup|ok|okay"
     r"|sure|agreed?|approved?|confirm(?:ed)?|lgtm|gtg|proceed|correct|go(?: ahead| for it| with|\W*$)"
@@ -183,7 +196,14 @@ class _WordChoice:
 
 
 def _grants(text: str) -> bool:
-    return bool(_PERMISSION.search(text[:20_000]))
+    """Whether any clause lets the agent do more. A prohibition does not, unless it forbids asking."""
+    return any(map(_is_grant, re.split(_CLAUSE_END, text[:20_000])))
+
+
+def _is_grant(clause: str) -> bool:
+    if re.search(_NEGATION, clause):
+        return bool(re.search(_NO_CHECKING, clause) or _PERMISSION.search(clause.replace("without ask", "")))
+    return bool(_PERMISSION.search(clause) or re.search(_OUTWARD, clause))
 
 
 def _says_nothing(said: Said) -> bool:

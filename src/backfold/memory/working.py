@@ -54,7 +54,7 @@ class Gathered(Struct, frozen=True):
 
     @classmethod
     def shown_in(cls, memory: Memory) -> Gathered:
-        return cls(read_sections(memory.working), record.read(memory.record), memory.words, memory.left_out)
+        return cls(read_sections(memory.working), steps.shown_in(memory), memory.words, memory.left_out)
 
     def then(self, pieces: Sequence[Piece], given: Given) -> Gathered:
         draft = Draft(given, _copied(self.sections), list(self.steps))

@@ -140,7 +140,12 @@ class ResponsesProvider(OpenAIFamily):
     def _result(self, kind: str, item: Json, place: str) -> Part:
         call_id = str(item.get("call_id") or item.get("approval_request_id") or item.get("id") or "")
         if kind in _TEXT_OUTPUTS:
-            return self._text_result(item.get("output"), call_id, f"{place}.output")
+            part = self._text_result(item.get("output"), call_id, f"{place}.output")
+            return (
+                replace(part, failed=True, keyed=part.keyed or part)
+                if item.get("status") == "failed"
+                else part
+            )
         if kind == "shell_call_output":
             streams = (get(run, name) for run in items(item.get("output")) for name in ("stdout", "stderr"))
             part = Part("result", "\n".join(str(text) for text in streams if text), id=call_id)

@@ -90,17 +90,20 @@ _OUTAGE = (
     r"rate.?limit|too many requests|quota|overloaded|bad gateway|gateway time|service (?:\w+ )?unavailable"
     r"|internal (?:server )?error|(?:request|connection|read) (?:timed? ?out|failed|refused|reset|error)"
     r"|unauthori[sz]ed|forbidden|api key|context (?:length|window)|try again|error (?:has )?occurred"
-    r"|something went wrong|upstream|credit balance|usage limit|(?:code|status|http|error)\W{1,3}[45]\d\d\b"
+    r"|had an error"
+    r"|something went wrong|upstream|credit balance|(?:prompt|input) is too long|usage limit"
+    r"|(?:code|status|http|error)\W{1,3}[45]\d\d\b"
     r"|请求(?:超时|失败|过于频繁)|服务器?(?:繁忙|不可用|内部错误)|稍后[再重]试|余额不足|限流"
 )
 _BARE_OUTAGE = (
-    rf"(?i)\W*(?:(?:http\S*|[45]\d\d|an?|the|your?|invalid|model|server|is)\W+){{0,3}}(?:{_OUTAGE})"
-    r"(?: exceeded| reached| hit|[.,:!，。(]|$)"
+    rf"(?i)\W*(?:(?:http\S*|[45]\d\d|an?|the|your?|invalid|model|server|is|exceeded|current)\W+){{0,4}}"
+    rf"(?:{_OUTAGE})"
+    r"(?: exceeded| reached| hit| is too low| while| connect|[.,:!，。(\n]|$)"
 )
 # A summary that quotes an error also tells what came of it.
 _TELLS = (
     r"(?i)\b(?:agent|user|fixed|mended|solved|resolved|added|found|caused?|traced|came|because|changed|removed"
-    r"|tests?|now|so|still|next|was|were|is thrown|handl\w+)\b|修复|解决|原因|发现|用户|添加|测试"
+    r"|tests?|so|still|next|is thrown|handl\w+)\b|修复|解决|原因|发现|用户|添加|测试"
 )
 # A sentence that starts like this says what the model is about to do, and not what it found.
 INTENT = (

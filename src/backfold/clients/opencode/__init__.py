@@ -26,6 +26,11 @@ _MARKERS = (
     Marker(kinds.OPENING, "Summarize the task tool output above and continue"),
     Marker(kinds.OPENING, "Continue if you have next steps, or stop and ask"),
     Marker(kinds.OPENING, "What did we do so far?", r"What did we do so far\?\s*$"),
+    Marker(  # Claude Code writes the same.
+        kinds.ATTACHES,
+        'Called the Read tool with the following input: {"filePath": "a"}',
+        r'Called the Read tool with the following input: \{"file_?[Pp]ath": ?"([^"\n]{1,500})"',
+    ),
     Marker(kinds.FILES_FOLLOW, "Called the Read tool with the following input:"),
     Marker(kinds.NOISE, "Attached media from tool result:", r"Attached \S+ from tool result:"),
     Marker(kinds.NOISE, "The following tool was executed by the user"),
