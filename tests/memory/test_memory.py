@@ -226,7 +226,7 @@ def test_a_request_in_several_parts_is_current_as_a_whole():
 
 
 def test_a_stored_view_takes_pins_and_keeps_the_references_of_pastes():
-    agent, session = Agent("openai", plain=True).step(say="some pasted words " * 900), Session(window=12_000)
+    agent, session = Agent("openai", plain=True).step(say="some pasted words " * 1500), Session(window=12_000)
     agent.messages = session.compress(agent.run(12).request()).request["messages"]
     (ref,) = re.findall(r"left out\] (ref:\w+)", text_of(agent.messages))
     session.pin("Use port 81.")

@@ -407,13 +407,14 @@ def _wants(memory: Memory, summaries: int, folded: int, count: Count) -> Wants:
 
 
 def _spare(layout: Layout, rewrite: Rewrite, cut: int) -> int:
-    """What the target leaves. Below zero it is bounded, or one large round would empty the memory text."""
+    """What the target leaves. Below zero it is bounded, or one large round would empty the record."""
     fold, transcript, limits = rewrite.fold, layout.transcript, layout.limits
     carried = {*(fold.carried if fold else ()), *layout.lead(cut), *carrying.lasting(layout, cut)}
-    staying = layout.tokens_from(cut, rewrite) + sum(map(transcript.tokens_at, carried))
+    older = sum(map(transcript.tokens_at, carried))
+    staying = layout.tokens_from(cut, rewrite) + older
     pins = sum(map(transcript.count, memory_of(layout, rewrite).pins))
     fixed = layout.frozen.tokens - layout.inherited_tokens() + transcript.count(_FRAME) + pins
-    spare = max(limits.target - fixed - layout.shares.total - staying, -layout.shares.yielded)
+    spare = max(limits.target - fixed - layout.shares.total - staying, -layout.shares.yielded - older)
     return min(spare, 0) if limits.recent else spare
 
 

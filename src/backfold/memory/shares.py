@@ -105,7 +105,7 @@ class _Claim(Struct):
 
 
 def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare: int = 0) -> Division:
-    """`spare` is room beyond the shares that the newest rounds have left, or below zero, have taken."""
+    """`spare` is room beyond the shares that the newest rounds have left, or have taken from the record."""
     count, sections, total = cache(count), gathered.sections, shares.total
     frame = count(working_lines("-")) if any(sections.values()) else 0
     # A summary that runs long is kept, but not at the cost of what the others are sure of.
@@ -137,8 +137,8 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
     serve(quotes, total * _SURE_WORDS)
     for row, claim in claims.items():
         serve(claim, max(total * row.sure, _ONE_ITEM))
-    serve(steps, min(for_steps, total * _RECORD + min(spare, 0)))
-    left += spare
+    serve(steps, min(for_steps, total * _RECORD))
+    left += max(spare, 0)
     for row, claim in claims.items():
         if row.urgent:
             serve(claim, total * row.most)
@@ -151,6 +151,7 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
         if not row.urgent:
             serve(claim, total * row.most)
     serve(index, for_index)
+    left += min(spare, 0)
     serve(steps, for_steps)
     text = "\n".join(filter(None, (section(row, claim.given) for row, claim in claims.items())))
     tokens = frame + sum(claim.taken for claim in (quotes, index, steps, *claims.values()))
