@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import signal
 import sys
@@ -73,8 +72,8 @@ def plugin(client: str, protocol: int | None, **flags: Any) -> None:
     """Serve a client's plugin on standard input and output."""
     from backfold.clients.launching import RUN_VARIABLE
     from backfold.plugins import installing
-    from backfold.plugins.engine import Engine, Telling
-    from backfold.plugins.link import PROTOCOL, Link
+    from backfold.plugins.engine import Engine
+    from backfold.plugins.link import PROTOCOL
 
     if os.environ.get(RUN_VARIABLE):
         return
@@ -86,12 +85,12 @@ def plugin(client: str, protocol: int | None, **flags: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal's Ctrl-C is for the client
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # so that the store is closed
     owner = lasting_token("owner", keep=settings.default.store != "memory")
-    chosen, link = installing.plugin_of(client), Link(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
+    chosen = installing.plugin_of(client)
+    link = chosen.link(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     with shared.blaming(None):
         engine = Engine(chosen.client, link, settings, owner.text, values["lang"])
         with suppress(OSError):  # it only serves `backfold install`
             installing.note_start(client)
-        logging.getLogger("backfold").addHandler(Telling(engine))
         try:
             chosen.serve(engine)
         finally:

@@ -217,7 +217,8 @@ def _prepare(turn: Turn) -> None:
         return _land(turn)
     else:
         growth = turn.layout.transcript.tokens(job.plan.cut + len(job.plan.active))
-        is_due = job.outcome is not None and turn.size - growth < limits.hard <= turn.size
+        is_worthwhile = job.outcome is not None and 2 * growth > limits.hard - limits.soft
+        is_due = is_worthwhile and turn.size - growth < limits.hard <= turn.size
     if is_due:
         before, turn.warmth = turn.warmth, replace(turn.warmth, length=len(turn.layout.transcript))
         started, turn.warmth = _start(turn, "soft"), before  # by now all of the request is cached

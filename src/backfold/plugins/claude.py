@@ -191,7 +191,9 @@ def _rows(rows: Sequence[Json], places: dict[str, int], sent: Sent, logged: set[
     layout, rewrite, fold = sent.layout, sent.rewrite, sent.rewrite.fold
     assert fold
     stripped = set(layout.stripped(rewrite))
-    edited = {layout.part(place).id: edit.text for place, edit in rewrite.edits.items()}
+    # An edited row loses its attachments, perhaps a message from the user, so only needed edits are made.
+    needed = (one for one in rewrite.edits.items() if one[0][0] < fold.cut or one[1].kind == "shortened")
+    edited = {layout.part(place).id: edit.text for place, edit in needed}
     opening, kept, at = list[object](), list[tuple[int, object]](), 0
     for number, row in enumerate(rows):
         at = places.get(row["handle"], at)

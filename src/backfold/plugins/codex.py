@@ -29,6 +29,7 @@ from backfold.phrases import Notice
 from backfold.plugins.engine import Engine
 from backfold.plugins.following import FollowedLog
 from backfold.plugins.installing import Changes, Plugin, backfold_command, client_folder, run_client
+from backfold.plugins.link import Link
 from backfold.providers import RESPONSES
 from backfold.providers.plain import Json, decode_json, get, items
 from backfold.recall import answering
@@ -44,16 +45,25 @@ _LAST_ROUND = {"type": "message", "role": "assistant", "content": [{"type": "out
 _RECORD_TOKENS, _SECTION_TOKENS = 8_000, 1_500
 
 
+class _HookLink(Link):
+    """A hook prints one object, so notices wait for that."""
+
+    _notices: tuple[str, ...] = ()
+
+    def send(self, **message: object) -> bool:
+        if "tell" in message:
+            self._notices += (str(message["tell"]),)
+            return True
+        return super().send(**message, **{"systemMessage": "\n".join(self._notices)} if self._notices else {})
+
+
 def _serve(engine: Engine) -> None:
-    """A hook prints one object, so notices are gathered for that."""
-    notices: list[str] = []
-    engine.tell = notices.append
     answer: Json = {}
     if path := get(decode_json(b"".join(engine.link.incoming)), "transcript_path"):
         with suppress(CompressionError):  # it is among the notices
             if text := _text_for(engine, FollowedLog(Path(path)).records()):
                 answer["hookSpecificOutput"] = {"hookEventName": _EVENT, "additionalContext": text}
-    engine.link.send(**answer, **{"systemMessage": "\n".join(notices)} if notices else {})
+    engine.link.send(**answer)
 
 
 def _text_for(engine: Engine, records: list[Json]) -> str:
@@ -182,4 +192,4 @@ def _obstacle() -> str:
     return "turned_off" if get(state, "enabled") is False else ""
 
 
-PLUGIN = Plugin("Codex", "codex", _serve, lambda lang: {}, _register, _unregister, _obstacle)
+PLUGIN = Plugin("Codex", "codex", _serve, lambda lang: {}, _register, _unregister, _obstacle, _HookLink)

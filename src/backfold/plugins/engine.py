@@ -85,11 +85,11 @@ def usage_in(message: Json) -> Usage:
 class Engine:
     def __init__(self, client: str, link: Link, settings: Settings, owner: str, lang: str) -> None:
         self.client, self.link, self.settings, self.lang = client, link, settings, lang
-        self.tell: Callable[[str], object] = lambda text: link.send(tell=text)
         self._owner = owner
-        self._pool = Pool(Runtime.open(settings.default), settings.forget_after)
         self._last: OrderedDict[str, tuple[Driver, Sent]] = OrderedDict()  # by the client's session
         self._told: set[object] = set()
+        logging.getLogger("backfold").addHandler(_Telling(self))
+        self._pool = Pool(Runtime.open(settings.default), settings.forget_after)
         if store := self._pool.runtime.store_client:
             now = self._pool.runtime.clock.now()
             store.spare.submit(lambda opened: prune(opened, settings.retention, now), "write")
@@ -162,14 +162,16 @@ class Engine:
     def tell_once(self, text: str, about: object = None) -> None:
         if (about := about or text) not in self._told:
             self._told.add(about)
-            self.tell(text)
+            self.link.send(tell=text)
 
     def show_change(self, events: Sequence[Event]) -> None:
+        if events and events[-1].degraded:
+            self.tell_once(events[-1].message(self.lang), events[-1].reason)
         if events and events[-1].success:
             self.link.send(status=events[-1].message(self.lang))
 
 
-class Telling(logging.Handler):
+class _Telling(logging.Handler):
     """Passes warnings on, such as a failed summary or a store that is down, since nobody reads our log."""
 
     def __init__(self, engine: Engine) -> None:
@@ -179,7 +181,7 @@ class Telling(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         source, engine = getattr(record, "event", record.msg), self._engine
         text = source.message(engine.lang) if isinstance(source, Event | Notice) else record.getMessage()
-        about = (source.kind, source.reason) if isinstance(source, Event) else str(source)
+        about = source.reason if isinstance(source, Event) else str(source)
         engine.tell_once(one_line(text, 600), about)
 
 

@@ -22,7 +22,7 @@ from backfold.errors import SettingError
 from backfold.files import write_private
 from backfold.phrases import LANGUAGES, Notice, phrase
 from backfold.plugins import PLUGINS
-from backfold.plugins.link import PROTOCOL
+from backfold.plugins.link import PROTOCOL, Link
 from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
 from backfold.text import one_line
 
@@ -47,6 +47,7 @@ class Plugin(NamedTuple):
     unregister: Callable[[], Changes] = _no_changes
     # What its settings say: "absent", the name of a phrase for what stops the plugin, or nothing.
     obstacle: Callable[[], str] = lambda: ""
+    link: type[Link] = Link
 
 
 def plugin_of(command: str) -> Plugin:

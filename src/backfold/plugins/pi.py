@@ -61,7 +61,7 @@ class _Pi:
         if call["reason"] != "manual":  # one large output can pass its threshold; our next turn cures that
             return call["reason"] == "threshold" and self._engine.has_view(call["session"])
         self._focus[call["session"]] = call.get("focus") or ""
-        self._engine.tell(self._engine.say("folds_next"))
+        self._engine.link.send(tell=self._engine.say("folds_next"))
         return True
 
 

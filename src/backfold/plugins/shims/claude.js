@@ -39,7 +39,7 @@ function hostOf($) {
     async complete(ask, signal) {
       const { model, system, from, text: prompt, limit: maxTokens } = ask
       const reply = await $.model.complete(from ? { from, prompt } : { model, system, prompt, maxTokens }, { signal })
-      if (!reply.isAnswered) return { error: reply.error ?? reply.reason }
+      if (!reply.isAnswered) return { error: [reply.reason, reply.status, reply.error].filter(Boolean).join(" ") }
       const used = reply.usage
       return {
         text: reply.text,
