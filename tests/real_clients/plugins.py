@@ -244,6 +244,16 @@ def gone_after_folds(trial):
     return f"{outcome}, after requests that were too long: {overflows}"
 
 
+def told_on_screen(trial):
+    trial.replace_engine(None)
+    with Terminal(trial, trial.client.name) as terminal:
+        terminal.wait_for(lambda: re.search("(?i)opus", terminal.text))
+        terminal.settle(2)
+        terminal.type(PROMPT)
+        terminal.wait_for("backfold is not working")
+    return "told"
+
+
 def under_run(trial):
     seen = []
     trial.provider.reply = lambda call: seen.extend(engines()) or trial.model(call)
@@ -253,6 +263,14 @@ def under_run(trial):
         "recall" not in json.dumps(trial.task.turns[-1].body["tools"]), "the plugin offered its tool"
     )
     return "stands aside"
+
+
+def a_slow_summary(trial):
+    """It takes longer than a shim waits for a silent engine."""
+    trial.model.on_summary = lambda: time.sleep(0 if trial.task.summaries else 20)
+    trial.work_on(PROMPT, trial.client.rounds // 2)
+    trial.expect(trial.memories() and TOLD not in trial.said(), "the plugin gave up")
+    return "waited"
 
 
 def failing_summaries(trial):
@@ -327,6 +345,13 @@ def in_a_terminal(trial):
         terminal.type("/backfold")
         terminal.wait_for("</previous_review_summary>")
         (trial.folder / "screen.txt").write_text(terminal.text)
+        terminal.type("/compact")
+        terminal.wait_for("Compacted")
+        task.goal += 1
+        terminal.type("Go on.")
+        terminal.wait_for(lambda: task.rounds == task.goal)
+        trial.expect(len(trial.memories()) == 2 and not trial.model.own, "/compact did not fold")
+        terminal.settle(1)
         terminal.type("/clear")
         terminal.wait_for(lambda: "backfold:" not in "".join(terminal.screen.display))
     after = MEMORY.sub("", next(sent for call in task.turns if MEMORY.search(sent := str(call.body))))
@@ -342,8 +367,10 @@ TRIALS = {
     "terminal": (in_a_terminal, ("claude",)),
     "awkward": (awkward_rounds, ("claude",)),
     "failing": (failing_summaries, ("pi", "opencode")),
+    "patient": (a_slow_summary, ("claude", "pi")),
     "killed": (killed_in_mid_fold, ("claude", "pi", "opencode")),
     "missing": (missing, ("claude", "pi-chat", "opencode", "codex")),
+    "screen": (told_on_screen, ("pi", "opencode")),
     "slow": (hanging, ("claude", "pi-chat", "opencode")),
     "changed": (changed_api, ("claude", "pi-chat", "opencode")),
     "gone": (gone_after_folds, ("claude", "pi-chat", "opencode")),

@@ -231,9 +231,7 @@ def _serve(engine: Engine) -> None:
     mod = _Claude(engine)
     with tempfile.TemporaryDirectory(prefix="backfold-", ignore_cleanup_errors=True) as inbox:
         engine.link.through_files(Path(inbox))
-        engine.link.serve(
-            {"step": mod.step, "compact": mod.compact, "memory": mod.memory, "recall": mod.recall}
-        )
+        engine.serve({"step": mod.step, "compact": mod.compact, "memory": mod.memory, "recall": mod.recall})
 
 
 # Installing

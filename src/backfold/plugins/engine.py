@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from backfold.core.events import Event, View
@@ -14,7 +15,7 @@ from backfold.core.feedback import Sent
 from backfold.core.folding import DIGEST, FollowUp
 from backfold.core.turn import Turn
 from backfold.phrases import Notice, phrase
-from backfold.plugins.link import Link
+from backfold.plugins.link import Calls, Link
 from backfold.providers.base import Provider
 from backfold.providers.endpoint import resolve
 from backfold.providers.models import Window
@@ -37,8 +38,9 @@ from backfold.summarizers.request import (
     SummaryRequest,
 )
 from backfold.text import one_line
-from backfold.waiting import drive
+from backfold.waiting import drive, spawn
 
+_BEAT_SECONDS = 3
 _SESSIONS = 64  # whose last view is remembered
 _LEAST_OUTPUT = 8192  # tokens, since a model may reason first. Nearly every model allows this many.
 # From a follow-up's view, its text and its output limit to what the shim needs for that call.
@@ -90,13 +92,22 @@ class Engine:
         self._told: set[object] = set()
         logging.getLogger("backfold").addHandler(_Telling(self))
         self._pool = Pool(Runtime.open(settings.default), settings.forget_after)
+        self._unstored = Pool(Runtime.open(replace(settings.default, store=None)))
         if store := self._pool.runtime.store_client:
             now = self._pool.runtime.clock.now()
             store.spare.submit(lambda opened: prune(opened, settings.retention, now), "write")
 
-    @cached_property
-    def _unstored(self) -> Pool:
-        return Pool(Runtime.open(replace(self.settings.default, store=None)))
+    def serve(self, calls: Calls, in_order: Iterable[str] = ()) -> None:
+        spawn(self._beat)
+        self.link.serve(calls, in_order)
+
+    def _beat(self) -> None:
+        """A shim gives up on a silent engine. A running summary is worth waiting for, and has a timeout."""
+        while True:
+            time.sleep(_BEAT_SECONDS)
+            jobs = [one.state.job for pool in (self._pool, self._unstored) for one in pool.drivers()]
+            if any(job and job.outcome is None for job in jobs):
+                self.link.send(busy=True)
 
     def close(self) -> None:
         drive(self._pool.close())

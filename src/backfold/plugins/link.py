@@ -6,6 +6,7 @@ Each message is one line of JSON:
                     {answer, text | error, ...}        the outcome of an ask
     to the shim     {ask, session, seconds, ...}       make a model call
                     {tell}, {status}                   for the user: a notice; the status line
+                    {busy}                             a summary is running, so an answer may take long
 """
 
 from __future__ import annotations

@@ -109,7 +109,7 @@ def _edited(part: Json, text: str) -> Json:
 
 
 def _serve(engine: Engine) -> None:
-    engine.link.serve({"request": _Opencode(engine).request, "recall": engine.recall})
+    engine.serve({"request": _Opencode(engine).request, "recall": engine.recall})
 
 
 def _files(lang: str) -> dict[Path, str]:

@@ -77,7 +77,7 @@ def _follow_up(view: FollowUp, text: str, limit: int) -> Json:
 def _serve(engine: Engine) -> None:
     pi = _Pi(engine)
     calls = {"request": pi.request, "compact": pi.compact, "answered": engine.answered}
-    engine.link.serve(calls | {"recall": engine.recall}, in_order=["answered"])
+    engine.serve(calls | {"recall": engine.recall}, in_order=["answered"])
 
 
 def _files(lang: str) -> dict[Path, str]:

@@ -1,6 +1,6 @@
 // The shim's end of its link to the engine. `link.py` lists the messages.
 
-const PATIENCE = 15_000 // ms, not counting the time that the client's model takes
+const PATIENCE = 15_000 // ms for which an engine may be silent during a call
 const PAUSE = 60_000 // ms without the engine after a failure; it doubles with each further one
 
 // `host` is the client: {start(onText, onEnd) -> {write, kill}, after(ms, then) -> cancel,
@@ -30,23 +30,16 @@ function connect(host) {
 
     function watch() {
       cancelTimer?.()
-      if (calls.size && !asks.size) cancelTimer = host.after(PATIENCE, () => end(BACKFOLD.says.slow, true))
+      if (calls.size) cancelTimer = host.after(PATIENCE, () => end(BACKFOLD.says.slow, true))
     }
 
     async function answer(ask) {
       const stop = new AbortController()
       asks.set(ask.ask, stop)
-      const cancel = host.after(ask.seconds * 1000, () => drop(ask.ask))
+      const cancel = host.after(ask.seconds * 1000, () => stop.abort())
       const outcome = await host.complete(ask, stop.signal).catch((error) => ({ error: String(error) }))
       cancel()
       if (asks.delete(ask.ask)) child.write(JSON.stringify({ answer: ask.ask, ...outcome }) + "\n")
-      watch()
-    }
-
-    function drop(number) {
-      asks.get(number)?.abort()
-      asks.delete(number)
-      watch()
     }
 
     function hear(message) {
@@ -55,7 +48,7 @@ function connect(host) {
       else if ("status" in message) host.status(message.status || undefined)
       else if (message.inbox) child.open(message.inbox)
       else if (message.id) calls.get(message.id)?.(message)
-      if (message.ask || message.id) watch()
+      if (message.busy || message.id) watch()
     }
 
     function onText(text) {
@@ -74,7 +67,7 @@ function connect(host) {
         const fields = JSON.stringify({ id, call, ...data })
         calls.set(id, (reply) => (calls.delete(id), resolve(reply)))
         child.write(`{"size":${fields.length},${fields.slice(1)}\n`)
-        watch()
+        if (calls.size === 1) watch()
       })
     }
 
