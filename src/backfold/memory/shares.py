@@ -22,9 +22,9 @@ _RECORD = 0.07
 _SURE_WORDS, _WORDS = 0.25, 0.3
 _NAMES, _SMALL_NAMES = 0.15, 0.4  # the second is for a small memory text, whose record shows few names
 # Shares of what the index leaves of it:
-_SUMMARIES = 0.55
+_SUMMARIES = 0.45
 _YIELDED = 0.2
-_MERGED = 0.3  # of the summaries' share, the most for one of them
+_MERGED = 0.35  # of the summaries' share, the most for one of them
 _SUMMARY = 0.06  # of what it stands for
 # Shares of the room that the frozen zone leaves:
 _SYSTEM = 0.10
@@ -142,7 +142,6 @@ def divide(shares: Shares, gathered: Gathered, wants: Wants, count: Count, spare
     for row, claim in claims.items():
         if row.urgent:
             serve(claim, total * row.most)
-    serve(index, for_index * 2 / 3)
     left += shares.more_words
     serve(quotes, words.needed(gathered.words, total, count))
     left -= shares.more_words
