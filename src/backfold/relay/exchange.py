@@ -145,7 +145,7 @@ class Exchange:
         envelope = form.envelope(request)
         call.model, config = envelope.model, self.settings.of(envelope.model)
         if config.summarizer is None and not shadow and call.subscription:
-            # No model may be asked, and a coding agent's own summary keeps more than the digest does.
+            # No model may be asked, and the digest keeps no more than a coding agent's own summary.
             if agent := client_of(call.request.headers):
                 self.notices.passed_on("subscription_left", agent)
                 return None
