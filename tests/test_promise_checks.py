@@ -214,7 +214,7 @@ class OriginalsAreShared(Faulty):
 @breaks("isolated", "the breaker counts")
 class BreakerIsShared(Faulty):
     def told(self, events):
-        self.shared.failed = getattr(self.shared, "failed", False) or any(e.kind == "failed" for e in events)
+        self.shared.failed = getattr(self.shared, "failed", False) or any(e.reason == "error" for e in events)
         late = {"kind": "failed", "reason": "circuit_breaker:3"}
         return [replace(e, **late) if self.shared.failed and e.reason == "soft" else e for e in events]
 
@@ -238,7 +238,7 @@ class LaterFoldIsNotTold(Faulty):
         return [event for event in events if event.kind != "compressed" or len(self.views) < 20]
 
 
-@breaks("honest", "new fold")
+@breaks("honest", "`success` disagree")
 class FailureIsToldAsSuccess(Faulty):
     def told(self, events):
         return [replace(e, kind="compressed") if e.kind == "failed" else e for e in events]

@@ -43,6 +43,10 @@ def events_of(run):
     return {(event.kind, event.reason) for turn in run.turns for event in turn.heard}
 
 
+def reached_in(run):
+    return events_of(run) | {("raised", type(turn.error).__name__) for turn in run.turns if turn.error}
+
+
 @cache
 def explore(format):
     """Check this format's conversations, and give the kinds and reasons of their events and errors."""
@@ -54,8 +58,7 @@ def explore(format):
     def check(case):
         run = record(case)
         check_all(run)
-        reached.update(events_of(run))
-        reached.update(("raised", type(turn.error).__name__) for turn in run.turns if turn.error)
+        reached.update(reached_in(run))
 
     check()
     return reached
@@ -70,7 +73,11 @@ def test_the_promises_hold(format):
 @pytest.mark.broad(only_in_full=True)
 @pytest.mark.xdist_group("explore")  # on the worker that has explored them already
 def test_the_runs_reach_every_step_of_the_ladder():
-    events = set().union(*map(explore, ALL_FORMATS))
+    stopped = record(
+        tour("openai", policy={"stop_on_failure": True, "clear_tools": []})
+    )  # few cases draw this
+    check_all(stopped)
+    events = reached_in(stopped).union(*map(explore, ALL_FORMATS))
     reasons = {(kind, (reason or "").partition(":")[0]) for kind, reason in events}
     assert reasons >= {
         *(("started", "soft"), ("compressed", "soft"), ("compressed", "hard"), ("compressed", "manual")),

@@ -149,13 +149,13 @@ def test_no_note_points_at_a_cleared_read(how, sqlite):
     session, view = fold(scene, **options)
     if how == "restart":
         session.close()
-        session = Session(window=16_000, **options)
+        session = Session(window=30_000, **options)
         assert session.prepare(scene.request()).request == view.request
     elif how == "stored view":
         scene.messages = list(messages_of(view.request))
     summarizer.fault = "error"
     with session:
-        later = session.prepare(scene.run(8, output_chars=5_000).request())
+        later = session.prepare(scene.run(14, output_chars=5_000).request())
     assert (
         "degraded" in kinds(later) and "RATE_50 " not in in_rounds(later) and REPEATED not in in_rounds(later)
     )

@@ -5,6 +5,7 @@ import json
 import pytest
 from support.commands import run
 from support.conversations import Agent
+from support.users import prose
 from support.validator import ALL_FORMATS
 
 from backfold.replay.readers import flat
@@ -196,7 +197,7 @@ def test_the_table_the_json_and_the_page_have_them(format, saved, tmp_path):
         format,
         ("todowrite", {"todos": [{"content": FIRST, "status": "pending"}]}, "Saved."),
         ("ask_user", QUESTION, "Archive them all"),
-        ("read", {"path": "a.py"}, NUMBERED),
+        ("read", {"path": "a.py"}, prose(900, 1) + "\n" + NUMBERED),
     )
     file = saved(agent.run(40).step(calls=[("edit", {"old_str": OLD, "new_str": ""})]).request())
     options = ["--window", 8000, "--summarizer", "blank"]

@@ -181,7 +181,8 @@ def test_a_trailing_note_that_the_client_does_not_keep(note, sqlite):
                 ids.append(id_of(post(client, agent, request=request)))
                 settle(client.relay)
         calls.append(len(summaries(provider)))
-    assert len(set(ids[0 if note is apart else 2 :])) == 1 and calls[0] == calls[1]
+    assert len(set(ids[0 if note is apart else 2 :])) == 1
+    assert calls[1] - calls[0] in (0, 1)  # the notes take room, which may bring one fold forward
     assert "previous_review_summary" in text_of(turns(provider)[-1].body)
     with Store(database_at(sqlite)) as opened:
         assert opened.run("SELECT COUNT(*) FROM backfold_items WHERE kind = 'message'")[0][0] < 100

@@ -521,7 +521,9 @@ def _untold_changes(turn, earlier, events):
         yield "the memory text changed with no event"
     if turn.stripped - earlier.stripped and not kinds & CHANGING:
         yield "thinking was removed with no event"
-    new = [text for _, _, text in turn.edits - earlier.edits]
+    # A carried message that has lost some of its results is not recognised, and nor are the edits in it.
+    shown = encode(earlier.view.request) if earlier.trimmed else b""
+    new = [text for _, _, text in turn.edits - earlier.edits if encode(text) not in shown]
     cleared = sum(bool(_PLACEHOLDER.fullmatch(text)) for text in new)
     if len(new) > cleared and "shortened" not in kinds:
         yield "an output was shortened with no event"

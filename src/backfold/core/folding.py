@@ -29,7 +29,8 @@ from backfold.transcript.seal import Seal
 from backfold.transcript.transcript import Entry
 
 DIGEST = "digest"  # the name of the summarizer, where the record stands alone
-_WORTHWHILE = 0.12  # of the room; a fold costs a call and a cold cache, so it must save this much
+# A fold costs a call and a cold cache, so it must save this share of the room, or half of it in a full view.
+_WORTHWHILE = 0.12
 _FEW_ROUNDS = 4  # The work in hand needs these, so the memory text gives way to them.
 _MARGIN = 20  # tokens by which lines may count differently once they are joined
 _RECORDED = 0.3  # of what is folded, the most by which the record grows
@@ -219,7 +220,8 @@ def plan(
     if size > limits.safe:  # what the view is valid without can give way
         expected -= sum(carrying.optional(layout, cut).values())
     if least is None:
-        least = 1 if manual_target is not None or size > limits.safe else _WORTHWHILE * limits.room
+        worthwhile = _WORTHWHILE * limits.room / (2 if size >= limits.hard else 1)
+        least = 1 if manual_target is not None or size > limits.safe else worthwhile
     if size - expected < least:
         return None
     return plan_at(layout, rewrite, archive, cut, focus)

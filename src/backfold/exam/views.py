@@ -136,7 +136,11 @@ def _by_backfold(
     for length in history.ends:
         take(length)
     turn = take(history.length, manual=True)
-    if failed := next((event for event in turn.events if event.kind in ("failed", "degraded")), None):
+    # The last fold may have so little to take that its summary is no shorter. The view then stays as it is.
+    failures = (event for event in turn.events if event.kind in ("failed", "degraded"))
+    if failed := next(
+        (event for event in failures if event.reason not in ("oversized", "not_smaller")), None
+    ):
         raise ExamError(failed.message())
     if not (fold := turn.rewrite.fold):
         raise ExamError("too little of it would be folded")

@@ -28,7 +28,7 @@ from backfold.providers.models import window_of
 from backfold.providers.plain import Json, plain, without
 from backfold.providers.replies import Answer, Usage
 from backfold.summarizers.request import (
-    OUTPUT_ROOM,
+    ChunkRequest,
     FollowUpRequest,
     ProviderDownError,
     Summarizer,
@@ -125,7 +125,9 @@ class ModelSummarizer:
     ) -> Summary:
         form, model = client.endpoint.form, client.endpoint.model
         text = f"{request.transcript}\n\n{ASK_AGAIN}"
-        first = min(OUTPUT_ROOM * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
+        # The output limit counts reasoning too, so it is generous. The answer's length is checked later.
+        first = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
+        first = min(first, request.room) if isinstance(request, ChunkRequest) else first
         responses = []
         for limit in (first, first + _FIRST_LIMIT):
             body = form.summary_request(model, request.instructions, text, limit)
@@ -220,9 +222,7 @@ def is_own_model(summarizer: object, form: Provider, model: str) -> bool:
 async def _follow_up(client: ModelClient, request: FollowUpRequest, inherited: Json) -> Summary:
     view = request.view
     # The model is known to allow the agent's own limit. Beyond that, only a modest one is safe to ask for.
-    wanted = max(
-        view.form.envelope(view.request).output_limit, min(OUTPUT_ROOM * request.max_tokens, _FIRST_LIMIT)
-    )
+    wanted = max(view.form.envelope(view.request).output_limit, min(4 * request.max_tokens, _FIRST_LIMIT))
     limit = min(wanted, view.room - INSTRUCTION)
     body = inherited | view.form.follow_up(view.request, request.instructions, limit)
     removed = {name for name, value in inherited.items() if value is None}

@@ -9,14 +9,17 @@ from backfold.core.folding import FollowUp
 from backfold.errors import BackfoldError
 from backfold.providers.replies import Usage
 
-OUTPUT_ROOM = 4  # times `max_tokens`, the output limit of a call, since a model may reason first
-
 
 @dataclass(frozen=True)
 class SummaryRequest:
     instructions: str
     transcript: str
     max_tokens: int
+
+
+@dataclass(frozen=True)
+class ChunkRequest(SummaryRequest):
+    room: int  # the tokens that the summarizer's window leaves for the answer
 
 
 @dataclass(frozen=True)

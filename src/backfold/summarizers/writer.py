@@ -22,7 +22,7 @@ from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
 from backfold.summarizers.prompts import Block
 from backfold.summarizers.request import (
-    OUTPUT_ROOM,
+    ChunkRequest,
     FollowUpRequest,
     ProviderDownError,
     Summarizer,
@@ -37,6 +37,7 @@ Ask = Callable[[SummaryRequest], object]
 # Starts some work beside the caller's, and returns the function that waits for its result.
 Beside = Callable[[Callable[[], str]], Callable[[], str]]
 _FILL = 0.9  # of a window; its model counts differently from us
+_OUTPUT = 2  # times `max_tokens`, the least room for an answer
 _LEAST_CHUNK = 100
 _LEAST_SHARE = 200  # tokens, for one chunk's summary
 
@@ -188,16 +189,17 @@ class Writer(Struct):
             most = max(20, min(tokens, window // 16))
             known = self._known(plan, window // 8, merge=merge)
             fixed = self.count(prompts.instructions(self.policy, plan.focus, most, merge=merge) + known)
-            fixed += OUTPUT_ROOM * most
+            fixed += _OUTPUT * most
             room = max(int(window * _FILL) - fixed, window // 4, _LEAST_CHUNK)
             chunks = list(self._chunks(blocks, room))
             sizes = list(map(self.count, chunks))
+            left = max(room, *sizes) + _OUTPUT * most
             shares = (min(most, max(tokens * size // sum(sizes), _LEAST_SHARE)) for size in sizes)
             instructions = partial(prompts.instructions, self.policy, plan.focus, merge=merge)
             try:
                 return [
-                    self._one(plan, ask, SummaryRequest(instructions(share), known + chunk, share))
-                    for chunk, share in zip(chunks, shares, strict=True)
+                    self._one(plan, ask, ChunkRequest(instructions(share), known + chunk, share, left - size))
+                    for chunk, size, share in zip(chunks, sizes, shares, strict=True)
                 ]
             except Exception as error:
                 refused = rejection(error)
