@@ -282,6 +282,8 @@ def test_claude_gets_no_status_line_over_its_own_or_where_none_shows(wired, tmp_
     ("command", "file", "content", "cause"),
     [
         ("claude", "home/.claude/settings.json", {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}, "USE_BEDROCK"),
+        ("claude", "home/.claude/settings.json", {"env": {"CLAUDE_CODE_USE_MANTLE": "1"}}, "USE_MANTLE"),
+        ("claude", "home/.claude/settings.json", {"env": {"CLAUDE_CODE_USE_ANTHROPIC_AWS": "1"}}, "_AWS"),
         ("claude", "managed/managed-settings.json", claude_settings(OTHER), "Managed settings"),
         ("codex", "home/.codex/config.toml", 'model_provider="amazon-bedrock"', "amazon-bedrock"),
         ("codex", "home/.codex/config.toml", BEDROCK_RUNTIME, "amazon-bedrock-runtime"),

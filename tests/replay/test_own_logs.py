@@ -3,12 +3,14 @@
 import json
 import os
 import socket
+from pathlib import Path
 
 import pytest
 from support.agent_logs import lines
 from support.commands import run
 from support.logs import CLAUDE, CODEX, GEMINI, HEADER, claude, use
 
+from backfold.clients import history
 from backfold.replay import comparison, workers
 
 PLACES = {
@@ -115,3 +117,72 @@ def test_several_processes_give_the_same_report(write, monkeypatch):
 
 def test_the_help_names_the_clients_whose_logs_are_found():
     assert "logs of Claude Code, Codex and Gemini CLI." in " ".join(run("replay", "--help").output.split())
+
+
+def codex_turn(words):
+    said = (("user", "input_text", words), ("assistant", "output_text", "Done."))
+    items = (
+        {"type": "message", "role": role, "content": [{"type": kind, "text": text}]}
+        for role, kind, text in said
+    )
+    return [{"type": "response_item", "payload": item} for item in items]
+
+
+def codex_head(id, base=None, kept=(), **more):
+    """`kept` are the records of the file `base` that this one goes on from."""
+    if base:
+        more["history_base"] = {"thread_id": base, "end_byte_offset": len(lines(kept))}
+    return [
+        {"type": "session_meta", "payload": {"id": id, **more}},
+        {"type": "turn_context", "payload": {"model": "gpt-5.4"}},
+    ]
+
+
+@pytest.fixture
+def forked(write):
+    """Thread a; its fork b, in which a turn was undone; and a subagent. A revert's file has its own id."""
+    first = [*codex_head("a"), *codex_turn("One.")]
+    fork = [*codex_head("b", "a", first), *codex_turn("Two.")]
+    write(".codex/archived_sessions/rollout-1-a.jsonl", [*first, *codex_turn("Only in a.")])
+    write(".codex/sessions/2026/01/02/rollout-2-b.jsonl", [*fork, *codex_turn("Undone.")])
+    write(
+        ".codex/sessions/2026/01/02/rollout-3-s.jsonl",
+        [*codex_head("s", source={"subagent": {"other": "review"}}), *codex_turn("Look.")],
+    )
+    return write(
+        ".codex/sessions/2026/01/03/rollout-4-b_c.jsonl", [*codex_head("b", "b", fork), *codex_turn("Three.")]
+    )
+
+
+@pytest.mark.parametrize("in_codex_home", [True, False])
+def test_a_codex_log_is_read_with_the_files_that_it_goes_on_from(
+    forked, monkeypatch, tmp_path, in_codex_home
+):
+    if not in_codex_home:
+        monkeypatch.setenv("CODEX_HOME", str(tmp_path / "other"))
+    done = run("compress", forked)
+    texts = [item["content"][0]["text"] for item in json.loads(done.stdout)["input"]]
+    assert (done.exit_code, texts) == (0, ["One.", "Done.", "Two.", "Done.", "Three."])
+
+
+def test_codexs_subagents_and_undone_files_are_not_replayed(forked):
+    assert [Path(path).name for path in history.recent(9)] == [forked.name, "rollout-1-a.jsonl"]
+
+
+@pytest.mark.parametrize("fault", ["gone", "cut", "circle"])
+def test_a_codex_log_whose_start_cannot_be_read_says_so(forked, write, tmp_path, fault):
+    start = tmp_path / ".codex/archived_sessions/rollout-1-a.jsonl"
+    if fault == "gone":
+        start.unlink()
+    else:
+        start.write_bytes(start.read_bytes()[:150] if fault == "cut" else forked.read_bytes())
+    done = run("inspect", forked)
+    assert done.exit_code == 3 and "goes on from" in done.stderr
+
+
+def test_inspect_does_not_count_a_clients_text_as_the_users(write):
+    reminder = f"<system-reminder>\n{'Use tabs in this folder. ' * 200}\n</system-reminder>"
+    log = write("log.jsonl", [claude("1", None, "user", f"{reminder}\nMend the cart.")])
+    facts = json.loads(run("inspect", "--json", "--window", "8k", log).stdout)
+    assert facts["by_kind"]["user"] < 10 < 1_000 < facts["by_kind"]["client"]
+    assert sum(facts["by_kind"].values()) == facts["tokens"]

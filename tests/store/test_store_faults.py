@@ -12,6 +12,7 @@ import stat
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -421,3 +422,22 @@ def test_usage_after_a_failed_save_does_not_point_the_page_at_a_view_that_was_lo
     with Store(database_at(sqlite)) as opened:
         (listed,) = reading.conversations(opened, 1)
         assert reading.latest_view(opened, listed).fold is None
+
+
+def test_a_reader_such_as_a_backup_holds_no_write_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("backfold.store.sqlite.BUSY_SECONDS", 600)
+    connection = database_at(f"sqlite:///{tmp_path}/s.db").connect(create=True)
+    connection.run("CREATE TABLE t (a)")
+
+    def write():
+        with connection.transaction():
+            connection.run("INSERT INTO t VALUES (?)", bytes(2 << 20))
+
+    with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "s.db")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM t").fetchall()
+        pool.submit(write).result(20)
+    write()
+    assert (tmp_path / "s.db-wal").stat().st_size == 0
+    assert connection.run("PRAGMA busy_timeout") == [(600_000,)]
+    connection.close()

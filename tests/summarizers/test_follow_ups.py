@@ -3,14 +3,19 @@
 import json
 
 import pytest
+from google.genai import types
 from support.billed import Billed, answer, caching_agent
+from support.clouds import Cloud, claude_client, offline
+from support.conversations import Agent
 from support.fronts import KEY, post, proxy, sdk_call, settle, summaries, turns
+from support.ollama_server import Ollama
 from support.provider import Raw, Reply
 from support.validator import HISTORY_KEY, messages_of
 from support.views import memory_of, text_of, unmarked
 
 import backfold
 from backfold import ModelSummarizer, Session
+from backfold.integrations.anthropic import BackfoldMiddleware
 
 
 def methods(provider):
@@ -259,3 +264,109 @@ def test_an_upstream_that_demands_a_stream_gets_one(provider, fields):
             post(client, agent.step(output_chars=4_000), stream=True)
             settle(client.relay)
     assert b"Summary number" in turns(provider)[-1].raw
+
+
+@pytest.mark.parametrize(
+    ("format", "model", "fields", "method"),
+    [
+        ("responses", "gpt-5.2", {}, "transcript"),
+        ("responses", "gpt-5.2", {"reasoning": {"context": "all_turns"}}, "appended"),
+        ("responses", "gpt-5.6-sol", {}, "appended"),
+        ("responses", "gpt-5.6-sol", {"reasoning": {"context": "current_turn"}}, "transcript"),
+        ("openai", "qwen3.5-plus", {}, "transcript"),
+        ("openai", "qwen3.6-plus", {"preserve_thinking": True}, "appended"),
+        ("openai", "glm-5", {"thinking": {"type": "enabled", "clear_thinking": False}}, "appended"),
+        ("openai", "deepseek-v4-pro", {}, "appended"),
+    ],
+)
+def test_a_model_that_would_drop_its_turns_reasoning_gets_a_transcript(
+    provider, format, model, fields, method
+):
+    run = Billed(provider, format, agent=caching_agent(format, model, thinking=True))
+    run.agent.parameters |= fields
+    assert run.until("compressed").cached == (method == "appended")
+    assert methods(provider) == [method]
+
+
+def test_reasoning_that_the_user_has_already_answered_is_no_obstacle(provider):
+    run = Billed(provider, "openai", agent=caching_agent("openai", "qwen3.5-plus", thinking=True))
+    for _ in range(8):
+        run.turn()
+    run.turn(say="Go on.", output_chars=None)
+    run.turn()
+    assert run.session.compress(run.agent.request()).events[-1].cached
+
+
+def test_a_server_that_takes_no_user_after_a_tool_gets_a_model_turn_between(provider):
+    provider.host = "Mistral"
+    assert Billed(provider, "openai", agent=caching_agent("openai", "devstral-2")).until("compressed").cached
+
+
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}])
+def test_a_model_that_reasons_only_in_a_stream_is_asked_in_one(provider, fields):
+    provider.host, provider.reply, agent = "DashScope", answer, caching_agent("openai", "qwen3-32b")
+    agent.parameters |= fields
+    with proxy(provider.url, window=20_000) as client:
+        for _ in range(14):
+            post(client, agent.step(output_chars=4_000), stream=True)
+            settle(client.relay)
+    assert b"Summary number" in turns(provider)[-1].raw
+    assert summaries(provider)[-1].body["stream_options"] == {"include_usage": True}
+
+
+@pytest.mark.parametrize("way", ["middleware", "transport"])
+@pytest.mark.parametrize("cloud", ["Bedrock", "Vertex"])
+def test_a_streaming_agent_on_a_cloud_pays_for_one_summary(cloud, way, monkeypatch, tmp_path):
+    offline(monkeypatch, tmp_path)
+    agent, options = caching_agent("anthropic"), {"api_key": KEY} if cloud == "Bedrock" else {}
+    if way == "middleware":
+        options["middleware"] = [BackfoldMiddleware(window=20_000)]
+    else:
+        options["http_client"] = backfold.http_client(window=20_000)
+    with Cloud(reply=answer) as provider, claude_client(cloud, provider.url, **options) as sdk:
+        while not any(b"Summary number" in call.raw for call in turns(provider)[-1:]):
+            list(sdk.messages.create(**agent.step(output_chars=4_000).request(), stream=True))
+    assert (methods(provider), provider.denied) == (["appended"], [])
+
+
+def test_gemini_keeps_an_output_limit_that_its_thinking_needs(provider):
+    run, config = (
+        Billed(provider, "gemini"),
+        {"maxOutputTokens": 65_536, "thinkingConfig": {"thinkingBudget": 32_768}},
+    )
+    run.agent.parameters["generationConfig"] = config
+    run.until("compressed")
+    assert summaries(provider, "appended")[0].body["generationConfig"] == config
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        ["Be brief."],
+        {"text": "Be brief."},
+        [types.Part(text="Be brief.")],
+        {"parts": [{"text": "Be brief."}]},
+    ],
+)
+def test_geminis_system_instruction_is_sent_as_a_content(provider, system):
+    provider.reply, agent = answer, caching_agent("gemini").run(8, output_chars=4_000)
+    fixed = {"model": agent.model, "config": {"system_instruction": system, "service_tier": "flex"}}
+    session = Session(
+        window=50_000, summarizer=ModelSummarizer(f"gemini:{agent.model}", base_url=provider.url)
+    )
+    session.prepare(fixed | {"contents": agent.messages[:]})
+    session.compress(fixed | {"contents": agent.step().messages})
+    assert (methods(provider), provider.rejected) == (["appended"], [])
+    assert provider.calls[0].body["system_instruction"]["parts"] == [{"text": "Be brief."}]
+
+
+@pytest.mark.parametrize(("thinking", "wanted"), [(False, ["appended"] * 3), (True, ["transcript"] * 3)])
+def test_ollama_goes_on_with_follow_ups_that_it_reads_from_its_cache(thinking, wanted):
+    agent = Agent("ollama", plain=True, tools=True, thinking=thinking)
+    agent.parameters["options"] = {"num_ctx": 20_000}
+    with Ollama(reply=lambda call: Reply(answer(call), cached=call.tokens)) as server:
+        session = Session(summarizer=ModelSummarizer(f"ollama:{agent.model}", base_url=server.url))
+        while len(summaries(server)) < 3:
+            session.prepare(agent.step(output_chars=4_000).request())
+            assert session.wait(20)
+    assert methods(server) == wanted

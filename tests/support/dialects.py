@@ -100,7 +100,7 @@ class Chat(Dialect):
 
     def round(self, number, text, thought, calls, sent):
         message = self.tagged({"role": "assistant", "content": text and self.content(text)})
-        if any(name in self.model.lower() for name in ("deepseek", "kimi")):
+        if any(name in self.model.lower() for name in ("deepseek", "kimi", "qwen3.", "glm")):
             message["reasoning_content"] = thought
         if calls:
             message["tool_calls"] = [

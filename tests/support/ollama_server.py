@@ -81,6 +81,7 @@ def _response(call, reply):
         "done": True,
         "done_reason": reply.finish,
         "prompt_eval_count": call.tokens,
+        "prompt_eval_cached_count": reply.cached,
         "eval_count": 7,
     }
     if not call.stream:

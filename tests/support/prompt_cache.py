@@ -266,7 +266,7 @@ def _openai(call, prompt):
 
     options = body.get("prompt_cache_options") or {}
     explicit, endings = [], []
-    for is_result, items in groupby(messages_of(body) or [], _is_result):
+    for is_result, items in groupby(_as_rendered(body, call.model), _is_result):
         for item in items:
             header, parts = _header_and_parts(item)
             prompt.add(header, split=split)
@@ -287,6 +287,21 @@ def _openai(call, prompt):
     implicit = [(point, _openai_lifetime({}, options)) for point in endings[-1:]]
     reads = [point for point, _ in explicit[:2] + explicit[-50:]] + endings[-LOOKBACK - 1 :]
     return Plan(reads, sorted((explicit + implicit)[-4:], key=lambda write: write[0].tokens), 1024)
+
+
+def _as_rendered(body, model):
+    """The history without the reasoning that the model is not shown: often, that of earlier turns."""
+    history, context = messages_of(body) or [], (body.get("reasoning") or {}).get("context", "auto")
+    keeps = (
+        gpt_version(model) >= (5, 6) or "deepseek-v4" in model
+        if context == "auto"
+        else context == "all_turns"
+    )
+    if keeps or body.get("preserve_thinking") or (body.get("thinking") or {}).get("clear_thinking") is False:
+        return history
+    turn = max((i for i, item in enumerate(history) if item.get("role") == "user"), default=0)
+    earlier = [item for item in history[:turn] if item.get("type") != "reasoning"]
+    return [{k: v for k, v in item.items() if k != "reasoning_content"} for item in earlier] + history[turn:]
 
 
 def _openai_lifetime(marker, options):

@@ -11,7 +11,14 @@ from dataclasses import dataclass, field, replace
 import zstandard
 
 from support.prompt_cache import PromptCache, Usage, cost
-from support.refusals import OVERFLOW, check_chatgpt_login, check_parameters, check_window, error_body
+from support.refusals import (
+    OVERFLOW,
+    check_chatgpt_login,
+    check_host,
+    check_parameters,
+    check_window,
+    error_body,
+)
 from support.replies import Reply, output_tokens, render, response_shell
 from support.server import Raw, Server
 from support.streams import stream
@@ -60,11 +67,14 @@ class Provider:
     everything else. What a callback raises is raised again on leaving the `with` block.
 
     `appended_reply`, if set, answers the summary calls that are appended to a conversation, ahead of
-    `script`. With `chatgpt_login`, Responses requests must stream and may not limit their output.
+    `script`. With `chatgpt_login`, Responses requests must stream and may not limit their output. `host`
+    names a compatible server with rules and words of its own, from `refusals.HOSTS`.
     """
 
-    def __init__(self, window=None, count=lambda text: len(text) // 4, reply=None, chatgpt_login=False):
-        self.window, self.count, self.reply = window, count, reply
+    def __init__(
+        self, window=None, count=lambda text: len(text) // 4, reply=None, chatgpt_login=False, host=None
+    ):
+        self.window, self.count, self.reply, self.host = window, count, reply, host
         self.chatgpt_login, self.appended_reply = chatgpt_login, None
         self.cache = PromptCache()
         self.script, self.routes = deque(), {}
@@ -121,7 +131,9 @@ class Provider:
         check_parameters(call)
         validate(call.format, call.body, model=call.model)
         call.tokens = size(call.format, call.body, self.count)
-        if self.window is not None:
+        if self.host:
+            check_host(call, self.host, self.window)
+        elif self.window is not None:
             check_window(call, self.window)
 
     def _answer(self, call):

@@ -1,6 +1,7 @@
 """What a provider refuses apart from a broken history, and the body that it refuses with."""
 
 import re
+from itertools import pairwise
 
 from support.models import claude_before, claude_version, openai_reasons
 from support.rules import Rejected
@@ -8,13 +9,48 @@ from support.rules import Rejected
 OVERFLOW = "context_length_exceeded"
 LOGIN_ONLY = "chatgpt_login"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
+# Each compatible server's code and words for a prompt that is too long.
+HOSTS = {
+    "DashScope": (
+        "invalid_parameter_error",
+        "InvalidParameter: Range of input length should be [1, {window}]",
+    ),
+    "Z.ai": ("1261", "Prompt too long"),
+    "BigModel": ("1261", "Prompt exceeds max length"),
+    "Volcano": ("InvalidParameter", "Total tokens of image and text exceed max message tokens."),
+    "LiteLLM": ("400", "Context Window exceeded for given call."),
+    "DS4": (None, "Prompt has {tokens} tokens, but the configured context size is {window} tokens"),
+    "Mistral": (
+        "3051",
+        "Prompt contains {tokens} tokens, too large for model with {window} maximum context length",
+    ),
+    "unheard of": ("E17", "That will not do."),
+}
+
+
+def check_host(call, host, window):
+    body = call.body
+    if (
+        host == "DashScope"
+        and call.model.startswith("qwen3-")
+        and not call.stream
+        and body.get("enable_thinking") is not False
+    ):
+        raise Rejected("parameter.enable_thinking must be set to false for non-streaming calls")
+    if host == "Mistral" and ("tool", "user") in pairwise(message["role"] for message in body["messages"]):
+        raise Rejected("Unexpected role 'user' after role 'tool'", code="3230")
+    if window is not None and call.tokens > window:
+        code, words = HOSTS[host]
+        raise Rejected(words.format(tokens=call.tokens, window=window), code=code)
 
 
 def check_parameters(call):
     body = call.body
     if call.format == "anthropic":
         _anthropic_parameters(call)
-    elif call.format != "gemini":
+    elif call.format == "gemini":
+        _gemini_parameters(body)
+    else:
         if not call.model:
             raise Rejected("you must provide a model parameter")
         _openai_parameters(call.format, body, openai_reasons(call.model))
@@ -37,6 +73,15 @@ def _anthropic_parameters(call):
     binding = "block_binding" in (call.body.get("thinking") or {})
     if binding and BINDING_BETA not in call.headers.get("anthropic-beta", ""):
         raise Rejected("thinking.block_binding: Extra inputs are not permitted")
+
+
+def _gemini_parameters(body):
+    system = body.get("systemInstruction") or body.get("system_instruction") or {"parts": []}
+    is_content = isinstance(system, dict) and isinstance(system.get("parts"), list)
+    if not (is_content and all(isinstance(part, dict) for part in system["parts"])):
+        raise Rejected("Invalid value at 'system_instruction' (type.googleapis.com/google.ai.Content)")
+    for name in {"service_tier", "serviceTier"}.intersection(body.get("generationConfig") or ()):
+        raise Rejected(f"Unknown name \"{name}\" at 'generation_config': Cannot find field.")
 
 
 def _openai_parameters(format, body, reasons):

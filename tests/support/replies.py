@@ -22,6 +22,7 @@ class Reply:
     finish: str = "stop"  # or "length", or "refusal"
     cached: int = 0  # how many of the prompt's tokens to report as read, whatever the cache holds
     found: Sequence = ()  # the tools that the server's own search loads first
+    dropped: str = ""  # the reason for which the server says that it left out some reasoning of the prompt
 
 
 def stopped(format, text, finish):
@@ -46,7 +47,13 @@ def output_tokens(reply, count):
 def render(call, reply, count, usage=None, cache_fields=True):
     build = {"openai": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": _gemini}
     cache = (usage or Usage(call.tokens)) if cache_fields else None
-    return build[call.format](call, reply, cache, *output_tokens(reply, count))
+    response = build[call.format](call, reply, cache, *output_tokens(reply, count))
+    if reply.dropped:
+        entry = {"type": "reasoning", "id": "rs_1", "action": "removed"}
+        if call.format == "anthropic":
+            entry = {"type": "thinking_dropped", "path": "messages.1.content.0"}
+        response["input_transformations"] = [entry | {"reason": reply.dropped}]
+    return response
 
 
 def _cache_fields(call, cache):

@@ -9,7 +9,7 @@ def stream(call, response):
     """The events as byte chunks, one each."""
     if call.format == "openai":
         usage = (call.body.get("stream_options") or {}).get("include_usage")
-        return [*map(_data, _chat(response, usage)), b"data: [DONE]\n\n"]
+        return [*map(_data, _chat(response, usage, call.model)), b"data: [DONE]\n\n"]
     if call.format == "gemini":
         return [_data(chunk, end="\r\n\r\n") for chunk in _gemini(response)]
     if call.format == "anthropic":
@@ -30,7 +30,7 @@ def _halves(text):
     return [piece for piece in (text[: len(text) // 2], text[len(text) // 2 :]) if piece]
 
 
-def _chat(response, with_usage):
+def _chat(response, with_usage, model):
     choice = response["choices"][0]
     message = choice["message"]
     shell = response | {"object": "chat.completion.chunk", "usage": None}
@@ -38,6 +38,8 @@ def _chat(response, with_usage):
     for key in ("reasoning_content", "content", "refusal"):
         if message.get(key) is not None:
             deltas += [{key: piece} for piece in ["", *_halves(message[key])]]
+    if model.startswith("magistral"):
+        deltas = list(map(_in_chunks, deltas))
     for i, call in enumerate(message.get("tool_calls", [])):
         function = call["function"]
         deltas.append({"tool_calls": [call | {"index": i, "function": function | {"arguments": ""}}]})
@@ -45,9 +47,19 @@ def _chat(response, with_usage):
             deltas.append({"tool_calls": [{"index": i, "function": {"arguments": piece}}]})
     for delta in deltas:
         yield shell | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-    yield shell | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+    last = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
+    yield shell | {"choices": [last | {"usage": response["usage"]} if model.startswith("kimi") else last]}
     if with_usage:
         yield shell | {"choices": [], "usage": response["usage"]}
+
+
+def _in_chunks(delta):
+    """Mistral sends reasoning as a list in `content`, and the answer as a string."""
+    if "reasoning_content" not in delta:
+        return delta
+    return {
+        "content": [{"type": "thinking", "thinking": [{"type": "text", "text": delta["reasoning_content"]}]}]
+    }
 
 
 def _responses(call, response):

@@ -29,7 +29,7 @@ def inspect(file: str, window: int | None, format: str | None, as_json: bool) ->
             raise InvalidRequestError("the server holds this request's history, so it has no zones")
         read = Request.blank(loaded.form).read(loaded.request)
         listed = shared.window(read.envelope, window, shared.locale())
-        facts = {"client": loaded.client} | measure(read, listed)
+        facts = {"client": loaded.client} | measure(read, listed, loaded.client_texts)
     if as_json:
         shared.write_json(facts)
     else:

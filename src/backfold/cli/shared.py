@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -128,7 +129,11 @@ def loaded(file: str, format: str | None) -> Loaded:
         while len(data) <= files.MAX_FILE and (piece := source.read(1 << 20)):
             data += piece
     form = named(format) if format else None
-    return files.read(data, lambda warning: click.echo(f"Warning: {shown(file)}: {warning}", err=True), form)
+
+    def warn(warning: str) -> None:
+        click.echo(f"Warning: {shown(file)}: {warning}", err=True)
+
+    return files.read(data, warn, form, None if file == "-" else Path(file))
 
 
 def window(envelope: Envelope, given: int | None, lang: str) -> Window | None:

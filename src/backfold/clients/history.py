@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain, islice
 from pathlib import Path
 from pkgutil import resolve_name
 
 from backfold import clients
 from backfold.clients.client import Client, LogFolder
 from backfold.clients.launching import Wiring, launcher_of
-from backfold.clients.logs import LoggedReply, LogReader
+from backfold.clients.logs import LoggedReply, LogHeader, LogReader
 from backfold.providers.models import Window, window_of
-from backfold.providers.plain import Json, get, items
+from backfold.providers.plain import Json, as_object, get, items
 
+_LONGEST_HEADER = 1 << 20  # bytes
 _EARLIEST = 10**9  # seconds; a smaller number is a counter
 _MILLISECONDS = 10**11  # a larger number of seconds is thousands of years away
 
@@ -35,19 +37,34 @@ def keepers() -> list[Client]:
     return sorted((one for one in clients.CLIENTS if one.log_folders), key=lambda one: one.name.lower())
 
 
-def places() -> list[tuple[Path, LogFolder]]:
+def places(some: Iterable[Client] = ()) -> list[tuple[Path, LogFolder]]:
     home = _unstarted().folder
-    folders = (folder for client in keepers() for folder in client.log_folders)
+    folders = (folder for client in some or keepers() for folder in client.log_folders)
     return [(home(folder.variable, folder.default) / folder.subfolder, folder) for folder in folders]
 
 
 def recent(most: int) -> list[str]:
     """The paths of the newest logs, the newest first."""
-    return [str(path) for _, path in sorted(_logs(), reverse=True)[:most]]
+    logs = (log for client in keepers() for log in islice(_conversations(client), most))
+    return [str(path) for _, path in sorted(logs, reverse=True)[:most]]
 
 
-def _logs() -> Iterator[tuple[float, Path]]:
-    for place, folder in places():
+def _conversations(client: Client) -> Iterator[tuple[float, Path]]:
+    """A client's logs, the newest first, without its subagents' and those that a rewind has replaced."""
+    header_of, rewritten = resolve_name(client.log).header, set()
+    for time, path in sorted(_logs(client), reverse=True):
+        header = LogHeader()
+        if header_of:
+            with suppress(OSError), path.open("rb") as file:
+                header = header_of(as_object(file.readline(_LONGEST_HEADER)))
+        if not (header.by_subagent or header.id in rewritten):
+            yield time, path
+        if header.base:
+            rewritten.add(header.id)
+
+
+def _logs(client: Client) -> Iterator[tuple[float, Path]]:
+    for place, folder in places([client]):
         with suppress(OSError):
             for path in place.glob(folder.files):
                 with suppress(OSError):
@@ -55,6 +72,27 @@ def _logs() -> Iterator[tuple[float, Path]]:
                     has_content = stat.S_ISREG(status.st_mode) and status.st_size
                     if has_content and not path.name.startswith(folder.skipped):
                         yield status.st_mtime, path
+
+
+def base_of(name: str, header: LogHeader, log: Path | None) -> bytes | None:
+    """The bytes that a log of this client goes on from, or None if they are not found.
+
+    They are looked for beside the log, in the client's folder that it lies in, and in the user's own.
+    """
+    client = next(one for one in clients.CLIENTS if one.name == name)
+    found: list[Iterable[Path]] = []
+    if log:
+        subfolders = [folder.subfolder for folder in client.log_folders]
+        homes = [folder.parent for folder in log.absolute().parents if folder.name in subfolders][:1]
+        found.append(log.parent.glob(header.base))
+        found += [(home / subfolder).rglob(header.base) for home in homes for subfolder in subfolders]
+    found += [place.rglob(header.base) for place, _ in places([client])]
+    for path in chain.from_iterable(found):
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_size >= header.base_bytes:
+                with path.open("rb") as file:
+                    return file.read(header.base_bytes)
+    return None
 
 
 def working_folder(reader: LogReader, records: list[Json]) -> str | None:

@@ -51,6 +51,16 @@ class LoggedCompaction(Struct, frozen=True):
     readable: bool = True
 
 
+class LogHeader(Struct, frozen=True):
+    """What a log's first record says of its ties to other logs."""
+
+    id: str = ""  # of the conversation
+    by_subagent: bool = False
+    # A fork or a rewind may log only what is new. It then goes on from the first bytes of another file.
+    base: str = ""  # a glob pattern for that file's name
+    base_bytes: int = 0
+
+
 class LogReader(Struct, frozen=True):
     """How one client's log is read. The first six functions take all the records."""
 
@@ -67,6 +77,7 @@ class LogReader(Struct, frozen=True):
     compactions: Callable[[list[Json]], Iterable[LoggedCompaction]] = lambda records: ()  # oldest first
     folder: Callable[[Json], object] = lambda record: record.get("cwd")  # in which the client worked
     time: Callable[[Json], object] = lambda record: record.get("timestamp")  # in ISO 8601, or as a number
+    header: Callable[[Json], LogHeader] | None = None
     # The client's other files, which are not read. `replay.files` explains the rows.
     other_files: Sequence[tuple[Sequence[str], str]] = ()
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from backfold.core.folding import FollowUp
 from backfold.core.rewrite import Layout, Rewrite
 from backfold.core.turn import Turn
+from backfold.providers.message import Part
 from backfold.providers.plain import items, plain
 from backfold.providers.prices import CACHE_LEAST
 from backfold.transcript.notes import hides_text
@@ -21,7 +22,7 @@ _REREADS = 2_000  # tokens that an agent is taken to read again after a fold
 
 def _can_follow_up(turn: Turn) -> bool:
     """Whether the last view should be cached, and may be sent again with one more message."""
-    request, length = turn.request, turn.warmth.length
+    request, length, form = turn.request, turn.warmth.length, turn.request.transcript.form
     return (
         turn.own_model
         and not request.transcript.redact
@@ -34,8 +35,8 @@ def _can_follow_up(turn: Turn) -> bool:
         # It is made from the system text too. If the user is unidentified, a change there voids the fold.
         and not (request.transcript.whose == "anyone" and turn.state.learned.cache.unsteady)
         and request.body is not None
-        and not _loses_reasoning(turn.layout, length)
-        and request.transcript.form.takes_follow_up(request.body)
+        and not (form.drops_reasoning(request.body) and _has_reasoned_since_the_user(turn.layout, length))
+        and form.takes_follow_up(request.body)
     )
 
 
@@ -77,13 +78,19 @@ def _hides_originals(layout: Layout, rewrite: Rewrite, cut: int) -> bool:
     ) or any(hides_text(part) for entry in entries[first:cut] for part in entry.message.parts)
 
 
-def _loses_reasoning(layout: Layout, length: int) -> bool:
-    """Some models drop a turn's reasoning once the user speaks, and with it the cache from there on."""
-    transcript = layout.transcript
-    signed = within(transcript.signed, 0, length) if transcript.form.drops_reasoning(transcript.model) else []
-    return bool(signed) and not any(
-        entry.message.starts_turn for entry in transcript.entries[signed[-1] : length]
-    )
+def _has_reasoned_since_the_user(layout: Layout, length: int) -> bool:
+    """A model that drops this reasoning once the user speaks loses the cache from there on."""
+    for entry in reversed(layout.transcript.entries[:length]):
+        message = entry.message
+        if message.starts_turn:
+            break
+        if message.signed or (message.role == "model" and any(map(_is_reasoning, message.parts))):
+            return True
+    return False
+
+
+def _is_reasoning(part: Part) -> bool:
+    return bool(part.text or part.hidden) if part.kind == "reasoning" else part.text.startswith("<think>")
 
 
 def freed(turn: Turn) -> int:

@@ -6,13 +6,15 @@ from msgspec import Struct
 
 from backfold.core.edits import remove_media
 from backfold.core.learned import Calibration, Learned, Scale
-from backfold.core.rewrite import Layout, Rewrite, in_view
+from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
+from backfold.core.state import State
 from backfold.core.turn import Turn
-from backfold.providers.rejections import Rejection
+from backfold.providers.rejections import BAD_REQUEST, Rejection
 from backfold.providers.replies import Usage
 from backfold.transcript.transcript import within
 
 _RETRIES = 3  # after this many rejections of one transcript, no retry is advised
+LEAST_SUSPECT = 16_000  # tokens; whatever the real window is, a smaller view is taken to fit it
 
 
 class Sent(Struct):
@@ -26,6 +28,7 @@ class Sent(Struct):
     original_tokens: int  # of the request itself
     cached: int  # the tokens that the provider's cache should hold
     tag: int  # of its turn
+    window_is_known: bool  # and not only assumed
     answered: bool = False
 
     @classmethod
@@ -41,11 +44,21 @@ class Sent(Struct):
         warm = turn.warmth.length if rewrite is turn.arrived else 0  # a changed view misses the cache
         cached = warm and layout.scale.tokens(turn.size - layout.tokens_from(warm, rewrite))
         limit = turn.request.envelope.output_limit
-        return cls(layout, rewrite, turn.size, limit, rewritten, original, cached, turn.tag)
+        known = bool(turn.window and not turn.window.assumed_from)
+        return cls(layout, rewrite, turn.size, limit, rewritten, original, cached, turn.tag, known)
 
     @property
     def tokens(self) -> int:
         return self.layout.scale.tokens(self.units)
+
+    @property
+    def key(self) -> bytes:
+        """Of the request's messages."""
+        return self.layout.transcript.keys[-1]
+
+    def may_be_too_large(self) -> bool:
+        near = self.layout.limits.budget_tokens // 2
+        return self.tokens >= (near if self.window_is_known else min(near, LEAST_SUSPECT))
 
     def has_new_media(self) -> bool:
         transcript = self.layout.transcript
@@ -62,6 +75,13 @@ class Sent(Struct):
         return bool(sent.difference(layout.stripped(self.rewrite)))
 
 
+class _Trial(Struct, frozen=True):
+    """A smaller view is being tried, to see whether a refusal with no known reason was an overflow."""
+
+    refused: Sent
+    ceiling: int | None  # as it was before
+
+
 class Feedback:
     """Tells which view an answer is about, and writes what it teaches into `Learned`."""
 
@@ -71,14 +91,16 @@ class Feedback:
         self._usage = 0
         self._rejections = 0
         self._early: Rejection | None = None  # an overflow that came before any view
+        self._trial: _Trial | None = None
+        self._tried_in_vain = False  # No other trial is made until the provider has taken a view.
+        self._largest = 0  # the units of the largest view that it has taken
+        self._told_of: Fold | None = None  # the last fold of which the user knows that it cost reasoning
         self.passed_through = False
 
     def sent(self, view: Sent | None) -> None:
         """Note the view that went out. None is a request that passed through, so its usage is ignored."""
-        if not (
-            view and self.last and self.last.layout.transcript.keys[-1] == view.layout.transcript.keys[-1]
-        ):
-            self._rejections = 0
+        if not (view and self.last and self.last.key == view.key):
+            self._rejections, self._trial = 0, None
         self._before, self.last, self.passed_through = self.last, view, view is None
 
     def apply_early(self, calibration: Calibration) -> None:
@@ -93,6 +115,29 @@ class Feedback:
                 learned.cache.observe(min(view.cached, tokens), usage.cached)
             learned.calibration(view.layout.transcript.model).observe(view.units, tokens)
             view.answered, self._usage, self._rejections = True, tokens, 0
+            self._largest = max(self._largest, view.units)
+            self.taken()
+
+    def taken(self) -> None:
+        """The provider has taken a view, so any trial has shown that its size was at fault."""
+        self._trial, self._tried_in_vain = None, False
+
+    def failed(self, state: State, status: int) -> None:
+        """A request has failed. If it was a trial, nothing was learned, and the conversation is as before."""
+        trial = self._trial
+        if trial:
+            transcript = trial.refused.layout.transcript
+            state.learned.calibration(transcript.model).ceiling = trial.ceiling
+            state.commit(trial.refused.rewrite, transcript)
+            self._trial, self._tried_in_vain = None, status in BAD_REQUEST
+
+    def lost_reasoning(self, usage: Usage, view: Sent | None) -> Sent | None:
+        """The view, if its fold has made the provider drop reasoning, and that is news."""
+        view = view or self.last
+        if not (usage.dropped and view and view.rewrite.fold) or view.rewrite.fold is self._told_of:
+            return None
+        self._told_of = view.rewrite.fold
+        return view
 
     def rejected(self, learned: Learned, rejection: Rejection, view: Sent | None = None) -> bool:
         """Whether another view may help."""
@@ -103,7 +148,18 @@ class Feedback:
         if not view.answered:
             self._rejections += 1
         view.answered = True
-        return self._rejections <= _RETRIES and _adjust(learned, view, rejection)
+        if self._rejections > _RETRIES:
+            return False
+        if rejection.kind == "unexplained":
+            return self._start_trial(learned, view, rejection)
+        return _adjust(learned, view, rejection)
+
+    def _start_trial(self, learned: Learned, view: Sent, rejection: Rejection) -> bool:
+        if self._tried_in_vain or view.units <= self._largest or not view.may_be_too_large():
+            return False
+        trial = _Trial(view, learned.calibration(view.layout.transcript.model).ceiling)
+        self._trial = trial if _adjust(learned, view, rejection) else None
+        return self._trial is not None
 
     def _measured_by(self, tokens: int) -> Sent | None:
         """The view that this usage is for: the last one, or the larger one before it if usage came late."""

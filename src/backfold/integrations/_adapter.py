@@ -16,7 +16,7 @@ from backfold.core.turn import Turn
 from backfold.errors import RedactionError, UnknownWindowError
 from backfold.integrations._translator import Translated, Translator
 from backfold.providers.plain import Json
-from backfold.providers.rejections import Rejection, rejection, status_of
+from backfold.providers.rejections import Rejection, rejection, rejection_of_view, status_of
 from backfold.providers.replies import Usage
 from backfold.recall import answering, archive
 from backfold.session.config import Runtime, check_function, name_from
@@ -84,7 +84,9 @@ class ModelCall:
         driver, turn = self._found
         driver.note_answer(turn, given=False)
         driver.ended(self._sent, error=status_of(error))
-        refused = rejection(error) or (Rejection("overflow") if isinstance(error, overflow) else None)
+        refused = rejection_of_view(error)
+        if isinstance(error, overflow):
+            refused = rejection(error) or Rejection("overflow")
         if not refused:
             return False
         helps = driver.rejected(refused, self._sent)

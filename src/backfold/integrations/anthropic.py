@@ -14,7 +14,7 @@ import httpx2
 from backfold import providers
 from backfold.integrations import missing
 from backfold.providers.base import Route
-from backfold.providers.plain import decode_json, encode_json
+from backfold.providers.plain import decode_json, encode_json, without
 from backfold.relay import accounts, bodies, naming
 from backfold.relay.accounts import Account, aws_keys, credentials, holder_of, secrets_of, subject_of
 from backfold.relay.channel import AsyncChannel, SyncChannel, finish
@@ -153,9 +153,8 @@ class _SdkAttempt:
         }
         headers["anthropic-beta"] = request.headers.get("anthropic-beta") or anthropic.omit
         timeout = httpx2.Timeout(**request.extensions["timeout"])
-        copy = self._original.copy(
-            headers={**headers, **_NO_NAMES}, body=decode_json(request.content), timeout=timeout
-        )
+        body = without(decode_json(request.content), "stream")  # The SDK would leave it in AWS's frames.
+        copy = self._original.copy(headers={**headers, **_NO_NAMES}, body=body, timeout=timeout)
         copy.options.idempotency_key = None
         return APIRequest(options=copy.options, cast_to=copy.cast_to)
 

@@ -24,7 +24,7 @@ REASONS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "failed": (*_FAILURES, "frozen_zone"),
         "cleared": ("idle",),
         "shortened": ("oversized_output", "oversized_paste"),
-        "stripped": ("signature", "bytes"),
+        "stripped": ("signature", "bytes", "provider"),
         "pinned": (),
         "restored": ("open_call",),
         "skipped": ("nothing_to_compress", "late", "circuit_breaker", "server_held"),

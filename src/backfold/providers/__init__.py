@@ -21,7 +21,7 @@ from backfold.providers.gemini import GeminiProvider
 from backfold.providers.ollama import OllamaProvider
 from backfold.providers.openai import OpenAIProvider
 from backfold.providers.plain import Json, fields, get, items, own, positive
-from backfold.providers.replies import Usage
+from backfold.providers.replies import TRANSFORMATIONS, Usage
 from backfold.providers.responses import ResponsesProvider
 
 # Other rooms that need one API by name import these. A new API needs no such name.
@@ -254,7 +254,7 @@ def prompt_tokens(response: Any) -> int:
 
 def usage_of(response: Any) -> Usage:
     """The usage in a response or a stream's event. It also takes the usage alone."""
-    _, usage, _ = _find_usage(fields(response) or {})
+    whole, usage, _ = _find_usage(fields(response) or {})
 
     def stated(kind: str, default: Any = 0) -> Any:
         paths = (path.split(".") for form in PROVIDERS.values() for path in getattr(form.usage_fields, kind))
@@ -262,7 +262,13 @@ def usage_of(response: Any) -> Usage:
         return max((positive(value) for value in values if value is not None), default=default)
 
     output = stated("output") + stated("reasoning")
-    return Usage(prompt_tokens(response), stated("cached", None), output, stated("written"))
+    dropped = sum(map(_is_dropped_reasoning, items(whole.get(TRANSFORMATIONS))))
+    return Usage(prompt_tokens(response), stated("cached", None), output, stated("written"), dropped)
+
+
+def _is_dropped_reasoning(change: Any) -> bool:
+    is_gone = get(change, "action") == "removed" or get(change, "type") == "thinking_dropped"
+    return is_gone and get(change, "reason") in ("prefix_mismatch", "prefix_binding_mismatch")
 
 
 def _find_usage(found: Json) -> tuple[Json, Json, Iterable[Provider]]:
@@ -270,7 +276,7 @@ def _find_usage(found: Json) -> tuple[Json, Json, Iterable[Provider]]:
     forms = PROVIDERS.values()
     for form in forms:
         inner = found.get(form.usage_fields.wrapper)
-        for whole in (found, own(inner)) if inner else (found,):
+        for whole in (found, own(get(inner, 0) or inner)) if inner else (found,):
             for place in form.usage_fields.places:
                 if whole.get(place):
                     return whole, own(whole[place]), [f for f in forms if place in f.usage_fields.places]

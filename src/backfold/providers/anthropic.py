@@ -21,8 +21,9 @@ from backfold.providers.message import (
     marker_of,
     markers,
     merged,
-    sealed_tokens,
+    thinking_part,
 )
+from backfold.providers.models import claude_version, keeps_reasoning
 from backfold.providers.openai import keeps_its_shape
 from backfold.providers.plain import (
     Json,
@@ -36,7 +37,7 @@ from backfold.providers.plain import (
     positive,
     without,
 )
-from backfold.providers.replies import Answer, Stream, UsageFields, stop_of, text_in
+from backfold.providers.replies import TRANSFORMATIONS, Answer, Stream, UsageFields, stop_of, text_in
 
 _THINKING = ("thinking", "redacted_thinking")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
@@ -99,19 +100,21 @@ class ClaudeProvider(Provider):
     def media_tokens(self, item: Media, model: str) -> int:
         if not item.mime.startswith("image"):
             return _PAGE * media.pages(item)
-        return min(media.patches(media.image_size(item), 28), 4_784 if _version(model) >= (4, 7) else 1_568)
+        return min(
+            media.patches(media.image_size(item), 28), 4_784 if claude_version(model) >= (4, 7) else 1_568
+        )
 
     def tools_framing(self, model: str) -> int:
-        return 500 if (4, 5) <= _version(model) < (4, 7) else 320
+        return 500 if (4, 5) <= claude_version(model) < (4, 7) else 320
 
     def density(self, model: str) -> float:
-        version = _version(model)
+        version = claude_version(model)
         if not any(version):  # Other makers' models are served in this format too.
             return 1.0
         return 1.5 if version >= (4, 7) else 1.15
 
-    def drops_reasoning(self, model: str) -> bool:
-        return _version(model) < ((4, 5) if "opus" in model else (4, 6))
+    def drops_reasoning(self, request: Json) -> bool:
+        return not keeps_reasoning(self.envelope(request).model)
 
 
 class AnthropicProvider(ClaudeProvider):
@@ -352,7 +355,8 @@ class _CloudRoute(Route):
     """A cloud names the model in the path and the version in the body, and has no list of models."""
 
     def summary_body(self, original: Json, body: Json) -> Json:
-        return {"anthropic_version": original.get("anthropic_version")} | without(body, "model")
+        """The path decides whether the answer is a stream, and a summary's says that it is not."""
+        return {"anthropic_version": original.get("anthropic_version")} | without(body, "model", "stream")
 
     def models_paths(self, path: str, model: str) -> list[str]:
         return []
@@ -379,7 +383,12 @@ def _with_usage(earlier: Json, event: Json) -> Json:
     """A stream states its usage in `message_start`, and each `message_delta` overwrites part of it."""
     usage = own(get(event, "message", "usage") or event.get("usage"))
     fresh = {name: value for name, value in usage.items() if value is not None}
-    return {"usage": own(earlier.get("usage")) | fresh}
+    changes = get(event, "message", TRANSFORMATIONS) or event.get(TRANSFORMATIONS)
+    return (
+        earlier
+        | {"usage": own(earlier.get("usage")) | fresh}
+        | ({TRANSFORMATIONS: changes} if changes else {})
+    )
 
 
 def _spend(request: Json, tokens: int) -> Json:
@@ -393,18 +402,6 @@ def _spend(request: Json, tokens: int) -> Json:
     return request | {"output_config": config | {"task_budget": budget}}
 
 
-def thinking_part(text: Any, signature: Any, redacted: Any) -> Part:
-    """A signature is base64 of the whole thinking, however little of it is shown, and a small envelope."""
-    signed = max(0, (len(signature) * 3 // 4 - 175) * 2 // 9) if isinstance(signature, str) else 0
-    return Part("reasoning", str(text or ""), hidden=sealed_tokens(redacted) or signed)
-
-
-def _version(model: str) -> tuple[int, int]:
-    """(4, 5) for claude-sonnet-4-5-20250929, and (0, 0) for a model that is not Claude."""
-    found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d{1,2})(?!\d))?", model)
-    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
-
-
 def binds_reasoning(model: str) -> bool:
     """Whether thinking is bound to its prefix. A model that this misses is learned from its first error."""
-    return _version(model) >= ((5, 1) if re.search("fable|mythos", model) else (5, 5))
+    return claude_version(model) >= ((5, 1) if re.search("fable|mythos", model) else (5, 5))

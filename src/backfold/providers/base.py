@@ -37,14 +37,15 @@ from backfold.providers.replies import Answer, Reply, Stream, ToolCall, UsageFie
 
 MEDIA_NOTE = "[Media was removed to keep the request small enough to send]"
 REASONING_NOTE = "[Reasoning omitted]"
+NOTED = "Noted."  # a model turn of our own, where the order of roles demands one
 
-_WANTS_STREAM = (
-    r"(?i)stream\w*\W+(?:must|is required|should be)|(?:only supports?|requires?|must)\W+(?:\w+ )?stream"
-)
+# A server that refuses a call which is no stream, and speaks of streams, wants one.
+_WANTS_STREAM = r"(?i)\bstream(?:s|ed|ing)?\b"
 # A summary call inherits these fields, and can do without one that the server refuses in these words.
 _DISPENSABLE = (
     ("service_tier", r"(?i)service.?tier"),
     ("serviceTier", r"(?i)service.?tier"),
+    ("stream_options", "stream_options"),
     ("metadata", r"'metadata' parameter is only allowed when 'store'"),
 )
 
@@ -355,8 +356,12 @@ class Provider(ABC):
     def respell(self, body: Json, complaint: str) -> Json | None:
         """The summary call again, in the form that a server's complaint asks for."""
         if re.search(_WANTS_STREAM, complaint) and not body.get("stream"):
-            return body | {"stream": True}
+            return self.streamed(body)
         return without_refused(body, complaint)
+
+    def streamed(self, body: Json) -> Json:
+        """The call as one that asks for a stream, with its usage."""
+        return body | {"stream": True}
 
     @abstractmethod
     def answer(self, response: Json) -> Answer:
@@ -368,7 +373,7 @@ class Provider(ABC):
         """Whether it lets the model answer in plain text, and has no tool that the server would run."""
         return False
 
-    def drops_reasoning(self, model: str) -> bool:
+    def drops_reasoning(self, request: Json) -> bool:
         """Whether a user's message makes the model drop the reasoning before it."""
         return False
 
@@ -409,7 +414,7 @@ class Provider(ABC):
 
     def turn_call(self, request: Json) -> tuple[str, Json]:
         """The path and the body that ask for the reply to a view, as a stream if the API has one."""
-        return self.path, request | {"stream": True}
+        return self.path, self.streamed(request)
 
     def model_message(self, text: str, model: str = "") -> Json:
         return {"role": self.role_name("model"), self.parts_field: text}

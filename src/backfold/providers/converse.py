@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from backfold.errors import InvalidRequestError
 from backfold.providers import media
-from backfold.providers.anthropic import ClaudeProvider, binds_reasoning, thinking_part
+from backfold.providers.anthropic import ClaudeProvider, binds_reasoning
 from backfold.providers.base import REASONING_NOTE, Api, Provider, RequestFields, Route, without_refused
-from backfold.providers.message import Envelope, Marker, Media, Message, Part, merged, unknown
+from backfold.providers.message import Envelope, Marker, Media, Message, Part, merged, thinking_part, unknown
 from backfold.providers.plain import (
     Json,
     as_object,

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from backfold.providers import media
-from backfold.providers.base import Api, Provider, RequestFields, Route, model_of
+from backfold.providers.base import NOTED, Api, Provider, RequestFields, Route, model_of
 from backfold.providers.message import Envelope, Marker, Media, Message, Part, unknown
 from backfold.providers.plain import Json, as_sent, dumps, expect, fields, get, items, own, positive, without
 from backfold.providers.replies import Answer, Stream, UsageFields, stop_of, text_in
@@ -119,6 +119,7 @@ class GeminiProvider(Provider):
             model=model_of(request),
             system=get(system, "parts") or system or None,
             tools=request.get("tools") or get(config, "tools") or None,
+            output_limit=positive(_field(_field(request, "generationConfig") or config, "maxOutputTokens")),
         )
 
     def read(self, message: Any, place: str) -> Message:
@@ -227,7 +228,7 @@ class GeminiProvider(Provider):
             kept = as_sent(body[name], "stopSequences", "stop_sequences", "candidateCount", "candidate_count")
             body[name] = kept | dict.fromkeys(kept.keys() & {"maxOutputTokens", "max_output_tokens"}, limit)
         # Roles must alternate, and Vertex takes no text beside results.
-        turn = {"role": "model", "parts": [self.text_block("Noted.")]}
+        turn = self.model_message(NOTED)
         return body | {"contents": [*map(_as_content, request["contents"]), turn, self.user_message(text)]}
 
     def headers(self, key: str) -> dict[str, str]:
@@ -337,12 +338,18 @@ def _rest_body(request: Json) -> Json:
     body, config = as_sent(request, "model", "config"), as_sent(own(request.get("config")), *_CLIENT_SIDE)
     for name in [name for name in config if re.fullmatch(_TOP_LEVEL, name)]:
         value = config.pop(name)
-        if name.startswith("system") and isinstance(value, str):
-            value = {"parts": [{"text": value}]}
-        body[name] = value
+        body[name] = _as_instruction(value) if name.startswith("system") else value
     if config:
         body["generationConfig"] = config
     return body | own(_field(_http_options(request), "extraBody"))
+
+
+def _as_instruction(value: Any) -> Any:
+    """google-genai also takes a string, a part, or a list of those."""
+    if get(value, "parts") is not None:
+        return value
+    parts = value if isinstance(value, list | tuple) else [value]
+    return {"parts": [{"text": part} if isinstance(part, str) else part for part in parts]}
 
 
 def _http_options(request: Json) -> Any:

@@ -124,6 +124,12 @@ def sealed_tokens(encrypted: Any) -> int:
     return max(0, (len(encrypted) * 3 // 4 - 650) // 5) if isinstance(encrypted, str) else 0
 
 
+def thinking_part(text: Any, signature: Any, redacted: Any) -> Part:
+    """A signature is base64 of the whole thinking, however little of it is shown, and a small envelope."""
+    signed = max(0, (len(signature) * 3 // 4 - 175) * 2 // 9) if isinstance(signature, str) else 0
+    return Part("reasoning", str(text or ""), hidden=sealed_tokens(redacted) or signed)
+
+
 def markers(value: Any) -> Json:
     """The first cache marker on a message or block, or within its content."""
     found = fields(value) or {}

@@ -132,3 +132,16 @@ def nearest(model: str) -> Window | None:
         if window := window_of(id):
             return replace(window, assumed_from=id)
     return None
+
+
+def claude_version(model: str) -> tuple[int, int]:
+    """(4, 5) for claude-sonnet-4-5-20250929, and (0, 0) for a model that is not Claude."""
+    found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d{1,2})(?!\d))?", model)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def keeps_reasoning(model: str) -> bool:
+    """Whether a model is known to read the reasoning of earlier turns. Most drop it once the user speaks."""
+    if "claude" in model:
+        return claude_version(model) >= ((4, 5) if "opus" in model else (4, 6))
+    return bool(re.search(r"(?i)gpt-(?:5\.[6-9]|[6-9])|deepseek-v[4-9]|gemini", model))

@@ -47,7 +47,9 @@ class OllamaProvider(Provider):
     name = "ollama"
     api = Api(f"http://127.0.0.1:{_PORT}", "OLLAMA_HOST", ("OLLAMA_API_KEY",), needs_key=False)
     path = "/api/chat"
-    usage_fields = UsageFields(prompt=("prompt_eval_count",), output=("eval_count",), places=())
+    usage_fields = UsageFields(
+        prompt=("prompt_eval_count",), output=("eval_count",), cached=("prompt_eval_cached_count",), places=()
+    )
     request_fields = RequestFields(
         known=("think", "options", "keep_alive"),
         not_inherited="truncate|shift|options|think|format|keepalive",
@@ -181,6 +183,9 @@ class OllamaProvider(Provider):
             or any(map(callable, items(request.get("tools"))))
             or any(get(message, "images") for message in items(request.get("messages")))
         )
+
+    def drops_reasoning(self, request: Json) -> bool:
+        return True
 
     def follow_up(self, request: Json, text: str, limit: int) -> Json:
         return _uncut(super().follow_up(request, text, limit), limit)

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from backfold.providers import media
 from backfold.providers.base import (
+    NOTED,
     REASONING_NOTE,
     Api,
     Provider,
@@ -22,12 +23,20 @@ from backfold.providers.base import (
     model_of,
     user_of,
 )
-from backfold.providers.message import Envelope, Media, Message, Part, loaded_by, marker_of
+from backfold.providers.message import Envelope, Media, Message, Part, loaded_by, marker_of, thinking_part
+from backfold.providers.models import keeps_reasoning
 from backfold.providers.plain import Json, as_sent, dumps, expect, get, items, own, positive, without
 from backfold.providers.replies import Answer, Stream, UsageFields, sendable, stop_of, text_in
 
 _NOT_PLAIN = ("audio", "web_search_options", "plugins")
 _SIGNED = ("reasoning_details", "thinking_blocks")  # where gateways keep signed reasoning
+# The settings with which a request has OpenAI, Qwen, GLM or Kimi keep the reasoning of earlier turns.
+_KEEP_REASONING = (
+    ("context", "all_turns"),
+    ("preserve_thinking", True),
+    ("clear_thinking", False),
+    ("keep", "all"),
+)
 _PAGE = 800  # tokens for a page's text and its image
 _PATCH_RATES = (("4.1-nano", 2.46), ("4.1-mini", 1.62))  # tokens for a patch of an image
 _OWN_MODEL = r"gpt-(?!oss)|o\d"
@@ -44,12 +53,17 @@ class OpenAIStream(Stream):
         self._usage: Json | None = None
 
     def feed(self, event: Json) -> str:
-        self._usage = event.get("usage") or self._usage
         choice = get(event, "choices", 0)
+        self._usage = event.get("usage") or get(choice, "usage") or self._usage
         self._finish = get(choice, "finish_reason") or self._finish
         self.ended = bool(self._finish)
-        _extend(self._message, own(get(choice, "delta")))
-        return str(get(choice, "delta", "content") or "")
+        delta = own(get(choice, "delta"))
+        # Mistral sends reasoning as a list of chunks, and goes on with the answer in strings.
+        if any(isinstance(one.get("content"), list) for one in (self._message, delta)):
+            for one in (self._message, delta):
+                one["content"] = _as_chunks(one.get("content"))
+        _extend(self._message, delta)
+        return _text_of(delta.get("content"))
 
     def response(self) -> Json:
         choice = {"message": self._message, "finish_reason": self._finish}
@@ -85,6 +99,17 @@ class OpenAIFamily(Provider):
         keys = "type|function|name|description|parameters|properties|required|additionalProperties|strict"
         return re.sub(rf'"(?:{keys})": |["{{}}]', "", dumps(tools))
 
+    def drops_reasoning(self, request: Json) -> bool:
+        body = as_sent(request)
+        holders = (body, *(own(body.get(name)) for name in ("reasoning", "thinking", "chat_template_kwargs")))
+        chosen = (
+            holder[name] != keeping
+            for holder in holders
+            for name, keeping in _KEEP_REASONING
+            if holder.get(name) not in (None, "auto")
+        )
+        return next(chosen, not keeps_reasoning(model_of(request)))
+
     def route(self, path: str, query: Container[str]) -> Route | None:
         if not path.endswith(self.path):
             return None
@@ -105,6 +130,7 @@ class OpenAIProvider(OpenAIFamily):
         output=("completion_tokens",),
         cached=("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens"),
         written=("prompt_tokens_details.cache_write_tokens",),
+        wrapper="choices",  # Kimi's streams have it there.
     )
     request_fields = RequestFields(
         known=(
@@ -157,8 +183,7 @@ class OpenAIProvider(OpenAIFamily):
             result = self.read_result(content, call_id, f"{place}.content")
             result.fixed = keeps_its_shape(content)
             return Message(role, [result], marker_of(message), loads=loaded_by(content))
-        thought = message.get("reasoning_content") or message.get("reasoning")
-        parts = [Part("reasoning", thought)] if isinstance(thought, str) else []
+        parts = _reasoning_in(message)
         parts += self.read_content(content, f"{place}.content")
         if isinstance(message.get("refusal"), str):
             parts.append(Part("text", message["refusal"]))
@@ -201,7 +226,13 @@ class OpenAIProvider(OpenAIFamily):
         unwanted = re.search(r"(?i)unsupported|not supported|unknown|unrecognized|not permitted", complaint)
         if unwanted and any(name in body and name in complaint for name in names):
             return {names.get(name, name): value for name, value in body.items()}
+        if "role 'user' after role 'tool'" in complaint:  # Mistral
+            *earlier, asked = body["messages"]
+            return body | {"messages": [*earlier, self.model_message(NOTED), asked]}
         return super().respell(body, complaint)
+
+    def streamed(self, body: Json) -> Json:
+        return body | {"stream": True, "stream_options": {"include_usage": True}}
 
     def takes_follow_up(self, request: Json) -> bool:
         return (
@@ -218,8 +249,7 @@ class OpenAIProvider(OpenAIFamily):
 
     def answer(self, response: Json) -> Answer:
         choice = get(response, "choices", 0)
-        content = get(choice, "message", "content")
-        text = content if isinstance(content, str) else text_in(items(content))
+        text = _text_of(get(choice, "message", "content"))
         refused = get(choice, "message", "refusal")
         calls = bool(get(choice, "message", "tool_calls") or get(choice, "message", "function_call"))
         return Answer(text, "refused" if refused else stop_of(get(choice, "finish_reason")), calls)
@@ -235,9 +265,6 @@ class OpenAIProvider(OpenAIFamily):
         if re.match(r"gpt-(5\.[4-9]|[6-9])", model) and not self.refuses_tools(model):
             body["reasoning_effort"] = "none"  # These models take no tools in this API while they reason.
         return body
-
-    def turn_call(self, request: Json) -> tuple[str, Json]:
-        return self.path, request | {"stream": True, "stream_options": {"include_usage": True}}
 
     def model_message(self, text: str, model: str = "") -> Json:
         message = super().model_message(text)
@@ -298,6 +325,31 @@ def file_part(file: Any) -> Part:
     else:
         found = media.from_url(data or get(file, "file_url") or get(file, "file_id"), "application/pdf")
     return media.named(media.as_part(found), get(file, "filename"))
+
+
+def _text_of(content: Any) -> str:
+    return content if isinstance(content, str) else text_in(items(content))
+
+
+def _as_chunks(content: Any) -> list[Any]:
+    return [{"type": "text", "text": content}] if content and isinstance(content, str) else items(content)
+
+
+def _reasoning_in(message: Json) -> list[Part]:
+    """Gateways repeat it in several fields, of which only one counts."""
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    if not (blocks := items(message.get("reasoning_details") or message.get("thinking_blocks"))):
+        return [Part("reasoning", thought)] if isinstance(thought, str) else []
+    signed = [
+        thinking_part(
+            one.get("text") or one.get("thinking") or one.get("summary"),
+            one.get("signature"),
+            one.get("data"),
+        )
+        for one in map(own, blocks)
+    ]
+    text = thought if thought and isinstance(thought, str) else "".join(part.text for part in signed)
+    return [Part("reasoning", text, hidden=sum(part.hidden for part in signed))]
 
 
 def _sendable_call(given: Any) -> Json:

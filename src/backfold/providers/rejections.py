@@ -17,17 +17,18 @@ from backfold.providers.plain import dumps, get, plain
 
 _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size_error|maximum context length is"
-    r"|input tokens exceed the configured limit|exceeds the context window|prompt is too long"
+    r"|input tokens exceed the configured limit|exceeds the context window|prompt (?:is )?too long"
     r"|exceed context limit|input is too long|input token count.{0,30}exceeds the maximum"
     r"|exceeds the available context size|context length of only|greater than the context length"
     r"|exceeded max context length|longer than the maximum model length"
     r"|longer than the (?:model\W{1,2}s )?context length|input length exceeds the context length"
     r"|prompt tokens.{0,20}exceed (?:customer )?model maximum|exceed customer model maximum"
     r"|current length is \d+ while limit is|maximum prompt length is|exceeds the max_model_len"
-    r"|exceeds the (?:model\W{1,2}s )?maximum (?:context (?:length|limit)|allowed (?:input )?length)"
+    r"|exceeds (?:the )?(?:model\W{1,2}s )?maximum (?:context (?:length|limit)|allowed (?:input )?length)"
     r"|too large for model with \d+ maximum context length|prompt token count of \d+ exceeds the limit"
     r"|exceeded model token limit|context window exceeds limit|larger than the max context size"
-    r"|reduce the length of the messages"
+    r"|reduce the length of the messages|context.window.exceeded|but the configured context size is"
+    r"|range of input length should be|prompt exceeds max length|exceeds? max message tokens"
 )
 # These limit the number or size of pictures and documents, whatever their tokens.
 _MEDIA = (
@@ -39,7 +40,10 @@ _BYTES = (
     r"request_too_large|(?:entity|payload) too large|request payload size exceeds the limit"
     r"|too many total text bytes"
 )
-_INPUT_ONLY = r"configured limit of|tokens allowed|maximum prompt length|prompt token count of|allowed input"
+_INPUT_ONLY = (
+    r"configured limit of|tokens allowed|maximum prompt length|prompt token count of|allowed input"
+    r"|range of input length"
+)
 _LIMITS = (
     r"maximum context length is (\d+)",
     r"configured limit of (\d+)",
@@ -47,7 +51,7 @@ _LIMITS = (
     r"context limit: \d+ \+ \d+ > (\d+)",
     r"tokens allowed \(?(\d+)",
     r"\bn_ctx\W+(\d+)",
-    r"context size \((\d+)",
+    r"context size (?:\(|is )(\d+)",
     r"context length of only (\d+)",
     r"maximum model length of (\d+)",
     r"model maximum \((\d+)",
@@ -58,6 +62,7 @@ _LIMITS = (
     r"model with (\d+) maximum context length",
     r"exceeds the limit of (\d+)",
     r"model token limit: (\d+)",
+    r"range of input length should be \[\d+, ?(\d+)",
 )
 # These state the prompt's size. vLLM's "at least N input tokens" only restates the limit.
 _PROMPTS = (
@@ -70,14 +75,15 @@ _PROMPTS = (
     r"prompt tokens \((\d+)\) exceed",
     r"the input \((\d+) tokens\)",
     r"current length is (\d+)",
-    r"(?:request|prompt) contains (\d+) tokens",
+    r"(?:request|prompt) (?:contains|has) (\d+) tokens",
     r"prompt token count of (\d+)",
 )
 _TOTALS = (r"you requested (?:about )?(\d+)",)  # This size includes the output limit.
+BAD_REQUEST = (400, 422)  # the statuses with which servers refuse a prompt that is too long
 
 
 class Rejection(Struct, frozen=True):
-    kind: Literal["overflow", "bytes", "media", "signature"]
+    kind: Literal["overflow", "bytes", "media", "signature", "unexplained"]
     limit: int = 0
     prompt: int = 0
     total: int = 0
@@ -105,6 +111,11 @@ def rejection(error: Any) -> Rejection | None:
     if status_of(error) == 413 or re.search(_BYTES, text):
         return Rejection("bytes")
     return None
+
+
+def rejection_of_view(error: Any) -> Rejection | None:
+    """The same, where a bad request of any other wording may be an overflow, since no list has all."""
+    return rejection(error) or (Rejection("unexplained") if status_of(error) in BAD_REQUEST else None)
 
 
 def _in_providers_words(text: str) -> Rejection | None:

@@ -16,15 +16,17 @@ from msgspec import Struct
 from backfold.providers.plain import Json, as_object, dumps, get, positive
 
 Stop = Literal["done", "cut_off", "refused"]
+TRANSFORMATIONS = "input_transformations"  # where a response lists what the server took out of the prompt
 
 _REFUSED = re.compile(
-    r"\b(?:content_filter|refusal"  # OpenAI and Anthropic
+    r"\b(?:content_filter|refusal|sensitive"  # OpenAI, Anthropic and Z.ai
     r"|(?:image_)?(?:safety|recitation|prohibited_content)|blocklist|spii|model_armor|escalation"  # Gemini
     r"|content_filtered|guardrail_intervened)\b",  # Bedrock
     re.IGNORECASE,
 )
 _CUT_OFF = re.compile(
-    r"\b(?:length|error|incomplete|max_output_tokens"  # OpenAI, and the servers that are compatible with it
+    r"\b(?:(?:model_)?length|(?:network_)?error|incomplete|max_output_tokens"  # OpenAI and its likes
+    r"|insufficient_system_resource|abort|repetition"  # DeepSeek and vLLM
     r"|max_tokens|model_context_window_exceeded|server_timeout|pause_turn"  # Anthropic
     r"|continuation|language|other|malformed_\w+|\w+_tool_calls?|missing_thought_signature)\b",  # Gemini
     re.IGNORECASE,
@@ -64,6 +66,7 @@ class Usage(Struct, frozen=True):
     cached: int | None = None  # None if the provider does not say
     output: int = 0  # with reasoning
     written: int = 0  # to the cache
+    dropped: int = 0  # the pieces of reasoning that it left out, because what came before them had changed
 
 
 class UsageFields(Struct, frozen=True):
@@ -75,7 +78,7 @@ class UsageFields(Struct, frozen=True):
     cached: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     places: tuple[str, ...] = ("usage",)  # the field of a response that holds all of the above
-    wrapper: str = ""  # the field of a stream's event that holds the response, if one does
+    wrapper: str = ""  # the field of a stream's event that holds those places, or a list of such holders
 
     def prompt_in(self, usage: Json) -> int:
         return sum(positive(usage.get(name)) for name in self.prompt if name in usage)

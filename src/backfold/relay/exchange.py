@@ -13,9 +13,10 @@ import httpx2
 
 from backfold import providers
 from backfold.core.events import CompressionError, Event
-from backfold.core.feedback import Sent
+from backfold.core.feedback import LEAST_SUSPECT, Sent
 from backfold.core.turn import Turn
 from backfold.errors import InvalidRequestError, NestingError
+from backfold.providers.models import Window
 from backfold.providers.plain import decode_json, encode_json
 from backfold.providers.rejections import Rejection
 from backfold.providers.replies import Usage
@@ -38,7 +39,9 @@ log = logging.getLogger("backfold")
 # A stream's empty opening events are held back this long at most, in case an overflow error follows them.
 HOLD_SECONDS = 2.0
 _LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
+_SMALLER = 0.9  # of a refused request, what the window is then guessed to be
 _HOLD_BYTES = 1 << 20
+_BOUNDLESS = Window(10**12, 10**12, assumed_from="nothing")
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Exchange:
     found: tuple[Driver, Turn] | None = None  # A resend stays in its conversation.
     events: list[Event] = field(default_factory=list)
     waited: float = 0.0
+    stand_in: Window | None = None  # for an unknown window, while a smaller view is tried
 
     # These are about the last try.
     outcome: str = "passed"
@@ -82,16 +86,41 @@ class Exchange:
         first = await self._prepare()
         strict = self._strict(first)
         response = await self._send(strict or first, hold=not self.settings.shadow)
-        # An overflow that we asked the server to report stays with us.
-        if self.may_help or (strict and self.rejected_for == "overflow"):
-            try:
+        try:
+            if self.rejected_for == "unexplained":
+                return await self._try_smaller(response)
+            # An overflow that we asked the server to report stays with us.
+            if self.may_help or (strict and self.rejected_for == "overflow"):
                 second = await self._second() if self.may_help else first
-            except BaseException:
-                await _close(response)
-                raise
-            if second != (strict or first):
-                await _close(response)
-                return await self._send(second, hold=False)
+                if second != (strict or first):
+                    await _close(response)
+                    return await self._send(second, hold=False)
+        except BaseException:
+            await _close(response)
+            raise
+        return response
+
+    async def _try_smaller(self, first: httpx2.Response) -> httpx2.Response:
+        """Tells whether a refusal with no known reason was an overflow, by what a smaller view gets."""
+        if self.settings.shadow or not (self.sent or self.unknown_window):
+            return first
+        limit = self._guessed_limit()
+        if limit <= _SMALLER * self.windows.largest_accepted(self.call):
+            return first
+        if not self.sent and limit >= _SMALLER * LEAST_SUSPECT:
+            self.stand_in = _BOUNDLESS
+            await self._prepare()
+        if not (self.found and (refused := self.sent)):
+            return first
+        driver = self.found[0]
+        body = await self._prepare() if driver.rejected(Rejection("unexplained"), refused) else None
+        if not (body and self.sent and self.sent.units < refused.units):
+            self._ended(self.tag, False, Usage(), first.status_code)
+            return first
+        await _close(first)
+        response = await self._send(body, hold=False)
+        if response.is_success and self.unknown_window:
+            self.windows.learn(self.call, limit, Rejection("overflow"))
         return response
 
     def _strict(self, view: bytes | None) -> bytes | None:
@@ -123,7 +152,8 @@ class Exchange:
                 raise
         except CompressionError:
             # If the window was only guessed, the request is forwarded and the provider decides.
-            if not (self.settings.shadow or self.unknown_window or self.windows.is_guess(self.call)):
+            is_guess = self.unknown_window or self.windows.is_guess(self.call)
+            if not (self.settings.shadow or is_guess or self.rejected_for == "unexplained"):
                 raise
         except InvalidRequestError as error:
             self.notices.unread_body(self.call.route.form.name, str(error))
@@ -143,7 +173,7 @@ class Exchange:
             return None
         envelope = form.envelope(request)
         call.model, config = envelope.model, self.settings.of(envelope.model)
-        window = await self.windows.find(call, config, envelope.window)
+        window = await self.windows.find(call, config, envelope.window) or self.stand_in
         self.unknown_window = window is None or bool(window.assumed_from)
         if window is None:
             self.notices.count("unknown_window", call.model)
@@ -242,7 +272,7 @@ class Exchange:
             limit = self._guessed_limit()
         if limit:
             self.windows.learn(self.call, limit, rejection)
-        if self.settings.shadow:
+        if self.settings.shadow or rejection.kind == "unexplained":
             return
         if self.found and self.sent:
             self.may_help = self.found[0].rejected(rejection, self.sent)
@@ -258,7 +288,7 @@ class Exchange:
             read = Request.blank(route.form).read(route.request(self.call.body))
             units = sum(read.preamble.tokens) + read.transcript.tokens(0)
             tokens = units * route.form.density(self.call.model)
-        limit = int(0.9 * tokens)
+        limit = int(_SMALLER * tokens)
         return limit if limit >= _LEAST_GUESS else 0
 
     def _header(self) -> str:

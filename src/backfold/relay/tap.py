@@ -12,7 +12,7 @@ from backfold.providers.base import Provider
 from backfold.providers.framing import Framer
 from backfold.providers.message import Part
 from backfold.providers.plain import Json, decode_json
-from backfold.providers.rejections import Rejection, rejection
+from backfold.providers.rejections import Rejection, rejection, rejection_of_view
 from backfold.providers.replies import Usage, is_error
 from backfold.relay import bodies
 
@@ -76,7 +76,7 @@ class Tap:
         if self._status >= 400:
             self._error += data
             if last:
-                self._reject(rejection(httpx2.Response(self._status, content=bytes(self._error))))
+                self._reject(rejection_of_view(httpx2.Response(self._status, content=bytes(self._error))))
         else:
             for event in self._framer.feed(data, last=last):
                 if self._is_worth_decoding(event):

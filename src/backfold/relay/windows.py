@@ -100,6 +100,10 @@ class Windows:
         if known := self._known.get((call.tenant, call.model)):
             known.accepted = max(known.accepted, tokens)
 
+    def largest_accepted(self, call: Incoming) -> int:
+        known = self._known.get((call.tenant, call.model))
+        return known.accepted if known else 0
+
     def learn(self, call: Incoming, limit: int, rejection: Rejection) -> None:
         """Notes an overflow. `limit` is the one that it names, or else a guess from the request's size.
 

@@ -11,6 +11,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -113,8 +114,16 @@ class Loaded(Struct, frozen=True):
     compactions: tuple[Compaction, ...] = ()  # the client's own, oldest first
 
 
-def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | None = None) -> Loaded:
-    """Reads a request body, a list of messages, a message on each line, or a coding agent's log."""
+def read(
+    data: bytes | bytearray,
+    warn: Callable[[str], None],
+    form: Provider | None = None,
+    path: Path | None = None,
+) -> Loaded:
+    """Reads a request body, a list of messages, a message on each line, or a coding agent's log.
+
+    `path` is where the data is from. A log may go on from another that lies near it.
+    """
     if len(data) > MAX_FILE:
         raise InvalidRequestError(f"the file is larger than {MAX_FILE >> 20} MiB")
     if kind := next((name for opening, name in _OPENINGS if data.startswith(opening)), None):
@@ -142,8 +151,11 @@ def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | 
     places = partial(file_text.places, text, values)
     if client:
         strays = [one for one in listed if not isinstance(one, dict)]
+        records, lacking = _with_earlier(client, records, path, MAX_FILE - len(data))
+        if lacking:
+            warn(f"it goes on from another log, which cannot be found or read ({lacking}); using the rest")
         loaded = _of_log(client, records, strays, places, warn, form)
-        return replace(loaded, incomplete=True) if error else loaded
+        return replace(loaded, incomplete=True) if error or lacking else loaded
     try:
         left = unread_in_request(value, form)
         _judge(left, places, warn)
@@ -159,6 +171,20 @@ def read(data: bytes | bytearray, warn: Callable[[str], None], form: Provider | 
     if lone_message and (kind := _kind_of_records(records)):  # a reply has a message's fields too
         raise _refusal(kind)
     return Loaded(value, form, unseen=left.texts)
+
+
+def _with_earlier(client: str, records: list[Json], path: Path | None, room: int) -> tuple[list[Json], str]:
+    """A log's records after those that it goes on from, and the name of any file that is missing."""
+    header_of, seen = history.readers()[client].header, set()
+    while header_of and (header := header_of(records[0])).base:
+        room -= header.base_bytes
+        data = history.base_of(client, header, path) if room >= 0 and header.base not in seen else None
+        values, error = file_text.values_in(decode(data or b"", "replace"))
+        if error or not values or not all(isinstance(one, dict) for one in values):
+            return records, header.base
+        records = [*values, *records]
+        seen.add(header.base)
+    return records, ""
 
 
 def _of_log(

@@ -31,7 +31,7 @@ from backfold.memory.text import merged_pins, new_pin, standing_pins
 from backfold.providers.base import Provider
 from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
-from backfold.providers.rejections import Rejection
+from backfold.providers.rejections import BAD_REQUEST, Rejection
 from backfold.providers.replies import Usage
 from backfold.recall import answering, archive
 from backfold.session.config import Runtime
@@ -218,6 +218,7 @@ class Driver:
                 ending = None if ladder.step(turn, last.units if last else 0) else self._view(turn)
             except CompressionError as error:
                 ending = error
+                self._feedback.failed(state, BAD_REQUEST[0])
             finally:
                 self._slot.stop_unless(state.job)
             self._note_stored(turn.request.transcript)
@@ -322,13 +323,28 @@ class Driver:
         with self._lock:
             self.state.learned.active_at = self._runtime.clock.now()
             self._feedback.usage(self.state.learned, usage, sent)
+            costly = self._feedback.lost_reasoning(usage, sent)
             self._amend()
+        if costly:
+            size = costly.tokens
+            event = Event(
+                kind="stripped",
+                reason="provider",
+                tokens_before=size,
+                tokens_after=size,
+                conversation=self._shown_id or None,
+            )
+            self._report(event, logging.WARNING)
 
     def ended(self, sent: Sent | int | None, usage: Usage | None = None, error: int | None = None) -> None:
         """Records how the request with this view or tag ended. `error` is its status, or 0 if it had none."""
         with self._lock:
             sent = sent or self._feedback.last or 0
             self.was_answered = self.was_answered or error is None
+            if error is None:
+                self._feedback.taken()
+            else:
+                self._feedback.failed(self.state, error)
             if self._stored and not self._closed:
                 before, tag = self._journal.about, sent if isinstance(sent, int) else sent.tag
                 self._stored.add_to_log(self._journal.answered(tag, usage or Usage(), error))

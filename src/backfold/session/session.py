@@ -14,7 +14,7 @@ from backfold.core.feedback import Sent
 from backfold.core.policy import Policy
 from backfold.errors import SettingError
 from backfold.providers import FormatName, usage_of
-from backfold.providers.rejections import rejection, status_of
+from backfold.providers.rejections import rejection_of_view, status_of
 from backfold.recall import answering
 from backfold.session.config import Config, Runtime
 from backfold.session.driver import Driver
@@ -127,7 +127,7 @@ class Session(Closable):
 
     def observe_error(self, error: Any) -> bool:
         """Whether preparing and sending again may help. If so, the next `prepare` adjusts."""
-        refused = rejection(error)
+        refused = rejection_of_view(error)
         self._driver.ended(self._sent, error=status_of(error))
         return refused is not None and self._driver.rejected(refused, self._sent)
 

@@ -136,10 +136,17 @@ class SQLiteConnection:
         self._checkpoint()
 
     def _checkpoint(self) -> None:
-        """Before 3.51.3, SQLite's own can race with a writer and damage the file. This kind locks it out."""
+        """Before 3.51.3, SQLite's own can race with a writer and damage the file. This kind locks it out.
+
+        It would wait for every reader, such as a backup. So it gives up at once, and is tried again later.
+        """
         with suppress(OSError):
             if (size := os.stat(f"{self._name}-wal").st_size) > self._journal_limit:
-                busy = self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+                self.run("PRAGMA busy_timeout = 0")
+                try:
+                    busy = self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+                finally:
+                    self.run(f"PRAGMA busy_timeout = {round(1000 * BUSY_SECONDS)}")
                 self._journal_limit = size * busy + _JOURNAL_BYTES
 
     def version(self) -> int:

@@ -223,7 +223,7 @@ async def _follow_up(client: ModelClient, request: FollowUpRequest, inherited: J
     wanted = max(
         view.form.envelope(view.request).output_limit, min(OUTPUT_ROOM * request.max_tokens, _FIRST_LIMIT)
     )
-    limit = min(wanted, view.room - INSTRUCTION)
+    limit = min(wanted, view.room - INSTRUCTION) if view.form.output_shares_window else wanted
     body = inherited | view.form.follow_up(view.request, request.instructions, limit)
     removed = {name for name, value in inherited.items() if value is None}
     response = await _call(client, without(body, *removed))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Container, Iterator
+from itertools import accumulate, groupby, pairwise
 from types import MappingProxyType
 from typing import Any
 
@@ -26,7 +26,8 @@ _KINDS = MappingProxyType(
 )
 
 
-def measure(read: Request, window: Window | None) -> dict[str, Any]:
+def measure(read: Request, window: Window | None, client_texts: Container[str] = ()) -> dict[str, Any]:
+    """`client_texts` are the texts of which a log shows that no user typed them."""
     layout = Layout.of(read, Policy(), window)
     transcript, frozen, limits, tokens = layout.transcript, layout.frozen, layout.limits, layout.scale.tokens
     size = layout.size(Rewrite())
@@ -38,6 +39,10 @@ def measure(read: Request, window: Window | None) -> dict[str, Any]:
             kinds[_KINDS.get(part.kind, entry.message.role)] += part.tokens
             if part.kind == "result":
                 tools[part.name or "unknown"] += part.tokens
+    for kind, tool, units in _not_typed(layout, client_texts):
+        kinds.update({"user": -units, kind: units})
+        if kind == _KINDS["result"]:
+            tools[tool or "unknown"] += units
     kinds["framing"] = size - kinds.total()
     bounds = {"frozen": (0, frozen.end), "compress": (frozen.end, cut), "active": (cut, len(transcript))}
     sizes = {name: transcript.tokens(*bound) for name, bound in bounds.items()} | {"frozen": frozen.tokens}
@@ -62,6 +67,23 @@ def measure(read: Request, window: Window | None) -> dict[str, Any]:
         "by_kind": _scaled(dict((+kinds).most_common()), tokens),
         "outputs_by_tool": {name: tokens(units) for name, units in (+tools).most_common()},
     }
+
+
+def _not_typed(layout: Layout, client_texts: Container[str]) -> Iterator[tuple[str, str, int]]:
+    """The kind, the tool and the units of what a client or a tool has put in the user's role as text."""
+    pieces = layout.voices.read(layout.frozen.live, len(layout.transcript))
+    for _, group in groupby(pieces, lambda piece: piece.place):
+        within_part = list(group)
+        part = within_part[0].part
+        if within_part[0].entry.message.role != "user" or part.kind in _KINDS:
+            continue
+        if part.text in client_texts:
+            yield "client", "", part.tokens
+            continue
+        for piece in within_part:
+            if piece.voice not in ("user", "unsure"):
+                units = part.tokens * len(piece.text) // max(len(part.text), 1)
+                yield _KINDS["result"] if piece.voice == "tool" else "client", piece.call.name, units
 
 
 def _scaled(units: dict[str, int], tokens: Callable[[int], int]) -> dict[str, int]:

@@ -43,7 +43,10 @@ _SUBCOMMANDS = (
     "kill", "logs", "mcp", "plugin", "plugins", "purge", "remote-control", "respawn", "rm", "setup-token",
     "stop", "ultrareview", "update", "upgrade",
 )  # fmt: skip
-_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
+_CLOUDS = tuple(
+    f"CLAUDE_CODE_USE_{name}"
+    for name in ("BEDROCK", "MANTLE", "ANTHROPIC_AWS", "VERTEX", "ANTHROPIC_GOOGLE_CLOUD", "FOUNDRY")
+)
 MANAGED_FOLDERS = (
     "/etc/claude-code",
     "/Library/Application Support/ClaudeCode",

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from backfold.clients.logs import (
     LoggedCompaction,
     LoggedReply,
+    LogHeader,
     LogReader,
     Spoken,
     compactions_in,
@@ -176,6 +177,18 @@ def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
     return found
 
 
+def _header(record: Json) -> LogHeader:
+    """A base's `thread_id` is the last id in its file's name. After a revert, that is not the thread's."""
+    about = record.get("payload")
+    base = get(about, "history_base", "thread_id")
+    return LogHeader(
+        id=str(get(about, "id")),
+        by_subagent=bool(get(about, "source", "subagent")),
+        base="rollout-*[-_]{}.jsonl".format(re.sub(r"[^\w-]", "_", str(base)[:100])) if base else "",
+        base_bytes=positive(get(about, "history_base", "end_byte_offset")),
+    )
+
+
 LOG = LogReader(
     claims,
     request,
@@ -183,6 +196,7 @@ LOG = LogReader(
     replies=_replies,
     compactions=_compactions,
     folder=lambda record: record.get("cwd") or get(record, "payload", "cwd"),
+    header=_header,
     other_files=(
         ([r"type=(thread|turn|item)\.\w+"], "the output of `codex exec --json`"),
         (["session_id", "ts", "text"], "Codex's history of prompts"),
