@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pexpect
 import pytest
@@ -90,9 +92,10 @@ def working(tokens, **options):
     return grow(Agent("anthropic", plain=True, tools=True, **options), tokens)
 
 
-def shown(status):
+def shown(status, told=""):
     status.refresh()
-    return subprocess.check_output(status.command, shell=True, encoding="utf-8", timeout=60).split("\n")
+    line = subprocess.check_output(status.command, shell=True, input=told, encoding="utf-8", timeout=60)
+    return line.split("\n")
 
 
 def test_the_line_follows_a_fold():
@@ -105,7 +108,6 @@ def test_the_line_follows_a_fold():
     with Provider(reply=reply) as provider, proxy(provider.url, **settings) as client:
         client.headers["user-agent"] = "claude-cli/2.1.0"
         status = StatusLine(client.relay, PAGE, "en")
-        client.relay.on_sent = status.sent
         post(client, agent)
         line, page = shown(status)
         assert re.fullmatch(r"backfold: [67]\d% of 10k · folds: 0 · summarizing", line) and page == PAGE
@@ -130,7 +132,6 @@ def test_the_line_says_when_backfold_cannot_act_and_notices_expire(monkeypatch):
 
     with Provider(reply=reply) as provider, proxy(provider.url, compacts_at=6_000) as client:
         status = StatusLine(client.relay, PAGE, "en")
-        client.relay.on_sent = status.sent
         post(client, working(500, model="mine"))
         status.notice("A notice.")
         assert shown(status) == ["backfold: passing requests through · folds: 0", PAGE, "A notice."]
@@ -139,5 +140,61 @@ def test_the_line_says_when_backfold_cannot_act_and_notices_expire(monkeypatch):
         agent = working(5_500, seed=1)
         for _ in range(6):
             post(client, agent.run(5))
-        line, _ = shown(status)
-        assert "light mode" in line
+        line, _, cure = shown(status)
+        assert "light mode" in line and "--summarizer digest" in cure
+
+
+def test_a_summary_that_is_denied_is_told_with_its_cure_at_once(caplog):
+    with (
+        Provider(reply=lambda call: Raw(403, {}) if is_summary(call) else "ok") as provider,
+        proxy(provider.url, compacts_at=6_000) as client,
+    ):
+        post(client, working(5_500))
+    assert caplog.text.count("--summarizer digest") == 1
+
+
+def test_the_line_says_when_the_agent_waits():
+    gate, asked = threading.Event(), threading.Event()
+
+    def reply(call):
+        return (
+            (asked.set() or (gate.wait(20) and "<summary>It read on.</summary>"))
+            if is_summary(call)
+            else "ok"
+        )
+
+    with (
+        Provider(reply=reply) as provider,
+        proxy(provider.url, compacts_at=6_000) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        status = StatusLine(client.relay, PAGE, "en")
+        answer = pool.submit(post, client, working(5_500))
+        assert asked.wait(20)
+        while "waiting for a summary" not in status.text():
+            assert not answer.done()
+        gate.set()
+        answer.result()
+        assert "waiting" not in status.text()
+
+
+def test_the_line_and_the_resume_follow_the_conversation_on_the_screen(provider, tmp_path):
+    log = tmp_path / "new.jsonl"
+    with proxy(provider.url) as client:
+        status = StatusLine(client.relay, PAGE, "en")
+        client.headers["x-claude-code-session-id"] = "old"
+        post(client, working(500))
+        shown(status, json.dumps({"session_id": "old"}))
+        assert "% of" in shown(status)[0]
+        shown(status, json.dumps({"session_id": "new", "transcript_path": str(log)}))
+        assert shown(status)[0].startswith("backfold: ready") and status.session() == "old"
+        log.touch()
+        assert status.session() == "new"
+
+
+def test_the_command_that_resumes_is_printed_without_secrets(command, tmp_path):
+    summarizer = ("--summarizer", "openai:m", "--summarizer-url", "http://127.0.0.1:1/v1?key=hush")
+    _, after = on_a_terminal(command("codex", "--window", "9000", "--redact", r"key=\S+ b", *summarizer))
+    words = shlex.split(after.splitlines()[-1])
+    assert words[-4:] == ["--", str(tmp_path / "codex"), "resume", "--last"] and "hush" not in after
+    assert words[words.index("--window") :][:4] == ["--window", "9000", "--redact", r"key=\S+ b"]

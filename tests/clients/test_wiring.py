@@ -13,6 +13,7 @@ import pytest
 from backfold.clients.claude import launch as claude
 from backfold.clients.codex import launch as codex
 from backfold.clients.launching import Wiring, merged, wire
+from backfold.errors import SettingError
 
 ASK = Wiring.ask
 ORIGIN, TOKEN = "http://127.0.0.1:1", "f00d" * 6
@@ -549,3 +550,18 @@ def test_opencode_is_left_alone_when_its_settings_cannot_be_known(wired, caplog,
     wiring = wired("opencode", **variables)
     assert wiring.environment.get("OPENCODE_CONFIG_CONTENT") == variables.get("OPENCODE_CONFIG_CONTENT")
     assert "not sent through the proxy" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "arguments", [("--bg", "Go."), ("Go.", "--background"), ("agents",), ("attach", "a1")]
+)
+def test_a_background_session_gets_nothing_that_ends_with_us(wired, caplog, arguments):
+    wiring = wired("claude", *arguments, server=SERVER, status="cat line")
+    assert wiring.is_left_alone and wiring.command == ["claude", *arguments]
+    assert PROXY not in str(wiring.environment) and "outlives" in caplog.text
+    with pytest.raises(SettingError, match="backfold serve"):
+        wired("claude", *arguments, upstream=OTHER)
+
+
+def test_a_session_behind_the_proxy_cannot_be_sent_to_the_background(wired):
+    assert wired("claude").environment["CLAUDE_CODE_DISABLE_AGENT_VIEW"] == "1"

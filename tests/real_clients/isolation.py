@@ -71,9 +71,9 @@ def serving(upstream, folder, *options):
         yield f"http://127.0.0.1:{port}"
 
 
-def wait_for(ready, process):
+def wait_for(ready, process=None):
     deadline = time.monotonic() + 120
     while not ready():
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise RuntimeError(f"{process.args[0]} did not start")
+        if (process and process.poll() is not None) or time.monotonic() > deadline:
+            raise RuntimeError(f"{process.args[0] if process else 'the work'} did not start")
         time.sleep(0.1)

@@ -1,6 +1,6 @@
 """Real coding agents through backfold, against the strict scripted provider. Linux only.
 
-python tests/real_clients/run.py [CLIENT ...] [--defaults | --logins] [--llama LLAMA_SERVER MODEL.gguf]
+python tests/real_clients/run.py [CLIENT ...] [--defaults | --logins | --screen] [--llama SERVER MODEL.gguf]
 """
 
 import argparse
@@ -17,6 +17,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 
 import isolation
 import llama
+import screen
 from agents import CLIENTS, LOGINS, OWN_SERVER
 from support.provider import Provider
 from task import DETAILS, Task
@@ -288,10 +289,11 @@ def main():
     parser.add_argument("--short", action="store_true", help="Only the task under `backfold run`.")
     parser.add_argument("--defaults", action="store_true", help="The task with no flags, in place of those.")
     parser.add_argument("--logins", action="store_true", help="Resumes with a new credential or date.")
+    parser.add_argument("--screen", action="store_true", help="Only Claude Code, on a terminal.")
     parser.add_argument("--llama", nargs=2, metavar=("LLAMA_SERVER", "MODEL"), help="Check llama.cpp.")
     parser.add_argument("--keep", action="store_true", help="Keep logs and requests, also on success.")
     options = parser.parse_args()
-    names = options.clients or ([] if options.llama else list(CLIENTS))
+    names = options.clients or ([] if options.llama or options.screen else list(CLIENTS))
     for name in names:
         if name not in CLIENTS or not shutil.which(name):
             parser.error(f"{name} is not a known client on PATH")
@@ -320,6 +322,11 @@ def main():
             problems += trial.problems
             if trial.problems or options.keep:
                 trial.keep_requests()
+    for check in screen.CHECKS if options.screen else ():
+        check(trial := Trial(CLIENTS["claude"], scratch / check.__name__))
+        row(check.__name__.replace("_", " "), "failed" if trial.problems else "ok")
+        problems += trial.problems
+        trial.keep_requests()
     if options.llama:
         problems += llama.check(*options.llama, scratch)
     if problems or options.keep:

@@ -27,6 +27,7 @@ class Task:
         self.compactions = []  # for each summary of the client's own, the size of the turn before it
         self.summarized_from = 0  # the latest note that a summary has begun with
         self.repeats = []  # for each call that went back to it or before, the turn that it came after
+        self.last_words = "Finished."
         self.wanted = None  # a detail to recall once the notes are read
         self.recalls = []  # the turns that called the tool
 
@@ -41,13 +42,14 @@ class Task:
             return "Reading notes"
         self.turns.append(call)
         self.rounds += self.asked > self.rounds and f"NOTE-{self.asked}-TEXT" in sent
-        reference = re.search(r"asks for it: ([\w-]+)", sent)
+        # The first reference is the oldest, and the details are in the first notes.
+        reference = re.search(r"(?:asks for it:|give the reference) ([\w-]+)", sent)
         if self.rounds >= self.goal and self.wanted and reference:
             arguments, self.wanted = {"conversation": reference[1], "query": self.wanted}, None
             self.recalls.append(call)
             return self.client.recall(call, arguments)
         if self.asked > self.rounds or self.asked >= self.goal or self.compactions:
-            return Reply("Finished.", thinking="That was the last note.")
+            return Reply(self.last_words, thinking="That was the last note.")
         if self.prompt_every and self.asked - self.prompted >= self.prompt_every:
             self.prompted = self.asked
             write(self.folder / "paused", "")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import re
+import shlex
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,10 +18,14 @@ from backfold.cli import proxying, shared
 from backfold.cli.tokens import lasting_token, new_token
 from backfold.files import create_private, private_file
 from backfold.phrases import phrase
+from backfold.text import printable
 
 if TYPE_CHECKING:
+    from backfold.clients.launching import Wiring
     from backfold.relay.pipeline import Relay
     from backfold.store.database import Database
+
+_IN_URL = r"(?<=:)[^/]*(?=@)|(?:(?<=password=)|(?<=key=))[^&]*"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -70,6 +77,9 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
         upstream = values.get("upstream")
         wiring = wire(command, os.environ, f"{url}/{token}", upstream, mcp, status.command if status else "")
         proxy = Proxy(relay, wiring.upstreams, token, operator_token)
+    if wiring.is_left_alone:
+        listener.close()
+        raise SystemExit(run_child(wiring.command, wiring.environment))
     if wiring.client:  # any other program may serve many people
         # Unlike a login name, nobody else who shares the store has this name for the account.
         owner = lasting_token("owner", keep=bool(database and database.lasting))
@@ -88,7 +98,25 @@ def run(command: tuple[str, ...], no_mcp: bool | None, fold_tool: bool | None, *
     with server.in_background(proxy, listener), shown_during(wiring, status, told):
         code = run_child(wiring.command, wiring.environment)
     echo(_summary(relay, lang))
+    if status and (arguments := _resuming(wiring, relay, status.session())):
+        echo(f"{phrase('run.resume', lang)}\n{_again(command, arguments)}")
     raise SystemExit(code)
+
+
+def _resuming(wiring: Wiring, relay: Relay, session: str) -> Sequence[str]:
+    """The client's arguments for going on, if the command that it prints itself would leave folds behind."""
+    requests, passed = relay.totals["requests"], relay.totals["passed"]
+    may_have_folds = passed < requests if requests else bool(session)
+    if not (may_have_folds and wiring.full_screen) or relay.settings.shadow:
+        return ()
+    return (wiring.resume_by_id, session) if session and wiring.resume_by_id else wiring.resume
+
+
+def _again(command: Sequence[str], arguments: Sequence[str]) -> str:
+    """Our own command line, with other arguments for the program, and with no password or key in a URL."""
+    words = [*sys.argv[1 : -len(command)], command[0], *arguments]
+    shown = (re.sub(_IN_URL, "***", word) if "://" in word else word for word in words)
+    return printable(f"{click.get_current_context().find_root().info_name} {shlex.join(shown)}")
 
 
 def run_child(command: list[str], environment: dict[str, str]) -> int:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import shlex
 import sys
 import threading
@@ -18,7 +19,9 @@ import click
 
 from backfold import clients
 from backfold.cli.proxying import said
+from backfold.clients import launching
 from backfold.clients.client import Headers
+from backfold.core import handover
 from backfold.core.folding import Failure
 from backfold.files import private_file, write_private
 from backfold.phrases import phrase
@@ -83,34 +86,62 @@ class StatusLine:
         self._notices: list[tuple[float, str]] = []
         self._driver: Driver | None = None
         self._written = ""
-        self.command = f"cat {shlex.quote(self._file.as_posix())}"
+        self._session = ""  # of the agent's last turn
+        # The client tells the command which conversation is on the screen. No request shows a `/clear`.
+        self._input, self._told = self._file.with_name("input"), Json()
+        files = (shlex.quote(file.as_posix()) for file in (self._input, self._file))
+        self.command = "[ -t 0 ] || cat > {}; cat {}".format(*files)
+        relay.on_sent = self.sent
 
     def sent(self, headers: Headers, body: Json, view: Sent | None, driver: Driver | None) -> None:
         """Only the agent's own turns count: not a subagent's, nor a request for a title."""
         if not body.get("tools") or clients.is_subagent(headers):
             return
-        self._driver = driver
+        self._driver, self._session = driver, clients.session_of(headers)
         if view is None:
             self._fill = phrase("line.passing", self._lang)
-            return
-        full = view.layout.limits.full_tokens
-        self._fill = phrase("line.fill", self._lang, percent=100 * view.tokens // full, tokens=short(full))
+        elif handover.is_asked_for(view.layout.transcript):
+            self._fill = phrase("line.ready", self._lang)
+        else:
+            full = view.layout.limits.full_tokens
+            self._fill = phrase(
+                "line.fill", self._lang, percent=100 * view.tokens // full, tokens=short(full)
+            )
+
+    def session(self) -> str:
+        """The id of the conversation on the screen if that can be resumed, or else of the last turn's."""
+        shown = self._on_screen()
+        return (
+            shown
+            if shown and os.path.isfile(launching.text(self._told, "transcript_path"))
+            else self._session
+        )
+
+    def _on_screen(self) -> str:
+        self._told = launching.parsed(launching.read(self._input)) or self._told  # It may be half written.
+        return launching.text(self._told, "session_id")
 
     def notice(self, line: str) -> None:
         self._notices = [*self._notices[-1:], (self._relay.now() + _NOTICE_SECONDS, line)]
 
     def text(self) -> str:
         relay, lang, now = self._relay, self._lang, self._relay.now()
-        totals, state = relay.totals, self._driver.state if self._driver else None
-        parts = [self._fill, phrase("line.folds", lang, count=totals["compressed"])]
-        if state and (job := state.job) and not isinstance(job.outcome, Failure):
+        is_left = self._session and self._on_screen() not in ("", self._session)
+        state = self._driver.state if self._driver and not is_left else None
+        fill = phrase("line.ready", lang) if is_left else self._fill
+        parts = [fill, phrase("line.folds", lang, count=relay.totals["compressed"])]
+        if any(driver.is_waited_for for driver in relay.pool.drivers()):
+            parts.append(phrase("state.waiting", lang))
+        elif state and (job := state.job) and not isinstance(job.outcome, Failure):
             parts.append(phrase("state.started" if job.outcome is None else "line.summary_ready", lang))
-        if state and state.learned.breaker.is_open(now):
+        if is_paused := state and state.learned.breaker.is_open(now):
             parts.append(phrase("state.degraded", lang))
         if relay.tokens.saved or relay.tokens.unfit:
             parts.append(verdict(relay.tokens, relay.compacting, lang))
         name = f"backfold {phrase('command.shadow', lang)}" if relay.settings.shadow else "backfold:"
-        notices = (line for until, line in self._notices if now < until)
+        notices = [line for until, line in self._notices if now < until]
+        if is_paused and (cure := phrase("notice.summaries_refused", lang)) not in notices:
+            notices.insert(0, cure)
         return "\n".join([f"{name} {' · '.join(parts)}", self._page, *notices])
 
     def refresh(self) -> None:
@@ -127,7 +158,6 @@ class StatusLine:
             while not done.wait(_REFRESH):
                 self.refresh()
 
-        self._relay.on_sent = self.sent
         self.refresh()
         thread = threading.Thread(target=keep_fresh, name="backfold-status", daemon=True)
         thread.start()

@@ -39,5 +39,9 @@ def is_subagent(headers: Headers) -> bool:
     return any(client.subagent_header and client.subagent_header in headers for client in CLIENTS)
 
 
+def session_of(headers: Headers) -> str:
+    return next((headers[one.session_header] for one in CLIENTS if one.session_header in headers), "")
+
+
 def usual_limits() -> dict[str, LimitRule]:
     return {client.name: client.usual_limit for client in CLIENTS if client.usual_limit}

@@ -63,6 +63,7 @@ class Client(Struct, frozen=True, eq=False):
     user_agent: str = ""  # a pattern for the start of that header
     own_header: str = ""  # a header that only this client sends; it counts for more than the user agent
     subagent_header: str = ""  # a header that it sends only for a subagent
+    session_header: str = ""  # a header with the id by which a conversation is resumed
     usual_limit: LimitRule | None = None  # for a proxy that cannot see the client's settings
     subscription: Subscription | None = None
 

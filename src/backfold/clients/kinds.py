@@ -37,6 +37,8 @@ PARTIAL_SETTING = MarkerKind()  # the same, where a newer block may give only th
 SNAPSHOT = MarkerKind()  # the start of a description of the environment that comes with every output
 FOLDER = MarkerKind(r"(?m)%s ?((?:/|~|[A-Za-z]:[\\/])[^\n<)]{1,500})")  # the label of the working folder
 RUN_ID = MarkerKind()  # the part of a request's user field that differs in each run
+ASKS_SUMMARY = MarkerKind(r"\s*%s")  # the start of the text with which a client asks for its own summary
+SUMMARY = MarkerKind(r"\s*%s")  # the start of the text in which it then sends that summary
 # A fold drops noise and files a report. Any other block is a notice, which `memory/notices.py` keeps.
 NOISE = MarkerKind(_IN_REMINDER)  # the start of a block that says nothing that lasts
 REPORT = MarkerKind(_IN_REMINDER)  # the start of a block in which another agent or background work reports

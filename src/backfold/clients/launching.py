@@ -80,6 +80,9 @@ class Wiring:
     upstreams: dict[str, str] = field(default_factory=dict)  # by the start of the path at the proxy
     rule: LimitRule | None = None  # where it compacts by itself
     full_screen: bool = False  # whether it draws the terminal, where others print lines
+    is_left_alone: bool = False  # it starts as it would without us, and needs no proxy
+    resume: Sequence[str] = ()  # the arguments that go on with its latest conversation
+    resume_by_id: str = ""  # the option that takes a conversation's id instead
     has_status_line: bool = False  # whether it shows our status line
 
     @property

@@ -15,6 +15,7 @@ from backfold import clients
 from backfold.clients import kinds
 from backfold.clients.client import Client
 from backfold.clients.kinds import MarkerKind
+from backfold.text import CLOSE, block_in
 
 _MOST_BLOCKS = 200  # in one text
 _TAIL = 20_000  # characters at the end of an output in which a client's additions are looked for
@@ -43,6 +44,11 @@ def before(kind: MarkerKind, text: str) -> str:
     """The text up to the first marker of this kind."""
     found = pattern(kind).search(text)
     return text[: found.start()] if found else text
+
+
+def memory_in(text: str) -> str:
+    """The memory text that ends this text, or that a client's own summary was given."""
+    return block_in(text[: text.rfind(CLOSE) + len(CLOSE)] if pattern(kinds.SUMMARY).match(text) else text)
 
 
 class Stretch(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from backfold.core import cost, fallbacks, fold_tool, folding
+from backfold.core import cost, fallbacks, fold_tool, folding, handover
 from backfold.core.edits import of_carried, repeats
 from backfold.core.events import ContextOverflowError
 from backfold.core.folding import DIGEST, Failure, Plan, Written
@@ -35,6 +35,9 @@ def step(turn: Turn, rejected_units: int) -> Job | None:
     `rejected_units` is the size of the last view, in case the provider has refused that.
     """
     _arrive(turn)
+    if turn.hands_over:
+        handover.fold_all(turn)
+        return None
     ticket, turn.peer_job = turn.peer_job, None
     followed = _follow(turn, ticket) if ticket else None
     if followed and followed.outcome is None and turn.peer_job_finished:

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from backfold import providers
-from backfold.clients.markers import setting_of
+from backfold.clients.markers import memory_in, setting_of
 from backfold.core import zones
 from backfold.core.learned import Calibration, Scale
 from backfold.core.policy import Policy
@@ -23,9 +23,8 @@ from backfold.memory.text import Memory, parse
 from backfold.memory.voices import Piece, Voices
 from backfold.memory.working import Tracked
 from backfold.providers.base import MEDIA_NOTE
-from backfold.providers.message import Part
+from backfold.providers.message import Marker, Part
 from backfold.providers.models import Window
-from backfold.text import block_in
 from backfold.transcript.notes import REPEATED
 from backfold.transcript.request import Request
 from backfold.transcript.seal import Seal
@@ -159,7 +158,7 @@ class Layout(Struct, frozen=True):
         if not self.frozen.inherited or self.frozen.host is None:
             return Memory()
         parts = self.transcript.redacted[self.frozen.host].message.parts
-        blocks = (block_in(part.text) for part in parts if part.slot == self.frozen.inherited_slot)
+        blocks = (memory_in(part.text) for part in parts if part.slot == self.frozen.inherited_slot)
         block = next(filter(None, blocks), "")
         return parse(block) if block else Memory()
 
@@ -405,11 +404,23 @@ class Layout(Struct, frozen=True):
         else:
             host = view[frozen.host]
             if frozen.inherited:
-                host, held = form.without_tail(host, frozen.inherited_slot, len(frozen.inherited))
+                host, held = self._without_inherited(host, frozen.host)
                 marker = held or marker
             view[frozen.host] = form.with_text(host, text, marker)
         view[frozen.end : fold.cut] = between
         return view
+
+    def _without_inherited(self, host: Any, index: int) -> tuple[Any, Marker | None]:
+        """The host without its old memory text, and any cache marker that went with that."""
+        form, slot, block = self.transcript.form, self.frozen.inherited_slot, self.frozen.inherited
+        text = next(
+            part.text
+            for part in self.transcript.entries[index].message.parts
+            if part.slot == slot and block in part.text
+        )
+        if text.endswith(block):
+            return form.without_tail(host, slot, len(block))
+        return form.with_words(host, slot, text.replace(block, "")), None
 
     def _carried(self, view: list[Any], fold: Fold) -> list[Any]:
         form, trims = self.transcript.form, self._trims(fold.cut, fold.carried)

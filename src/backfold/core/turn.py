@@ -44,6 +44,7 @@ class Turn:
     own_model: bool = False  # the summarizer is the request's own model, and can be sent its view
     manual: bool = False  # the caller wants a fold, whatever the size
     focus: str | None = None
+    hands_over: bool = False  # nothing is sent: all is folded, for a client that compacts by itself
     patience: float | None = None  # seconds for the whole wait, in place of the policy's timeout
     loop: Any = None  # the caller's event loop, on which an async summarizer runs
     client: str = ""  # the program that sent the request, for the page

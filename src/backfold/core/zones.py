@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from backfold.clients.markers import memory_in
 from backfold.core.learned import Calibration, Scale
 from backfold.core.policy import Policy
 from backfold.errors import UnknownWindowError
 from backfold.providers.models import Window
-from backfold.text import block_in
 from backfold.transcript.request import Preamble, Request
 from backfold.transcript.transcript import Transcript, within
 
@@ -26,7 +26,7 @@ class Frozen(Struct, frozen=True):
     live: int  # where the server's last compaction is; it reads nothing before that
     tokens: int  # with the system text and the tools
     host: int | None  # the message that the memory text is appended to; None: it gets its own
-    inherited: str = ""  # memory text that the host already ends in: the caller stored a view
+    inherited: str = ""  # memory text that the host already has: the caller stored a view
     inherited_slot: int = 0
     preamble: bytes = b""  # a hash of the system text and the tools
 
@@ -45,7 +45,7 @@ def frozen_zone(transcript: Transcript, policy: Policy, preamble: Preamble) -> F
             continue
         host = index if index < end else host
         for part in message.parts:
-            if part.kind == "text" and (block := block_in(part.text)):
+            if part.kind == "text" and (block := memory_in(part.text)):
                 inherited, slot = block, part.slot
         if inherited:
             # What follows an earlier fold's memory text was carried by that fold, and is not frozen.

@@ -143,5 +143,10 @@ def refusal(call: Incoming, event: Event) -> httpx2.Response:
     if not call.route.form.fails_late(call.body):
         return answer(call.request, 400, error)
     events = call.route.form.error_events(error, call.model)
-    data = b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode_json(e)) for e in events)
-    return answer(call.request, 200, data, "text/event-stream")
+    return answer(call.request, 200, server_sent(events), "text/event-stream")
+
+
+def server_sent(events: list[Json]) -> bytes:
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (str(e.get("type")).encode(), encode_json(e)) for e in events
+    )

@@ -13,15 +13,18 @@ import httpx2
 
 from backfold import providers
 from backfold.clients import client_of
+from backfold.core import handover
 from backfold.core.events import CompressionError, Event
 from backfold.core.feedback import LEAST_SUSPECT, Sent
 from backfold.core.turn import Turn
 from backfold.errors import InvalidRequestError, NestingError
+from backfold.providers.base import NOTED
 from backfold.providers.models import Window
 from backfold.providers.plain import decode_json, encode_json
 from backfold.providers.rejections import Rejection
 from backfold.providers.replies import Usage
 from backfold.relay import bodies, upstream
+from backfold.relay.amending import with_ending
 from backfold.relay.bodies import HEADER, refusal, with_body
 from backfold.relay.channel import Relayed
 from backfold.relay.incoming import Incoming
@@ -72,7 +75,7 @@ class Exchange:
 
     async def run(self) -> httpx2.Response:
         try:
-            response = await self._try_twice()
+            response = await self._with_memory(await self._try_twice())
         except CompressionError as error:
             self.outcome = "refused"
             self._note_answer(given=False)
@@ -123,6 +126,33 @@ class Exchange:
         if response.is_success and self.unknown_window:
             self.windows.learn(self.call, limit, Rejection("overflow"))
         return response
+
+    async def _with_memory(self, response: httpx2.Response) -> httpx2.Response:
+        """Adds the memory text to a summary that the client asked for, or it would go with the history."""
+        call, form = self.call, self.call.route.form
+        is_amendable = response.is_success and form is providers.ANTHROPIC and not call.route.cloud
+        if not (is_amendable and call.channel.loop and self.found and self.sent) or self.settings.shadow:
+            return response
+        if not (client_of(call.request.headers) and handover.is_asked_for(self.sent.layout.transcript)):
+            return response
+        driver, asked = self.found
+        # A fold ends before a model turn. This one never happens, so no later request can use that fold.
+        request = form.finish(call.body, [*call.body[form.list_field], form.model_message(NOTED)])
+        try:
+            turn = await call.channel.wait(driver.read(request, form, on_loop=True, size=call.size))
+            turn.policy, turn.window, turn.client = asked.policy, asked.window, asked.client
+            turn.hands_over = True
+            _, whole = await call.channel.wait(driver.take(turn))
+            await call.channel.wait(driver.saved())
+            assert whole.rewrite.fold
+            text = handover.text_of(whole.layout, whole.rewrite.fold)
+        except Exception:
+            log.exception("The memory text could not be added to the client's own summary")
+            return response
+        except BaseException:
+            await _close(response)
+            raise
+        return with_ending(response, f"\n\n{text}")
 
     def _strict(self, view: bytes | None) -> bytes | None:
         """The body for a first try, if our count may be low enough for the server to cut the view down."""

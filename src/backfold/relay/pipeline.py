@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import httpx2
 
 from backfold import providers
+from backfold.core.events import Event
 from backfold.core.feedback import Sent
 from backfold.errors import NestingError, SettingError
 from backfold.providers.base import Route
@@ -126,6 +128,8 @@ class Relay:
             if self.metrics:
                 self.metrics.request(exchange.outcome, exchange.events, exchange.tokens, exchange.waited)
         self.totals.update(["requests", exchange.outcome, *(event.kind for event in exchange.events)])
+        if any(map(_refuses_for_good, exchange.events)):
+            self.notices.once("notice.summaries_refused")
         if self.on_sent:
             driver = exchange.found[0] if exchange.found else None
             self.on_sent(call.request.headers, call.body, exchange.sent, driver)
@@ -156,3 +160,9 @@ class Relay:
     def _timed(self, seconds: float, written: bool) -> None:
         if self.metrics:
             self.metrics.summary(seconds, written=written)
+
+
+def _refuses_for_good(event: Event) -> bool:
+    """Whether waiting is unlikely to bring summaries back."""
+    is_denied = event.reason == "error" and re.match(r"HTTP 40[0-5]", event.detail or "")
+    return bool(is_denied) or (event.reason or "").startswith("circuit_breaker")

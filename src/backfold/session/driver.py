@@ -100,6 +100,7 @@ class Driver:
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._slot, self.state.job = JobSlot(keeps_stopped=not runtime.config.background), None
         self._turns = 0  # that are being taken
+        self._waiting = 0  # of those, for a summary
         if (client := runtime.store_client) and (self.scope.id or self.scope.tenant):
             from backfold.store.conversation import StoredConversation  # loaded only with a store
             from backfold.watch.journal import Journal
@@ -154,6 +155,11 @@ class Driver:
             if tracing := self._tracing():
                 tracing.turn(turn.events, folded=folded)
 
+    @property
+    def is_waited_for(self) -> bool:
+        """Whether a request stands still until the summary is written."""
+        return self._waiting > 0
+
     def pass_through(self, reason: str) -> Event:
         """Tells of a request that goes out unread. The answer to it will say nothing about our counts."""
         with self._lock:
@@ -173,6 +179,8 @@ class Driver:
         deadline = began + patience
         while isinstance(outcome, JobThread):
             outcome.hurry()
+            with self._lock:
+                self._waiting += 1
             try:
                 finished = yield outcome, max(0.0, deadline - clock.elapsed())
                 while not finished and (more := outcome.overtime(patience)):
@@ -183,6 +191,8 @@ class Driver:
                 turn.expired = not (finished or (yield outcome, outcome.grace(_GRACE)))
             finally:
                 turn.waited = clock.elapsed() - began
+                with self._lock:
+                    self._waiting -= 1
             outcome = yield from self._saved_step(turn)
         if isinstance(outcome, CompressionError):
             raise outcome
@@ -225,7 +235,7 @@ class Driver:
             saving = None
             if self._stored:
                 sent = ending[1] if isinstance(ending, tuple) else None
-                rows = self._journal.record(turn, sent, ended=ending is not None)
+                rows = self._journal.record(turn, sent, ended=ending is not None and not turn.hands_over)
                 saving = self._stored.save(turn, self.tip, rows)
             if turn.background or not ending:  # after the save, since a lease needs its conversation's row
                 self._run_job(turn)

@@ -11,6 +11,8 @@ from backfold.providers.models import Window
 COMPACT_WINDOW = 400_000
 _OUTPUT, _BUFFER = 20_000, 13_000  # tokens of that window that it keeps free
 _SMALL_MODEL = r"claude-(?:3|[a-z]+-4(?!-[7-9](?!\d)))"  # up to 4.6, a window of a million is opt-in
+_ASKS_SUMMARY = "CRITICAL: Respond with TEXT ONLY"
+_SUMMARY = "This session is being continued from a previous conversation"
 
 _MARKERS = (
     Marker(kinds.TAG, "<ide_opened_file>", r"(?:ide|local-command)[-_][\w-]{1,40}"),
@@ -39,8 +41,11 @@ _MARKERS = (
     ),
     Marker(kinds.OPENING, "Operation stopped by hook:"),
     Marker(kinds.OPENING, "Output token limit hit"),
-    Marker(kinds.OPENING, "This session is being continued from a previous conversation"),
-    Marker(kinds.OPENING, "CRITICAL: Respond with TEXT ONLY"),
+    Marker(kinds.OPENING, _SUMMARY),
+    Marker(kinds.SUMMARY, _SUMMARY),
+    Marker(kinds.OPENING, _ASKS_SUMMARY),
+    # A summary of the recent portion alone leaves the older messages, and so their fold, in place.
+    Marker(kinds.ASKS_SUMMARY, _ASKS_SUMMARY, _ASKS_SUMMARY + "(?!(?s:.){0,2000}of the RECENT portion)"),
     Marker(kinds.OPENING, "Your tool call was malformed and could not"),
     Marker(kinds.OPENING, "Tool loaded.", r"Tool loaded\.\s*$"),
     Marker(
@@ -175,6 +180,7 @@ CLIENT = Client(
     _MARKERS,
     user_agent="claude-cli/",
     subagent_header="x-claude-code-agent-id",
+    session_header="x-claude-code-session-id",
     usual_limit=limit,
     subscription=Subscription("Claude", _is_subscriber),
     command="claude",

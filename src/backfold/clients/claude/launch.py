@@ -32,6 +32,7 @@ from backfold.clients.launching import (
     text,
 )
 from backfold.clients.logs import LoggedReply
+from backfold.errors import SettingError
 from backfold.files import private_file
 from backfold.providers import ANTHROPIC
 from backfold.providers.models import Window
@@ -39,10 +40,11 @@ from backfold.providers.plain import Json, items
 
 _VARIABLE = ANTHROPIC.api.url_variable
 _SUBCOMMANDS = (
-    "accept-program", "agents", "attach", "auth", "auto-mode", "doctor", "gateway", "import", "install",
-    "kill", "logs", "mcp", "plugin", "plugins", "purge", "remote-control", "respawn", "rm", "setup-token",
-    "stop", "ultrareview", "update", "upgrade",
+    "accept-program", "auth", "auto-mode", "doctor", "gateway", "import", "install", "kill", "logs", "mcp",
+    "plugin", "plugins", "purge", "remote-control", "rm", "setup-token", "stop", "ultrareview", "update",
+    "upgrade",
 )  # fmt: skip
+_SUPERVISED = ("agents", "attach", "respawn")  # These start sessions that outlive the command.
 _CLOUDS = tuple(
     f"CLAUDE_CODE_USE_{name}"
     for name in ("BEDROCK", "MANTLE", "ANTHROPIC_AWS", "VERTEX", "ANTHROPIC_GOOGLE_CLOUD", "FOUNDRY")
@@ -59,6 +61,12 @@ _RESUMING = ("-c", "--continue", "-r", "--resume", "--from-pr", "--teleport")
 
 def wire(wiring: Wiring) -> None:
     word = "".join(wiring.command[1:2])
+    if word in _SUPERVISED or wiring.has("--bg", "--background"):
+        if wiring.upstream:
+            raise SettingError("a background session outlives `run`, so --upstream needs `backfold serve`")
+        wiring.is_left_alone = True
+        wiring.warn("background")
+        return
     # Our options go after a word that may be a subcommand. Before it, they could make it a prompt.
     start = 2 if re.fullmatch(r"[a-z][a-z-]*", word) else 1
     flag = next(reversed(wiring.options("--settings")), None)
@@ -66,6 +74,9 @@ def wire(wiring: Wiring) -> None:
     ours = _route(wiring, given)
     if word in _SUBCOMMANDS:
         return
+    # `/background` would hand the conversation to a supervisor, which goes on after our proxy has ended.
+    wiring.environment["CLAUDE_CODE_DISABLE_AGENT_VIEW"] = "1"
+    wiring.resume, wiring.resume_by_id = ("--continue",), "--resume"
     wiring.full_screen = not wiring.has("-p", "--print")
     managed = _managed()
     layers = [*_settings(wiring, trusted=True), given, managed]

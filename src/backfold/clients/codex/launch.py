@@ -90,6 +90,7 @@ def wire(wiring: Wiring) -> None:
         wiring.warn("not_routed", way=one_line(name, 100) or "--oss")
         return
     projects = _projects(wiring)
+    wiring.resume = ("resume", "--last")
     wiring.full_screen = not wiring.has("exec", "e", "review")
     wiring.rule = _limit_rule(wiring, config, projects)
     if wiring.server and not any(SERVER in table(layer, "mcp_servers") for layer in (config, *projects)):

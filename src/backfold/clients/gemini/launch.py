@@ -36,6 +36,7 @@ def wire(wiring: Wiring) -> None:
         else:
             wiring.warn("project_url", variable=name)
     user, project = _settings(wiring.folder("GEMINI_CLI_HOME")), _settings(Path())
+    wiring.resume = ("--resume", "latest")
     wiring.full_screen = os.isatty(0) and not wiring.options("-p", "--prompt")
     if not wiring.full_screen:
         _keep_login(wiring, known, user + project)

@@ -48,6 +48,7 @@ def wire(wiring: Wiring) -> None:
             providers[name] = provider
     if left_out := [name for name in listed if name not in providers]:
         wiring.warn("not_routed", way=one_line(", ".join(left_out)))
+    wiring.resume = ("--continue",)
     wiring.full_screen = not wiring.has("run", "serve", "web", "acp")
     wiring.rule = _limit_rule(wiring, config, [one for name in providers for one in listed[name].values()])
     ours: Json = {"provider": providers}
