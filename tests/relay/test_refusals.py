@@ -106,3 +106,12 @@ def test_a_session_that_cannot_make_a_smaller_view_is_not_held_to_one():
     with pytest.raises(ContextOverflowError):
         session.prepare(request)
     assert session.prepare(request).request == request
+
+
+@pytest.mark.parametrize("model", ["qwen-max", "mine"])
+def test_a_request_that_cannot_be_read_gets_the_providers_error(provider, model):
+    agent = grown("openai", 21_000, model=model)
+    agent.messages.append({"role": "narrator", "content": "And so on."})
+    with proxy(provider.url) as client:
+        response = post(client, agent)
+    assert (response.status_code, len(turns(provider))) == (400, 1) and "narrator" in response.text

@@ -226,7 +226,8 @@ class OpenAIProvider(OpenAIFamily):
         unwanted = re.search(r"(?i)unsupported|not supported|unknown|unrecognized|not permitted", complaint)
         if unwanted and any(name in body and name in complaint for name in names):
             return {names.get(name, name): value for name, value in body.items()}
-        if "role 'user' after role 'tool'" in complaint:  # Mistral
+        ending = [get(message, "role") for message in items(body.get("messages"))[-2:]]
+        if ending == ["tool", "user"] and "role 'user' after role 'tool'" in complaint:  # Mistral
             *earlier, asked = body["messages"]
             return body | {"messages": [*earlier, self.model_message(NOTED), asked]}
         return super().respell(body, complaint)

@@ -108,10 +108,13 @@ class Exchange:
         """Tells whether a refusal with no known reason was an overflow, by what a smaller view gets."""
         if self.settings.shadow or not (self.sent or self.unknown_window):
             return first
-        limit = self._guessed_limit()
+        try:
+            limit = self._guessed_limit()
+        except InvalidRequestError:  # That is the likely reason for the refusal too.
+            return first
         if limit <= _SMALLER * self.windows.largest_accepted(self.call):
             return first
-        if not self.sent and limit >= _SMALLER * LEAST_SUSPECT:
+        if not self.found and limit >= _SMALLER * LEAST_SUSPECT:
             self.stand_in = _BOUNDLESS
             await self._prepare()
         if not (self.found and (refused := self.sent)):
