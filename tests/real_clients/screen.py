@@ -55,7 +55,8 @@ def compacts_and_resumes(trial):
                 sent = work(trial, terminal, f"Step {number}.", 13 * number)
                 memory = MEMORY.findall(sent)
                 trial.expect(len(memory) == 1 and RULE in memory[0], "/compact lost the memory text")
-                trial.expect(detail in sent, f"after /compact, recall did not return {detail!r}")
+                is_recalled = detail in sent and detail not in str(task.recalls[-1].body)
+                trial.expect(is_recalled, f"after /compact, recall did not return {detail!r}")
             terminal.enter("/exit")
             again = sees(trial, terminal, r"claude --resume (\S+)[\s\S]*\n(.* run .* --resume \1)")
         if again:

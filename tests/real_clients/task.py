@@ -58,7 +58,10 @@ class Task:
         path = self.folder / f"note{self.asked}.txt"
         details = [" ".join(detail) for detail in DETAILS[self.asked - 1 : self.asked]]
         text = self.prose.output(f"NOTE-{self.asked}-TEXT", self.output_chars)
-        write(path, "\n".join([text, *details]))
+        lines = text.split("\n")
+        if details:  # The record quotes lines by their starts, so a detail goes inside a long one.
+            lines[1:13] = [" ".join([*lines[1:11], *details, *lines[11:13]])]
+        write(path, "\n".join(lines))
         remark = self.prose.output("Noted.", self.remark_chars) if self.remark_chars else self.prose.remark()
         return Reply(remark, [self.client.read(call, path)], thinking=self.prose.remark())
 
