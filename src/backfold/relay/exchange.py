@@ -13,14 +13,18 @@ import httpx2
 
 from backfold import providers
 from backfold.clients import client_of
+from backfold.core import handover
 from backfold.core.events import CompressionError, Event
-from backfold.core.feedback import Sent
+from backfold.core.feedback import LEAST_SUSPECT, Sent
 from backfold.core.turn import Turn
 from backfold.errors import InvalidRequestError, NestingError
+from backfold.providers.base import NOTED
+from backfold.providers.models import Window
 from backfold.providers.plain import decode_json, encode_json
 from backfold.providers.rejections import Rejection
 from backfold.providers.replies import Usage
 from backfold.relay import bodies, upstream
+from backfold.relay.amending import with_ending
 from backfold.relay.bodies import HEADER, refusal, with_body
 from backfold.relay.channel import Relayed
 from backfold.relay.incoming import Incoming
@@ -39,7 +43,9 @@ log = logging.getLogger("backfold")
 # A stream's empty opening events are held back this long at most, in case an overflow error follows them.
 HOLD_SECONDS = 2.0
 _LEAST_GUESS = 2_000  # tokens; a smaller request overflowed for another reason
+_SMALLER = 0.9  # of a refused request, what the window is then guessed to be
 _HOLD_BYTES = 1 << 20
+_BOUNDLESS = Window(10**12, 10**12, assumed_from="nothing")
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Exchange:
     found: tuple[Driver, Turn] | None = None  # A resend stays in its conversation.
     events: list[Event] = field(default_factory=list)
     waited: float = 0.0
+    stand_in: Window | None = None  # for an unknown window, while a smaller view is tried
 
     # These are about the last try.
     outcome: str = "passed"
@@ -68,7 +75,7 @@ class Exchange:
 
     async def run(self) -> httpx2.Response:
         try:
-            response = await self._try_twice()
+            response = await self._with_memory(await self._try_twice())
         except CompressionError as error:
             self.outcome = "refused"
             self._note_answer(given=False)
@@ -83,17 +90,72 @@ class Exchange:
         first = await self._prepare()
         strict = self._strict(first)
         response = await self._send(strict or first, hold=not self.settings.shadow)
-        # An overflow that we asked the server to report stays with us.
-        if self.may_help or (strict and self.rejected_for == "overflow"):
-            try:
+        try:
+            if self.rejected_for == "unexplained":
+                return await self._try_smaller(response)
+            # An overflow that we asked the server to report stays with us.
+            if self.may_help or (strict and self.rejected_for == "overflow"):
                 second = await self._second() if self.may_help else first
-            except BaseException:
-                await _close(response)
-                raise
-            if second != (strict or first):
-                await _close(response)
-                return await self._send(second, hold=False)
+                if second != (strict or first):
+                    await _close(response)
+                    return await self._send(second, hold=False)
+        except BaseException:
+            await _close(response)
+            raise
         return response
+
+    async def _try_smaller(self, first: httpx2.Response) -> httpx2.Response:
+        """Tells whether a refusal with no known reason was an overflow, by what a smaller view gets."""
+        if self.settings.shadow or not (self.sent or self.unknown_window):
+            return first
+        try:
+            limit = self._guessed_limit()
+        except InvalidRequestError:  # That is the likely reason for the refusal too.
+            return first
+        if limit <= _SMALLER * self.windows.largest_accepted(self.call):
+            return first
+        if not self.found and limit >= _SMALLER * LEAST_SUSPECT:
+            self.stand_in = _BOUNDLESS
+            await self._prepare()
+        if not (self.found and (refused := self.sent)):
+            return first
+        driver = self.found[0]
+        body = await self._prepare() if driver.rejected(Rejection("unexplained"), refused) else None
+        if not (body and self.sent and self.sent.units < refused.units):
+            self._ended(self.tag, False, Usage(), first.status_code)
+            return first
+        await _close(first)
+        response = await self._send(body, hold=False)
+        if response.is_success and self.unknown_window:
+            self.windows.learn(self.call, limit, Rejection("overflow"))
+        return response
+
+    async def _with_memory(self, response: httpx2.Response) -> httpx2.Response:
+        """Adds the memory text to a summary that the client asked for, or it would go with the history."""
+        call, form = self.call, self.call.route.form
+        is_amendable = response.is_success and form is providers.ANTHROPIC and not call.route.cloud
+        if not (is_amendable and call.channel.loop and self.found and self.sent) or self.settings.shadow:
+            return response
+        if not (client_of(call.request.headers) and handover.is_asked_for(self.sent.layout.transcript)):
+            return response
+        driver, asked = self.found
+        # A fold ends before a model turn. This one never happens, so no later request can use that fold.
+        request = form.finish(call.body, [*call.body[form.list_field], form.model_message(NOTED)])
+        try:
+            turn = await call.channel.wait(driver.read(request, form, on_loop=True, size=call.size))
+            turn.policy, turn.window, turn.client = asked.policy, asked.window, asked.client
+            turn.hands_over = True
+            _, whole = await call.channel.wait(driver.take(turn))
+            await call.channel.wait(driver.saved())
+            assert whole.rewrite.fold
+            text = handover.text_of(whole.layout, whole.rewrite.fold)
+        except Exception:
+            log.exception("The memory text could not be added to the client's own summary")
+            return response
+        except BaseException:
+            await _close(response)
+            raise
+        return with_ending(response, f"\n\n{text}")
 
     def _strict(self, view: bytes | None) -> bytes | None:
         """The body for a first try, if our count may be low enough for the server to cut the view down."""
@@ -124,7 +186,8 @@ class Exchange:
                 raise
         except CompressionError:
             # If the window was only guessed, the request is forwarded and the provider decides.
-            if not (self.settings.shadow or self.unknown_window or self.windows.is_guess(self.call)):
+            is_guess = self.unknown_window or self.windows.is_guess(self.call)
+            if not (self.settings.shadow or is_guess or self.rejected_for == "unexplained"):
                 raise
         except InvalidRequestError as error:
             self.notices.unread_body(self.call.route.form.name, str(error))
@@ -150,7 +213,7 @@ class Exchange:
                 self.notices.passed_on("subscription_left", agent)
                 return None
             self.notices.once("notice.subscription", name=call.subscription)
-        window = await self.windows.find(call, config, envelope.window)
+        window = await self.windows.find(call, config, envelope.window) or self.stand_in
         self.unknown_window = window is None or bool(window.assumed_from)
         if window is None:
             self.notices.count("unknown_window", call.model)
@@ -249,7 +312,7 @@ class Exchange:
             limit = self._guessed_limit()
         if limit:
             self.windows.learn(self.call, limit, rejection)
-        if self.settings.shadow:
+        if self.settings.shadow or rejection.kind == "unexplained":
             return
         if self.found and self.sent:
             self.may_help = self.found[0].rejected(rejection, self.sent)
@@ -265,7 +328,7 @@ class Exchange:
             read = Request.blank(route.form).read(route.request(self.call.body))
             units = sum(read.preamble.tokens) + read.transcript.tokens(0)
             tokens = units * route.form.density(self.call.model)
-        limit = int(0.9 * tokens)
+        limit = int(_SMALLER * tokens)
         return limit if limit >= _LEAST_GUESS else 0
 
     def _header(self) -> str:

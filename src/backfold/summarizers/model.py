@@ -223,7 +223,7 @@ async def _follow_up(client: ModelClient, request: FollowUpRequest, inherited: J
     view = request.view
     # The model is known to allow the agent's own limit. Beyond that, only a modest one is safe to ask for.
     wanted = max(view.form.envelope(view.request).output_limit, min(4 * request.max_tokens, _FIRST_LIMIT))
-    limit = min(wanted, view.room - INSTRUCTION)
+    limit = min(wanted, view.room - INSTRUCTION) if view.form.output_shares_window else wanted
     body = inherited | view.form.follow_up(view.request, request.instructions, limit)
     removed = {name for name, value in inherited.items() if value is None}
     response = await _call(client, without(body, *removed))
