@@ -1,65 +1,34 @@
 """How each real client is driven with the plugin in it, beyond what `agents.py` has."""
 
 import json
-import re
 import time
 
-import pexpect
-import pyte
 from agents import Claude, Client, Codex, Opencode, write
 from support.provider import Raw, Reply
 from support.replies import render
 from support.streams import stream
+from terminal import Terminal
 
 FOCUS = "the purple walrus"
 
 
-class Terminal:
-    """A client on a screen, as its user sees it."""
+class Screen(Terminal):
+    """A trial's client, as its user sees it."""
 
     def __init__(self, trial, *command):
-        self.screen = pyte.HistoryScreen(200, 60, history=5000)
-        self.stream = pyte.ByteStream(self.screen)
-        variables = trial.variables | {"TERM": "xterm-256color"}
-        self.child = pexpect.spawn(
-            command[0], list(command[1:]), cwd=trial.work, env=variables, dimensions=(60, 200)
-        )
-        self.screen.write_process_input = self.child.send
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.child.close(force=True)
-
-    @property
-    def text(self):
-        gone = ("".join(line[at].data for at in range(200)) for line in self.screen.history.top)
-        return "\n".join(line.rstrip() for line in [*gone, *self.screen.display])
+        super().__init__(list(command), trial.work, trial.variables)
+        self._screen.write_process_input = self._program.send  # Codex asks where the cursor is
 
     def wait_for(self, wanted):
         """`wanted` is a text on the screen, or a function."""
         deadline = time.monotonic() + 120
-        while not (wanted() if callable(wanted) else wanted in self.text):
+        while not (wanted() if callable(wanted) else wanted in self.text()):
             if time.monotonic() > deadline:
-                raise RuntimeError(f"the screen never showed {wanted!r}:\n{self.text}")
-            self.settle(0.1)
+                raise RuntimeError(f"the screen never showed {wanted!r}:\n{self.text()}")
+            self.settle(0.05)
 
     def settle(self, seconds):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            try:
-                # pyte takes the codes for keyboard protocols for others.
-                self.stream.feed(
-                    re.sub(rb"\x1b\[[<>=?][\d;]*[umq]", b"", self.child.read_nonblocking(1 << 16, 0.05))
-                )
-            except pexpect.TIMEOUT:
-                continue
-
-    def type(self, line):
-        for keys in (line, "\r"):
-            self.child.send(keys)
-            self.settle(0.6)
+        self.shows("(?!)", seconds)
 
 
 class Host(Client):
@@ -152,12 +121,12 @@ class PiHost(Host):
         return "read", {"path": str(path)}
 
     def compact(self, trial):
-        with Terminal(trial, "pi", "--continue") as terminal:
+        with Screen(trial, "pi", "--continue") as terminal:
             terminal.wait_for("Finished.")
-            terminal.type(f"/compact {FOCUS}")
+            terminal.enter(f"/compact {FOCUS}")
             terminal.wait_for("with your next message")
             trial.task.goal += 1
-            terminal.type("Go on.")
+            terminal.enter("Go on.")
             terminal.wait_for(lambda: trial.task.rounds == trial.task.goal)
             terminal.settle(1)
 
@@ -203,9 +172,9 @@ class OpencodeHost(Host, Opencode):
         return not call.body.get("tools") and b"NOTE-" in call.raw
 
     def compact(self, trial):
-        with Terminal(trial, "opencode", "--continue") as terminal:
+        with Screen(trial, "opencode", "--continue") as terminal:
             terminal.wait_for("Finished.")
-            terminal.type("/compact")
+            terminal.enter("/compact")
             terminal.wait_for(lambda: trial.model.own)
             terminal.settle(2)
         trial.work_on("Go on.", 1, resume=True)
@@ -235,22 +204,22 @@ class CodexHost(Host, Codex):
         return Raw(200, iter(stream(call, response)))
 
     def trust(self, trial):
-        with Terminal(trial, "codex") as terminal:
+        with Screen(trial, "codex") as terminal:
             terminal.wait_for("Hooks need review")
             terminal.settle(1)
-            terminal.type("2")  # "Trust all and continue"
+            terminal.enter("2")  # "Trust all and continue"
             terminal.wait_for(lambda: "trusted_hash" in (trial.home / self.settings).read_text())
 
     def compact(self, trial):
         own = len(trial.model.own)
-        with Terminal(trial, "codex", "resume", "--last", "--include-non-interactive") as terminal:
+        with Screen(trial, "codex", "resume", "--last", "--include-non-interactive") as terminal:
             terminal.wait_for("Finished.")
             terminal.settle(1)
-            terminal.type("/compact")
+            terminal.enter("/compact")
             terminal.wait_for(lambda: len(trial.model.own) > own)
             terminal.settle(2)
             trial.task.goal += 1
-            terminal.type("Go on.")
+            terminal.enter("Go on.")
             terminal.wait_for(lambda: trial.task.rounds == trial.task.goal)
             terminal.settle(1)
 

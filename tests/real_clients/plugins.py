@@ -21,7 +21,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 
 import isolation
 from agents import write
-from hosts import FOCUS, HOSTS, Terminal
+from hosts import FOCUS, HOSTS, Screen
 from run import Trial
 from support.logs import load
 from support.provider import Raw, Reply
@@ -246,10 +246,10 @@ def gone_after_folds(trial):
 
 def told_on_screen(trial):
     trial.replace_engine(None)
-    with Terminal(trial, trial.client.name) as terminal:
-        terminal.wait_for(lambda: re.search("(?i)opus", terminal.text))
+    with Screen(trial, trial.client.name) as terminal:
+        terminal.wait_for(lambda: re.search("(?i)opus", terminal.text()))
         terminal.settle(2)
-        terminal.type(PROMPT)
+        terminal.enter(PROMPT)
         terminal.wait_for("backfold is not working")
     return "told"
 
@@ -336,24 +336,23 @@ def in_a_terminal(trial):
 
     trial.provider.reply, trial.model.steps = reply, [("Skill", {"skill": "baking"})]
     command = ("claude", "--permission-mode", "plan", "--allowedTools", "Read,Skill")
-    with Terminal(trial, *command) as terminal:
+    with Screen(trial, *command) as terminal:
         terminal.wait_for("plan mode")
         task.goal = 18
-        terminal.type(PROMPT)
+        terminal.enter(PROMPT)
         terminal.wait_for("A fold is ready")
         terminal.wait_for("Finished.")
-        terminal.type("/backfold")
+        terminal.enter("/backfold")
         terminal.wait_for("</previous_review_summary>")
-        (trial.folder / "screen.txt").write_text(terminal.text)
-        terminal.type("/compact")
+        terminal.enter("/compact")
         terminal.wait_for("Compacted")
         task.goal += 1
-        terminal.type("Go on.")
+        terminal.enter("Go on.")
         terminal.wait_for(lambda: task.rounds == task.goal)
         trial.expect(len(trial.memories()) == 2 and not trial.model.own, "/compact did not fold")
         terminal.settle(1)
-        terminal.type("/clear")
-        terminal.wait_for(lambda: "backfold:" not in "".join(terminal.screen.display))
+        terminal.enter("/clear")
+        terminal.wait_for(lambda: "backfold:" not in terminal.text())
     after = MEMORY.sub("", next(sent for call in task.turns if MEMORY.search(sent := str(call.body))))
     for kept in (text, "Sort the spoons", "Plan mode is active", "# Environment"):
         trial.expect(kept in after, f"the first request after the fold lacks {kept!r}")

@@ -46,6 +46,7 @@ class Turn:
     focus: str | None = None
     prepares: bool = False  # the request has been sent as it is, so a fold is only made ready for later
     saves: bool = True  # False if the client has compacted by itself, and only the memory text is used
+    hands_over: bool = False  # nothing is sent: all is folded, for a client that compacts by itself
     patience: float | None = None  # seconds for the whole wait, in place of the policy's timeout
     loop: Any = None  # the caller's event loop, on which an async summarizer runs
     client: str = ""  # the program that sent the request, for the page

@@ -31,7 +31,6 @@ from backfold.store.retention import prune
 from backfold.store.scope import LOCAL, Scope
 from backfold.summarizers.model import ASK_AGAIN, LateSummarizer
 from backfold.summarizers.request import (
-    OUTPUT_ROOM,
     FollowUpRequest,
     Summary,
     SummaryError,
@@ -42,7 +41,7 @@ from backfold.waiting import drive, spawn
 
 _BEAT_SECONDS = 3
 _SESSIONS = 64  # whose last view is remembered
-_LEAST_OUTPUT = 8192  # tokens, since a model may reason first. Nearly every model allows this many.
+_MOST_OUTPUT = 8192  # tokens, which nearly every model allows. A call gets spare ones for reasoning.
 # From a follow-up's view, its text and its output limit to what the shim needs for that call.
 FollowsUp = Callable[[FollowUp, str, int], Json]
 
@@ -62,7 +61,7 @@ class ClientModel:
         return one_line(self.model)
 
     def __call__(self, request: SummaryRequest) -> str:
-        limit = min(OUTPUT_ROOM * request.max_tokens, _LEAST_OUTPUT)
+        limit = min(4 * request.max_tokens, _MOST_OUTPUT, max(request.room, request.max_tokens))
         if isinstance(request, FollowUpRequest) and self.follows_up:
             asked = self.follows_up(request.view, request.instructions, limit)
         else:

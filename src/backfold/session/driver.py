@@ -31,7 +31,7 @@ from backfold.memory.text import merged_pins, new_pin, standing_pins
 from backfold.providers.base import Provider
 from backfold.providers.message import Part
 from backfold.providers.price_list import prices_of
-from backfold.providers.rejections import Rejection
+from backfold.providers.rejections import BAD_REQUEST, Rejection
 from backfold.providers.replies import Usage
 from backfold.recall import answering, archive
 from backfold.session.config import Runtime
@@ -100,6 +100,7 @@ class Driver:
         self._lock = threading.RLock()  # never held while waiting, or while calling `on_event`
         self._slot, self.state.job = JobSlot(keeps_stopped=not runtime.config.background), None
         self._turns = 0  # that are being taken
+        self._waiting = 0  # of those, for a summary
         if (client := runtime.store_client) and (self.scope.id or self.scope.tenant):
             from backfold.store.conversation import StoredConversation  # loaded only with a store
             from backfold.watch.journal import Journal
@@ -154,6 +155,11 @@ class Driver:
             if tracing := self._tracing():
                 tracing.turn(turn.events, folded=folded)
 
+    @property
+    def is_waited_for(self) -> bool:
+        """Whether a request stands still until the summary is written."""
+        return self._waiting > 0
+
     def pass_through(self, reason: str) -> Event:
         """Tells of a request that goes out unread. The answer to it will say nothing about our counts."""
         with self._lock:
@@ -173,6 +179,8 @@ class Driver:
         deadline = began + patience
         while isinstance(outcome, JobThread):
             outcome.hurry()
+            with self._lock:
+                self._waiting += 1
             try:
                 finished = yield outcome, max(0.0, deadline - clock.elapsed())
                 while not finished and (more := outcome.overtime(patience)):
@@ -183,6 +191,8 @@ class Driver:
                 turn.expired = not (finished or (yield outcome, outcome.grace(_GRACE)))
             finally:
                 turn.waited = clock.elapsed() - began
+                with self._lock:
+                    self._waiting -= 1
             outcome = yield from self._saved_step(turn)
         if isinstance(outcome, CompressionError):
             raise outcome
@@ -218,13 +228,14 @@ class Driver:
                 ending = None if ladder.step(turn, last.units if last else 0) else self._view(turn)
             except CompressionError as error:
                 ending = error
+                self._feedback.failed(state, BAD_REQUEST[0])
             finally:
                 self._slot.stop_unless(state.job)
             self._note_stored(turn.request.transcript)
             saving = None
             if self._stored:
                 sent = ending[1] if isinstance(ending, tuple) else None
-                rows = self._journal.record(turn, sent, ended=ending is not None)
+                rows = self._journal.record(turn, sent, ended=ending is not None and not turn.hands_over)
                 saving = self._stored.save(turn, self.tip, rows)
             if turn.background or not ending:  # after the save, since a lease needs its conversation's row
                 self._run_job(turn)
@@ -322,13 +333,28 @@ class Driver:
         with self._lock:
             self.state.learned.active_at = self._runtime.clock.now()
             self._feedback.usage(self.state.learned, usage, sent)
+            costly = self._feedback.lost_reasoning(usage, sent)
             self._amend()
+        if costly:
+            size = costly.tokens
+            event = Event(
+                kind="stripped",
+                reason="provider",
+                tokens_before=size,
+                tokens_after=size,
+                conversation=self._shown_id or None,
+            )
+            self._report(event, logging.WARNING)
 
     def ended(self, sent: Sent | int | None, usage: Usage | None = None, error: int | None = None) -> None:
         """Records how the request with this view or tag ended. `error` is its status, or 0 if it had none."""
         with self._lock:
             sent = sent or self._feedback.last or 0
             self.was_answered = self.was_answered or error is None
+            if error is None:
+                self._feedback.taken()
+            else:
+                self._feedback.failed(self.state, error)
             if self._stored and not self._closed:
                 before, tag = self._journal.about, sent if isinstance(sent, int) else sent.tag
                 self._stored.add_to_log(self._journal.answered(tag, usage or Usage(), error))
