@@ -213,7 +213,8 @@ def wire(
     else:
         _any_program(wiring)
     _skip_forward_proxy(wiring.environment)
-    wiring.environment[RUN_VARIABLE] = "1"
+    if not wiring.is_left_alone:
+        wiring.environment[RUN_VARIABLE] = "1"
     return wiring
 
 

@@ -31,6 +31,7 @@ from backfold.store.retention import prune
 from backfold.store.scope import LOCAL, Scope
 from backfold.summarizers.model import ASK_AGAIN, LateSummarizer
 from backfold.summarizers.request import (
+    ChunkRequest,
     FollowUpRequest,
     Summary,
     SummaryError,
@@ -61,7 +62,9 @@ class ClientModel:
         return one_line(self.model)
 
     def __call__(self, request: SummaryRequest) -> str:
-        limit = min(4 * request.max_tokens, _MOST_OUTPUT, max(request.room, request.max_tokens))
+        limit = min(4 * request.max_tokens, _MOST_OUTPUT)
+        if isinstance(request, ChunkRequest):
+            limit = min(limit, request.room)
         if isinstance(request, FollowUpRequest) and self.follows_up:
             asked = self.follows_up(request.view, request.instructions, limit)
         else:
