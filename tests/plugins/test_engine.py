@@ -292,6 +292,8 @@ CODEX_WORK = [
     *codex_call(1, "list_tasks", {}),
     *codex_call(2, "exit_plan_mode", {}),
     message("user", "Never touch the invoices."),
+    codex_call(20, "fetch", {"url": "https://a.example"})[0],
+    {"type": "function_call_output", "call_id": "c20", "output": "Error: PLANTED"},
     *(item for number in range(3, 12) for item in codex_call(number, "shell", {"cmd": f"make step{number}"})),
 ]
 

@@ -15,6 +15,7 @@ from functools import cache
 from types import MappingProxyType
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backfold.memory.excerpts import Excerpts, Genre, words_in
 from backfold.text import Count, quote
@@ -27,6 +28,7 @@ _MOST = 1500  # characters for each unit of weight, however much room there is
 _OLDEST = 0.8  # of its weight, what the oldest step keeps
 _REPEATED = 0.4  # of its weight, what a call keeps when the same call comes again
 _CHARACTERS = 3.4  # in a token, as a first guess
+GAVE = ", which gave "  # in a head, before the first line of an output that reads like a failure
 _ROOT = "- Paths that start with …/ are in "
 _FOLDER = r"(?<![\w:/.…])(?:[A-Za-z]:)?(?:[/\\][\w.@-]{1,80}){2,20}[/\\]"
 
@@ -70,6 +72,13 @@ class Step(Struct, frozen=True, eq=False):
     head: str  # one line
     body: str = ""
     ref: str = ""
+
+    def without_output(self) -> Step:
+        """Only what the agent itself has said and done."""
+        if not self.head or self.kind is CHANGE:
+            return self
+        call, gave, _ = self.head.partition(GAVE)
+        return replace(self, head=f"{call}, which may have failed" if gave else call, body="")
 
 
 def wanted(steps: Iterable[Step]) -> int:

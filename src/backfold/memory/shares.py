@@ -19,7 +19,7 @@ from backfold.text import Count
 
 # Shares of the memory text:
 _RECORD = 0.07
-_SURE_WORDS, _WORDS = 0.25, 0.3
+_SURE_WORDS, _WORDS = 0.25, 0.4
 _NAMES, _SMALL_NAMES = 0.15, 0.4  # the second is for a small memory text, whose record shows few names
 # Shares of what the index leaves of it:
 _SUMMARIES = 0.45

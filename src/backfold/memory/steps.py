@@ -174,7 +174,7 @@ def _add_calls(draft: Draft, output: Piece) -> None:
     if output.refused_by_client:
         steps.append(_step(output, record.REFUSED, head))
     elif output.failed:
-        steps.append(_step(output, kind, f"{head}, {_outcome(output, printed)}", printed, _FAILED))
+        steps.append(_step(output, kind, head + _outcome(output, printed), printed, _FAILED))
     else:
         times = _for_its_place(steps) if kind is record.DEEDS["look"] else 1
         steps.append(_step(output, kind, head, printed, times))
@@ -185,9 +185,9 @@ def _outcome(output: Piece, printed: str) -> str:
     if any(
         outputs.stated_failure(one.call, one.text, flagged=one.part.failed) for one in (output, *output.steps)
     ):
-        return "which failed"
+        return ", which failed"
     first = printed.partition("\n")[0]
-    return f'which gave "{line(first, 80)}"'
+    return f'{record.GAVE}"{line(first, 80)}"'
 
 
 def _for_its_place(steps: Sequence[Step]) -> float:

@@ -103,14 +103,11 @@ def _goes_on(text: str) -> bool:
 
 
 def needed(words: Sequence[Said], most: int, count: Count) -> int:
-    """The tokens that would keep the latest request and every short message whole, and the others' ends."""
-
-    def shown(said: Said) -> str:
-        is_whole = said.latest or said.purpose == "answer" or len(said.text) <= _SHORT
-        return said.text[: most * 8 if is_whole else _LEAST * 6]
-
+    """The tokens that would keep the latest request and every short message whole."""
+    wanted = (said for said in words if said.latest or said.purpose == "answer" or len(said.text) <= _SHORT)
     return sum(
-        count(said_lines(replace(said, shown=shown(said), about=said.about[:300]))) + 1 for said in words
+        count(said_lines(replace(said, shown=said.text[: most * 8], about=said.about[:300]))) + 1
+        for said in wanted
     )
 
 

@@ -94,11 +94,7 @@ def _without_outputs(layout: Layout, memory: Memory) -> Memory:
         done = gathered.sections.get(one.heading, {}).values()
         found.append((one, [structs.replace(item, body="") for item in done]))
     working = (section.written(one, listed, _SECTION_TOKENS, count) for one, listed in found if listed)
-    steps = [
-        structs.replace(step, body="") if step.head and step.kind is not record.CHANGE else step
-        for step in gathered.steps
-    ]
-    told = record.written(steps, _RECORD_TOKENS, count)
+    told = record.written([step.without_output() for step in gathered.steps], _RECORD_TOKENS, count)
     return structs.replace(memory, summaries=(), names=(), record=told, working="\n".join(working))
 
 
