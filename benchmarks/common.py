@@ -1,7 +1,10 @@
 """What the benchmarks share: reading transcripts, one format for every system, the summarizer, tables."""
 
+import io
 import json
+import subprocess
 import sys
+import tarfile
 from collections import defaultdict, deque
 from itertools import chain, count, groupby, takewhile
 from pathlib import Path
@@ -101,6 +104,14 @@ def summarize(prompt, window, scorer):
     summary = blank(SummaryRequest("", prompt, round(window * SUMMARY_SHARE)))
     scorer.summary(estimate(prompt), estimate(summary))
     return summary
+
+
+def source_of(commit, folder):
+    """Unpacks a commit's code into the folder, and returns the path from which to import it."""
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=Path(__file__).parents[1])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return f"{folder}/src"
 
 
 def print_table(header, rows):

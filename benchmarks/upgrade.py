@@ -8,12 +8,10 @@ empty database.
 """
 
 import argparse
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -84,10 +82,9 @@ def exported(store, id):
 
 
 def as_the_release(plan, release, folder):
-    archive = subprocess.check_output(["git", "archive", release, "src"], cwd=Path(__file__).parents[1])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    environment = os.environ | {"PYTHONPATH": f"{folder}/src"}
+    from common import source_of
+
+    environment = os.environ | {"PYTHONPATH": source_of(release, folder)}
     child = [sys.executable, __file__, "--play"]
     return json.loads(subprocess.check_output(child, input=json.dumps(plan).encode(), env=environment))
 
