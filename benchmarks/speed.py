@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
 
@@ -37,9 +37,11 @@ class Conversation:
             self.messages += [*json.loads(Path(file).read_text("utf-8"))["messages"], between]
 
     def of(self, length):
-        """A request of about so many messages. It shares no object with another, as in a real history."""
-        messages = list(islice(cycle(self.messages), length // 2 * 2 + 1))
-        return json.loads(json.dumps({"model": "m", "messages": messages}))
+        """A request of about so many messages. Its calls get new ids each time that they come again."""
+        text, messages = json.dumps(self.messages), []
+        while len(messages) <= length:
+            messages += json.loads(re.sub('("(?:tool_use_)?id": ")', rf"\g<1>{len(messages)}", text))
+        return {"model": "m", "messages": messages[: length // 2 * 2 + 1]}
 
     def sized(self, tokens):
         from backfold import Session
@@ -137,7 +139,9 @@ def client(store=None, on_request=id):
         on_request(request)
         return httpx2.Response(200, json={"content": []})
 
-    return http_client(window=WINDOW // 2, summarizer="digest", store=store, transport=httpx2.MockTransport(answer))
+    return http_client(
+        window=WINDOW // 2, summarizer="digest", store=store, transport=httpx2.MockTransport(answer)
+    )
 
 
 def post(client, body):

@@ -1,11 +1,27 @@
-"""Cutting and quoting text."""
+"""Cutting, quoting and matching text."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from typing import cast
 
 Count = Callable[[str], int]
+
+
+def regex(source: str, flags: int = 0) -> re.Pattern[str]:
+    """Like `re.compile`, but it compiles on first use. Most programs never need most of our patterns."""
+    return cast("re.Pattern[str]", _Uncompiled(source, flags))
+
+
+class _Uncompiled:
+    def __init__(self, source: str, flags: int) -> None:
+        self._source, self._flags = source, flags
+
+    def __getattr__(self, name: str) -> object:
+        found = vars(self)[name] = getattr(re.compile(self._source, self._flags), name)
+        return found
+
 
 MEMORY_TAG = "previous_review_summary"
 OPEN, CLOSE = f"<{MEMORY_TAG}>", f"</{MEMORY_TAG}>"
@@ -15,9 +31,9 @@ _TAGS = (
     "|work_record|agent_said|working_state|state_text|agent_asked"
     "|turn_(?:user|unsure|client|system|model|reasoning|call|result)|already_known"
 )
-_OUR_TAG = re.compile(rf"<(?=\s{{0,20}}/?\s{{0,20}}(?:{_TAGS})\b)", re.IGNORECASE)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_SECRET = re.compile(r"\b(?:sk-|AIza)[\w*-]{8,}|(?<=[Bb]earer )\S+|(?<=key=)[^\s&]+|(?<=://)[^\s/@]+(?=@)")
+_OUR_TAG = regex(rf"<(?=\s{{0,20}}/?\s{{0,20}}(?:{_TAGS})\b)", re.IGNORECASE)
+_SURROGATE = regex("[\ud800-\udfff]")
+_SECRET = regex(r"\b(?:sk-|AIza)[\w*-]{8,}|(?<=[Bb]earer )\S+|(?<=key=)[^\s&]+|(?<=://)[^\s/@]+(?=@)")
 
 
 def quote(text: str) -> str:

@@ -206,7 +206,7 @@ class Layout(Struct, frozen=True):
             return False
         if self.transcript.whose != "anyone" or edit.kind in ("media", "restored"):  # those quote keyed text
             return True
-        return entry.keep_refs()[place[1]] in (edit.source or edit.text)
+        return entry.ref(place[1]) in (edit.source or edit.text)
 
     def _holds(self, repeat: Repeat) -> bool:
         index, position = repeat.place

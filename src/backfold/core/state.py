@@ -22,7 +22,7 @@ from backfold.core.rewrite import Fold, Layout, Rewrite, in_view
 from backfold.errors import RedactionError
 from backfold.memory.text import standing_pins
 from backfold.recall.archive import Archive, Original
-from backfold.transcript.notes import refs_of
+from backfold.transcript.notes import noted_in, own_refs, refs_of
 from backfold.transcript.seal import Seal
 from backfold.transcript.succession import Succession
 from backfold.transcript.transcript import Transcript, within
@@ -47,11 +47,16 @@ class History(Struct):
         else:  # it is not known what this one replaced
             self.replaced = {original.ref for original in archive.originals()}
 
-    def held(self, layout: Layout, stored: set[str]) -> set[str]:
-        """The refs for one request. `stored` is the store's answer, which knows of other processes' folds."""
-        return refs_of(layout.transcript.entries).union(
-            *(self.replaced, stored) if layout.frozen.inherited else ()
-        )
+    def held(self, originals: list[Original], layout: Layout, stored: set[str]) -> list[Original]:
+        """Those of one request. `stored` is the store's answer, which knows of other processes' folds."""
+        refs = own_refs(layout.transcript.entries)
+        if layout.frozen.inherited:
+            refs.update(self.replaced, stored)
+        if any(
+            original.ref not in refs for original in originals
+        ):  # finding notes takes a search of all text
+            refs.update(noted_in(layout.transcript.entries))
+        return [original for original in originals if original.ref in refs]
 
 
 class Ticket(Struct, frozen=True):
@@ -157,7 +162,7 @@ class State(Struct):
             layout, rewrite = view or (self.history.layout, self.rewrite)
             self._archive_hidden(rewrite, layout.transcript)  # an inherited fold's are not archived yet
             if view or not (stored and stored.is_newer):
-                held = self.history.held(layout, held or set())
+                return self.history.held(self.archive.originals(), layout, held or set())
         originals = self.archive.originals()
         return originals if held is None else [original for original in originals if original.ref in held]
 

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from backfold.memory.voices import without_injected
 from backfold.providers.message import Part
-from backfold.text import Count
+from backfold.text import Count, regex
 from backfold.transcript.transcript import Entry
 
 _SHORTEST = 4  # characters in a name
@@ -46,8 +46,8 @@ _FILE_ENDINGS = frozenset({
 # fmt: on
 _NOT_FILES = ("console.log", "process.env", "import.meta.env", "Node.js", "Next.js", "Vue.js")
 # These two are not joined, because a search is several times as fast if its pattern starts with a class.
-_ID_START = re.compile(r"[#\d]|[\da-f]{7,}$|[A-Z]+\d+[A-Z][A-Z\d]*$")
-_ID_DIGITS = re.compile(r"\d(?:\d\d|(?<=-\d)|[A-Za-z]+\d+[A-Za-z]+\d)")
+_ID_START = regex(r"[#\d]|[\da-f]{7,}$|[A-Z]+\d+[A-Z][A-Z\d]*$")
+_ID_DIGITS = regex(r"\d(?:\d\d|(?<=-\d)|[A-Za-z]+\d+[A-Za-z]+\d)")
 
 
 def _kind_of(name: str) -> int:
@@ -65,7 +65,7 @@ def _kind_of(name: str) -> int:
 
 # This junk is known only by the text around it. A pattern is tried only if the text contains its sign.
 _NOISE = tuple(
-    (sign, re.compile(pattern))
+    (sign, regex(pattern))
     for sign, pattern in (
         ("[", r"(?:\x1b|\\(?:x1[bB]|u001[bB]|033|e))\[[\d;?]{0,20}[A-Za-z]"),  # terminal colours
         ("#", r"(?:olou?r|ackground|fill|stroke|order[:-]|solid|hadow)[^\n#]{0,30}#[\dA-Fa-f]{3,8}\b"),
@@ -82,10 +82,10 @@ _NOISE = tuple(
         ("Chunk ID", r"Chunk ID: \w+"),  # the id that a shell tool gives each output
     )
 )
-_MAYBE_BASE64 = re.compile(r"(?<![A-Za-z\d+/])[A-Za-z\d+/]{16,}+={0,2}", re.ASCII)
-_CASE_CHANGE = re.compile(r"[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d")
+_MAYBE_BASE64 = regex(r"(?<![A-Za-z\d+/])[A-Za-z\d+/]{16,}+={0,2}", re.ASCII)
+_CASE_CHANGE = regex(r"[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d")
 _CSS_SIZE = r"(?:\d{1,3}(?:\.5|/\d{1,2})?|\d?x[sl]|sm|md|lg|px|auto|full|none|screen)"
-_JUNK = re.compile(
+_JUNK = regex(
     # Utility classes of CSS.
     r"(?:[mp][trblxyse]?|[whz]|(?:min|max)-[wh]|gap|space|inset|top|left|right|bottom|size|col|row|grid|flex"
     r"|text|bg|border|ring|rounded|shadow|opacity|leading|tracking|font|duration|delay|translate|scale|rotate"
@@ -101,13 +101,13 @@ _JUNK = re.compile(
     r"|(?:[A-Za-z]\.)+[A-Za-z]|[\W_]+|\w/--.*"  # e.g., signs alone, and -c/--config
 )
 # A name such as `lines.push` or `self.total` says no more than its parts do, so only the parts are counted.
-_COMMON_MEMBER = re.compile(
+_COMMON_MEMBER = regex(
     r"[a-z]\w*\.(?:length|push|map|filter|forEach|slice|splice|includes|some|every|has|find|findIndex|indexOf"
     r"|sort|trim|split|replace|substring|toString|toFixed|toLowerCase|append|[lr]?strip|(?:start|end)s[Ww]ith)"
     r"|[a-z]\.[A-Za-z]{6,}|(?:self|this)\.[\w.]+"
 )
 # A model knows what a language and its library define, so none of that needs listing.
-_BUILT_IN = re.compile(
+_BUILT_IN = regex(
     r"(?:Math|JSON|Object|Array|Number|String|Promise|Date|console|document|os|sys|fs|re|fmt|strings|filepath"
     r"|bytes|errors|time|json|path|assert|t)\.\w+|process\.(?!env\.)[\w.]+|__[a-z]+__"
     r"|(?:Assertion|Attribute|Import|Index|Key|Name|Runtime|Syntax|Type|Value)Error|UTF-8|utf-8"
@@ -142,36 +142,36 @@ _MARKS = r"\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # accents and vowel signs, 
 _CHAR = rf"[\w{_MARKS}.@~$+-]"  # a character of a file's or a folder's name
 _SPACED = rf"{_CHAR}++(?: (?:\(\w++\)|\w{_CHAR}*+)){{0,4}}"  # such as Program Files (x86)
 
-_URL = re.compile(r"\b(?:https?|wss?|s3|gs)://[^\s\"'`<>()\[\]{}\\|\u2018-\u2026\u3000-\u303f\uff00-\uffef]+")
-_WINDOWS_PATH = re.compile(
+_URL = regex(r"\b(?:https?|wss?|s3|gs)://[^\s\"'`<>()\[\]{}\\|\u2018-\u2026\u3000-\u303f\uff00-\uffef]+")
+_WINDOWS_PATH = regex(
     rf"(?<![\w\\])(?:[A-Za-z]:|%\w{{1,30}}%|\\\\[\w.-]{{2,60}}+)(\\\\?)(?:{_SPACED}\1(?!\\)){{0,30}}+{_CHAR}++"
 )
-_BACKSLASHED_PATH = re.compile(rf"(?<!{_CHAR})(?<!\\){_CHAR}++(\\\\?){_CHAR}++(?:\1{_CHAR}++){{0,30}}+")
-_ESCAPE = re.compile(r"\\+(?:u[\dA-Fa-f]{4}|x[\dA-Fa-f]{2}|[0-7]{3}|[nrt]|[bdswfv](?![a-z]{2}))?")
+_BACKSLASHED_PATH = regex(rf"(?<!{_CHAR})(?<!\\){_CHAR}++(\\\\?){_CHAR}++(?:\1{_CHAR}++){{0,30}}+")
+_ESCAPE = regex(r"\\+(?:u[\dA-Fa-f]{4}|x[\dA-Fa-f]{2}|[0-7]{3}|[nrt]|[bdswfv](?![a-z]{2}))?")
 # Only quotes, or the ends of the text, show where a path with spaces ends.
-_QUOTED_PATH = re.compile(rf"(?:^|(?<=[\"'`]))(?:~|\.\.?|[A-Za-z]:)?(?:[/\\]{_SPACED}){{2,30}}+(?=[\"'`]|\Z)")
-_UNSPACED_RUN = re.compile(rf"[\w{_MARKS}.~/-]+")
-_UNSPACED_NAME = re.compile(
+_QUOTED_PATH = regex(rf"[\"'`]((?:~|\.\.?|[A-Za-z]:)?(?:[/\\]{_SPACED}){{2,30}}+)(?=[\"'`]|\Z)")
+_UNSPACED_RUN = regex(rf"[\w{_MARKS}.~/-]+")
+_UNSPACED_NAME = regex(
     rf"(?:[{_UNSPACED}]++(?=[A-Za-z]|\.?/[A-Za-z]+/))?+"  # prose before the name
     rf"(.*\.[A-Za-z][A-Za-z\d]{{0,4}}(?![A-Za-z\d_/-])|~?/.*/.*|\w{{1,12}}_\w{{1,12}}$)"
 )
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+_IS_UNSPACED = regex(f"[{_UNSPACED}]")
 # A run of characters that may be a name. It takes in brackets and signs only where the routes of web
 # frameworks have them, as in app/[slug]/page.tsx.
-_RUN = re.compile(
+_RUN = regex(
     rf"(?:[#$…]|[}}*)](?=/)|(?<=[a-z])>(?=/))?(?:[\w{_MARKS}@~./-]++|(?<=/)(?:\[{{1,2}}[\w.]{{1,40}}\]{{1,2}}|\([\w-]{{1,40}}\)(?=/)|[$+](?=\w)))++…?"
 )
 # A name has something that a plain word lacks: inner punctuation, a capital in the middle, or a digit.
-_NAME_SHAPE = re.compile(
+_NAME_SHAPE = regex(
     r"[^\W_][_/.@-]+\w|[a-z][A-Z]|[A-Z]{2}[a-z]{2}|[A-Za-z]\d|\d[A-Za-z]|^_|^\d{5,}$|^#\d+$|^\.[a-z]+(?:rc|ignore)$|^\.env$"
 )
-_JOINED_WORDS = re.compile(
+_JOINED_WORDS = regex(
     r"[^\W\d_][^\W\dA-Z_]*+(?:[-/](?:[^\W\d_][^\W\dA-Z_]*+|[A-Z]++))++|[A-Z]++(?:[-/][A-Za-z][a-z]*+|[-/][A-Z]++)++"
 )
-_ALTERNATIVES = re.compile(r"[a-z]*+[A-Z][A-Za-z]*+/[a-z]*+[A-Z][A-Za-z]*+")
-_QUOTED_WORDS = re.compile(r"[\"'`]([\w/-]{4,80})[\"'`]")
-_HIDDEN_FILE = re.compile(r"\.(?:\w+_(?:cache|history|profile|aliases)|DS_Store)$")
-_GREP_CONTEXT = re.compile(r"(?<=\.[a-z])([a-z]{0,4})-\d+-.*")  # as in cart.py-12-pass
+_ALTERNATIVES = regex(r"[a-z]*+[A-Z][A-Za-z]*+/[a-z]*+[A-Z][A-Za-z]*+")
+_QUOTED_WORDS = regex(r"[\"'`]([\w/-]{4,80})[\"'`]")
+_HIDDEN_FILE = regex(r"\.(?:\w+_(?:cache|history|profile|aliases)|DS_Store)$")
+_GREP_CONTEXT = regex(r"(?<=\.[a-z])([a-z]{0,4})-\d+-.*")  # as in cart.py-12-pass
 
 
 def names_in(text: str) -> list[str]:
@@ -191,18 +191,20 @@ def _counts_in(text: str, *, command: bool = False) -> Counter[str]:
         text = f"{start} {end}"
     counts: Counter[str] = Counter()
     rest = _take_unusual_names(text, counts)
-    set_apart = {*text.split("\n"), *_QUOTED_WORDS.findall(text)}
+    set_apart: set[str] = set()
     for run, times in Counter(_RUN.findall(rest)).items():
-        if len(run) < _SHORTEST or not _NAME_SHAPE.search(run):
+        is_plain_word = run.isalpha() and run[1:].islower()  # Most runs are, and this test is the quickest.
+        if is_plain_word or len(run) < _SHORTEST or not _NAME_SHAPE.search(run):
             continue
-        if run.isidentifier():  # Most runs are identifiers, which need none of the slower rules below.
+        if run.isidentifier():  # An identifier needs none of the slower rules below.
             if len(run) <= _LONGEST and not _JUNK.fullmatch(run):
                 counts[run] += times
             continue
         for name in filter(_is_name, _trimmed(run)):
-            may_be_prose = not (command or name in set_apart or run.endswith("/"))
-            if may_be_prose and _is_prose(name):
-                continue
+            if not (command or run.endswith("/")) and _is_prose(name):
+                set_apart = set_apart or {*text.split("\n"), *_QUOTED_WORDS.findall(text)}
+                if name not in set_apart:
+                    continue
             if not _COMMON_MEMBER.fullmatch(name):
                 counts[name] += times
             for member in _members(name):
@@ -221,8 +223,9 @@ def _take_unusual_names(text: str, counts: Counter[str]) -> str:
             counts[name.rstrip(".,:;!?*$")] += 1
         return " "
 
-    def take_spaced(path: re.Match[str]) -> str:
-        return take(path[0]) if " " in path[0] and _is_one_path(path[0]) else path[0]
+    def take_spaced(quoted: re.Match[str]) -> str:
+        quote, path = quoted[0][0], quoted[1]
+        return quote + take(path) if " " in path and _is_one_path(path) else quoted[0]
 
     def take_windows(path: re.Match[str]) -> str:
         return path[0] if _is_escape(path[0]) else take(path[0].replace(path[1], "\\"))
@@ -247,7 +250,7 @@ def _take_unusual_names(text: str, counts: Counter[str]) -> str:
         rest = _URL.sub(lambda url: take(url[0]), rest)
     rest = _without_noise(rest)
     if " " in rest and ("/" in rest or "\\" in rest):
-        rest = _QUOTED_PATH.sub(take_spaced, rest)
+        rest = _QUOTED_PATH.sub(take_spaced, f'"{rest}')[1:]
     if "\\" in rest:
         rest = _WINDOWS_PATH.sub(take_windows, rest)
         rest = _BACKSLASHED_PATH.sub(take_backslashed, rest)
@@ -638,7 +641,7 @@ def index(
 _HEADINGS = MappingProxyType(
     {_FILES: "Files and folders:", _SYMBOLS: "Symbols:", _IDS: "Ids:", _URLS: "URLs:"}
 )
-_WRITTEN_NAME = re.compile(r'"([^"\n]+)"|(\S+)')
+_WRITTEN_NAME = regex(r'"([^"\n]+)"|(\S+)')
 
 
 def written(names: Iterable[str]) -> str:

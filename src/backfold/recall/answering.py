@@ -16,7 +16,7 @@ from backfold.providers.base import Provider
 from backfold.providers.plain import Json
 from backfold.recall.archive import REF, Original, unescaped
 from backfold.recall.search import Hit, Search, Span
-from backfold.text import Count, head, quote
+from backfold.text import Count, head, quote, regex
 
 TOOL_DESCRIPTION = (
     "Search the full originals of earlier messages and tool outputs that were summarized, cleared or "
@@ -29,8 +29,8 @@ QUERY_DESCRIPTION = (
 UNAVAILABLE = "Nothing can be recalled now: {}."
 BAD_ARGUMENTS = 'The arguments must be like {"query": "some words"}.'
 
-_REFERENCE = re.compile(REF, re.IGNORECASE)
-_QUOTED = re.compile(r"""(["'`])((?:(?!\1).)+)\1""", re.DOTALL)
+_REFERENCE = regex(REF, re.IGNORECASE)
+_QUOTED = regex(r"""(["'`])((?:(?!\1).)+)\1""", re.DOTALL)
 
 _SHARERS = 6  # A hit shares the tokens that are left with the next hits, this many in all.
 _SMALLEST_EXCERPT = 40  # tokens; a shorter excerpt tells nothing

@@ -20,15 +20,15 @@ from backfold.clients import markers
 from backfold.clients.calls import RECALL_TOOL, is_our_tool
 from backfold.clients.outputs import wrapped
 from backfold.providers.message import Part
-from backfold.text import printable
+from backfold.text import printable, regex
 from backfold.transcript import notes
 from backfold.transcript.transcript import Entry
 
 # Each result that `answering.py` writes begins like this.
-_RESULT_START = re.compile(
+_RESULT_START = regex(
     r"Matches: \d+, shown: \d+\. Recall a ref|ref:[0-9a-f]{10} \(.{1,250}\), page \d+ of \d"
 )
-_ESCAPES = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
+_ESCAPES = regex(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 
 
 class Original(Struct, frozen=True, dict=True):
@@ -95,16 +95,14 @@ class Archive:
 
     def add(self, entry: Entry, positions: Iterable[int] | None = None) -> None:
         parts, role, author = entry.message.parts, entry.message.role, entry.message.author
-        if positions is None:
-            positions = range(len(parts))
-        for position in positions:
-            if not parts[position].text:
-                continue
-            ref = entry.ref(position)
-            # An output that was cleared earlier is added again when it is folded. It then moves to its place
-            # among the folded texts, because a search scores a text by its neighbours too.
-            known = self._originals.pop(ref, None)
-            self._originals[ref] = known or Original(ref, role, self.restore(parts[position], role), author)
+        refs, originals = entry.refs, self._originals
+        for position in range(len(parts)) if positions is None else positions:
+            ref, part = refs[position], parts[position]
+            if part.text:
+                # An output that was cleared earlier is added again when it is folded. It then moves to its
+                # place among the folded texts, because a search scores a text by its neighbours too.
+                known = originals.pop(ref, None)
+                originals[ref] = known or Original(ref, role, self.restore(part, role), author)
 
     def restore(self, part: Part, role: str) -> Part:
         """Returns the part with its full text, if it comes from a view that had cleared or shortened it."""

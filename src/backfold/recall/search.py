@@ -10,13 +10,14 @@ from __future__ import annotations
 import json
 import math
 import re
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
 from msgspec import Struct
+
+from backfold.text import regex
 
 _PASSAGE = 600  # characters
 
@@ -27,10 +28,10 @@ _MOST_TRIES = 8  # A term is checked this often in one passage, so that a repeti
 _PARTIAL_WORTH = 0.3  # the worth of a term inside a longer word, as "limit" is in "ratelimit"
 _SHORTEST_PARTIAL = 4  # characters
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_TOKEN = rf"[{_CJK}]+|[^\W_{_CJK}]+"  # This is slow to compile, so that waits for the first query.
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # a word, or one hump of a name in camel case
-_QUOTED = re.compile(r'"([^"\n]+)"|`([^`\n]+)`|“([^”\n]+)”')
-_NAME = re.compile(r"\w+(?:(?:[./\\-]|::)\w+)*", re.ASCII)
+_TOKEN = regex(rf"[{_CJK}]+|[^\W_{_CJK}]+")
+_WORD = regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # a word, or one hump of a name in camel case
+_QUOTED = regex(r'"([^"\n]+)"|`([^`\n]+)`|“([^”\n]+)”')
+_NAME = regex(r"\w+(?:(?:[./\\-]|::)\w+)*", re.ASCII)
 # fmt: off
 _STOP_WORDS = frozenset({
     "a", "about", "after", "again", "all", "also", "am", "an", "and", "any", "are", "as", "at", "be",
@@ -53,10 +54,14 @@ class Term(Struct, frozen=True):
     text: str  # the string or the word's stem, in lower case
     stem_of: Callable[[str], str] | None = None
 
+    @property
+    def root(self) -> str:
+        """What is looked for. A stem's last "i" is not, because the stem "happi" also stands for "happy"."""
+        return self.text[:-1] if self.stem_of and self.text[2:].endswith("i") else self.text
+
     def places(self, text: str, lower: str) -> Iterator[tuple[int, float]]:
         """Yields each place where the text has this term, with its worth. `lower` is the lowered text."""
-        # A stem's last "i" is not looked for, because the stem "happi" also stands for "happy".
-        root = self.text[:-1] if self.stem_of and self.text[2:].endswith("i") else self.text
+        root = self.root
         at, passage, tries = lower.find(root), 0, 0
         while at >= 0:
             tries = tries + 1 if at // _PASSAGE == passage else 1
@@ -113,7 +118,7 @@ def _is_edge(text: str, at: int) -> bool:
 def _words(text: str) -> list[str]:
     """Splits a text into words. In a script with no spaces, each pair of characters counts as a word."""
     words: list[str] = []
-    for token in re.findall(_TOKEN, text):
+    for token in _TOKEN.findall(text):
         if len(token) > 2 and re.match(f"[{_CJK}]", token):
             words += [token[at : at + 2] for at in range(len(token) - 1)]
         elif _is_english(token):
@@ -135,7 +140,7 @@ _SATURATION, _LENGTH = 0.6, 0.3  # BM25's k1 and b
 _NEIGHBOURS = ((-2, 0.3), (-1, 0.4), (0, 1.0), (1, 0.6), (2, 0.4))
 # A term in a question says more about the passage that answers it than about its own.
 _NEIGHBOURS_OF_QUESTION = ((-2, 0.3), (-1, 0.4), (0, 0.7), (1, 1.0), (2, 0.4))
-_QUESTION = re.compile(r"[^.!?\n。！？]{0,200}(?:(?<!\s)\?(?!\S)|？)")
+_QUESTION = regex(r"[^.!?\n。！？]{0,200}(?:(?<!\s)\?(?!\S)|？)")
 _NAMED_SPEAKER = 1.5  # A text's score is multiplied by this if the query names its speaker.
 _MOST_EXACT_PLACES = 50  # in one text
 _MOST_SPOTS = 4
@@ -144,24 +149,12 @@ _CLOSE = 60  # characters; a term at this distance adds half its worth to a spot
 Span = tuple[int, int]
 
 
-class Hit(Struct, frozen=True):
-    index: int  # of its text
+class Hit(Struct, frozen=True, order=True):
     # This is 0 if the text lacks the query as a string, and otherwise 1. A match of whole words adds one, and
     # so does a match in the same case.
     exactness: int
     score: float
-
-
-class _Occurrences(Struct):
-    """The passages that have one term."""
-
-    counts: dict[int, float] = {}  # by passage
-    stated: set[int] = set()  # the passages that have it outside a question
-
-    def add(self, passage: int, worth: float, *, asked: bool) -> None:
-        self.counts[passage] = self.counts.get(passage, 0) + worth
-        if not asked:
-            self.stated.add(passage)
+    index: int  # of its text
 
 
 class Search:
@@ -169,33 +162,34 @@ class Search:
 
     def __init__(self, texts: Sequence[str], speakers: Sequence[str], query: str) -> None:
         self._texts, self._speakers = texts, speakers
-        # The query is also looked for as JSON spells it, which is how a call's arguments hold it.
-        self._needles = tuple(dict.fromkeys((query, json.dumps(query, ensure_ascii=False)[1:-1])))
         self._terms = terms_of(query)
-        self._first_passages = [0, *accumulate(len(text) // _PASSAGE + 1 for text in texts)]
-        self._exact: dict[int, list[tuple[int, Span]]] = {}  # by text; the most exact place first
+        passages = [len(text) // _PASSAGE + 1 for text in texts]
+        self._first_passages = [0, *accumulate(passages)]
+        self._text_of = [index for index, many in enumerate(passages) for _ in range(many)]  # by passage
         self._rarities: list[float] = []  # by term
         self._scores: defaultdict[int, float] = defaultdict(float)  # by passage
         self._naming = {  # the terms that name each speaker
             name: {term for term in self._terms if _is_named_by(name, term)} for name in set(speakers)
         }
-        for occurrences in self._scan():
-            self._score(occurrences)
+        lowered = list(map(_lowered, texts))
+        self._exact = self._exact_matches(query, lowered)
+        for term in self._terms:
+            self._score(*self._occurrences(term, lowered))
 
     def hits(self) -> list[Hit]:
         """Returns the best hit first, and the newest in a tie. A text that occurs twice counts once."""
         best = dict.fromkeys(self._exact, 0.0)
         for passage, score in self._scores.items():
-            index = self._text_of(passage)
-            best[index] = max(best.get(index, 0.0), score)
+            if score > best.get(index := self._text_of[passage], 0.0):
+                best[index] = score
         hits = []
         for index, score in best.items():
             exactness = self._exact[index][0][0] if index in self._exact else 0
             if self._naming[self._speakers[index]]:
                 score *= _NAMED_SPEAKER
-            hits.append(Hit(index, exactness, score))
+            hits.append(Hit(exactness, score, index))
         distinct: dict[tuple[str, str], Hit] = {}
-        for hit in sorted(hits, key=lambda hit: (hit.exactness, hit.score, hit.index), reverse=True):
+        for hit in sorted(hits, reverse=True):
             distinct.setdefault((self._speakers[hit.index], self._texts[hit.index]), hit)
         return list(distinct.values())
 
@@ -215,33 +209,43 @@ class Search:
                 apart.append(span)
         return apart[:_MOST_SPOTS] or [(0, 0)]
 
-    def _scan(self) -> list[_Occurrences]:
-        """Notes the exact matches, and returns how often each term is in each passage."""
-        by_term = [_Occurrences() for _ in self._terms]
-        for index, text in enumerate(self._texts):
-            lower, first = _lowered(text), self._first_passages[index]
-            if exact := [found for needle in self._needles for found in _exact_places(needle, text, lower)]:
-                self._exact[index] = sorted(exact, key=lambda found: -found[0])
-            for term, occurrences in zip(self._terms, by_term, strict=True):
-                for at, worth in term.places(text, lower):
-                    asked = len(text) - at < _PASSAGE and bool(_QUESTION.match(text, at))
-                    occurrences.add(first + at // _PASSAGE, worth, asked=asked)
-                if term in self._naming[self._speakers[index]]:  # It counts as if the text began with it.
-                    occurrences.add(first, 1, asked=False)
-        return by_term
+    def _exact_matches(self, query: str, lowered: Sequence[str]) -> dict[int, list[tuple[int, Span]]]:
+        """Returns the places of the whole query by text, the most exact one first."""
+        found = defaultdict[int, list[tuple[int, Span]]](list)
+        # The query is also looked for as JSON spells it, which is how a call's arguments hold it.
+        for needle in dict.fromkeys((query, json.dumps(query, ensure_ascii=False)[1:-1])):
+            for index in _having(_lowered(needle), lowered):
+                found[index] += _exact_places(needle, self._texts[index], lowered[index])
+        return {index: sorted(places, key=lambda place: -place[0]) for index, places in found.items()}
 
-    def _score(self, occurrences: _Occurrences) -> None:
-        total, counts = self._first_passages[-1], occurrences.counts
-        having = sum(min(count, 1) for count in counts.values())
+    def _occurrences(self, term: Term, lowered: Sequence[str]) -> tuple[dict[int, float], set[int]]:
+        """Returns how often the term is in each passage, and the passages that have it outside a question."""
+        counts, stated = defaultdict[int, float](float), set[int]()
+        named = {name for name, terms in self._naming.items() if term in terms}
+        spoken = {index for index, name in enumerate(self._speakers) if name in named} if named else set()
+        for index in sorted(spoken.union(_having(term.root, lowered))):
+            text, first = self._texts[index], self._first_passages[index]
+            for at, worth in term.places(text, lowered[index]):
+                passage = first + at // _PASSAGE
+                counts[passage] += worth
+                if passage not in stated and not (len(text) - at < _PASSAGE and _QUESTION.match(text, at)):
+                    stated.add(passage)
+            if index in spoken:  # The speaker's name counts as if the text began with it.
+                counts[first] += 1
+                stated.add(first)
+        return counts, stated
+
+    def _score(self, counts: dict[int, float], stated: set[int]) -> None:
+        total = self._first_passages[-1]
+        having = sum([count if count < 1 else 1 for count in counts.values()])
         rarity = math.log(1 + (total - having + 0.5) / (having + 0.5))
         self._rarities.append(rarity)
         # A passage keeps only its best score for a term, so neighbours mostly supply terms that it lacks.
         best: dict[int, float] = {}
         for passage, count in counts.items():
-            length = min(len(self._texts[self._text_of(passage)]) / _PASSAGE, 1)
+            length = min(len(self._texts[self._text_of[passage]]) / _PASSAGE, 1)
             own = rarity * count / (count + _SATURATION * (1 - _LENGTH + _LENGTH * length))
-            shares = _NEIGHBOURS if passage in occurrences.stated else _NEIGHBOURS_OF_QUESTION
-            for distance, share in shares:
+            for distance, share in _NEIGHBOURS if passage in stated else _NEIGHBOURS_OF_QUESTION:
                 near = passage + distance
                 if 0 <= near < total and own * share > best.get(near, 0):
                     best[near] = own * share
@@ -265,8 +269,9 @@ class Search:
         best = max(spans, key=lambda span: around(span[0]), default=None)
         return [(start + best[0], start + best[1])] if best else []
 
-    def _text_of(self, passage: int) -> int:
-        return bisect_right(self._first_passages, passage) - 1
+
+def _having(wanted: str, texts: Sequence[str]) -> list[int]:
+    return [index for index, text in enumerate(texts) if wanted in text]
 
 
 def _is_named_by(speaker: str, term: Term) -> bool:
@@ -275,11 +280,8 @@ def _is_named_by(speaker: str, term: Term) -> bool:
 
 def _exact_places(needle: str, text: str, lower: str) -> Iterator[tuple[int, Span]]:
     """Yields the places of the needle, each with its `Hit.exactness`."""
-    small = _lowered(needle)
-    if small not in lower:
-        return
     # The same case gets a pass of its own, because matches in another case could use up all the places.
-    for wanted, within in ((needle, text), (small, lower)):
+    for wanted, within in ((needle, text), (_lowered(needle), lower)):
         end = 0
         for _ in range(_MOST_EXACT_PLACES):
             if (at := within.find(wanted, end)) < 0:

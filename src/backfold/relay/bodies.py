@@ -27,6 +27,7 @@ MAX_VALUES = 500_000  # JSON is decoded in one call, during which no other reque
 LIGHT, LIGHT_PACKED = 1 << 20, 32 << 10  # So many bytes are decoded in a few milliseconds.
 _VALUE_BYTES = 60  # One JSON value costs about as much work as this many bytes of text.
 _SAMPLE = 97  # The number of values is estimated from one byte in this many.
+_SIGNS = b",[{"  # Each value follows one of these.
 _PIECE = 256 << 10
 _READABLE = ("", "identity", "gzip", "x-gzip", "deflate", "zstd")
 
@@ -53,10 +54,17 @@ def request_of(raw: bytes, encoding: str) -> tuple[Any, int]:
     data = inflated(raw, encoding)
     if data is None:
         return None, 0
-    if len(data) > 2 * MAX_VALUES and any(count > MAX_VALUES for count in accumulate(_values(data))):
+    if len(data) > 2 * MAX_VALUES and _has_too_many_values(data):
         raise TooLargeError(f"{MAX_VALUES:,} JSON values")
     values = _SAMPLE * data[: 2 * LIGHT : _SAMPLE].count(b",")
     return decode_json(data), max(len(data), _VALUE_BYTES * values)
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    """Telling which signs stand in strings is slow, and is needless while there are few of them in all."""
+    pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+    signs = sum(len(piece) - len(piece.translate(None, _SIGNS)) for piece in pieces)
+    return signs > MAX_VALUES and any(count > MAX_VALUES for count in accumulate(_values(data)))
 
 
 def _values(data: bytes) -> Iterator[int]:
@@ -70,7 +78,7 @@ def _values(data: bytes) -> Iterator[int]:
         if len(runs) % 2 == 0:
             in_string = not in_string
         escaped = piece.endswith(b"\\")
-        yield sum(map(outside.count, (b",", b"[", b"{")))
+        yield sum(map(outside.count, _SIGNS))
 
 
 def inflated(data: bytes, encoding: str) -> bytes | None:

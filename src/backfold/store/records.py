@@ -345,5 +345,5 @@ def entries_of(messages: Iterable[StoredMessage]) -> list[Entry]:
                 tools[part.id] = part.name
             elif part.kind == "result":
                 part.name = tools.get(part.id, part.name)
-        entries.append(Entry(message, stored.key, refs=stored.refs))
+        entries.append(Entry(message, stored.key, kept_refs=stored.refs))
     return entries

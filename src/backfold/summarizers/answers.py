@@ -8,19 +8,19 @@ from backfold.clients.calls import parsed, written_calls
 from backfold.providers.replies import stop_of
 from backfold.summarizers import prompts
 from backfold.summarizers.request import SummaryError
-from backfold.text import Count
+from backfold.text import Count, regex
 
 _THINKING = r"(?:\w+:)?(?:think|thinking|thought|reasoning|analysis)"
 _THOUGHT_ENDS = rf"(?:</{_THINKING}>|\[/THINK\]|◁/think▷)"
-_PREAMBLE = re.compile(
+_PREAMBLE = regex(
     rf"\A\s*(?:<({_THINKING})>(?:.*?</\1>|.*?{_THOUGHT_ENDS}|.*)\s*){{1,5}}",
     re.DOTALL,
 )
 # Some chat templates open the reasoning themselves. A tag in the middle of a sentence is only mentioned.
-_LONE_END = re.compile(
+_LONE_END = regex(
     rf"(?m)(?:^|(?<=[.!?。！？])) ?{_THOUGHT_ENDS}|(?<!`){_THOUGHT_ENDS}(?=[ \t]*(?:$|<summary>))"
 )
-_OPENED = re.compile(r"(?im)(?:^|(?<=[:：.。]))[ \t]*<summary>")
+_OPENED = regex(r"(?im)(?:^|(?<=[:：.。]))[ \t]*<summary>")
 _APOLOGY = (
     r"(?:(?:i[’']?m|i am) (?:\w+ )?(?:sorry|afraid)|sorry|i apologi[sz]e|unfortunately|as an? (?:ai|language)"
     r"|thanks?\b|i (?:understand|appreciate))[^.!\n]{0,120}?[.,!]?\s*(?:but |however,? )?"

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from backfold.clients.outputs import wrapped
 from backfold.providers.message import Part
+from backfold.text import regex
 from backfold.transcript.transcript import Entry
 
 CLEARED = "[Tool output was cleared to save context]"
@@ -15,7 +16,7 @@ REPEATED = "\n[A later call gave the same lines]"  # it may follow the note on a
 LEFT_OUT = "[{} characters left out]"  # for each gap in a shortened text, after the first
 
 _GAP = r"\n\[\d+ characters left out\](?:\n|$)"
-_NOTE = re.compile(
+_NOTE = regex(
     rf"(?:(?P<cleared>{re.escape(CLEARED)})|\n\[[\w ]{{1,20}} {SHORTENED}: \d+ characters left out\])"
     r" ref:(?P<ref>[0-9a-f]{10})(?:[0-9a-f]{20})?"
     rf"(?:{re.escape(REPEATED)})?"
@@ -64,10 +65,13 @@ def is_gap(line: str) -> bool:
     return bool(re.fullmatch(_GAP, f"\n{line}"))
 
 
-def refs_of(entries: Iterable[Entry]) -> set[str]:
-    entries = list(entries)
-    own = (entry.ref(at) for entry in entries for at, part in enumerate(entry.message.parts) if part.text)
-    return {*own, *noted_in(entries)}
+def refs_of(entries: Sequence[Entry]) -> set[str]:
+    return own_refs(entries).union(noted_in(entries))
+
+
+def own_refs(entries: Iterable[Entry]) -> set[str]:
+    """Those of empty parts are among them, and open nothing."""
+    return {ref for entry in entries for ref in entry.refs}
 
 
 def noted_in(entries: Iterable[Entry]) -> tuple[str, ...]:

@@ -62,18 +62,19 @@ class Entry(Struct, gc=False):
     names: Any = None  # `name_finding.found_in` caches its result here
     redacted: Entry | None = None  # likewise, `Transcript.redacted`
     wire: bytes = b""  # and `Transcript.wire_hash`
-    refs: Sequence[str] = ()  # of its parts, once they are kept. A redacted entry has the original's
+    kept_refs: Sequence[str] = ()  # and `refs`. A redacted entry has the original's
+
+    @property
+    def refs(self) -> Sequence[str]:
+        """The short reference by which each part is recalled."""
+        kept, parts = self.kept_refs, self.message.parts
+        if len(kept) < len(parts):  # The text is hashed too, since the key may leave it out.
+            texts = (part.text.encode("utf-8", "surrogatepass") for part in parts[len(kept) :])
+            self.kept_refs = (*kept, *(sha256(self.key + text).hexdigest()[:10] for text in texts))
+        return self.kept_refs
 
     def ref(self, position: int) -> str:
-        """The short reference by which one part is recalled."""
-        if position < len(self.refs):
-            return self.refs[position]
-        text = self.message.parts[position].text  # hashed too, since the key may leave it out
-        return sha256(self.key + text.encode("utf-8", "surrogatepass")).hexdigest()[:10]
-
-    def keep_refs(self) -> Sequence[str]:
-        self.refs = self.refs or tuple(map(self.ref, range(len(self.message.parts))))
-        return self.refs
+        return self.refs[position]
 
 
 class Transcript:
@@ -154,7 +155,7 @@ class Transcript:
         new = self._copy(self.changed)
         for index in range(min(keys), len(self)):
             if index in keys:
-                new.entries[index] = replace(new.entries[index], key=keys[index], redacted=None)
+                new.entries[index] = replace(new.entries[index], key=keys[index], redacted=None, kept_refs=())
             new.keys[index + 1] = sha256(new.keys[index] + new.entries[index].key).digest()
         return new
 
@@ -369,8 +370,9 @@ class _Redacted(Sequence[Entry]):
         entry = self._transcript.entries[at]
         if entry.redacted is None:
             self._transcript.tokens_at(at)
-            refs = entry.keep_refs()
-            entry.redacted = Entry(cleaned_message(entry.message, self._redact), entry.key, refs=refs)
+            entry.redacted = Entry(
+                cleaned_message(entry.message, self._redact), entry.key, kept_refs=entry.refs
+            )
         return entry.redacted
 
 
