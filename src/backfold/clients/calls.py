@@ -8,10 +8,10 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,10 +19,14 @@ from msgspec.structs import replace
 from backfold.clients import kinds
 from backfold.clients.markers import pattern
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 # These are the tools that backfold offers a model.
 RECALL_TOOL = "recall"
 FOLD_TOOL = "fold_context"
 
+_LENIENT = json.JSONDecoder(strict=False)
 _READ = 1_000_000  # characters of a model's text in which calls are looked for
 _PATH_KEY = (
     r"(?:target|absolute|relative|notebook|source|src|output|dest|destination)?(?:file)?(?:path"
@@ -37,6 +41,11 @@ class Call(Struct, frozen=True, dict=True):
     name: str
     text: str  # the arguments
     sure: bool = True  # False for a block of code, which the model may only be showing
+
+    @cached_property
+    def answers(self) -> dict[object, object]:
+        """What `per_call` keeps."""
+        return {}
 
     @cached_property
     def arguments(self) -> Mapping[str, Any]:
@@ -104,6 +113,19 @@ class Call(Struct, frozen=True, dict=True):
         return self.get("input", "script", "code") if is_shell and not self.script else ""
 
 
+def per_call(read: Callable[Concatenate[Call, P], T]) -> Callable[Concatenate[Call, P], T]:
+    """Keeps a reader's answers on the call that it reads, since planning, folding and clearing all ask."""
+
+    @wraps(read)
+    def remembering(call: Call, /, *more: P.args, **named: P.kwargs) -> T:
+        answers, question = call.answers, (read, *more, *named.items())
+        if question not in answers:
+            answers[question] = read(call, *more, **named)
+        return cast("T", answers[question])
+
+    return remembering
+
+
 def is_our_tool(name: str, tool: str) -> bool:
     """Whether a call's `name` means our `tool`. MCP clients put the server's name before the tool's."""
     return name == tool or name.endswith((f"backfold_{tool}", f"backfold__{tool}"))
@@ -112,7 +134,7 @@ def is_our_tool(name: str, tool: str) -> bool:
 def parsed(text: str) -> Any:
     """The JSON object or list in a text, or None."""
     try:
-        return json.loads(text, strict=False) if text[:20].lstrip().startswith(("{", "[")) else None
+        return _LENIENT.decode(text) if text[:20].lstrip().startswith(("{", "[")) else None
     except (ValueError, RecursionError):
         return None
 

@@ -8,7 +8,7 @@ from difflib import unified_diff
 from typing import Any, Literal
 
 from backfold.clients import effects
-from backfold.clients.calls import Call, by_plain_key, first
+from backfold.clients.calls import Call, by_plain_key, first, per_call
 
 # An act has an effect that lasts, so it must not be done twice. A run may have one, as far as we can tell.
 Deed = Literal["look", "run", "act"]
@@ -35,6 +35,7 @@ _DOCUMENT = r"""(?s)<<-? ?['"\\]?([A-Za-z_]\w*)[^\n]*\n(.*?)(?:\n\1\b|\Z)"""
 _MOST_COMPARED = 400  # lines; comparing takes up to their square
 
 
+@per_call
 def deed_of(call: Call) -> Deed:
     if call.command:
         if effects.only_looks(call.command):
@@ -48,6 +49,7 @@ def deed_of(call: Call) -> Deed:
     return "look" if verb or effects.touched_by(call).read else "run"
 
 
+@per_call
 def changed_lines(call: Call, path: str) -> list[str]:
     """The lines that a call removes from a file and adds to it, each after "-" or "+"."""
     texts = [call.command, *(value for value in call.fields.values() if isinstance(value, str))]

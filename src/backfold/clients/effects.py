@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from backfold.clients.calls import FOLD_TOOL, Call, by_plain_key, first, is_our_tool
+from backfold.clients.calls import FOLD_TOOL, Call, by_plain_key, first, is_our_tool, per_call
 from backfold.clients.scripts import UNKNOWN, calls_in
 
 DELETED = " (deleted)"
@@ -33,6 +33,7 @@ def joined(several: Iterable[Touched]) -> Touched:
     return Touched(changed, read)
 
 
+@per_call
 def touched_by(call: Call) -> Touched:
     """The files that a call touches if it succeeds."""
     return joined(map(_by_one_call, calls_in(call)))

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from backfold.clients import effects, kinds
-from backfold.clients.calls import Call, by_plain_key, first, parsed
+from backfold.clients.calls import Call, by_plain_key, first, parsed, per_call
 from backfold.clients.markers import before, pattern, value_of
 
 _LONGEST_JSON = 200_000  # characters
@@ -186,6 +186,7 @@ def exit_code(output: str, *, command: bool = True) -> str:
     return value_of(found or codes.search(output[:200]))
 
 
+@per_call
 def failed(call: Call, output: str, *, flagged: bool = False) -> bool:
     """Whether a call failed or was cut short. `flagged` says that the API marks its output as an error."""
     code, fields = exit_code(output, command=bool(call.command)), _fields(output)
@@ -348,6 +349,7 @@ _ENDED = (
 )
 
 
+@per_call
 def delegates(call: Call) -> bool:
     """Whether a call hands a task to a subagent."""
     if call.get("url") or not call.get(*_TASK_FIELDS):
@@ -365,6 +367,7 @@ def delegates(call: Call) -> bool:
     )
 
 
+@per_call
 def started(call: Call, output: str) -> str | None:
     """The id of what a call has left running, which may be empty. None if it has left nothing."""
     ends = output if len(output) < 1000 else f"{output[:400]}\n{output[-600:]}"

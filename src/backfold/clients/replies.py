@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from backfold import clients
 from backfold.clients import kinds
-from backfold.clients.calls import Call, by_plain_key, first, parsed
+from backfold.clients.calls import Call, by_plain_key, first, parsed, per_call
 from backfold.clients.markers import before, pattern, value_of
 
 # fmt: off
@@ -50,6 +50,7 @@ _DECLINED = (
 )
 
 
+@per_call
 def whom_it_asks(call: Call) -> Literal["user", "unsure"] | None:
     """Who answers a call's question. None if the call puts no question, or puts it to a machine."""
     names_person = call.name_has(*_PEOPLE)

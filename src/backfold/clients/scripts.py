@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from backfold.clients.calls import Call
+from backfold.clients.calls import Call, per_call
 
 UNKNOWN = "${…}"
 
@@ -42,8 +42,11 @@ class _TooMuchError(Exception):
 
 def calls_in(call: Call) -> Sequence[Call]:
     """The calls that a script makes, in order. Any other call makes only itself."""
-    if not call.script:
-        return (call,)
+    return _made_by_script(call) if call.script else (call,)
+
+
+@per_call
+def _made_by_script(call: Call) -> Sequence[Call]:
     reader = _ScriptReader(call.script)
     with suppress(_TooMuchError, RecursionError):
         reader.walk(reader.nodes())

@@ -81,9 +81,8 @@ def meant_pictures(layout: Layout, start: int) -> list[Place]:
     """
     entries = layout.transcript.entries
     parts = (part for one in entries[start:] if one.message.role == "user" for part in one.message.parts)
-    if not any(is_same_picture(part.text) or is_pointer(part.text) for part in parts):
-        return []
-    if not any(part.media for entry in entries for part in entry.message.parts):
+    points_back = (is_same_picture(part.text) or is_pointer(part.text) for part in parts)
+    if not (layout.transcript.with_media and any(points_back)):
         return []
     pictures, pointers, call = list[tuple[Place, Call]](), list[Piece](), None
     for piece in layout.voices.read(layout.frozen.end, len(entries)):

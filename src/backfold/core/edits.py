@@ -52,13 +52,14 @@ def clear(layout: Layout, rewrite: Rewrite) -> Edits:
     fresh = transcript.starts[-_FRESH_ROUNDS:][0] if transcript.starts else 0
     texts = [piece for piece in found if piece.part.kind != "media"]
     kept = texts[max(0, len(texts) - layout.policy.keep_tool_outputs) :]
-    end, spared = kept[0].place if kept else (newest, 0), _spared(layout, rewrite, pieces)
+    end = min(kept[0].place, (newest, 0)) if kept else (newest, 0)
+    spared = _spared(layout, rewrite, pieces)
     old = [
         piece
         for piece in found
-        if piece.place < min(end, (newest, 0))
+        if piece.place < end
         and piece.place not in spared
-        and not (is_our_tool(piece.call.name, RECALL_TOOL) and piece.place[0] >= fresh)
+        and not (piece.place[0] >= fresh and is_our_tool(piece.call.name, RECALL_TOOL))
     ]
     old += _stale_notes(pieces, old)
     return _placeholders(layout, rewrite, (piece for piece in old if _is_unprotected(layout, piece)))

@@ -25,6 +25,7 @@ from backfold.transcript.transcript import Transcript
 
 _LEAST_ROOM = 150  # units that the smallest memory text and round need
 _JOBS_PER_TURN = 2
+_PLAINLY_WORTHWHILE = 0.25  # of the room; it takes no plan to tell that a fold which frees this is wanted
 # A fold that the agent asks for must free this share of the rounds, and this many units unless room is short.
 _ASKED_SHARE, _ASKED_LEAST = 0.25, 4_000
 
@@ -237,6 +238,9 @@ def _start(
     paused = not (turn.manual or by_digest) and learned.breaker.is_open(turn.now)
     if (paused or by_digest) and reason in ("soft", "economy"):
         return None
+    refusal = Failure(f"circuit_breaker:{turn.policy.max_failures}")
+    if paused and cost.freed(turn) > _PLAINLY_WORTHWHILE * turn.limits.room:
+        return refusal
     target = turn.policy.target if reason in ("manual", "agent") else None
     try:
         focus = focus and layout.transcript.cleaned(focus)
@@ -248,7 +252,7 @@ def _start(
     if plan is None:
         return None
     if paused:
-        return Failure(f"circuit_breaker:{turn.policy.max_failures}")
+        return refusal
 
     follow_up = None if by_digest else cost.follow_up(turn, plan.cut, plan.max_tokens)
     seal, transcript, preamble = plan.seal, layout.transcript, layout.frozen.preamble
@@ -348,7 +352,8 @@ def _apply(turn: Turn, plan: Plan, written: Written, reason: str, *, owed: int =
     state.learned.cache.rent = 0
     for entry in zone:
         state.archive.add(entry)
-        entry.names = None  # they are in the tally now
+    for entry in layout.transcript.entries[plan.cut - len(zone) : plan.cut]:
+        entry.release()
     summarizer, cached = written.summarizer or turn.summarizer_name or DIGEST, bool(written.cached)
     turn.change(new, "compressed", reason, summarizer=summarizer, cached=cached, spent=written.spent)
     turn.satisfied = reason == "manual" or (not turn.focus and turn.size < turn.limits.soft)

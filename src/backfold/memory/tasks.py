@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backfold.clients import kinds, markers, outputs
-from backfold.clients.calls import Call, by_plain_key, first, parsed
+from backfold.clients.calls import Call, by_plain_key, first, parsed, per_call
 from backfold.clients.effects import DELETED, within
 from backfold.clients.markers import pattern, value_of
 from backfold.memory import record
@@ -134,6 +134,7 @@ def _set_task(draft: Draft, piece: Piece, task: Task, details: str = "") -> None
     items.update((item.head, item) for item in kept)
 
 
+@per_call
 def _list_in(call: Call) -> list[Task] | None:
     """The list that a call writes. Such a list has a text and a status in each item."""
     nested = (by_plain_key(value) for value in call.fields.values() if isinstance(value, dict))

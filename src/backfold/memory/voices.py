@@ -151,7 +151,7 @@ class _VoiceReader:
     def _part(self, part: Part, role: str) -> None:
         if part.kind == "call":
             self._called = True
-            piece = self._add("call", part.text, Call(part.name, part.text))
+            piece = self._add("call", part.text, self._voices.entries[self._place[0]].call(self._place[1]))
             self._open.setdefault(part.id, []).append(piece)
         elif part.kind == "result":
             caller = waiting.pop(0) if (waiting := self._open.get(part.id)) else None

@@ -184,22 +184,21 @@ class Scorer:
         for typed, gone in view.missing_words(moment):
             lose("dropped" if gone == typed.text else "cut", typed.text, gone, typed.at)
         for output in moment.outputs:
-            if output and not view.has(output):
+            if output and output not in view.texts:
                 lose("output", output, view.left_out_of(output) or output, moment.length)
         for name in moment.older_names:
-            if not view.has(name):
+            if name not in view.texts:
                 if recalled := bool(recall and name in recall(name).partition("\n")[2]):
                     self.score.older_names_recalled += 1
                 lose("name", name, name, recalled=recalled)
-        text = view.flat_text() if moment.open_tasks or moment.answers or moment.edits else ""
         for task in moment.open_tasks:
-            if task not in text:
+            if task not in view.flat_texts:
                 lose("task", task, task)
         for answer in moment.answers:
-            if answer not in text:
+            if answer not in view.flat_texts:
                 lose("answer", answer, answer)
         for lines in moment.edits:
-            if line := next((line for line in lines if line not in text), None):
+            if line := next((line for line in lines if line not in view.flat_texts), None):
                 lose("edit", line, line, moment.length)
         return lost
 
@@ -213,8 +212,7 @@ class _LastView:
         self._recording, self._request = recording, recording.blank(recording.form)
         self._entries: Sequence[Entry] = ()
         self._pairing = Pairing(recording.form)
-        self._texts: list[str] = []
-        self._flat_texts: list[str] = []  # These are made only when needed, and so may lag behind.
+        self.texts, self.flat_texts = _Texts(text_of), _Texts(flat_text_of)
         self._words: list[Words] = []
         self._missing: dict[int, list[tuple[Typed, str]]] = {}  # by the number of messages typed so far
 
@@ -229,26 +227,19 @@ class _LastView:
         self._request = self._request.read(request)
         layout = recording.layout(recording.completed(self._request))
         self._entries = entries = layout.transcript.entries
-        same = 0
+        same = min([len(entries), len(before), *layout.transcript.changed[:1]])
         while same < min(len(entries), len(before)) and _is_same(entries[same], before[same]):
             same += 1
-        known = unpaired = min(same, len(self._texts))
-        if known < len(self._texts):  # The view was rewritten, and did not only grow.
+        known = unpaired = min(same, len(self._words))
+        if known < len(self._words):  # The view was rewritten, and did not only grow.
             self._pairing, self._missing, unpaired = Pairing(layout.transcript.form), {}, 0
         for entry in entries[unpaired:]:
             self._pairing.add(entry.message)
-        self._texts[known:] = map(text_of, entries[known:])
         self._words[known:] = (words_of(entry.message) for entry in entries[known:])
-        del self._flat_texts[known:]
+        self.texts.follow(entries, known)
+        self.flat_texts.follow(entries, known)
         self.units, self.is_valid = layout.size(Rewrite()), self._pairing.is_valid
         return max(self.units - layout.transcript.tokens(same), 0) if before else 0
-
-    def has(self, text: str) -> bool:
-        return any(text in one for one in reversed(self._texts))
-
-    def flat_text(self) -> str:
-        self._flat_texts += map(flat_text_of, self._entries[len(self._flat_texts) :])
-        return "".join(self._flat_texts)
 
     def missing_words(self, moment: Moment) -> list[tuple[Typed, str]]:
         """Each of the user's messages that the view does not hold whole, with the part that is gone."""
@@ -262,6 +253,32 @@ class _LastView:
         parts = (part for entry in self._entries[-50:] for part in entry.message.parts)
         shown = (part.text for part in parts if part.kind == "result")
         return min((left_out(output, text) for text in shown), key=len, default="")
+
+
+class _Texts:
+    """A view's messages in one spelling. While the view only grows, none is searched twice for one text."""
+
+    def __init__(self, spelled: Callable[[Entry], str]) -> None:
+        self._spelled = spelled
+        self._entries: Sequence[Entry] = ()
+        self._texts: list[str] = []  # These are made only when needed, and so may lag behind.
+        self._found: set[str] = set()
+        self._searched: dict[str, int] = {}  # how many messages are known to lack each text
+
+    def follow(self, entries: Sequence[Entry], unchanged: int) -> None:
+        self._entries = entries
+        if unchanged < len(self._texts):
+            del self._texts[unchanged:]
+            self._found, self._searched = set(), {}
+
+    def __contains__(self, text: str) -> bool:
+        if text not in self._found:
+            self._texts += map(self._spelled, self._entries[len(self._texts) :])
+            if not any(text in one for one in reversed(self._texts[self._searched.get(text, 0) :])):
+                self._searched[text] = len(self._texts)
+                return False
+            self._found.add(text)
+        return True
 
 
 def _is_same(a: Entry, b: Entry) -> bool:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backfold.clients import kinds
+from backfold.clients.calls import Call
 from backfold.clients.markers import pattern
 from backfold.errors import InvalidRequestError, NestingError
 from backfold.providers.base import Provider
@@ -59,8 +60,9 @@ class Entry(Struct, gc=False):
     message: Message
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
-    names: Any = None  # `name_finding.found_in` caches its result here
-    redacted: Entry | None = None  # likewise, `Transcript.redacted`
+    names: Any = None  # `names.found_in` caches its result here
+    calls: dict[int, Call] | None = None  # likewise, `call`
+    redacted: Entry | None = None  # and `Transcript.redacted`
     wire: bytes = b""  # and `Transcript.wire_hash`
     kept_refs: Sequence[str] = ()  # and `refs`. A redacted entry has the original's
 
@@ -75,6 +77,19 @@ class Entry(Struct, gc=False):
 
     def ref(self, position: int) -> str:
         return self.refs[position]
+
+    def call(self, position: int) -> Call:
+        """The call in one part. It is the same object each time, so that it is parsed only once."""
+        calls = self.calls = self.calls or {}
+        if position not in calls:
+            calls[position] = Call(self.message.parts[position].name, self.message.parts[position].text)
+        return calls[position]
+
+    def release(self) -> None:
+        """Frees what was read from it for a fold that has now landed."""
+        self.names = self.calls = None
+        if self.redacted:
+            self.redacted.release()
 
 
 class Transcript:
@@ -98,6 +113,7 @@ class Transcript:
         self.marked: list[int] = []
         self.unkeyed: list[int] = []
         self.loading: list[int] = []
+        self.with_media: list[int] = []
         self.open_calls: dict[tuple[int, str], OpenCall] = {}  # by their message's index and their id
         self._tokens: list[Any] = []  # None until counted; messages under a stored fold are never counted
         self._copies: list[Any] = []
@@ -248,11 +264,10 @@ class Transcript:
     def _switch_to(self, model: str) -> None:
         """Messages with media are counted again, since each model prices media differently."""
         self.model = model
-        for index, entry in enumerate(self.entries):
-            if any(part.media for part in entry.message.parts):
-                message = replace(entry.message, parts=list(map(copy, entry.message.parts)))
-                self.entries[index] = replace(entry, message=message, redacted=None)
-                self._tokens[index] = None
+        for index in self.with_media:
+            entry = self.entries[index]
+            message = replace(entry.message, parts=list(map(copy, entry.message.parts)))
+            self.entries[index], self._tokens[index] = replace(entry, message=message, redacted=None), None
 
     def _respell(self, index: int, entry: Entry) -> None:
         """Takes a message that has changed only in what its key leaves out, such as a cache marker."""
@@ -277,6 +292,7 @@ class Transcript:
             (self.marked, entry.message.marker),
             (self.unkeyed, entry.unkeyed),
             (self.loading, entry.message.loads),
+            (self.with_media, [part for part in entry.message.parts if part.media]),
         )
 
     def _index(self, index: int) -> None:
@@ -288,10 +304,9 @@ class Transcript:
             not self.form.merges_neighbours or self._role_before(index) != "model"
         ):
             self.starts.append(index)
-        if entry.unkeyed or message.marker or message.signed or message.compaction or message.loads:
-            for indexes, member in self._listings(entry):
-                if member:
-                    indexes.append(index)
+        for indexes, member in self._listings(entry):
+            if member:
+                indexes.append(index)
         for position, part in enumerate(message.parts):
             if part.kind == "call":
                 self._calls[part.id] = index, part.name, self._calls.get(part.id)
@@ -341,7 +356,7 @@ class Transcript:
                 if part.kind == "call" and (earlier := self._calls.pop(part.id)[2]):
                     self._calls[part.id] = earlier
         del self.keys[start + 1 :]
-        for indexes in (self.starts, self.compactions, self.signed, self.marked, self.unkeyed, self.loading):
+        for indexes in (self.starts, *(indexes for indexes, _ in self._listings(self.entries[start]))):
             del indexes[bisect_left(indexes, start) :]
         self._late = [pair for pair in self._late if pair[1] < start]
         self.open_calls = {
