@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
@@ -104,19 +105,20 @@ def first_fold(talk, folder):
 
 
 def landing(talk, folder):
-    """Four rounds come in while each summary is written."""
+    """Four rounds come in while each summary is written. A turn's time leaves out the summary's thread."""
     from backfold import Session
 
-    session, turns, times = Session(window=WINDOW), iter(prefixes(talk.of(3 * len(talk.messages)))), []
-    for request in turns:
-        began = time.thread_time()
-        kinds = [event.kind for event in session.prepare(request).events]
-        times += [(kind, time.thread_time() - began) for kind in kinds]
-        if kinds == ["started"]:
-            session.wait()
-            list(islice(turns, 3))
-    for kind, label in (("started", "starts"), ("compressed", "lands")):
-        yield f"a turn on which a fold {label}", median(took for one, took in times if one == kind)
+    for how, store in (("", None), (", with SQLite", f"sqlite:///{folder}/store.db")):
+        session, times = Session(window=WINDOW, store=store), defaultdict(list)
+        for request in (turns := iter(prefixes(talk.of(3 * len(talk.messages))))):
+            began = time.thread_time()
+            for event in session.prepare(request).events:
+                times[event.kind].append(time.thread_time() - began)
+                if event.kind == "started":
+                    session.wait()
+                    list(islice(turns, 3))
+        yield f"a turn on which a fold starts{how}", median(times["started"])
+        yield f"a turn on which a fold lands{how}", median(times["compressed"])
 
 
 def library(talk, folder):
@@ -146,6 +148,19 @@ def client(store=None, on_request=id):
 
 def post(client, body):
     client.post("http://127.0.0.1/v1/messages", content=body).raise_for_status()
+
+
+def sessions(talk, folder):
+    from backfold import Sessions
+
+    def turn(request):
+        with many.get("one", owner="somebody") as session:
+            session.prepare(request)
+
+    for tokens in (148_000, 1_500_000):
+        with Sessions(window=WINDOW // 2, store=f"sqlite:///{folder}/{tokens}.db") as many:
+            times = [timed(turn, request) for request in prefixes(talk.sized(tokens), TURNS)]
+        yield f"`Sessions` on SQLite, a warm turn at {tokens:,} tokens", median(times)
 
 
 def transport(talk, folder):
@@ -289,7 +304,7 @@ def langchain(talk, folder):
 
 
 def openai_agents(talk, folder):
-    """The SDK copies its items for each call of the filter."""
+    """The filter alone. It gets new copies of the items each time, as after loading a session."""
     from agents import Agent
     from agents.run import CallModelData, ModelInputData
 
@@ -318,7 +333,7 @@ def openai_agents(talk, folder):
 CASES = {
     case.__name__: case
     for case in (
-        *(importing, library, first_fold, landing, transport, proxy, mcp),
+        *(importing, library, sessions, first_fold, landing, transport, proxy, mcp),
         *(langchain, pydantic_ai, openai_agents, commands, replay),
     )
 }

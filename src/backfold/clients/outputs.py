@@ -15,6 +15,7 @@ from msgspec import Struct
 from backfold.clients import effects, kinds
 from backfold.clients.calls import Call, by_plain_key, first, parsed, per_call
 from backfold.clients.markers import before, pattern, value_of
+from backfold.text import regex
 
 _LONGEST_JSON = 200_000  # characters
 
@@ -283,17 +284,17 @@ def changed_nothing(output: str) -> bool:
     return bool(re.search(_DID_NOT, opening))
 
 
-_TROUBLE = (
-    r"(?:Error|Exception)\b:|(?i:\b(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)"
-    r"|\b(?:FAIL(?:ED)?|ERROR|FATAL)\b"
-    r"|\b[1-9]\d* (?:failed|failing|errors?)\b|command not found|No such file|Permission denied"
-    r"|(?i:\b(?:timed out|killed|terminated|interrupted)\b)"
+_TROUBLE = regex(
+    r"Error:|Exception:|command not found|No such file|Permission denied"
+    r"|\b(?=[\dEFIKPTefikpt])"  # The first letters of what follows. They make the search twice as fast.
+    r"(?:(?i:(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)|(?:FAIL(?:ED)?|ERROR|FATAL)\b"
+    r"|[1-9]\d* (?:failed|failing|errors?)\b|(?i:(?:timed out|killed|terminated|interrupted)\b))"
 )
 
 
 def tells_of_trouble(line: str) -> bool:
     """Whether a line of an output reads like an error. Such lines are the last to be cut."""
-    return bool(re.search(_TROUBLE, line[:300]))
+    return bool(_TROUBLE.search(line[:300]))
 
 
 def is_pointer(output: str) -> bool:

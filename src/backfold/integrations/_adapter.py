@@ -190,7 +190,7 @@ class Adapter:
         first = next((entry for entry in entries if entry.from_model), None)
         name = None
         if fit and first:
-            name = f"{fit}/{_hash(json.dumps(first.mark, sort_keys=True, default=repr))}"
+            name = f"{fit}/{_hash(json.dumps(translator.mark(first.message), sort_keys=True, default=repr))}"
         # Before that turn there is nothing to fold, so nothing is stored. A run that moves between models
         # has a conversation for each window, so that a large model is not sent a small one's fold.
         scope = Scope(id=ascii((id, bool(name), window)), owner=owner)

@@ -9,7 +9,7 @@ from typing import Any
 
 from backfold.providers import ANTHROPIC
 from backfold.providers.base import Provider
-from backfold.providers.plain import Json, fields, items
+from backfold.providers.plain import Json, fields, get, items
 
 
 @dataclass(slots=True)
@@ -18,7 +18,6 @@ class Translated:
     content: object  # the source's content, kept to notice when it is replaced
     message: Json
     from_model: bool
-    mark: object  # what the message says, without what changes when a framework stores and loads it
 
 
 class Translator(ABC):
@@ -26,6 +25,10 @@ class Translator(ABC):
 
     @abstractmethod
     def entry(self, source: Any, index: int) -> Translated: ...
+
+    @abstractmethod
+    def mark(self, message: Json) -> object:
+        """What a model's message says, without what changes when a framework stores and loads it."""
 
     @abstractmethod
     def restored(self, entries: Sequence[Translated], message: Json) -> Any:
@@ -75,13 +78,10 @@ class BlockTranslator(Translator):
         message = {"role": role, "content": blocks, "index": index, "name": name}
         if loads := self.loads(source):
             message["backfold_loads"] = list(loads)
-        return Translated(
-            source,
-            getattr(source, "content", None),
-            message,
-            role == "assistant",
-            [block for block in blocks if block["type"] != "thinking" and role != "system"],
-        )
+        return Translated(source, getattr(source, "content", None), message, role == "assistant")
+
+    def mark(self, message: Json) -> object:
+        return [block for block in message["content"] if block["type"] != "thinking"]
 
     def restored(self, entries: Sequence[Translated], message: Json) -> Any:
         if "index" not in message:
@@ -157,8 +157,10 @@ class Native(Translator):
     def entry(self, source: Any, index: int) -> Translated:
         message = fields(source) or {}
         generated = message.get("role") in ("assistant", "model") or message.get("type") == "function_call"
-        mark = [message.get(name) for name in ("content", "parts", "tool_calls", "call_id")]
-        return Translated(source, None, source, generated, mark)
+        return Translated(source, None, source, generated)
+
+    def mark(self, message: Json) -> object:
+        return [get(message, name) for name in ("content", "parts", "tool_calls", "call_id")]
 
     def restored(self, entries: Sequence[Translated], message: Json) -> Json:
         return message

@@ -331,12 +331,10 @@ class Items(Native):
         return sources
 
     def entry(self, source: Json, index: int) -> Translated:
-        mark = source.get("call_id"), source.get("output"), source.get("content")
-        if source.get("type") == "reasoning":
-            return Translated(source, None, source, False, None)
-        if _generated(source):
-            return Translated(source, None, source, True, (mark[0], _text(mark[2])))
-        return Translated(source, None, source, False, mark)
+        return Translated(source, None, source, source.get("type") != "reasoning" and _generated(source))
+
+    def mark(self, message: Json) -> object:
+        return message.get("call_id"), _text(message.get("content"))
 
 
 def without_repeats(items: Sequence[Json]) -> list[Json]:

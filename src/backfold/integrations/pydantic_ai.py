@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
 from operator import is_
 from typing import Any, Self, Unpack
 
@@ -92,7 +91,8 @@ class BackfoldCapability(AbstractCapability[Any]):
             self._call = None
             return request_context
         envelope = _envelope(request_context, settings)
-        call = self._adapter.call(self._translator, self._who(ctx), split(messages), envelope, _window(model))
+        parts, owners = split(messages)
+        call = self._adapter.call(self._translator, self._who(ctx), parts, envelope, _window(model))
         if self._model is not None:
             inherited = _inherited(self._model, model, settings)
             call.summarizer = _summarizer(self._model, self._window, inherited)
@@ -102,9 +102,10 @@ class BackfoldCapability(AbstractCapability[Any]):
             call = replace(self._call, entries=call.entries, request=call.request)
         self._call, self._retrying = call, False
         view = await call.aprepare()
-        return replace(
-            request_context, messages=regrouped(messages, view.request["messages"], call.messages(view))
-        )
+        sent = regrouped(owners, view.request["messages"], call.messages(view))
+        # A run that is resumed ends in a request with no parts, which carries the instructions.
+        sent += (last for last in messages[-1:] if last.kind == "request" and not last.parts)
+        return replace(request_context, messages=sent)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: m.ModelResponse
@@ -132,7 +133,7 @@ class BackfoldCapability(AbstractCapability[Any]):
 
     def _recall_tool(self) -> Tool[Any]:
         def recall(ctx: RunContext[Any], query: object = "", **_: object) -> str:
-            return self._adapter.recall(self._translator, self._who(ctx), split(ctx.messages), str(query))
+            return self._adapter.recall(self._translator, self._who(ctx), split(ctx.messages)[0], str(query))
 
         tool = self._adapter.recall_tool
         return Tool.from_schema(
@@ -271,29 +272,35 @@ class Parts(BlockTranslator):
         return m.UserPromptPart(text)
 
 
-def split(messages: Sequence[m.ModelMessage]) -> list[Any]:
-    return [part for message in messages for part in _parts(message)]
+def split(messages: Sequence[m.ModelMessage]) -> tuple[list[Any], list[m.ModelMessage]]:
+    """The parts that are translated, and the message that holds each."""
+    parts: list[Any] = []
+    owners = []
+    for message in messages:
+        for part in message.parts if message.kind == "request" else (message,):
+            parts.append(part)
+            owners.append(message)
+    return parts, owners
 
 
-def regrouped(messages: Sequence[m.ModelMessage], view: list[Json], parts: list[Any]) -> list[m.ModelMessage]:
+def regrouped(owners: Sequence[m.ModelMessage], view: list[Json], parts: list[Any]) -> list[m.ModelMessage]:
     """A view's parts, back in their messages. A message whose parts all stand is the same object."""
-    owners = [message for message in messages for _ in _parts(message)]
-    placed = [owners[sent["index"]] if "index" in sent else m.ModelRequest([]) for sent in view]
+    groups: list[tuple[m.ModelMessage, list[Any]]] = []
+    for sent, part in zip(view, parts, strict=True):
+        owner = owners[sent["index"]] if "index" in sent else m.ModelRequest([])
+        if groups and groups[-1][0] is owner:
+            groups[-1][1].append(part)
+        else:
+            groups.append((owner, [part]))
     rebuilt: list[m.ModelMessage] = []
-    for _, group in groupby(zip(placed, parts, strict=True), lambda pair: id(pair[0])):
-        (owner, *_), kept = zip(*group, strict=True)
-        if isinstance(owner, m.ModelResponse):
+    for owner, kept in groups:
+        if owner.kind == "response":
             rebuilt += kept
         elif len(kept) == len(owner.parts) and all(map(is_, kept, owner.parts)):
             rebuilt.append(owner)
         else:
-            rebuilt.append(replace(owner, parts=list(kept)))
-    # A run that is resumed ends in a request with no parts, which carries the instructions.
-    return [*rebuilt, *(last for last in messages[-1:] if not _parts(last))]
-
-
-def _parts(message: m.ModelMessage) -> Sequence[Any]:
-    return message.parts if message.kind == "request" else (message,)
+            rebuilt.append(replace(owner, parts=kept))
+    return rebuilt
 
 
 def _said(part: m.ModelResponsePart) -> Json:

@@ -14,6 +14,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from math import exp, log, log1p
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -53,8 +54,8 @@ _ID_DIGITS = regex(r"\d(?:\d\d|(?<=-\d)|[A-Za-z]+\d+[A-Za-z]+\d)")
 def _kind_of(name: str) -> int:
     if "/" in name or "\\" in name:
         return _URLS if "://" in name else _FILES
-    ending = name.rpartition(".")[2]
-    if "." in name and not ending.istitle() and ending.lower() in _FILE_ENDINGS and name not in _NOT_FILES:
+    _, dot, ending = name.rpartition(".")
+    if dot and ending.lower() in _FILE_ENDINGS and not ending.istitle() and name not in _NOT_FILES:
         return _FILES
     if _ID_START.match(name) or _ID_DIGITS.search(name) or "@" in name[1:]:
         return _IDS
@@ -280,7 +281,7 @@ def _trimmed(run: str) -> list[str]:
         return []
     if run[0] in "}*)>":  # The path started with a variable or a pattern.
         run = run[2:]
-    if "-" in run:
+    if "-" in run and "." in run:
         run = _GREP_CONTEXT.sub(r"\1", run)
     if run.startswith(("a/", "b/")):  # A diff names its two sides so.
         run = run[2:]
@@ -326,7 +327,7 @@ _SHORT_ARGUMENT = 400  # characters
 _LARGEST_JSON = 1_000_000  # characters; a larger text is not parsed
 
 
-class Use(NamedTuple):
+class Use(Struct, frozen=True, gc=False):
     """How a name was used, in one part or in many. The fields are whole numbers, which store compactly."""
 
     calls: int = 0  # calls that had it
@@ -461,7 +462,7 @@ WEIGHTS = MappingProxyType(
 
 def _odds_of(name: str, use: Use, clock: int) -> float:
     """How likely the agent is to use a name again. Only the ratio between two names' odds has a meaning."""
-    return exp(sum(WEIGHTS[feature] * value for feature, value in features_of(name, use, clock).items()))
+    return exp(sum([WEIGHTS[feature] * value for feature, value in features_of(name, use, clock).items()]))
 
 
 def features_of(name: str, use: Use, clock: int) -> dict[str, float]:
@@ -536,7 +537,8 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
     # because `index` skips those that the view shows.
     rough = sorted(uses, key=lambda name: ((len(name) + 4) / odds[name], name))
     remembered = rough[: 300 + min(share, 15_000)]
-    candidates = [name for name in rough if _is_worth_listing(name, uses[name])][: 300 + min(share, 5_000)]
+    worthy = (name for name in rough if _is_worth_listing(name, uses[name]))
+    candidates = list(islice(worthy, 300 + min(share, 5_000)))
     counted = dict(base.ranked)
     tokens = {name: counted.get(name) or _tokens_of(name, count) for name in candidates}
     inner = _inner_names(candidates)
@@ -547,9 +549,9 @@ def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share
 
 def _is_worth_listing(name: str, use: Use) -> bool:
     """A name that came once among dozens is what a search or a listing happened to print."""
-    if _kind_of(name) != _FILES and _BUILT_IN.fullmatch(name):
+    if use.mentions + use.repeats <= 1 and use.salience <= _AMONG_DOZENS and not use.calls:
         return False
-    return use.calls + use.mentions + use.repeats > 1 or use.salience > _AMONG_DOZENS or bool(use.calls)
+    return not _BUILT_IN.fullmatch(name) or _kind_of(name) == _FILES
 
 
 def _price(name: str, inner: Sequence[str], tokens: Mapping[str, float], odds: Mapping[str, float]) -> float:
@@ -579,12 +581,13 @@ def _inner_names(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
         lengths_by_start[name[:_SHORTEST]].add(len(name))
     found = {}
     for name in names:
-        pieces = (
+        pieces = [
             name[at : at + length]
             for at in range(len(name) - _SHORTEST + 1)
-            for length in lengths_by_start.get(name[at : at + _SHORTEST], ())
+            if (lengths := lengths_by_start.get(name[at : at + _SHORTEST]))
+            for length in lengths
             if at + length <= len(name)
-        )
+        ]
         if inner := known.intersection(pieces) - {name}:
             found[name] = tuple(sorted(inner))  # A set's order would differ between processes.
     return found

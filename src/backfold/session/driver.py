@@ -407,8 +407,7 @@ class Driver:
     def size(self) -> int:
         """About the bytes that it holds."""
         entries = self.latest.transcript.entries
-        parts = [part for entry in entries for part in entry.message.parts]
-        text = sum([len(part.text) for part in parts]) + sum(len(one.data) for p in parts for one in p.media)
+        text = sum([entry.length for entry in entries])
         with self._lock:
             return _MESSAGE_BYTES * len(entries) + 2 * text + self.state.archive.size()
 

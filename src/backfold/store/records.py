@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from operator import eq
+from operator import attrgetter, eq
 from typing import Any, TypeVar
 
 from msgspec import Struct, ValidationError, convert, to_builtins
@@ -142,6 +142,14 @@ def dump(record: object, **in_hex: bytes | None) -> bytes:
     return _json(to_builtins(record) | _hex(in_hex) if in_hex else to_builtins(record))
 
 
+def _dump_large(record: object) -> bytes:
+    """The bytes that `dump` gives, in a fraction of the time. The record must hold no float."""
+    try:
+        return encode(record)
+    except UnicodeEncodeError:
+        return dump(record)
+
+
 def load(data: bytes, kind: type[T], *in_hex: str) -> T:
     return convert(_unhex(json.loads(data), in_hex) if in_hex else json.loads(data), kind)
 
@@ -253,7 +261,7 @@ def _alike(one: Iterable[str], other: Iterable[str]) -> int:
 
 
 def dump_fold(fold: Fold, tally: bytes) -> bytes:
-    return dump(
+    return _dump_large(
         _FoldRecord(
             fold.start,
             fold.cut,
@@ -280,9 +288,10 @@ def load_fold(data: bytes, count: Count) -> tuple[Fold, bytes]:
 
 def dump_tally(tally: Tally) -> bytes:
     tally = tally.read()
-    uses = dict(sorted(tally.uses.items()))  # like names compress better together too
-    columns = [list(map(int, column)) for column in zip(*uses.values(), strict=True)]
-    return dump(_TallyRecord(tally.clock, list(uses), columns))
+    names = sorted(tally.uses)  # like names compress better together too
+    uses = [tally.uses[name] for name in names]
+    columns = [list(map(attrgetter(field), uses)) for field in Use.__struct_fields__] if uses else []
+    return _dump_large(_TallyRecord(tally.clock, names, columns))
 
 
 def load_tally(data: bytes) -> Tally:

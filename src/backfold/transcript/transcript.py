@@ -60,6 +60,7 @@ class Entry(Struct, gc=False):
     message: Message
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
+    length: int = 0  # of its texts and media
     names: Any = None  # `names.found_in` caches its result here
     calls: dict[int, Call] | None = None  # likewise, `call`
     redacted: Entry | None = None  # and `Transcript.redacted`
@@ -404,7 +405,8 @@ def read_entry(form: Provider, message: Any, index: int) -> tuple[Entry, Any]:
     if form.collapses_results:
         for part in read.parts:
             part.collapsed = part.kind == "result" and bool(pattern(kinds.COLLAPSED).search(part.text))
-    return Entry(read, *keys_of(read)), private
+    length += sum([len(media.data) for part in read.parts for media in part.media])
+    return Entry(read, *keys_of(read), length), private
 
 
 def within(indexes: list[int], start: int, end: int) -> list[int]:
