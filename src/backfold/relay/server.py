@@ -44,6 +44,7 @@ def tune_process() -> None:
     # After each system call, the event loop waits up to this long for a busy thread to release the GIL.
     sys.setswitchinterval(0.0005)
     gc.freeze()
+    gc.set_threshold(50_000)  # A decoded request is many objects, and they are freed with no collection.
     # By default glibc maps and unmaps memory for each copy of each large body.
     with suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
