@@ -206,7 +206,7 @@ def mcp(talk, folder):
         request = talk.sized(tokens) | {"tools": [{"name": "mcp__backfold__recall", "input_schema": {}}]}
         with client(store, sent.append) as relay:
             post(relay, json.dumps(request).encode())
-        reference = re.search(rb"eference.{0,80}?\b([0-9a-f]{24})\b", sent[0].read())[1].decode()
+        reference = re.search(rb"tool that asks for it: (.+?)\\n", sent[0].read())[1].decode()
         calls = (
             {"name": "recall", "arguments": {"conversation": reference, "query": one}} for one in QUERIES
         )
