@@ -160,7 +160,10 @@ _IS_UNSPACED = regex(f"[{_UNSPACED}]")
 # A run of characters that may be a name. It takes in brackets and signs only where the routes of web
 # frameworks have them, as in app/[slug]/page.tsx.
 _RUN = regex(
-    rf"(?:[#$…]|[}}*)](?=/)|(?<=[a-z])>(?=/))?(?:[\w{_MARKS}@~./-]++|(?<=/)(?:\[{{1,2}}[\w.]{{1,40}}\]{{1,2}}|\([\w-]{{1,40}}\)(?=/)|[$+](?=\w)))++…?"
+    r"((?:[#$…]|[}*)](?=/)|(?<=[a-z])>(?=/))?"
+    rf"(?:[a-zA-Z\w{_MARKS}@~./-]++"
+    r"|(?<=/)(?:\[{1,2}[\w.]{1,40}\]{1,2}|\([\w-]{1,40}\)(?=/)|[$+](?=\w)))++…?)"
+    r"[ \t\n\"'`,;:=]*+"  # No run starts with these, and skipping them here is quicker than trying each.
 )
 # A name has something that a plain word lacks: inner punctuation, a capital in the middle, or a digit.
 _NAME_SHAPE = regex(
