@@ -36,6 +36,7 @@ from backfold.waiting import Clock, drive
 OURS = ("backfold", "economy")
 UNCOMPRESSED = "no compression"
 STRATEGIES = (*OURS, "blocking-only", "clearing-only", UNCOMPRESSED)
+_FAR_OVER = 1.1  # of the budget
 _FILLER = "the agent went on with its work and looked at some more of what was there before it made a change"
 
 
@@ -107,6 +108,7 @@ class _Simulation:
         self.recording, self.strategy, self.setup, self.names = recording, strategy, setup, names
         self.scorer, self.clock = Scorer(recording, as_logged=setup.as_logged), _SimulatedClock()
         self.turns: list[ReplayedTurn] = []
+        self._has_outgrown_clearing = False
         policy = replace(setup.policy, economy=strategy == "economy")
         if strategy not in OURS:  # The others act only once the view is full.
             policy = replace(policy, soft=policy.hard, never_wait=False)
@@ -135,10 +137,17 @@ class _Simulation:
 
     def _prepared(self, turn: Turn) -> Any:
         """The view's request. One that cannot be made to fit is counted as sent, and oversized."""
-        try:
-            return drive(self._driver.take(turn))[0].request
-        except CompressionError:
-            return self.recording.layout(turn.request).view(turn.request, self._driver.state.rewrite)
+        if not self._has_outgrown_clearing:
+            try:
+                return drive(self._driver.take(turn))[0].request
+            except CompressionError as error:
+                # What clearing leaves only grows, unless the server compacts. To try again on each later
+                # request would take most of a long replay's time.
+                only_grows = self.strategy == "clearing-only" and not self.recording.frozen.live
+                self._has_outgrown_clearing = (
+                    only_grows and error.event.tokens_after > _FAR_OVER * error.event.budget
+                )
+        return self.recording.layout(turn.request).view(turn.request, self._driver.state.rewrite)
 
 
 class _SimulatedClock(Clock):
