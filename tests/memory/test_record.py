@@ -201,3 +201,13 @@ def test_a_providers_own_tools_are_recorded_with_their_outcome():
         {"type": "apply_patch_call_output", "call_id": "p", "status": "failed", "output": "stale"},
     )
     assert (recorded(view, CALLED), recorded(view, record.CHANGE)) == ({"send_mail(to=bo)": "sent"}, {})
+
+
+def test_lines_that_tell_as_much_are_chosen_in_their_order_whatever_the_hashes_of_their_words():
+    """Each line has one word of each rarity, so only rounding could set one before another."""
+    lines = [
+        " ".join(f"+w{spread:02}n{at // spread:02}" for spread in (1, 2, 3, 4, 5, 6)) for at in range(60)
+    ]
+    excerpts = Excerpts("\n".join(lines), "diff")
+    for shown in range(1, 60):
+        assert excerpts.within(shown * (len(lines[0]) + 4)) == "\n".join(lines[:shown]) + " …"

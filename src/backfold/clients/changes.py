@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from difflib import unified_diff
 from typing import Any, Literal
 
@@ -54,7 +54,8 @@ def deed_of(call: Call) -> Deed:
     return "look" if verb or effects.touched_by(call).read else "run"
 
 
-def changed_lines(call: Call, paths: Sequence[str]) -> list[list[str]]:
+@per_call
+def changed_lines(call: Call, paths: tuple[str, ...]) -> list[list[str]]:
     """For each file, the lines that a call removes from it and adds to it, each after "-" or "+"."""
     texts = [call.command, *(value for value in call.fields.values() if isinstance(value, str))]
     patches = [_by_file(text) for text in texts if "*** " in text or "\n@@" in text]

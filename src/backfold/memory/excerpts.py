@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from math import log, sqrt
+from itertools import chain
+from math import fsum, log, sqrt
 from typing import Literal
 
 from backfold.clients.outputs import tells_of_trouble
+from backfold.text import regex
 
 Genre = Literal["prose", "output", "document", "diff"]
 
@@ -16,17 +18,16 @@ GAP = "…"
 _READ = 40_000  # characters at each end of a text
 _LONGEST = 260  # characters of a passage
 _LEAST = 48  # characters; a passage is not cut to fewer
-_SENTENCE_END = re.compile(
-    r"(?<=[^\s][^\s][.!?] )(?<!\d\d\. )(?<!e\.g\. )(?<!i\.e\. )|(?<=[。！？；])|(?<=\}, )"
-)
-_WORD = re.compile(r"[^\W\d]\w{3,}|\d[\d.]*\d|[\u4e00-\u9fff]{2}")
+_SENTENCE_END = regex(r"(?<=[^\s][^\s][.!?] )(?<!\d\d\. )(?<!e\.g\. )(?<!i\.e\. )|(?<=[。！？；])|(?<=\}, )")
+_WORD = regex(r"[^\W\d]\w{3,}|\d[\d.]*\d|[\u4e00-\u9fff]{2}")
 _ITEM = r"\W{0,6}(?:\w+ )?(?:\d{1,3}|[A-Za-z])[.):]\W"  # the label of a list's item
-_DEFINES = re.compile(
+_NOT_BLANK = regex(r"\w")
+_DEFINES = regex(
     r"[\W\d]{0,16}(?:(?:export|pub|public|async|static|default) )*"
     r"(?:def|class|func|fn|function|interface|type|struct|enum|const [A-Z_]+)\b|[\s\d|→+-]{0,12}(?:#+|//) \w"
 )
 # A sentence like this only cheers, or says what the agent is about to do. One that gives a reason says more.
-_ANNOUNCES = re.compile(
+_ANNOUNCES = regex(
     r"(?i)\W*(?:(?:now|next|first|then|so|also|ok(?:ay)?|finally"
     r"|perfect|great|excellent|good|done|ah|i see)\b\W*)*"
     r"(?:$|let(?: me|[’']s| us)\b|i(?:[’']ll| will|[’']m \w+ing| am \w+ing| (?:also )?need to)\b"
@@ -92,7 +93,7 @@ def _passages(text: str, whole: int) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.splitlines()):
         if len(line) > whole:
             yield from ((number, one) for one in _SENTENCE_END.split(line) if re.search(r"\w|```", one))
-        elif re.search(r"\w", line):
+        elif _NOT_BLANK.search(line):
             yield number, line
 
 
@@ -120,10 +121,15 @@ def _prose_scores(passages: Sequence[tuple[int, str]]) -> list[float]:
 def _scores(passages: Sequence[tuple[int, str]], genre: Genre, topics: Collection[str]) -> list[float]:
     """A line tells more if its words are rare in this text, and if the conversation has used them."""
     words = [words_in(text[:_LONGEST]) for _, text in passages]
-    lines_with = Counter(word for some in words for word in some)
-    scores, seen = [], set()
+    lines_with = Counter(chain.from_iterable(words))
+    worth = {word: (2.5 if word in topics else 1) / (1 + log(lines)) for word, lines in lines_with.items()}
+    scores, seen = list[float](), set[str]()
     for at, ((_, text), some) in enumerate(zip(passages, words, strict=True)):
-        told = sum((2.5 if word in topics else 1) / (1 + log(lines_with[word])) for word in some)
+        if text in seen:
+            scores.append(0)
+            continue
+        seen.add(text)
+        told = fsum(map(worth.__getitem__, some))  # A plain sum would vary with the order of the set.
         score = (0.1 + told) / sqrt(min(len(text), _LONGEST) + 30) * (1.6 if _DEFINES.match(text) else 1)
         if genre == "diff":
             score *= 0.6 if text.startswith("-") else 1
@@ -133,6 +139,5 @@ def _scores(passages: Sequence[tuple[int, str]], genre: Genre, topics: Collectio
             score += 2 if tells_of_trouble(text) else 0
             # An output says at its start what it is, and at its end how it went.
             score += 0.5 / (1 + at) + 0.8 / (len(passages) - at)
-        scores.append(0 if text in seen else score)
-        seen.add(text)
+        scores.append(score)
     return scores

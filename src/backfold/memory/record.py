@@ -17,7 +17,7 @@ from types import MappingProxyType
 from msgspec import Struct
 
 from backfold.memory.excerpts import Excerpts, Genre, words_in
-from backfold.text import Count, quote
+from backfold.text import Count, quote, regex
 
 _LEAST_BODY = 140  # characters
 _WHOLE = 1.5
@@ -29,6 +29,7 @@ _REPEATED = 0.4  # of its weight, what a call keeps when the same call comes aga
 _CHARACTERS = 3.4  # in a token, as a first guess
 _ROOT = "- Paths that start with …/ are in "
 _FOLDER = r"(?<![\w:/.…])(?:[A-Za-z]:)?(?:[/\\][\w.@-]{1,80}){2,20}[/\\]"
+_HEAD = regex(r"(.*?)(?: ref:([0-9a-f]{10}))?(?:\n|$)")
 
 Placed = tuple[int, str]  # a step as it is written, after its `at`
 
@@ -97,8 +98,9 @@ def written(steps: Sequence[Step], tokens: int, count: Count, *, refs: bool = Tr
             body = excerpts(step).within(room)
         return _lines(step, head, body, step.ref if refs and room < len(step.body) / 2 else "")
 
+    @cache
     def characters_at(rate: int) -> int:
-        return sum(_size(step, weight * rate / 10) for step, weight in weights.items())
+        return sum([_size(step, weight * rate / 10) for step, weight in weights.items()])
 
     best: tuple[Placed, ...] = ()
     characters, most, rates = tokens * _CHARACTERS, 0, range(1, _MOST * 10 + 1)
@@ -142,8 +144,7 @@ def _body_room(step: Step, share: float) -> int:
 
 def _size(step: Step, share: float) -> int:
     """The characters that a step takes. One that is left out takes none."""
-    room = _body_room(step, share)
-    if share < step.kind.least or (not room and step.kind.needs_body):
+    if share < step.kind.least or (not (room := _body_room(step, share)) and step.kind.needs_body):
         return 0
     return len(step.head) + room + (12 if step.head else 25)
 
@@ -189,7 +190,7 @@ def read(record: Iterable[Placed]) -> list[Step]:
             weight = min(max(len(said[2]) / 100, REMARK.weight), REPLY.weight_of(said[2]))
             steps.append(Step(at, REMARK, weight, "", said[2], said[1] or ""))
         for kind in (REPORT, CHANGE, REFUSED, ATTACHED, *DEEDS.values()):
-            if found := re.match(rf"- {kind.verb} (.*?)(?: ref:([0-9a-f]{{10}}))?(?:\n|$)", text):
+            if text.startswith(lead := f"- {kind.verb} ") and (found := _HEAD.match(text, len(lead))):
                 body = re.sub(r"(?m)^  (?:> )?", "", text[found.end() :]).replace("…/", root)
                 steps.append(
                     Step(at, kind, kind.weight_of(body), found[1].replace("…/", root), body, found[2] or "")

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import chain
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from backfold.memory.excerpts import words_in
 from backfold.memory.record import Step
 from backfold.memory.voices import Piece, Voice
 from backfold.text import Count, head_and_tail, quote
@@ -57,6 +59,8 @@ class Draft(Struct, frozen=True):
     given: Given
     sections: dict[str, Items]  # by heading
     steps: list[Step] = []
+    # Each remark is compared with the last few, so their words are needed again and again.
+    words_in: Callable[[str], set[str]] = field(default_factory=lambda: cache(words_in))
 
     def of(self, section: Section) -> Items:
         return self.sections.setdefault(section.heading, {})

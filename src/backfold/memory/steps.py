@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from backfold.clients import effects, kinds, outputs, replies
-from backfold.clients.calls import Call, parsed
+from backfold.clients.calls import Call, parsed, per_call
 from backfold.clients.changes import changed_lines, deed_of
 from backfold.clients.effects import DELETED
 from backfold.clients.markers import pattern, value_of
@@ -57,14 +57,14 @@ def add(draft: Draft, piece: Piece) -> None:
     elif piece.voice == "client" and (path := value_of(pattern(kinds.ATTACHES).match(piece.text))):
         steps.append(_step(piece, record.ATTACHED, line(path, 200)))
     elif piece.voice == "call":
-        _as_remark(steps, piece)
+        _as_remark(draft, piece)
     elif piece.voice == "user" and piece.part.kind == "media":
         steps.append(_attachment(piece))
     elif piece.voice == "user":
         _note_what_is_referred_to(steps, piece.text, follows=True)
     elif piece.voice == "tool" and piece.part.kind != "media":
         if piece.caller and piece.caller.voice == "model":
-            _as_remark(steps, piece.caller, written=True)
+            _as_remark(draft, piece.caller, written=True)
         is_report = steps and steps[-1].kind is record.REPORT and steps[-1].ref == piece.ref
         if not (is_report or draft.given.carries(piece.call.name)):
             _add_calls(draft, piece)
@@ -121,14 +121,14 @@ def _hosted(piece: Piece) -> Piece | None:
     return replace(piece, voice="tool", text=output, call=Call(str(item["name"]), item["arguments"]))
 
 
-def _as_remark(steps: list[Step], caller: Piece, *, written: bool = False) -> None:
+def _as_remark(draft: Draft, caller: Piece, *, written: bool = False) -> None:
     """What the agent says on its way to a call weighs by what is new in it, and less than a reply."""
-    at = len(steps) - 1
+    steps, at = draft.steps, len(draft.steps) - 1
     while at >= 0 and steps[at].kind is record.REPLY and steps[at].at >= caller.place[0] - 1:
         step = steps[at]
         text = re.split(_WRITTEN_CALL, step.body, maxsplit=1)[0].strip() if written else step.body
-        said_lately = " ".join(one.body[:1000] for one in steps[max(at - _LATELY, 0) : at] if not one.head)
-        news = len(words_in(claims_in(text)) - words_in(said_lately))
+        said_lately = (one.body[:1000] for one in steps[max(at - _LATELY, 0) : at] if not one.head)
+        news = len(words_in(claims_in(text)).difference(*map(draft.words_in, said_lately)))
         weight = record.REMARK.weight * min(news / _NEWS, 2)
         steps[at], at = replace(step, kind=record.REMARK, weight=weight, body=text), at - 1
 
@@ -155,7 +155,7 @@ def _add_calls(draft: Draft, output: Piece) -> None:
     steps, others, made = draft.steps, [], output.steps
     for one in made:
         call, changed = one.call, one.touched.changed
-        lines = changed_lines(call, [path.removesuffix(DELETED) for path in changed]) if changed else []
+        lines = changed_lines(call, tuple(path.removesuffix(DELETED) for path in changed)) if changed else []
         for path, its in zip(changed, lines, strict=True):
             _add_change(steps, one, path, its)
         is_told = any(lines) or all(path.endswith(DELETED) for path in changed)
@@ -229,6 +229,7 @@ def _is_told_elsewhere(draft: Draft, output: Piece) -> bool:
     return deed_of(call) != "act" or any(item.place == output.place for item in items)
 
 
+@per_call
 def _spelled(call: Call) -> str:
     """Writes a call as its command, or as its name and its arguments, the short ones first."""
     if call.command:

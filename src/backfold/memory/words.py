@@ -15,17 +15,17 @@ from msgspec.structs import replace
 from backfold.memory.excerpts import words_in
 from backfold.memory.text import Said, said_lines
 from backfold.memory.voices import Piece
-from backfold.text import Count, head_and_tail
+from backfold.text import Count, head_and_tail, regex
 
 # A rule may hold for the rest of the conversation. So may its withdrawal, which often has no other sign.
-_RULE = re.compile(
+_RULE = regex(
     r"(?i)\b(?:never|always|must|do not|don[’']?t|should ?n[o’']t|avoid|only|make sure|remember|forbid\w*"
     r"|not allowed|from now on|under no|rule|stop|no (?:longer|more)|any ?more|ask (?:me|first)"
     r"|take (?:\w+ )?back|scratch that|forget|ignore|revoke\w*|withdraw\w*|changed? my mind"
     r"|second thoughts?|hold off|instead|from here)\b"
     r"|不要|不能|不得|不许|不准|禁止|必须|务必|一定要|始终|永远|记住|只能|切勿|别|不再|停止|收回|撤销|取消"
 )
-_PERMISSION = re.compile(
+_PERMISSION = regex(
     r"(?i)\b(?:(?<!can )(?<!could )you (?:\w+ )?(?:can|may)\b(?![’']t| not| never| only)|feel free"
     r"|(?<!not )(?:allowed|permitted)|(?:fine|ok|okay|free) to|no need to ask"
     r"|(?:without|(?:don[’']?t|not) (?:need to|have to)) ask\w*)\b"
