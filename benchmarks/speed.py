@@ -1,6 +1,6 @@
 """CPU time through each interface, on a small and a large input, beside that of another commit.
 
-    python benchmarks/speed.py TRANSCRIPT... [--beside COMMIT] [--only WORD] [--runs 3]
+    python benchmarks/speed.py TRANSCRIPT... [--beside COMMIT] [--only CASE...] [--runs 3]
 
 The transcripts are requests in Anthropic's format, which are joined into one conversation. Each case is a
 process of its own, and the two commits take turns, so a busy machine slows both alike. It needs Linux.
@@ -224,9 +224,11 @@ def commands(talk, folder):
 
 
 def replay(talk, folder):
-    for label, request in (("a quarter", talk.of(len(talk.messages) // 4)), ("the whole", talk.whole())):
+    for label, request in (("a quarter", talk.of(len(talk.messages) // 4)), ("all", talk.whole())):
         file = saved(request | {"model": "claude-opus-4-5"}, folder)
-        yield f"`replay` of {label} of the conversation", command("replay", file, "--json")
+        for window in (WINDOW, 64_000):
+            took = command("replay", file, "--json", f"--window={window}")
+            yield f"`replay` of {label} of it, in a window of {window:,}", took
 
 
 def spent_in(function, times):
@@ -255,10 +257,11 @@ def pydantic_ai(talk, folder):
         return m.ModelResponse([m.ToolCallPart("read", {"number": number}, f"c{number}")])
 
     async def model(messages, info):
+        asked_at.append(time.process_time())
         return call(-len(times)) if len(times) < TURNS else m.ModelResponse([m.TextPart("Done.")])
 
     for rounds in ROUNDS:
-        history, times = [m.ModelRequest([m.UserPromptPart("Fix the failing tests.")])], []
+        history, times, asked_at = [m.ModelRequest([m.UserPromptPart("Fix the failing tests.")])], [], []
         for number in range(rounds):
             history += [call(number), m.ModelRequest([m.ToolReturnPart("read", OUTPUT, f"c{number}")])]
 
@@ -268,6 +271,10 @@ def pydantic_ai(talk, folder):
         agent = Agent(FunctionModel(model), tools=[read], capabilities=[Timed(window=64_000)])
         agent.run_sync("Go on.", message_history=history)
         yield f"a step in Pydantic AI at {rounds:,} rounds", median(times)
+        yield (
+            f"the same at {rounds:,}, with Pydantic AI's own work",
+            median(b - a for a, b in pairwise(asked_at)),
+        )
 
 
 def langchain(talk, folder):
