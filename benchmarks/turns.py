@@ -97,18 +97,6 @@ def clearing():
     return took
 
 
-def landing():
-    """Four rounds come in while each summary is written."""
-    talk, session, times = Talk(), Session(window=200_000), []
-    while len(times) < 9:
-        if session.prepare(talk.add().request).events:
-            session.wait()
-            took, view = milliseconds(session.prepare, talk.add().add().add().add().request)
-            assert view.events[-1].kind == "compressed"
-            times.append(took)
-    return median(times)
-
-
 def importing(statement):
     script = f"import time; began = time.perf_counter(); {statement}; print(time.perf_counter() - began)"
     return median(float(subprocess.check_output([sys.executable, "-c", script])) * 1000 for _ in range(9))
@@ -127,9 +115,7 @@ if __name__ == "__main__":
         "the first turn of a 1M-token history": first(),
         "a new session's first turn on 2,000 stored messages": restarted(),
         "clearing a 1M-token history": median(clearing() for _ in range(5)),
-        "a turn on which a fold lands, 200k window": landing(),
         "`import backfold`": importing("import backfold"),
-        "`from backfold import Session`": importing("from backfold import Session"),
         "`backfold --help`, with Python's start": helping(),
     }
     rows = [*warm(1_000), *warm(10_000), *((label, f"{took:.0f} ms", "") for label, took in alone.items())]
