@@ -49,6 +49,9 @@ def step(turn: Turn, rejected_units: int) -> Job | None:
 
 def climb(turn: Turn) -> Job | None:
     limits, learned = turn.limits, turn.state.learned
+    if turn.prepares:
+        _prepare(turn)
+        return None
     if limits.room < _LEAST_ROOM and turn.size > limits.budget:
         raise ContextOverflowError(turn.tell("failed", "frozen_zone"))
     fallbacks.restore_calls(turn)
@@ -209,6 +212,24 @@ def _start_in_background(turn: Turn, *, paid_for: bool) -> None:
         turn.tell_failure(started)
 
 
+def _prepare(turn: Turn) -> None:
+    """Keeps a fold ready. Past the hard threshold it is made once more, or too many rounds would stay."""
+    job, limits = _running(turn), turn.limits
+    if job is None:
+        is_due = turn.size >= limits.soft
+    elif isinstance(job.outcome, Failure):
+        return _land(turn)
+    else:
+        growth = turn.layout.transcript.tokens(job.plan.cut + len(job.plan.active))
+        is_worthwhile = job.outcome is not None and 2 * growth > limits.hard - limits.soft
+        is_due = is_worthwhile and turn.size - growth < limits.hard <= turn.size
+    if is_due:
+        before, turn.warmth = turn.warmth, replace(turn.warmth, length=len(turn.layout.transcript))
+        started, turn.warmth = _start(turn, "soft"), before  # by now all of the request is cached
+        if isinstance(started, Failure):
+            turn.tell_failure(started)
+
+
 def _running(turn: Turn) -> Job | None:
     """The job, if this request can use it. Any other is kept, in case the caller returns to its prefix."""
     job, limits = turn.state.job, turn.limits
@@ -245,6 +266,8 @@ def _start(
     if paused and cost.freed(turn) > _PLAINLY_WORTHWHILE * turn.limits.room:
         return refusal
     target = turn.policy.target if reason in ("manual", "agent") else None
+    if turn.prepares:  # many rounds will follow before it lands, so it leaves as few as it can
+        target, least = 0, turn.limits.room / 8
     try:
         focus = focus and layout.transcript.cleaned(focus)
         plan = folding.plan(
@@ -257,6 +280,8 @@ def _start(
     if paused:
         return refusal
 
+    if turn.prepares:  # those rounds will need the room
+        plan = replace(plan, spare=min(plan.spare, 0))
     follow_up = None if by_digest else cost.follow_up(turn, plan.cut, plan.max_tokens)
     seal, transcript, preamble = plan.seal, layout.transcript, layout.frozen.preamble
     if follow_up:

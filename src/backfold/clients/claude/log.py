@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from backfold.clients import logs, replies
 from backfold.clients.logs import LoggedCompaction, LoggedReply, LogReader, Spoken
@@ -95,9 +96,15 @@ def spoken(records: list[Json]) -> Iterator[Spoken]:
             yield record, without(record, *_COPIES)
 
 
+def _without_subagents(records: list[Json]) -> list[Json]:
+    """A subagent's own log stays whole. Only its bookkeeping is not marked as a subagent's."""
+    own = [one for one in records if not (one.get("isSidechain") or one.get("parent_tool_use_id"))]
+    return own if any(one.get("type") in ("user", "assistant") for one in own) else records
+
+
 def _main(records: list[Json]) -> Iterator[Json]:
     """The records of the main conversation, with the client's summaries."""
-    records = [r for r in records if not (r.get("isSidechain") or r.get("parent_tool_use_id"))] or records
+    records = _without_subagents(records)
     abandoned = _abandoned(records)
     for record in records:
         if get(record, "message", "model") != "<synthetic>" and str(record.get("uuid", "")) not in abandoned:
@@ -105,24 +112,60 @@ def _main(records: list[Json]) -> Iterator[Json]:
 
 
 def _live(records: list[Json]) -> Iterator[Json]:
-    """A summary stays only if the log lacks what it stands for."""
-    begun = False
-    for record in _main(records):
-        if not (record.get("isCompactSummary") and begun):
+    """What a compaction wrote stays only if the log lacks what it stands for."""
+    main, begun = list(_main(records)), False
+    handed: set[int] = set()
+    for at, record in enumerate(main):
+        if begun:
+            handed.update(map(id, _handed_over(main, at)))
+        if not (record.get("isCompactSummary") and begun) and id(record) not in handed:
             begun = begun or record.get("type") in ("user", "assistant")
             yield record
 
 
+def _handed_over(records: list[Json], boundary: int) -> list[Json]:
+    """What a plugin put in place of the conversation there: rows of its own, and copies of the others."""
+    found: list[Json] = []
+    if records[boundary].get("subtype") == "compact_boundary":
+        for record in islice(records, boundary + 1, None):
+            if record.get("copyOf") or record.get("rowSource") == "hook":
+                found.append(record)
+            elif record.get("type") in ("user", "assistant") or record.get("subtype") == "compact_boundary":
+                break
+    return found
+
+
+def since_compaction(records: list[Json]) -> list[Json]:
+    """The records of what the client now sends."""
+    live, replacement = _replacements(records)
+    for at in reversed(range(len(live))):
+        if (kept := replacement(at)) is not None:
+            return [*kept, *live[at + 1 :]]
+    return live
+
+
 def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
-    """The boundary before a summary names the messages that stay. Attachments after it restore files."""
+    live, replacement = _replacements(records)
+    return logs.compactions_in(live, replacement, lambda record: record.get("type") == "assistant", request)
+
+
+def _replacements(records: list[Json]) -> tuple[list[Json], Callable[[int], list[Json] | None]]:
+    """The records, and a function from the place of a compaction to those that the client went on with.
+
+    The boundary before a summary names the messages that stay. Attachments after it restore files.
+    """
     once: dict[str, Json] = {}
     for number, record in enumerate(_main(records)):
         once.setdefault(str(record.get("uuid", f"#{number}")), record)
-    live, places = list(once.values()), {uuid: at for at, uuid in enumerate(once)}
+    every = list(once.values())
+    handed = {id(record): found for at, record in enumerate(every) if (found := _handed_over(every, at))}
+    moved = {id(record) for found in handed.values() for record in found}
+    live = [record for record in every if id(record) not in moved]
+    places = {str(record["uuid"]): at for at, record in enumerate(live) if "uuid" in record}
 
     def replacement(at: int) -> list[Json] | None:
         if not live[at].get("isCompactSummary"):
-            return None
+            return handed.get(id(live[at]))
         start = at
         while start and live[start - 1].get("type") not in ("user", "assistant"):
             start -= 1
@@ -137,7 +180,7 @@ def _compactions(records: list[Json]) -> Iterator[LoggedCompaction]:
             kept = live[head : tail + 1]
         return [*live[boundary : at + 1], *kept]
 
-    return logs.compactions_in(live, replacement, lambda record: record.get("type") == "assistant", request)
+    return live, replacement
 
 
 def _messages(records: list[Json]) -> dict[str, tuple[str, Json]]:
@@ -275,12 +318,13 @@ def _reminder(said: str) -> list[Json]:
 def _replies(records: list[Json]) -> list[tuple[Json, LoggedReply]]:
     found: dict[str, tuple[Json, LoggedReply]] = {}  # by the id of a reply, which has many records
     coming = LoggedReply()
-    for number, record in enumerate([one for one in records if not one.get("isSidechain")] or records):
+    for number, record in enumerate(_without_subagents(records)):
         message = record.get("message")
         if record.get("subtype") == "compact_boundary" or record.get("isCompactSummary"):
             coming.compacted = True
             coming.by_hand |= get(record, "compactMetadata", "trigger") == "manual"
-        if record.get("type") != "assistant" or get(message, "model") == "<synthetic>":
+        is_new = get(message, "model") != "<synthetic>" and not record.get("copyOf")
+        if record.get("type") != "assistant" or not is_new:
             continue
         _, reply = found.setdefault(str(get(message, "id") or number), (record, coming))
         if reply is coming:
