@@ -13,8 +13,9 @@ from typing import Any
 from msgspec import Struct
 
 from backfold.clients import effects, kinds
-from backfold.clients.calls import Call, by_plain_key, first, parsed
+from backfold.clients.calls import Call, by_plain_key, first, parsed, per_call
 from backfold.clients.markers import before, pattern, value_of
+from backfold.text import regex
 
 _LONGEST_JSON = 200_000  # characters
 
@@ -186,6 +187,7 @@ def exit_code(output: str, *, command: bool = True) -> str:
     return value_of(found or codes.search(output[:200]))
 
 
+@per_call
 def failed(call: Call, output: str, *, flagged: bool = False) -> bool:
     """Whether a call failed or was cut short. `flagged` says that the API marks its output as an error."""
     stated = stated_failure(call, output, flagged=flagged)
@@ -299,17 +301,17 @@ def changed_nothing(output: str) -> bool:
     return bool(re.search(_DID_NOT, opening))
 
 
-_TROUBLE = (
-    r"(?:Error|Exception)\b:|(?i:\b(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)"
-    r"|\b(?:FAIL(?:ED)?|ERROR|FATAL)\b"
-    r"|\b[1-9]\d* (?:failed|failing|errors?)\b|command not found|No such file|Permission denied"
-    r"|(?i:\b(?:timed out|killed|terminated|interrupted)\b)"
+_TROUBLE = regex(
+    r"Error:|Exception:|command not found|No such file|Permission denied"
+    r"|\b(?=[\dEFIKPTefikpt])"  # The first letters of what follows. They make the search twice as fast.
+    r"(?:(?i:(?:error|fatal|panic)(?:\[\w+\]| [A-Z]+\d+)?:)|(?:FAIL(?:ED)?|ERROR|FATAL)\b"
+    r"|[1-9]\d* (?:failed|failing|errors?)\b|(?i:(?:timed out|killed|terminated|interrupted)\b))"
 )
 
 
 def tells_of_trouble(line: str) -> bool:
     """Whether a line of an output reads like an error. Such lines are the last to be cut."""
-    return bool(re.search(_TROUBLE, line[:300]))
+    return bool(_TROUBLE.search(line[:300]))
 
 
 def is_pointer(output: str) -> bool:
@@ -365,6 +367,7 @@ _ENDED = (
 )
 
 
+@per_call
 def delegates(call: Call) -> bool:
     """Whether a call hands a task to a subagent."""
     if call.get("url") or not call.get(*_TASK_FIELDS):
@@ -382,6 +385,7 @@ def delegates(call: Call) -> bool:
     )
 
 
+@per_call
 def started(call: Call, output: str) -> str | None:
     """The id of what a call has left running, which may be empty. None if it has left nothing."""
     ends = output if len(output) < 1000 else f"{output[:400]}\n{output[-600:]}"

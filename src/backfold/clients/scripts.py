@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from backfold.clients.calls import Call
+from backfold.clients.calls import Call, per_call
 
 UNKNOWN = "${…}"
 
@@ -45,8 +45,11 @@ def calls_in(call: Call) -> Sequence[Call]:
 
     A call under a condition is not `sure`.
     """
-    if not call.script:
-        return (call,)
+    return _made_by_script(call) if call.script else (call,)
+
+
+@per_call
+def _made_by_script(call: Call) -> Sequence[Call]:
     reader = _ScriptReader(call.script)
     with suppress(_TooMuchError, RecursionError):
         reader.walk(reader.nodes())
