@@ -78,7 +78,7 @@ GEMINI = [
 
 def with_a_long_paste(format):
     """A request with three user messages. The last is too long for a memory text."""
-    paste = "\n".join(f"line {number}: worker {number * 7} lost its lease" for number in range(300))
+    paste = "\n".join(f"line {number}: worker {number * 7} lost its lease" for number in range(450))
     agent = Agent(format, plain=True).step(say="Never touch prod.").step(say=f"Here is the log:\n{paste}")
     return agent.run(60).request()
 
