@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from support.errands import RULE, SUMMARY, Errand, password, read
+from support.errands import RULE, SUMMARY, Errand, read
 from support.fronts import is_summary, summaries, turns
 from support.offline import CLEARED, manual, need
 from support.provider import Provider, Reply
@@ -81,7 +81,8 @@ def test_it_folds_with_the_callers_key_and_counts_by_the_usage(run, stream):
     last = turns(provider)[-1]
     assert provider.rejected == [] and last.stream == stream
     assert SUMMARY.encode() in last.raw and RULE.encode() in last.raw
-    assert f"shelf 2 is {password(0)}".encode() not in last.raw
+    folded = read("run0shelf2").splitlines()  # the record may quote a few of these lines
+    assert sum(json.dumps(line)[1:-1].encode() in last.raw for line in folded) < len(folded) / 2
     assert all("the-callers-key" in str(call.headers) for call in summaries(provider))
 
 

@@ -57,9 +57,10 @@ def test_it_folds_and_recalls_and_the_history_stays_whole(format):
     async def stream():
         return "".join([event.get("data", "") async for event in agent.stream_async(RULE)])
 
-    with serving(format, reply=Errand(12, thinks="always")) as provider:
+    window = WINDOW * (2 if format == "converse" else 1)  # or every turn would fold, and drop its thinking
+    with serving(format, window, reply=Errand(12, thinks="always")) as provider:
         own = model(provider, format)
-        agent = reader(own, plugin(summarizer=own))
+        agent = reader(own, plugin(summarizer=own, window=window))
         assert (asyncio.run(stream()), provider.rejected) == ("Done", [])
     last, history = provider.calls[-1], repr(agent.messages)
     assert SUMMARY.encode() in last.raw and RULE.encode() in last.raw and password(0) in recalled(last)
