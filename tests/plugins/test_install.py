@@ -82,4 +82,5 @@ def test_a_broken_file_of_hooks_is_named_and_left(hooks, text):
 def test_a_client_that_is_missing_is_named():
     done = run("install", "claude")
     assert done.exit_code == 1 and "claude is not on the PATH" in done.stderr
+    assert "Wrote" not in done.stdout
     assert "not installed" in state_of("Claude Code")

@@ -56,7 +56,10 @@ def plugin_of(command: str) -> Plugin:
 
 
 def install(plugin: Plugin, lang: str) -> Changes:
-    for path, text in plugin.files(lang).items():
+    files = plugin.files(lang)
+    if files and plugin.obstacle() == "absent":  # They are of no use unless the client can register them.
+        _program(plugin.command)
+    for path, text in files.items():
         if read(path) != text:
             _check_ours(path)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -131,9 +134,7 @@ def shim(client: str, command: str, lang: str, *sources: str) -> str:
 
 def run_client(command: str, *arguments: str) -> Notice:
     """Has a client change its own settings, since it knows best how to keep the rest of them."""
-    if not (program := shutil.which(command)):
-        raise SettingError(f"{command} is not on the PATH")
-    words = " ".join([command, *arguments])
+    program, words = _program(command), " ".join([command, *arguments])
     try:
         done = subprocess.run(
             [program, *arguments],
@@ -148,6 +149,12 @@ def run_client(command: str, *arguments: str) -> Notice:
     if done.returncode:
         raise SettingError(f"`{words}` failed: {one_line(done.stderr or done.stdout)}")
     return Notice("plugin.ran", command=words)
+
+
+def _program(command: str) -> str:
+    if not (program := shutil.which(command)):
+        raise SettingError(f"{command} is not on the PATH")
+    return program
 
 
 def _started_file(command: str) -> Path:
