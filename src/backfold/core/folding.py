@@ -386,7 +386,7 @@ def with_less_memory(layout: Layout, rewrite: Rewrite, most: int) -> Rewrite:
 
     memory = replace(fold.memory, names=())
     if (excess := layout.size(showing(memory)) - most) > 0:
-        tokens = count("\n".join(text for _, text in memory.record)) - excess - _MARGIN
+        tokens = record.tokens_of(memory.record, count) - excess - _MARGIN
         memory = replace(memory, record=record.written(record.read(memory.record), tokens, count))
     return showing(memory)
 
@@ -402,7 +402,7 @@ def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int,
 
 def _wants(memory: Memory, summaries: int, folded: int, count: Count) -> Wants:
     """The index and the record grow by only a share of what is folded, so that every fold saves much."""
-    recorded = count("\n".join(text for _, text in memory.record))
+    recorded = record.tokens_of(memory.record, count)
     return Wants(
         summaries, count(names.written(memory.names)) + folded // 10, recorded + int(folded * _RECORDED)
     )

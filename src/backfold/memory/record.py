@@ -87,6 +87,10 @@ def wanted(steps: Iterable[Step]) -> int:
     return round(sum(_size(step, step.weight * _MOST) for step in steps) / _CHARACTERS)
 
 
+def tokens_of(record: Iterable[Placed], count: Count) -> int:
+    return count("\n".join(text for _, text in record))
+
+
 def written(steps: Sequence[Step], tokens: int, count: Count, *, refs: bool = True) -> tuple[Placed, ...]:
     """The record within `tokens`. With `refs`, a step that has lost most of its text says where that is."""
     if tokens <= 0:
@@ -121,7 +125,7 @@ def written(steps: Sequence[Step], tokens: int, count: Count, *, refs: bool = Tr
         ]
         if root and any("…/" in text for _, text in lines):
             lines.insert(0, (lines[0][0], _ROOT + quote(root)))
-        taken = count("\n".join(text for _, text in lines)) + 1
+        taken = tokens_of(lines, count) + 1
         if most < taken <= tokens:
             best, most = tuple(lines), taken
         if best and (most > 0.95 * tokens or rate == len(rates) or tries >= 2):

@@ -64,7 +64,7 @@ class Shares(Struct, frozen=True):
 
     @property
     def yielded(self) -> int:
-        """The tokens that the memory text gives up if the newest few rounds need them."""
+        """The tokens that the record gives up if the newest few rounds need them."""
         return round((self.total - self.names) * _YIELDED)
 
     @property
@@ -75,9 +75,7 @@ class Shares(Struct, frozen=True):
     def summary_of(self, zone: int) -> int:
         """The tokens for the summary of a zone of this size."""
         least = min(256, zone // 5)
-        return max(
-            min(max(int(zone * _SUMMARY), least), round(self.summaries * _MERGED), _LONGEST_SUMMARY), 20
-        )
+        return max(min(max(int(zone * _SUMMARY), least), self.merged), 20)
 
 
 class Division(Struct, frozen=True):

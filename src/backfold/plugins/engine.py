@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from backfold.core.events import Event, View
+from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Sent
 from backfold.core.folding import DIGEST, FollowUp
 from backfold.core.turn import Turn
@@ -31,18 +31,17 @@ from backfold.store.retention import prune
 from backfold.store.scope import LOCAL, Scope
 from backfold.summarizers.model import ASK_AGAIN, LateSummarizer
 from backfold.summarizers.request import (
-    ChunkRequest,
     FollowUpRequest,
     Summary,
     SummaryError,
     SummaryRequest,
+    output_limit,
 )
 from backfold.text import one_line
 from backfold.waiting import drive, spawn
 
 _BEAT_SECONDS = 3
 _SESSIONS = 64  # whose last view is remembered
-_MOST_OUTPUT = 8192  # tokens, which nearly every model allows. A call gets spare ones for reasoning.
 # From a follow-up's view, its text and its output limit to what the shim needs for that call.
 FollowsUp = Callable[[FollowUp, str, int], Json]
 
@@ -62,9 +61,7 @@ class ClientModel:
         return one_line(self.model)
 
     def __call__(self, request: SummaryRequest) -> str:
-        limit = min(4 * request.max_tokens, _MOST_OUTPUT)
-        if isinstance(request, ChunkRequest):
-            limit = min(limit, request.room)
+        limit = output_limit(request)
         if isinstance(request, FollowUpRequest) and self.follows_up:
             asked = self.follows_up(request.view, request.instructions, limit)
         else:
@@ -145,6 +142,15 @@ class Engine:
             self._last.popitem(last=False)
         return view, sent
 
+    def changed_view(self, session: str, driver: Driver, turn: Turn) -> tuple[View[Any], Sent] | None:
+        """Takes the turn, and shows the user what changed. None if the request goes as it is."""
+        try:
+            view, sent = self.take(session, driver, turn)
+        except CompressionError:  # the user has been told, and the client has its own cure for an overflow
+            return None
+        self._show_change(view.events)
+        return (view, sent) if sent.rewritten else None
+
     def has_view(self, session: str) -> bool:
         """Whether the session's last turn ended with one."""
         return session in self._last
@@ -177,7 +183,7 @@ class Engine:
             self._told.add(about)
             self.link.send(tell=text)
 
-    def show_change(self, events: Sequence[Event]) -> None:
+    def _show_change(self, events: Sequence[Event]) -> None:
         if events and events[-1].degraded:
             self.tell_once(events[-1].message(self.lang), events[-1].reason)
         if events and events[-1].success:

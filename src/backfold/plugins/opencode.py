@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 from backfold.clients.opencode.log import as_sent
-from backfold.core.events import CompressionError
 from backfold.core.feedback import Sent
 from backfold.plugins.engine import Engine, spliced
 from backfold.plugins.installing import Plugin, client_folder, shim
@@ -41,13 +40,9 @@ class _Opencode:
         }
         driver, turn = engine.read(request, ANTHROPIC, call["size"])
         engine.set_up(turn, session, window)
-        try:
-            view, sent = engine.take(session, driver, turn)
-        except CompressionError:  # the user has been told, and opencode has its own cure for an overflow
+        if not (changed := engine.changed_view(session, driver, turn)):
             return None
-        engine.show_change(view.events)
-        if not sent.rewritten:
-            return None
+        _, sent = changed
         return spliced(messages, _view(messages, [(at, parts) for at, _, parts in sent_as], sent))
 
     def _note_answer(self, session: str, messages: list[Json]) -> None:

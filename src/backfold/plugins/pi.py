@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from types import MappingProxyType
 
-from backfold.core.events import CompressionError
 from backfold.core.folding import FollowUp
 from backfold.plugins.engine import Engine, spliced
 from backfold.plugins.installing import Plugin, client_folder, shim
@@ -43,13 +42,9 @@ class _Pi:
         engine.set_up(turn, session, window, None if form is GEMINI else _follow_up)
         if (focus := self._focus.pop(session, None)) is not None:
             turn.manual, turn.focus = True, focus or None
-        try:
-            view, sent = engine.take(session, driver, turn)
-        except CompressionError:  # the user has been told, and pi has its own cure for an overflow
+        if not (changed := engine.changed_view(session, driver, turn)):
             return None
-        engine.show_change(view.events)
-        if not sent.rewritten:
-            return None
+        view, _ = changed
         field = form.list_field
         fields = {name: value for name, value in view.request.items() if value is not body.get(name)}
         return {"list": field, "fields": fields | {field: spliced(body[field], view.request[field])}}

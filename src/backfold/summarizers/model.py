@@ -28,13 +28,14 @@ from backfold.providers.models import window_of
 from backfold.providers.plain import Json, plain, without
 from backfold.providers.replies import Answer, Usage
 from backfold.summarizers.request import (
-    ChunkRequest,
+    USUAL_LIMIT,
     FollowUpRequest,
     ProviderDownError,
     Summarizer,
     Summary,
     SummaryError,
     SummaryRequest,
+    output_limit,
 )
 from backfold.text import one_line
 
@@ -45,7 +46,6 @@ Billed = TypeVar("Billed", Summary, SummaryError)
 
 # The task comes last as well: after a long text, models tend to continue it.
 ASK_AGAIN = "Now write the summary, inside <summary></summary> tags."
-_FIRST_LIMIT = 8192  # Nearly every model allows this many tokens of output.
 
 
 class ModelSummarizer:
@@ -125,11 +125,9 @@ class ModelSummarizer:
     ) -> Summary:
         form, model = client.endpoint.form, client.endpoint.model
         text = f"{request.transcript}\n\n{ASK_AGAIN}"
-        # The output limit counts reasoning too, so it is generous. The answer's length is checked later.
-        first = min(4 * request.max_tokens, max(_FIRST_LIMIT, request.max_tokens))
-        first = min(first, request.room) if isinstance(request, ChunkRequest) else first
+        first = output_limit(request)
         responses = []
-        for limit in (first, first + _FIRST_LIMIT):
+        for limit in (first, first + USUAL_LIMIT):
             body = form.summary_request(model, request.instructions, text, limit)
             for fields in (self._settings, inherited, self._params):
                 body = _merged(body, fields)
@@ -222,7 +220,7 @@ def is_own_model(summarizer: object, form: Provider, model: str) -> bool:
 async def _follow_up(client: ModelClient, request: FollowUpRequest, inherited: Json) -> Summary:
     view = request.view
     # The model is known to allow the agent's own limit. Beyond that, only a modest one is safe to ask for.
-    wanted = max(view.form.envelope(view.request).output_limit, min(4 * request.max_tokens, _FIRST_LIMIT))
+    wanted = max(view.form.envelope(view.request).output_limit, output_limit(request))
     limit = min(wanted, view.room - INSTRUCTION) if view.form.output_shares_window else wanted
     body = inherited | view.form.follow_up(view.request, request.instructions, limit)
     removed = {name for name, value in inherited.items() if value is None}

@@ -9,6 +9,8 @@ from backfold.core.folding import FollowUp
 from backfold.errors import BackfoldError
 from backfold.providers.replies import Usage
 
+USUAL_LIMIT = 8192  # Nearly every model allows this many tokens of output.
+
 
 @dataclass(frozen=True)
 class SummaryRequest:
@@ -53,3 +55,9 @@ class SummaryError(BackfoldError):
 
 class ProviderDownError(SummaryError):
     """The provider did not answer or was overloaded, so another kind of call would fare no better."""
+
+
+def output_limit(request: SummaryRequest) -> int:
+    """It counts reasoning too, so it is generous. The answer's length is checked later."""
+    limit = min(4 * request.max_tokens, max(USUAL_LIMIT, request.max_tokens))
+    return min(limit, request.room) if isinstance(request, ChunkRequest) else limit
