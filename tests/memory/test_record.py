@@ -93,6 +93,17 @@ def test_an_attachment_is_named():
     assert list(recorded(view, record.ATTACHED)) == ["deed.pdf (application/pdf)"]
 
 
+def test_an_attachments_address_is_redacted():
+    scene, summarizer = Scene().talk("Send it over.", "Here it is."), Recorder()
+    picture = {"type": "image_url", "image_url": {"url": "https://a.example/deed.png?sig=hunter2"}}
+    scene.messages[-1]["content"] = [picture, {"type": "text", "text": "Here it is."}]
+    options = {"summarizer": summarizer, "redact": lambda text: text.replace("hunter2", "[hidden]")}
+    session = Session(window=20_000, policy=Policy(target=0.01), **options)
+    view = session.compress(scene.talk("I have it.", "Now list the tenants.").work().request())
+    for text in (memory_of(view), summarizer.requests[0].transcript):
+        assert "deed.png?sig=[hidden]" in text and "hunter2" not in text
+
+
 def test_a_stored_view_hands_its_record_on():
     scene = Scene().call("send_invoice", {"to": "acme"}, "sent").work()
     scene.messages[:] = json.loads(json.dumps(scene.folded(summarizer=None).request["messages"]))

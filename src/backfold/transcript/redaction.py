@@ -43,7 +43,9 @@ def cleaned_message(message: Message, redact: Redact) -> Message:
 
 def _cleaned_part(part: Part, redact: Redact) -> Part:
     name = cleaned(part.name, redact) if part.kind == "media" else part.name
-    media = tuple(replace(one, name=cleaned(one.name, redact)) for one in part.media)
+    media = tuple(
+        replace(one, name=cleaned(one.name, redact), source=cleaned(one.source, redact)) for one in part.media
+    )
     return replace(part, text=cleaned(part.text, redact), name=name, media=media, keyed=None)
 
 
