@@ -91,7 +91,8 @@ def replay(
     setup = ReplaySetup(summary_seconds=summary_seconds, blank=summarizer == "blank", policy=policy)
     if turn_seconds is not None:
         setup = replace(setup, turn_seconds=turn_seconds, as_logged=False)
-    strategies = STRATEGIES if files else (*OURS, UNCOMPRESSED)
+    # The other strategies take most of a long replay's time, and the brief report does not show them.
+    strategies = STRATEGIES if files and (full or as_json or html is not None) else (*OURS, UNCOMPRESSED)
     each = workers.each(partial(_replayed, format, window, strategies, setup), chosen)
     console, label = Console(stderr=True), phrase("replay.working", lang)
     hidden = not console.is_terminal

@@ -18,7 +18,7 @@ from backfold.core.folding import Failure, Plan, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Turn
-from backfold.memory.names import MessageNames, found_in
+from backfold.memory.names import found_in
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
 from backfold.providers.replies import Usage
@@ -31,6 +31,7 @@ from backfold.summarizers.request import FollowUpRequest, Summary, SummaryError,
 from backfold.summarizers.writer import Writer
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request
+from backfold.transcript.transcript import Entry
 from backfold.waiting import Clock, drive
 
 OURS = ("backfold", "economy")
@@ -81,11 +82,12 @@ def blank(request: SummaryRequest) -> str:
 
 def simulate_all(recording: Recording, strategies: Sequence[str], setup: ReplaySetup) -> dict[str, Run]:
     """Runs the strategies side by side, so that each request is read once."""
-    names: dict[int, MessageNames] = {}
-    simulations = {strategy: _Simulation(recording, strategy, setup, names) for strategy in strategies}
+    simulations = {strategy: _Simulation(recording, strategy, setup) for strategy in strategies}
     request, known = recording.blank(recording.form), 0
     for moment in recording.moments:
         request = request.read(_cached(recording.request(moment), recording), [*range(known, moment.length)])
+        entries = request.transcript.entries
+        entries[known:] = [_SharedEntry(*astuple(entry)) for entry in entries[known:]]
         completed, known = recording.completed(request), moment.length
         for simulation in simulations.values():
             simulation.take(moment, completed)
@@ -100,12 +102,14 @@ def _cached(request: Any, recording: Recording) -> Json:
     return body | {"cache_control": recording.cache_marker} if needs_markers(body, recording.model) else body
 
 
+class _SharedEntry(Entry):
+    def release(self) -> None:
+        """What one strategy has read from a message is kept, since the others have yet to fold it."""
+
+
 class _Simulation:
-    def __init__(
-        self, recording: Recording, strategy: str, setup: ReplaySetup, names: dict[int, MessageNames]
-    ) -> None:
-        """`names` are those found in each message so far. All strategies share them."""
-        self.recording, self.strategy, self.setup, self.names = recording, strategy, setup, names
+    def __init__(self, recording: Recording, strategy: str, setup: ReplaySetup) -> None:
+        self.recording, self.strategy, self.setup = recording, strategy, setup
         self.scorer, self.clock = Scorer(recording, as_logged=setup.as_logged), _SimulatedClock()
         self.turns: list[ReplayedTurn] = []
         self._has_outgrown_clearing = False
@@ -186,9 +190,8 @@ class _SimulatedJobThread(JobThread):
         self._clock.running = self
         self._outcome: Written | Failure = Failure("error")
         if simulation.strategy != "clearing-only":
-            # Finding names is most of a fold's work, and the engine forgets them once its fold has landed.
-            for at, entry in enumerate(job.plan.zone, job.plan.cut - len(job.plan.zone)):
-                entry.names = simulation.names[at] = simulation.names.get(at) or found_in(entry)
+            for entry in job.plan.zone:  # A fold by itself does not keep these names for the next strategy.
+                found_in(entry)
             writer = writer if simulation.setup.blank else _RecordWriter(*astuple(writer))
             self._outcome = writer.write(job.plan, self._ask, self._beside)
 
