@@ -168,8 +168,7 @@ class State(Struct):
 
     def _archive_hidden(self, rewrite: Rewrite, transcript: Transcript) -> None:
         if fold := rewrite.fold:
-            for entry in transcript.redacted[fold.start : fold.cut]:
-                self.archive.add(entry)
+            self.archive.add_folded(list(transcript.redacted[fold.start : fold.cut]))
         for index, position in rewrite.edits:
             self.archive.add(transcript.redacted[index], [position])
 

@@ -88,7 +88,7 @@ def _hits(originals: list[Original], query: str, tokens: int, count: Count) -> s
         needle = quoted[2]
     if not needle:
         return ""
-    search = Search([one.text for one in originals], [one.author for one in originals], needle)
+    search = Search(originals, needle)
     hits = search.hits()
     if not hits:
         return ""

@@ -43,6 +43,11 @@ class Original(Struct, frozen=True, dict=True):
         return unescaped(self.part.text)
 
     @cached_property
+    def lower(self) -> str:
+        """It is kept from the first search on, since one query is mostly followed by others."""
+        return lowered(self.text)
+
+    @cached_property
     def is_recall(self) -> bool:
         """Whether this is a call or a result of the recall tool.
 
@@ -85,13 +90,21 @@ class Archive:
 
     def __init__(self) -> None:
         self._originals: dict[str, Original] = {}
+        self._folded: list[Entry] = []  # what `add_folded` was last given
+        self._copies = 1  # of each text; a search leaves a second one, in lower case
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> Archive:
         archive = cls()
-        for entry in entries:
-            archive.add(entry)
+        archive.add_folded(list(entries))
         return archive
+
+    def add_folded(self, entries: list[Entry]) -> None:
+        """Each recall gives all of a fold's entries, which are mostly those of the recall before."""
+        if entries != self._folded:
+            for entry in entries:
+                self.add(entry)
+            self._folded = entries
 
     def add(self, entry: Entry, positions: Iterable[int] | None = None) -> None:
         parts, role, author = entry.message.parts, entry.message.role, entry.message.author
@@ -122,11 +135,17 @@ class Archive:
         self._originals = other._originals | self._originals
 
     def size(self) -> int:
-        """The characters in all the originals."""
-        return sum(len(original.part.text) for original in self._originals.values())
+        """The characters that it holds."""
+        return self._copies * sum(len(original.part.text) for original in self._originals.values())
 
     def originals(self) -> list[Original]:
+        self._copies = 2
         return list(self._originals.values())
+
+
+def lowered(text: str) -> str:
+    """Keeps each character in its place. `lower` alone would turn a dotted capital I into two."""
+    return text.replace("\u0130", "i").lower()
 
 
 def unescaped(text: str) -> str:

@@ -17,6 +17,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from backfold.recall.archive import Original, lowered
 from backfold.text import regex
 
 _PASSAGE = 600  # characters
@@ -59,10 +60,10 @@ class Term(Struct, frozen=True):
         """What is looked for. A stem's last "i" is not, because the stem "happi" also stands for "happy"."""
         return self.text[:-1] if self.stem_of and self.text[2:].endswith("i") else self.text
 
-    def places(self, text: str, lower: str) -> Iterator[tuple[int, float]]:
+    def places(self, text: str, lower: str, start: int = 0) -> Iterator[tuple[int, float]]:
         """Yields each place where the text has this term, with its worth. `lower` is the lowered text."""
         root = self.root
-        at, passage, tries = lower.find(root), 0, 0
+        at, passage, tries = lower.find(root, start), 0, 0
         while at >= 0:
             tries = tries + 1 if at // _PASSAGE == passage else 1
             passage = at // _PASSAGE
@@ -90,16 +91,11 @@ def terms_of(query: str) -> list[Term]:
     stem_of = cache(Stemmer.Stemmer("english", 0).stemWord)
     phrases = ["".join(groups) for groups in _QUOTED.findall(query)]
     names = [name for name in _NAME.findall(query) if len(_words(name)) > 1]
-    words = [word for word in map(_lowered, _words(query)) if len(word) > 1 or not word.isascii()]
+    words = [word for word in map(lowered, _words(query)) if len(word) > 1 or not word.isascii()]
     telling = [word for word in words if word not in _STOP_WORDS] or words
-    terms = [Term(_lowered(literal)) for literal in (*phrases, *names)]
+    terms = [Term(lowered(literal)) for literal in (*phrases, *names)]
     terms += [Term(stem_of(word), stem_of) if _is_english(word) else Term(word) for word in telling]
     return list(dict.fromkeys(terms))[:_MOST_TERMS]
-
-
-def _lowered(text: str) -> str:
-    """Keeps each character in its place. `lower` alone would turn a dotted capital I into two."""
-    return text.replace("\u0130", "i").lower()
 
 
 def _is_edge(text: str, at: int) -> bool:
@@ -160,8 +156,10 @@ class Hit(Struct, frozen=True, order=True):
 class Search:
     """One query over the texts of a conversation, in order. Passage numbers run on from text to text."""
 
-    def __init__(self, texts: Sequence[str], speakers: Sequence[str], query: str) -> None:
-        self._texts, self._speakers = texts, speakers
+    def __init__(self, originals: Sequence[Original], query: str) -> None:
+        self._texts = texts = [one.text for one in originals]
+        self._lowered = [one.lower for one in originals]
+        self._speakers = speakers = [one.author for one in originals]
         self._terms = terms_of(query)
         passages = [len(text) // _PASSAGE + 1 for text in texts]
         self._first_passages = [0, *accumulate(passages)]
@@ -171,10 +169,12 @@ class Search:
         self._naming = {  # the terms that name each speaker
             name: {term for term in self._terms if _is_named_by(name, term)} for name in set(speakers)
         }
-        lowered = list(map(_lowered, texts))
-        self._exact = self._exact_matches(query, lowered)
+        self._scanned: dict[str, dict[int, int]] = {}  # the answers of `_having`
+        for root in sorted((term.root for term in self._terms), key=len):
+            self._having(root)
+        self._exact = self._exact_matches(query)
         for term in self._terms:
-            self._score(*self._occurrences(term, lowered))
+            self._score(*self._occurrences(term))
 
     def hits(self) -> list[Hit]:
         """Returns the best hit first, and the newest in a tie. A text that occurs twice counts once."""
@@ -209,23 +209,35 @@ class Search:
                 apart.append(span)
         return apart[:_MOST_SPOTS] or [(0, 0)]
 
-    def _exact_matches(self, query: str, lowered: Sequence[str]) -> dict[int, list[tuple[int, Span]]]:
+    def _having(self, wanted: str) -> dict[int, int]:
+        """Returns the texts that have a string in lower case, each with its first place.
+
+        Only those are scanned that are known to have a piece of it, as a name's texts have each of its words.
+        """
+        if wanted not in self._scanned:
+            pieces = (having for piece, having in self._scanned.items() if piece in wanted)
+            texts, among = self._lowered, min([range(len(self._texts)), *pieces], key=len)
+            self._scanned[wanted] = {index: at for index in among if (at := texts[index].find(wanted)) >= 0}
+        return self._scanned[wanted]
+
+    def _exact_matches(self, query: str) -> dict[int, list[tuple[int, Span]]]:
         """Returns the places of the whole query by text, the most exact one first."""
         found = defaultdict[int, list[tuple[int, Span]]](list)
         # The query is also looked for as JSON spells it, which is how a call's arguments hold it.
         for needle in dict.fromkeys((query, json.dumps(query, ensure_ascii=False)[1:-1])):
-            for index in _having(_lowered(needle), lowered):
-                found[index] += _exact_places(needle, self._texts[index], lowered[index])
+            for index in self._having(lowered(needle)):
+                found[index] += _exact_places(needle, self._texts[index], self._lowered[index])
         return {index: sorted(places, key=lambda place: -place[0]) for index, places in found.items()}
 
-    def _occurrences(self, term: Term, lowered: Sequence[str]) -> tuple[dict[int, float], set[int]]:
+    def _occurrences(self, term: Term) -> tuple[dict[int, float], set[int]]:
         """Returns how often the term is in each passage, and the passages that have it outside a question."""
         counts, stated = defaultdict[int, float](float), set[int]()
         named = {name for name, terms in self._naming.items() if term in terms}
         spoken = {index for index, name in enumerate(self._speakers) if name in named} if named else set()
-        for index in sorted(spoken.union(_having(term.root, lowered))):
+        having = self._having(term.root)
+        for index in sorted(spoken.union(having)):
             text, first = self._texts[index], self._first_passages[index]
-            for at, worth in term.places(text, lowered[index]):
+            for at, worth in term.places(text, self._lowered[index], having.get(index, len(text))):
                 passage = first + at // _PASSAGE
                 counts[passage] += worth
                 if passage not in stated and not (len(text) - at < _PASSAGE and _QUESTION.match(text, at)):
@@ -256,7 +268,7 @@ class Search:
         """Returns the one place in a passage with the rarest terms around it, or none if it has no term."""
         start = max(passage * _PASSAGE - _CLOSE, 0)
         piece = text[start : (passage + 1) * _PASSAGE + _CLOSE]
-        lower = _lowered(piece)
+        lower = lowered(piece)
         places = {term: list(term.places(piece, lower)) for term in self._terms}
 
         def around(middle: int) -> float:
@@ -270,18 +282,14 @@ class Search:
         return [(start + best[0], start + best[1])] if best else []
 
 
-def _having(wanted: str, texts: Sequence[str]) -> list[int]:
-    return [index for index, text in enumerate(texts) if wanted in text]
-
-
 def _is_named_by(speaker: str, term: Term) -> bool:
-    return any(worth == 1 for _, worth in term.places(speaker, _lowered(speaker)))
+    return any(worth == 1 for _, worth in term.places(speaker, lowered(speaker)))
 
 
 def _exact_places(needle: str, text: str, lower: str) -> Iterator[tuple[int, Span]]:
     """Yields the places of the needle, each with its `Hit.exactness`."""
     # The same case gets a pass of its own, because matches in another case could use up all the places.
-    for wanted, within in ((needle, text), (_lowered(needle), lower)):
+    for wanted, within in ((needle, text), (lowered(needle), lower)):
         end = 0
         for _ in range(_MOST_EXACT_PLACES):
             if (at := within.find(wanted, end)) < 0:
