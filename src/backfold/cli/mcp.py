@@ -25,6 +25,7 @@ from backfold.store.database import Database, database_at, default_url
 from backfold.text import MEMORY_TAG
 
 if TYPE_CHECKING:
+    from backfold.store.originals import LastRead, Opened
     from backfold.store.store import Store
 
 _REFERENCE_DESCRIPTION = (
@@ -95,13 +96,14 @@ def mcp(store: str | None, store_file: str | None, fold_tool: bool) -> None:
 def _recall_tool(database: Database) -> McpTool:
     from backfold.clients.calls import RECALL_TOOL
     from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
+    from backfold.store.originals import LastRead
 
     properties = {
         "conversation": {"type": "string", "description": _REFERENCE_DESCRIPTION},
         "query": {"type": "string", "description": QUERY_DESCRIPTION},
     }
     definition = _definition(RECALL_TOOL, TOOL_DESCRIPTION, properties, "query")
-    return McpTool(definition, partial(_recall, database))
+    return McpTool(definition, partial(_recall, database, LastRead()))
 
 
 def fold() -> McpTool:
@@ -125,7 +127,7 @@ def _definition(name: str, description: str, properties: Json, required: str) ->
     }
 
 
-def _recall(database: Database, arguments: Json) -> str:
+def _recall(database: Database, last: LastRead[Opened], arguments: Json) -> str:
     from backfold.store import records
     from backfold.store.store import Store
 
@@ -135,7 +137,7 @@ def _recall(database: Database, arguments: Json) -> str:
     try:
         # The store is opened for each call, since it may be made, or come back, at any time.
         with Store(database, create=False) as store:
-            text = recall_in(store, reference.strip(), query)
+            text = recall_in(store, reference.strip(), query, last)
     except (SettingError, StoreDownError) as error:
         raise _CallError(f"The store cannot be read, so nothing can be recalled now: {error}") from None
     except records.DAMAGE:
@@ -145,14 +147,14 @@ def _recall(database: Database, arguments: Json) -> str:
     return text
 
 
-def recall_in(store: Store, reference: str, query: str) -> str | None:
+def recall_in(store: Store, reference: str, query: str, last: LastRead[Opened] | None = None) -> str | None:
     """Searches what the reference opens. None if the store does not know whose text is meant."""
     from backfold.recall import answering
     from backfold.store import originals
     from backfold.transcript.counting import estimate
     from backfold.watch import reading
 
-    if not (opened := originals.opened_by(store, reference, query)):
+    if not (opened := originals.opened_by(store, reference, query, last or originals.LastRead())):
         return None
     conversation, found = opened
     # A result gets the size that the session would allow it. Only events record the frozen zone's size.

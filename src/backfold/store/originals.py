@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hmac
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
@@ -14,6 +15,31 @@ from backfold.store.records import StoredMessage
 from backfold.store.store import Item, Store
 from backfold.transcript.notes import is_edited
 from backfold.transcript.transcript import hash_of_unkeyed, is_unkeyed, keys_of
+
+T = TypeVar("T")
+
+
+class LastRead(Generic[T]):
+    """Keeps what was last made of some stored messages, since one search is mostly followed by others.
+
+    It decides nothing about access. Each search first asks the store which messages it may read.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[list[bytes], T] | None = None
+
+    def of(self, items: Sequence[Item], read: Callable[[], T]) -> T:
+        last, hashes = self._last, [item.hash for item in items]
+        if last is None or last[0] != hashes:
+            last = self._last = hashes, read()
+        return last[1]
+
+    def forget(self) -> None:
+        self._last = None
+
+
+# Some messages' originals, and a hash of the text in them that prefix keys leave out.
+Opened = tuple[list[Original], bytes]
 
 
 def exported(store: Store, id: str) -> list[StoredMessage]:
@@ -61,7 +87,9 @@ def is_stored_view(store: Store, id: str, key: bytes) -> bool:
     return bool(line[0].parent if line else key)
 
 
-def opened_by(store: Store, reference: str, query: str) -> tuple[str, list[Original]] | None:
+def opened_by(
+    store: Store, reference: str, query: str, last: LastRead[Opened]
+) -> tuple[str, list[Original]] | None:
     """What a recall tool outside the session may search, and whose that is. None if the store does not know.
 
     `reference` is a fold's, or a long ref. It may be empty if the query is a long ref. Either opens only text
@@ -71,12 +99,22 @@ def opened_by(store: Store, reference: str, query: str) -> tuple[str, list[Origi
         for holder in store.holders(suffix):
             items = store.items(holder, "message")
             if end := _key_of(suffix, store.suffixes(store.tenant(holder)), items):
-                messages = _loaded(store, _unerased(store, holder, _leading_to(end, items)))
-                return holder, _keyed(Archive.of(records.entries_of(messages)).originals())
+                return holder, _keyed(_opened(store, holder, _leading_to(end, items), last)[0])
     for holder in store.holders(reference) or [legacy.holder_of(reference)]:
         if fold := _fold_with(reference, holder, store):
-            return holder, _replaced_by(fold, holder, store)
+            return holder, _replaced_by(fold, holder, store, last)
+    last.forget()  # its conversation may have been deleted
     return None
+
+
+def _opened(store: Store, holder: str, line: list[Item], last: LastRead[Opened]) -> Opened:
+    def read() -> Opened:
+        entries = records.entries_of(_loaded(store, items))
+        unkeyed = [hash for entry in entries if (hash := keys_of(entry.message)[1])]
+        return Archive.of(entries).originals(), hash_of_unkeyed(unkeyed)
+
+    items = _unerased(store, holder, line)
+    return last.of(items, read)
 
 
 def _fold_with(reference: str, holder: str, store: Store) -> Fold | None:
@@ -88,19 +126,18 @@ def _fold_with(reference: str, holder: str, store: Store) -> Fold | None:
     return None
 
 
-def _replaced_by(fold: Fold, holder: str, store: Store) -> list[Original]:
+def _replaced_by(fold: Fold, holder: str, store: Store, last: LastRead[Opened]) -> list[Original]:
     line = _leading_to(fold.key, store.items(holder, "message"))[fold.start - fold.cut :]
-    entries = records.entries_of(_loaded(store, _unerased(store, holder, line)))
-    originals = Archive.of(entries).originals()
+    originals, unkeyed = _opened(store, holder, line, last)
     # A label may have passed from one user to another, so the seal must vouch for the stored unkeyed text.
-    unkeyed = hash_of_unkeyed([hash for entry in entries if (hash := keys_of(entry.message)[1])])
     is_vouched_for = unkeyed == fold.seal.zone if fold.seal.zone else store.is_owned(holder)
     return originals if is_vouched_for else _keyed(originals)
 
 
 def _keyed(originals: list[Original]) -> list[Original]:
     """Without the text that prefix keys leave out, which may be another user's."""
-    return [replace(one, author="") for one in originals if one.role != "system" and not is_unkeyed(one.part)]
+    keyed = (one for one in originals if one.role != "system" and not is_unkeyed(one.part))
+    return [replace(one, author="") if one.author else one for one in keyed]
 
 
 def _unerased(store: Store, id: str, items: list[Item]) -> list[Item]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from hashlib import sha256
@@ -21,8 +21,9 @@ from backfold.phrases import phrase
 from backfold.providers.plain import Json
 from backfold.store import originals, records
 from backfold.store.client import PATIENCE, StoreClient
-from backfold.store.store import LogTable, Store
+from backfold.store.store import Item, LogTable, Store
 from backfold.transcript.request import Request
+from backfold.transcript.transcript import Entry
 from backfold.waiting import drive
 from backfold.watch import facts, reading
 from backfold.watch.drawing import Chart, Templates
@@ -95,6 +96,7 @@ class Page:
         self._templates = Templates()
         # The time is part of the key, since an id may be used again after a deletion.
         self._cached = lru_cache(_CACHED_CONVERSATIONS)(lambda id, created: _Cached())
+        self._searched = originals.LastRead[list[Entry]]()
 
     def facts(self, query: Mapping[str, str], lang: str, *, with_text: bool) -> tuple[int, Json]:
         """An HTTP status, and what the query asks for or why it cannot be had."""
@@ -156,6 +158,7 @@ class Page:
             id = matches[0].id
         named = self._read(reading.named, id)
         if len(named) != 1:
+            self._searched.forget()  # It may have been deleted.
             raise _PageError(404, "several_conversations" if named else "no_conversation")
         listed = named[0]
         if not any(texts.values()):
@@ -242,14 +245,15 @@ class Page:
         id, view = listed.id, self._read(reading.latest_view, listed)
         held = self._read(originals.held, id, view.reach[1])
         items, fold_keys = self._read(Store.items, id, "message"), self._read(reading.fold_keys, id)
-        hashes = list({item.hash for item in items})
-        data: dict[bytes, bytes] = {}
-        for start in range(0, len(hashes), _TEXTS_AT_ONCE):
-            some = hashes[start : start + _TEXTS_AT_ONCE]
-            data.update(zip(some, self._read(Store.contents, some), strict=True))
+        entries = self._searched.of(items, lambda: records.entries_of(self._messages(items)))
         request = next((one.latest for one in self._watched.in_memory() if one.id == id), None)
         turns = list(self._caught_up(listed).turns.values())
-        return TextSources(listed, view, items, held, data, fold_keys, turns, request)
+        return TextSources(listed, view, items, held, entries, fold_keys, turns, request)
+
+    def _messages(self, items: Sequence[Item]) -> Iterator[records.StoredMessage]:
+        for start in range(0, len(items), _TEXTS_AT_ONCE):
+            hashes = [item.hash for item in items[start : start + _TEXTS_AT_ONCE]]
+            yield from map(records.load_message, self._read(Store.contents, hashes))
 
     def _caught_up(self, listed: Listed) -> _Cached:
         cached = self._cached(listed.id, listed.created)

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
+
+from msgspec import Struct
 
 from backfold.errors import RedactionError
 from backfold.providers.message import Part
 from backfold.providers.plain import Json, plain
 from backfold.recall.archive import REF, Original
-from backfold.store import records
 from backfold.store.store import Item
 from backfold.transcript.notes import noted_in
 from backfold.transcript.request import Request
@@ -44,22 +45,20 @@ class TextSources:
     view: LatestView
     items: Sequence[Item]  # all stored messages, the oldest first
     held: Sequence[Item]  # those of them that the client's history still stands for
-    data: Mapping[bytes, bytes]  # their contents, by hash
+    entries: Sequence[Entry]  # one for each of the `items`
     fold_keys: Sequence[bytes]
     turns: Sequence[StoredTurn]
     request: Request | None  # the last one, if it is in this process's memory
 
 
-@dataclass(frozen=True, slots=True)
-class _PlacedMessage:
+class _PlacedMessage(Struct, frozen=True):
     key: bytes  # of the prefix that it ends
     entry: Entry
     index: int | None  # in the latest request, if it is there
     fold: bytes = b""  # the key of the fold that replaced it
 
 
-@dataclass(frozen=True, slots=True)
-class _PlacedText:
+class _PlacedText(Struct, frozen=True):
     """One part of a message, and where it stands in the latest view."""
 
     message: str  # its message's key in hex, or "system" or "memory"
@@ -133,10 +132,13 @@ class Finder:
     def _having(self, needles: Sequence[str]) -> _Hits:
         """The texts that have all the needles, in any case, each with the spans of the longest needle."""
         patterns = [_pattern(needle) for needle in sorted(needles, key=len, reverse=True)]
-        hits = []
+        # A pattern that ignores case is slow, so it sees only the texts that a plain search has found.
+        spellings, hits = list(map(_caseless, _spellings(max(needles, key=len)))), []
         for text in self._texts:
-            whole = text.original.text
-            if all(pattern.search(whole) for pattern in patterns):
+            caseless = _caseless(whole := text.original.text)
+            if any(one in caseless for one in spellings) and all(
+                pattern.search(whole) for pattern in patterns
+            ):
                 matches = islice(patterns[0].finditer(whole), _MOST_MATCHES)
                 hits.append((text, [match.span() for match in matches]))
         return hits
@@ -199,10 +201,18 @@ def _whole(query: str) -> str:
     return terms[0] if len(terms) == 1 else query
 
 
-def _pattern(needle: str) -> re.Pattern[str]:
+def _spellings(needle: str) -> list[str]:
     """A call's arguments are JSON, so the needle also matches with its quotes and backslashes escaped."""
-    spellings = dict.fromkeys((needle, json.dumps(needle, ensure_ascii=False)[1:-1]))
-    return re.compile("|".join(map(re.escape, spellings)), re.IGNORECASE)
+    return list(dict.fromkeys((needle, json.dumps(needle, ensure_ascii=False)[1:-1])))
+
+
+def _pattern(needle: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, _spellings(needle))), re.IGNORECASE)
+
+
+def _caseless(text: str) -> str:
+    """Texts that a pattern takes for equal are equal in this form. It takes Turkish's letters I for one."""
+    return text.replace("\u0130", "i").replace("\u0131", "i").casefold()
 
 
 def _texts(sources: TextSources) -> tuple[list[_PlacedText], int]:
@@ -248,9 +258,8 @@ def _stored_messages(sources: TextSources) -> list[_PlacedMessage]:
             fold = item.key
         replaced_by[item.key] = fold
     # When a client edits its history, all later messages are stored again. Only one copy of each is kept.
-    entries = records.entries_of(records.load_message(sources.data[item.hash]) for item in sources.items)
     seen, found = {item.hash for item in sources.held}, []
-    for item, entry in zip(sources.items, entries, strict=True):
+    for item, entry in zip(sources.items, sources.entries, strict=True):
         if item.key in held or item.hash not in seen:
             seen.add(item.hash)
             fold = replaced_by.get(item.key, b"")
