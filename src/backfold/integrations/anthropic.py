@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Awaitable, Callable
+from copy import copy
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, Unpack, cast
@@ -142,7 +143,8 @@ class _SdkAttempt:
         headers = {**original.headers, **_NO_NAMES}
         if original.stream:  # usage is read from the raw stream, so it must not come in br
             headers["accept-encoding"] = bodies.readable(self.request.headers.get("accept-encoding", "gzip"))
-        return original.copy(headers=headers, body=decode_json(request.content) if changed else original.json)
+        body = decode_json(request.content) if changed else original.json
+        return _bodiless(original).copy(headers=headers, body=body)
 
     def _summary(self, request: httpx2.Request) -> APIRequest:
         # The client adds its own defaults again, such as the version that its cloud wants.
@@ -154,9 +156,17 @@ class _SdkAttempt:
         headers["anthropic-beta"] = request.headers.get("anthropic-beta") or anthropic.omit
         timeout = httpx2.Timeout(**request.extensions["timeout"])
         body = without(decode_json(request.content), "stream")  # The SDK would leave it in AWS's frames.
-        copy = self._original.copy(headers={**headers, **_NO_NAMES}, body=body, timeout=timeout)
-        copy.options.idempotency_key = None
-        return APIRequest(options=copy.options, cast_to=copy.cast_to)
+        asked = _bodiless(self._original).copy(headers={**headers, **_NO_NAMES}, body=body, timeout=timeout)
+        asked.options.idempotency_key = None
+        return APIRequest(options=asked.options, cast_to=asked.cast_to)
+
+
+def _bodiless(request: APIRequest) -> APIRequest:
+    """The SDK's `copy` makes a deep copy of the whole history, even when it is given another body."""
+    bare = copy(request)
+    bare.options = copy(request.options)
+    bare.options.json_data = None
+    return bare
 
 
 def _unnamed(request: APIRequest) -> APIRequest:

@@ -149,13 +149,10 @@ class ConverseCall:
         self._result: Json | ClientError | None = None
         self._answer: httpx2.Response | None = None
         self._lines: _EventLines | None = None
-        model = client.meta.service_model.operation_model(operation)
-        wire = create_serializer("rest-json", include_validation=False).serialize_to_request(
-            self._params, model
-        )
+        path, body = _on_the_wire(self._params, client.meta.service_model.operation_model(operation))
         given = params.get("requestMetadata") or {}
         names = [(name.encode(), _text(given[name]).encode()) for name in _NAMES if name in given]
-        self.request = httpx2.Request("POST", _URL + wire["url_path"], headers=names, content=wire["body"])
+        self.request = httpx2.Request("POST", _URL + path, headers=names, content=body)
         accounts.attach(self.request, _account_of(client))
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **_: object) -> httpx2.Response:
@@ -286,6 +283,34 @@ def _account_of(client: Any) -> accounts.Account | None:
     # Which of the two botocore uses depends on how the client was made, so both count.
     api_key = os.environ.get("AWS_BEARER_TOKEN_BEDROCK")
     return accounts.Account.of((place, api_key, account)) if api_key else account
+
+
+def _on_the_wire(params: Json, operation: Any) -> tuple[str, bytes]:
+    """A call's path and body.
+
+    botocore is slow to spell a long history, so it gets only the messages that have a field for bytes.
+    """
+    fields = [f'"{name}":'.encode() for name in _fields_for_bytes(operation.input_shape.members["messages"])]
+    messages = list(params.get("messages") or ())
+    with_bytes = [
+        at for at, data in enumerate(map(encode_json, messages)) if any(map(data.__contains__, fields))
+    ]
+    serializer = create_serializer("rest-json", include_validation=False)
+    wire = serializer.serialize_to_request(
+        params | {"messages": [messages[at] for at in with_bytes]}, operation
+    )
+    body = decode_json(wire["body"])
+    for at, message in zip(with_bytes, body["messages"], strict=True):
+        messages[at] = message
+    return wire["url_path"], encode_json(body | {"messages": messages})
+
+
+def _fields_for_bytes(shape: Any, name: str = "") -> set[str]:
+    if shape.type_name == "list":
+        return _fields_for_bytes(shape.member, name)
+    if shape.type_name == "structure":
+        return {one for name, member in shape.members.items() for one in _fields_for_bytes(member, name)}
+    return {name} if shape.type_name == "blob" else set()
 
 
 def _with_bytes(value: Any, shape: Any) -> Any:
