@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -316,3 +317,19 @@ def test_the_agents_sdk_tells_why_an_answer_is_empty(format, answer, reason):
 def test_a_bad_setting_is_refused_at_once(framework, options, cause):
     with pytest.raises(ValueError, match=cause):
         framework(None, **options)
+
+
+@pytest.mark.parametrize(
+    ("framework", "format", "reason"),
+    [
+        (LangChain, "anthropic", "prefix_binding_mismatch"),
+        (PydanticAI, "anthropic", "prefix_binding_mismatch"),
+        (PydanticAI, "responses", "prefix_mismatch"),
+    ],
+)
+def test_reasoning_that_a_fold_has_cost_is_told_once_for_each_fold(framework, format, reason):
+    errand, events = Errand(12), []
+    with serving(lambda call: replace(errand(call), dropped=reason)) as provider:
+        framework(framework.model(format), window=WINDOW, policy=IN_STEP, on_event=events.append).run(RULE)
+    told = [event.kind for event in events if event.kind in ("compressed", "stripped")]
+    assert (told, provider.rejected) == (["compressed", "stripped"] * max(len(told) // 2, 1), [])

@@ -11,6 +11,7 @@ from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Who, described
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import BlockTranslator
+from backfold.providers import dropped_in
 from backfold.providers.inheritance import wire_settings
 from backfold.providers.message import loaded_by, names_of
 from backfold.providers.plain import Json, get, positive
@@ -152,7 +153,8 @@ def _observed(call: ModelCall, response: ModelResponse[Any]) -> ModelResponse[An
     usage = reply.usage_metadata if usable and reply else None
     prompt, output = (positive(get(usage, name)) for name in ("input_tokens", "output_tokens"))
     cache = get(usage, "input_token_details")
-    call.answered(Usage(prompt, get(cache, "cache_read"), output, positive(get(cache, "cache_creation"))))
+    written, dropped = positive(get(cache, "cache_creation")), dropped_in(reply and reply.response_metadata)
+    call.answered(Usage(prompt, get(cache, "cache_read"), output, written, dropped))
     return response
 
 

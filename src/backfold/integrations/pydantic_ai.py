@@ -15,6 +15,7 @@ from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Who, described
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import BlockTranslator
+from backfold.providers import dropped_in
 from backfold.providers.plain import Json
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
@@ -114,9 +115,9 @@ class BackfoldCapability(AbstractCapability[Any]):
         usable = not any(isinstance(part, m.NativeToolCallPart) for part in response.parts)
         if self._call:
             used = response.usage
-            prompt = used.input_tokens if usable else 0
+            prompt, dropped = used.input_tokens if usable else 0, dropped_in(response.provider_details)
             self._call.answered(
-                Usage(prompt, used.cache_read_tokens, used.output_tokens, used.cache_write_tokens)
+                Usage(prompt, used.cache_read_tokens, used.output_tokens, used.cache_write_tokens, dropped)
             )
         return response
 

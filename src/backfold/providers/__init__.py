@@ -262,8 +262,14 @@ def usage_of(response: Any) -> Usage:
         return max((positive(value) for value in values if value is not None), default=default)
 
     output = stated("output") + stated("reasoning")
-    dropped = sum(map(_is_dropped_reasoning, items(whole.get(TRANSFORMATIONS))))
-    return Usage(prompt_tokens(response), stated("cached", None), output, stated("written"), dropped)
+    return Usage(
+        prompt_tokens(response), stated("cached", None), output, stated("written"), dropped_in(whole)
+    )
+
+
+def dropped_in(response: object) -> int:
+    """`Usage.dropped`, from a response or from the fields of one that a framework has kept."""
+    return sum(map(_is_dropped_reasoning, items(get(response, TRANSFORMATIONS))))
 
 
 def _is_dropped_reasoning(change: Any) -> bool:
