@@ -3,13 +3,16 @@
     python benchmarks/speed.py TRANSCRIPT... [--beside COMMIT] [--only CASE...] [--runs 3]
 
 The transcripts are requests in Anthropic's format, which are joined into one conversation. Each case is a
-process of its own, and the two commits take turns, so a busy machine slows both alike. It needs Linux.
+process of its own, and the two commits take turns, so a busy machine slows both alike. It needs Linux, and
+the extra of each adapter that is timed.
 """
 
 import argparse
 import asyncio
 import http.client
 import json
+import logging
+import operator
 import os
 import re
 import resource
@@ -18,14 +21,19 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
+from urllib.parse import quote
 
 WINDOW = 200_000
 TURNS = 40
 QUERIES = ("ConfigLoader", "why did the test fail", "src/index.ts", "permission denied", "commit hook retry")
 ROUNDS = (300, 3_000)
+ADAPTER = {"window": 64_000, "summarizer": "digest"}
+TASK = "Fix the failing tests."
 OUTPUT = "\n".join(f'    total = check("item", {line}) or load(order)' for line in range(20))
 
 
@@ -129,7 +137,9 @@ def library(talk, folder):
         times = [timed(session.prepare, request) for request in prefixes(talk.sized(tokens), TURNS)]
         yield f"a warm turn at {tokens:,} tokens", median(times)
         session.wait()
-        yield f"recall in {tokens:,} tokens", median(timed(session.recall, query) for query in QUERIES * 2)
+        first, *later = (timed(session.recall, query) for query in QUERIES * 2)
+        yield f"the first recall in {tokens:,} tokens", first
+        yield f"a later recall in {tokens:,} tokens", median(later)
 
 
 def client(store=None, on_request=id):
@@ -192,11 +202,11 @@ def proxy(talk, folder):
             asked = [ask("POST", "/v1/messages", json.dumps(one)) for one in prefixes(turns, TURNS)]
             yield f"the proxy, a warm turn {at}", median(took for took, _ in asked)
             id = re.search(r"conversation=(\w+)", asked[-1][1]["x-backfold"])[1]
-            for label, query in (("page", f"id={id}"), ("page's search", f"id={id}&q=permission+denied")):
-                yield (
-                    f"the {label} {at}",
-                    median(ask("GET", f"/{token}/_backfold/?{query}")[0] for _ in range(3)),
-                )
+            page = f"/{token}/_backfold/?id={id}"
+            yield f"the page {at}", median(ask("GET", page)[0] for _ in range(3))
+            first, *later = (ask("GET", f"{page}&q={quote(query)}")[0] for query in QUERIES)
+            yield f"the page's first search {at}", first
+            yield f"a later search {at}", median(later)
         yield f"`sessions export` {at}", command("sessions", "export", id, "--store", store)
 
 
@@ -261,7 +271,7 @@ def pydantic_ai(talk, folder):
         return call(-len(times)) if len(times) < TURNS else m.ModelResponse([m.TextPart("Done.")])
 
     for rounds in ROUNDS:
-        history, times, asked_at = [m.ModelRequest([m.UserPromptPart("Fix the failing tests.")])], [], []
+        history, times, asked_at = [m.ModelRequest([m.UserPromptPart(TASK)])], [], []
         for number in range(rounds):
             history += [call(number), m.ModelRequest([m.ToolReturnPart("read", OUTPUT, f"c{number}")])]
 
@@ -302,7 +312,7 @@ def langchain(talk, folder):
             return reply
 
     for rounds in ROUNDS:
-        history, times = [HumanMessage("Fix the failing tests.")], []
+        history, times = [HumanMessage(TASK)], []
         for number in range(rounds):
             history += [call(number), ToolMessage(OUTPUT, tool_call_id=f"c{number}")]
         model = Model(messages=iter([*map(call, range(-TURNS, 0)), "Done."]))
@@ -319,7 +329,7 @@ def openai_agents(talk, folder):
 
     async def steps(rounds):
         items, agent, times = (
-            [{"role": "user", "content": "Fix the failing tests."}],
+            [{"role": "user", "content": TASK}],
             Agent("a", model="m"),
             [],
         )
@@ -337,11 +347,178 @@ def openai_agents(talk, folder):
         yield f"a step in the OpenAI Agents SDK at {rounds:,} rounds", asyncio.run(steps(rounds))
 
 
+# For each format: the opening, and then a call with this id and these arguments, and its result.
+SPELLINGS = {
+    "anthropic": lambda id, given: [
+        {"role": "user", "content": TASK},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": id, "name": "read", "input": given}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": OUTPUT}]},
+    ],
+    "converse": lambda id, given: [
+        {"role": "user", "content": [{"text": TASK}]},
+        {"role": "assistant", "content": [{"toolUse": {"toolUseId": id, "name": "read", "input": given}}]},
+        {"role": "user", "content": [{"toolResult": {"toolUseId": id, "content": [{"text": OUTPUT}]}}]},
+    ],
+    "chat": lambda id, given: [
+        {"role": "user", "content": TASK},
+        {"role": "assistant", "tool_calls": [{"id": id, "function": {"name": "read", "arguments": given}}]},
+        {"role": "tool", "tool_call_id": id, "content": OUTPUT},
+    ],
+    "gemini": lambda id, given: [
+        {"role": "user", "parts": [{"text": TASK}]},
+        {"role": "model", "parts": [{"function_call": {"id": id, "name": "read", "args": given}}]},
+        {"role": "user", "parts": [{"function_response": {"id": id, "response": {"result": OUTPUT}}}]},
+    ],
+}
+
+
+def steps_in(name, format, times_of):
+    """`times_of` takes a history as it stood at each turn, and gives the seconds of each."""
+    for rounds in ROUNDS:
+        history = SPELLINGS[format]("", {})[:1]
+        for number in range(rounds + TURNS):
+            history += SPELLINGS[format](f"c{number}", {"number": number})[1:]
+        turns = [one["messages"] for one in prefixes({"messages": history}, TURNS)]
+        yield f"a step in {name} at {rounds:,} rounds", median(times_of(turns))
+
+
+def stub():
+    import proxy
+
+    return f"http://127.0.0.1:{proxy.start_stub()}"
+
+
+def anthropic(talk, folder):
+    """With the SDK's sending of the view, and without its own check of the whole history."""
+    from anthropic import Anthropic
+
+    from backfold.integrations.anthropic import BackfoldMiddleware
+
+    def times_of(turns):
+        client = Anthropic(base_url=stub(), api_key="none", middleware=[BackfoldMiddleware(**ADAPTER)])
+        bodies = ({"model": "m", "max_tokens": 1000, "messages": one} for one in turns)
+        return [timed(partial(client.post, "/v1/messages", body=body, cast_to=object)) for body in bodies]
+
+    return steps_in("the Anthropic SDK", "anthropic", times_of)
+
+
+def boto3(talk, folder):
+    """With botocore's sending of the view."""
+    from boto3 import client
+
+    from backfold.integrations.boto3 import attach
+
+    def times_of(turns):
+        keys = {"aws_access_key_id": "none", "aws_secret_access_key": "none"}
+        bedrock = attach(client("bedrock-runtime", "us-east-1", endpoint_url=stub(), **keys), **ADAPTER)
+        return [timed(partial(bedrock.converse, modelId="m", messages=one)) for one in turns]
+
+    return steps_in("boto3", "converse", times_of)
+
+
+def ollama(talk, folder):
+    """With the sending of the view."""
+    import httpx
+
+    from backfold.integrations.ollama import BackfoldTransport
+
+    def times_of(turns):
+        client = httpx.Client(base_url=stub(), transport=BackfoldTransport(**ADAPTER))
+        bodies = (json.dumps({"model": "m", "stream": False, "messages": one}).encode() for one in turns)
+        return [timed(partial(client.post, "/api/chat", content=body)) for body in bodies]
+
+    return steps_in("Ollama's client", "chat", times_of)
+
+
+def litellm(talk, folder):
+    """The hook alone. Claude's messages are translated, and the others' are not."""
+    # With these, LiteLLM asks no server for its tables.
+    for table in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS"):
+        os.environ[f"LITELLM_LOCAL_{table}"] = "True"
+    from backfold.integrations.litellm import BackfoldCallback
+
+    class Record:
+        def __init__(self):
+            self.model_call_details = {}
+
+    async def steps(model, turns):
+        times, kind = [], SimpleNamespace(value="acompletion")
+        hook = spent_in(BackfoldCallback(**ADAPTER).async_pre_call_deployment_hook, times)
+        for one in turns:
+            assert await hook({"model": model, "messages": one, "litellm_logging_obj": Record()}, kind)
+        return times
+
+    yield from steps_in("LiteLLM", "chat", lambda turns: asyncio.run(steps("m", turns)))
+    yield from steps_in("LiteLLM for Claude", "chat", lambda turns: asyncio.run(steps("claude", turns)))
+
+
+def google_adk(talk, folder):
+    """The callback alone, in a real runner whose own history is replaced."""
+    from google.adk.agents import LlmAgent
+    from google.adk.models import BaseLlm, LlmResponse
+    from google.adk.runners import InMemoryRunner
+    from google.genai.types import Content, ModelContent
+
+    from backfold.integrations.google_adk import BackfoldCallbacks
+
+    class Model(BaseLlm):
+        async def generate_content_async(self, llm_request, stream=False):
+            yield LlmResponse(content=ModelContent("Done."))
+
+    def times_of(turns):
+        def fill(callback_context, llm_request):
+            llm_request.contents = [Content(**one) for one in turns[len(times)]]
+
+        times, agent = [], BackfoldCallbacks(**ADAPTER).attach(LlmAgent(name="a", model=Model(model="m")))
+        agent.before_model_callback = [fill, spent_in(*agent.before_model_callback, times)]
+        asyncio.run(InMemoryRunner(agent).run_debug([TASK] * TURNS, quiet=True))
+        return times
+
+    logging.getLogger("google_adk").setLevel(logging.ERROR)  # It warns of each answer that has no usage.
+    return steps_in("Google's ADK", "gemini", times_of)
+
+
+def strands(talk, folder):
+    """From the start of the plugin's middleware until it calls the next one."""
+    from strands import Agent
+    from strands.middleware import InvokeModelStage
+    from strands.models import Model
+
+    from backfold.integrations.strands import BackfoldPlugin
+
+    class Silent(Model):
+        update_config = structured_output = None
+
+        def get_config(self):
+            return {}
+
+        async def stream(self, *arguments, **options):
+            yield {"messageStop": {"stopReason": "end_turn"}}
+
+    def times_of(turns):
+        async def note(context, send):
+            moments.append(time.process_time())
+            async for event in send(context):
+                yield event
+
+        moments, agent = [], Agent(Silent(), context_manager=False, callback_handler=None)
+        agent.add_middleware(InvokeModelStage, note)
+        BackfoldPlugin(**ADAPTER).init_agent(agent)
+        agent.add_middleware(InvokeModelStage, note)
+        for one in turns:
+            agent.messages[:] = one
+            agent()
+        return map(operator.sub, moments[1::2], moments[::2])
+
+    return steps_in("Strands", "converse", times_of)
+
+
 CASES = {
     case.__name__: case
     for case in (
         *(importing, library, sessions, first_fold, landing, transport, proxy, mcp),
-        *(langchain, pydantic_ai, openai_agents, commands, replay),
+        *(langchain, pydantic_ai, openai_agents, anthropic, boto3, ollama, litellm, google_adk, strands),
+        *(commands, replay),
     )
 }
 
