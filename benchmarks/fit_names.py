@@ -1,4 +1,4 @@
-"""Fits the odds that an agent uses a name again, and prints them as `memory/names.py` has them.
+"""Fits the odds that an agent uses a name again, and prints them as `memory/index.py` has them.
 
     pip install . -r benchmarks/requirements.txt
     python benchmarks/fit_names.py FOLDER
@@ -16,7 +16,8 @@ from common import print_table, read_file
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from backfold.memory.names import WEIGHTS, Use, features_of, found_in
+from backfold.memory.index import WEIGHTS, features_of
+from backfold.memory.names import Finder, Use, with_pieces
 
 IN_VIEW = 10  # messages after a cut that the view still shows
 AHEAD = 30  # messages after those, whose calls need names; also the distance between cuts
@@ -32,19 +33,21 @@ class Cut(NamedTuple):
 
 
 def cuts_of(path):
-    found = [found_in(entry) for entry in read_file(path)[1].entries]
+    entries, finder = read_file(path)[1].entries, Finder()
+    found = [[pair for part in finder.uses_in(entry) for pair in part.items()] for entry in entries]
     uses = {}
     for clock, message in enumerate(found, 1):
-        for name, use in message.uses:
+        for name, use in message:
             uses[name] = uses.get(name, Use()).then(use, clock)
         if clock % AHEAD:
             continue
-        shown = set().union(*(later.shown for later in found[clock : clock + IN_VIEW]))
+        shown = set(with_pieces(finder.shown(entries[clock : clock + IN_VIEW])))
         names = [name for name in uses if name not in shown]
         needed = set()
-        for later in found[clock + IN_VIEW : clock + IN_VIEW + AHEAD]:
-            needed.update(name for name, use in later.uses if use.calls and name not in shown)
-            shown.update(later.shown)  # A name that an output shows again is not needed from the index.
+        for at in range(len(entries))[clock + IN_VIEW : clock + IN_VIEW + AHEAD]:
+            needed.update(name for name, use in found[at] if use.calls and name not in shown)
+            # A name that an output shows again is not needed from the index.
+            shown.update(with_pieces(finder.shown([entries[at]])))
         if needed.intersection(names):
             features = (features_of(name, uses[name], clock) for name in names)
             yield Cut(

@@ -223,7 +223,7 @@ def test_a_second_fold_that_saves_nothing_is_not_the_summarizers_failure(monkeyp
         return cut, expected - 3_000  # it is an estimate, and may promise a saving that does not come
 
     monkeypatch.setattr(folding, "choose_cut", hopeful)
-    monkeypatch.setattr(folding.names, "index", lambda *_: ())  # or a shorter index would be the saving
+    monkeypatch.setattr(folding.index, "chosen", lambda *_: ())  # or a shorter index would be the saving
     monkeypatch.setattr(folding.record, "written", lambda *_, **__: ())
     steps = [Step("work"), Step("burst", 0.5, 10), Step("burst", 5)]
     run = record(Case("anthropic", steps, 16_000, policy={"stop_on_failure": True}, own_counter=True))

@@ -126,17 +126,20 @@ def test_the_index_lists_what_calls_named_and_repeats_nothing():
     assert not [name for name in index if sum(name in other for other in index) > 1]
 
 
-def test_the_index_sees_what_happened_while_the_summary_was_written():
-    def index(meanwhile):
+def test_the_index_is_chosen_again_if_much_happened_while_the_summary_was_written():
+    def index(meanwhile, rounds):
         call = "t", {"x": "word " * 60 + "load_rare_thing"}  # The record cuts so long an argument.
         agent = Agent("openai", plain=True).step(calls=[call]).run(34)
         session = Session(window=20_000, summarizer=Recorder(), policy=Policy(soft=0.5))
         assert kinds(session.prepare(agent.request())) == ["started"]
         session.wait()
-        return names(memory_of(session.prepare(agent.step(calls=[("t", {"x": meanwhile})]).request())))
+        for _ in range(rounds):
+            agent.step(calls=[("t", {"x": meanwhile})])
+        return names(memory_of(session.prepare(agent.request())))
 
-    assert "load_rare_thing" in index("something else")
-    assert "load_rare_thing" not in index("load_rare_thing")
+    assert "load_rare_thing" in index("something else", 6)
+    assert "load_rare_thing" not in index("load_rare_thing", 6)
+    assert "load_rare_thing" in index("load_rare_thing", 1)
 
 
 @pytest.mark.parametrize("store", [False, True])

@@ -7,8 +7,8 @@ from support.validator import ALL_FORMATS
 from support.views import memory_of
 
 from backfold import Policy, Session
-from backfold.memory import names
-from backfold.memory.names import names_in
+from backfold.memory.index import Tally, chosen, read, tally, written
+from backfold.memory.names import Finder, names_in
 from backfold.memory.text import Memory, parse
 from backfold.transcript.counting import estimate
 from backfold.transcript.request import Request
@@ -28,9 +28,9 @@ def exchange(arguments, output):
 
 
 def indexed(entries, share, in_view=(), known=()):
-    return names.index(
-        names.tally(names.Tally(), (), entries, share, estimate), in_view, known, share, estimate
-    )
+    finder = Finder()
+    tallied = tally(Tally(), (), map(finder.uses_in, entries), share, estimate)
+    return chosen(tallied, {*known, *finder.shown(in_view)}, share, estimate)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_the_index_is_grouped_by_kind_and_folder_and_read_back():
 
 
 def test_an_index_that_an_older_release_wrote_is_read_back():
-    assert names.read("\nsrc/a.py load_cart\n") == ("src/a.py", "load_cart")
+    assert read("\nsrc/a.py load_cart\n") == ("src/a.py", "load_cart")
 
 
 @pytest.mark.parametrize("share", [0, 3, 20, 150])
@@ -118,7 +118,7 @@ def test_the_index_fits_its_share_and_a_path_that_a_call_named_comes_first(share
     seen = [one for number in range(60) for one in exchange("{}", f"pkg/part{number}/file.py")]
     index = indexed(entries_of(*seen, *exchange('{"path": "pkg/wanted/file.py"}', "")), share)
     assert ("pkg/wanted/file.py" in index) == (share >= 20)
-    assert not index or share - 15 <= estimate(names.written(index)) <= share
+    assert not index or share - 15 <= estimate(written(index)) <= share
 
 
 def test_what_a_long_listing_happened_to_print_is_not_listed():

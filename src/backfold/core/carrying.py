@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from backfold.clients.calls import Call
 from backfold.clients.outputs import is_pointer, is_same_picture
@@ -51,14 +51,18 @@ def system_messages(layout: Layout, rewrite: Rewrite, cut: int, share: int) -> l
     return kept
 
 
-def pictured(layout: Layout, rewrite: Rewrite, pieces: Sequence[Piece], share: int) -> dict[int, int]:
+def pictured(layout: Layout, rewrite: Rewrite, share: int) -> dict[int, int]:
     """The messages that keep the current request's pictures in view, each with its tokens once it is carried.
 
-    `pieces` are those of all messages after the fold. A picture stays with its whole round, so that roles
-    still alternate and calls keep their results. If the round is too large, its message stays alone.
+    A picture stays with its whole round, so that roles still alternate and calls keep their results. If the
+    round is too large, its message stays alone.
     """
-    entries = layout.transcript.entries
+    entries, start = layout.transcript.entries, layout.active(rewrite)
     earlier = [i for i in (rewrite.fold.carried if rewrite.fold else ()) if _has_media(layout, i)]
+    later = [i for i in within(layout.transcript.with_media, start, len(entries)) if _has_media(layout, i)]
+    if not (earlier or later):
+        return {}
+    pieces = layout.voices.read(start if earlier else _round(layout, later[0])[0], len(entries))
     before = [piece for index in earlier for piece in layout.voices.read(_round(layout, index)[0], index + 1)]
     kept: dict[int, int] = {}
     for index in reversed(current_pictures([*before, *pieces])):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from hashlib import sha256
+from itertools import accumulate
 from typing import Literal
 
 from msgspec import Struct
@@ -13,9 +14,10 @@ from msgspec.structs import replace
 from backfold.core import carrying
 from backfold.core.edits import repeats
 from backfold.core.rewrite import Fold, Layout, Rewrite, stands
-from backfold.memory import names, notices, record, words
+from backfold.memory import index, notices, record, steps, words
 from backfold.memory.excerpts import Excerpts
-from backfold.memory.names import Tally, found_in, names_in
+from backfold.memory.index import Tally
+from backfold.memory.names import Finder
 from backfold.memory.section import Given
 from backfold.memory.shares import Shares, Wants, divide
 from backfold.memory.text import Memory, standing_pins, summary_lines
@@ -32,8 +34,10 @@ DIGEST = "digest"  # the name of the summarizer, where the record stands alone
 # A fold costs a call and a cold cache, so it must save this share of the room, or half of it in a full view.
 _WORTHWHILE = 0.12
 _FEW_ROUNDS = 4  # The work in hand needs these, so the memory text gives way to them.
+_WITH_REPEATS = 2  # times as many tokens as may stay
 _MARGIN = 20  # tokens by which lines may count differently once they are joined
 _RECORDED = 0.3  # of what is folded, the most by which the record grows
+_LIKE_BEFORE = 0.25  # If no more of the messages in view have changed, the index is not chosen again.
 _FRAME = Memory(names=("-",), record=((0, "-"),), opening_past=True, current="quoted").render(recall=True)
 
 
@@ -60,6 +64,7 @@ class Plan(Struct, frozen=True):
     unread: Sequence[Piece]  # for the summarizer: the zone's, after any that were folded without a summary
     first_unread: int
     active: Sequence[Entry]
+    in_view: Sequence[Entry]  # those of the active zone that are shown whole
     later: Sequence[Piece]  # the active zone's
     first_new: int  # the first message that the memory text does not already cover
     opening: str  # the user's first request
@@ -116,8 +121,8 @@ class Written(Struct, frozen=True):
 
     summarizer: str | None  # who wrote it, if that is known
     tally: Tally
-    memory: Memory  # the part of the new memory text that later turns cannot change
-    shown: frozenset[str]  # the names in it
+    memory: Memory  # the new memory text, without the notes that depend on later turns
+    shown: frozenset[str]  # the names in it, beside its index
     names: int  # the tokens that are left for the index
     gathered: Gathered
     cached: bool | None = None  # whether a follow-up gave the summary from the cache; None if none was tried
@@ -126,17 +131,15 @@ class Written(Struct, frozen=True):
     @classmethod
     def of(cls, plan: Plan, summaries: Sequence[str], summarizer: str | None, count: Count) -> Written:
         """Does the slow part of a fold, so that the turn on which it lands need not."""
-        for entry in plan.active:
-            found_in(entry)
-        tally = names.tally(plan.tally, plan.memory.names, plan.zone, plan.shares.names, count)
-        base, shares = plan.memory, plan.shares
+        base, shares, finder = plan.memory, plan.shares, Finder()
+        tally = index.tally(plan.tally, base.names, map(finder.uses_in, plan.zone), shares.names, count)
         added = [piece for piece in plan.pieces if piece.place[0] >= plan.first_new]
         gathered = plan.gathered().then(added, plan.given)
         needed = gathered.before(plan.later, plan.given).without_carried(plan.system)
         needed = needed if plan.refs else needed.without_refs()
         taken = sum(count(summary_lines(summary)) for summary in summaries)
         wants = _wants(base, taken, plan.tokens, count)
-        wants = replace(wants, names=min(wants.names, names.most_tokens(tally)))
+        wants = replace(wants, names=min(wants.names, index.most_tokens(tally)))
         parts = divide(shares, needed, wants, count, plan.spare)
         memory = Memory(
             tuple(summaries),
@@ -147,7 +150,9 @@ class Written(Struct, frozen=True):
             working=parts.working,
             record=record.written(needed.steps, parts.record, count, refs=plan.recalls),
         )
-        shown = frozenset(names_in(memory.render(recall=False)))
+        shown = frozenset(finder.counts_in(memory.render(recall=False)))
+        names = index.chosen(tally, shown | finder.shown(plan.in_view), parts.names, count)
+        memory = replace(memory, names=names)
         return cls(summarizer, tally, memory, shown, parts.names, gathered)
 
     @classmethod
@@ -168,24 +173,27 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
     cuts = transcript.cuts(first)
     if not cuts:
         return len(transcript), layout.size(rewrite)
-    pieces, shares = layout.redacted.read(first, len(transcript)), layout.shares
-    staying = carrying.pictured(layout, rewrite, pieces, shares.pictures) | carrying.lasting(layout, cuts[-1])
+    shares = layout.shares
+    staying = carrying.pictured(layout, rewrite, shares.pictures) | carrying.lasting(layout, cuts[-1])
     system = carrying.system_messages(layout, rewrite, cuts[-1], shares.system)
     size = (
         layout.frozen.tokens
         - layout.inherited_tokens()
-        + _memory_tokens(layout, rewrite, pieces, cuts[-1], pins)
+        + _memory_tokens(layout, rewrite, cuts[-1], pins)
         + sum(map(transcript.tokens_at, system))
         + sum(staying.values())
     )
     tokens = list(map(transcript.tokens_at, range(first, len(transcript))))
-    if repeated := repeats(layout, rewrite, first):  # they go only at a fold, so one round must be folded
+    # Repeats go only at a fold, so one round must be folded. They are not sought far beyond what may stay.
+    after = list(accumulate(reversed(tokens), initial=0))[::-1]
+    near = [cut for cut in cuts if after[cut - first] > _WITH_REPEATS * (target - size + shares.yielded)]
+    if repeated := repeats(layout, rewrite, near[-1] if near else first):
         cuts = [cut for cut in cuts if cut > first]
     for place, edit in {**rewrite.edits, **repeated}.items():
         if place[0] >= first:
             tokens[place[0] - first] -= layout.part(place).tokens - edit.tokens
-    for index in (index for index in staying if index >= first):
-        tokens[index - first] -= staying[index]
+    for at in (at for at in staying if at >= first):
+        tokens[at - first] -= staying[at]
     sizes: dict[int, int] = {}
     end, bare = len(transcript), size
     for cut in reversed(cuts):
@@ -196,8 +204,8 @@ def choose_cut(layout: Layout, rewrite: Rewrite, target: int, pins: Sequence[str
         sizes[cut], end = size, cut
     # Prefer a cut whose round needs no earlier reasoning, which the fold would have to carry.
     cut = next((cut for cut in reversed(sizes) if not layout.lead(cut)), end)
-    lead = (index for index in layout.lead(cut) if transcript.entries[index].message.role == "model")
-    lasting = (size for index, size in carrying.lasting(layout, cut).items() if index not in staying)
+    lead = (at for at in layout.lead(cut) if transcript.entries[at].message.role == "model")
+    lasting = (size for at, size in carrying.lasting(layout, cut).items() if at not in staying)
     return cut, sizes[cut] + sum(transcript.tokens_at(i) for i in lead if i not in staying) + sum(lasting)
 
 
@@ -243,6 +251,7 @@ def plan_at(layout: Layout, rewrite: Rewrite, archive: Archive, cut: int, focus:
         unread=[*layout.redacted.read(first_unread, first, archive.restore), *pieces],
         first_unread=first_unread,
         active=transcript.redacted[cut:],
+        in_view=_in_view(layout, rewrite, cut),
         later=layout.redacted.read(cut, len(transcript)),
         first_new=_first_new(layout),
         opening="\n".join(piece.text for piece in layout.opening() if piece.voice == "user" and piece.text),
@@ -275,8 +284,8 @@ def make_fold(
     """Builds the fold as it lands, so that it reflects what happened while the summary was written."""
     transcript, count = layout.transcript, layout.transcript.count
     later = layout.redacted.read(plan.cut, len(transcript))
-    pictured = carrying.pictured(layout, rewrite, [*plan.pieces, *later], plan.shares.pictures)
-    rounds = {*layout.lead(plan.cut), *(index for index in pictured if index < plan.cut)}
+    pictured = carrying.pictured(layout, rewrite, plan.shares.pictures)
+    rounds = {*layout.lead(plan.cut), *(at for at in pictured if at < plan.cut)}
     rounds.update(carrying.lasting(layout, plan.cut))
     rounds.update(carrying.answers(layout, plan.cut, rounds))
     carried = {*rounds, *carrying.system_messages(layout, rewrite, plan.cut, plan.shares.system)}
@@ -297,12 +306,12 @@ def make_fold(
         reference=reference_of(plan.key + plan.seal.zone) if reference_of else "",
         kept=len(layout.shown(plan.cut, carried)) if rounds else 0,
     )
-    edited = {index for index, _ in rewrite.edits}
-    in_view = [
-        entry for index, entry in enumerate(transcript.redacted[plan.cut :], plan.cut) if index not in edited
-    ]
-    shown = written.shown.union(names_in(" ".join(pins)))
-    memory = replace(memory, names=names.index(written.tally, in_view, shown, written.names, count))
+    in_view = _in_view(layout, rewrite, plan.cut)
+    changes = {entry.key for entry in in_view} ^ {entry.key for entry in plan.in_view}
+    if len(changes) > _LIKE_BEFORE * len(in_view) or memory.pins != written.memory.pins:
+        finder = Finder()
+        shown = written.shown.union(finder.counts_in(" ".join(pins)), finder.shown(in_view))
+        memory = replace(memory, names=index.chosen(written.tally, shown, written.names, count))
     return Fold(
         plan.start,
         plan.cut,
@@ -344,7 +353,7 @@ def carries_more_than_needed(layout: Layout, fold: Fold) -> bool:
 def with_only_needed(layout: Layout, fold: Fold) -> Fold:
     """Without the open calls, loaded tools and pictures that the view is valid without."""
     entries = layout.transcript.entries
-    system = (index for index in fold.carried if entries[index].message.role == "system")
+    system = (at for at in fold.carried if entries[at].message.role == "system")
     needed = {*system, *carrying.needed(layout, fold.cut), *layout.lead(fold.cut)}
     lighter = _carrying(layout, fold, needed)
     return fold if set(fold.carried) <= set(lighter.carried) else lighter
@@ -387,12 +396,17 @@ def with_less_memory(layout: Layout, rewrite: Rewrite, most: int) -> Rewrite:
     memory = replace(fold.memory, names=())
     if (excess := layout.size(showing(memory)) - most) > 0:
         tokens = record.tokens_of(memory.record, count) - excess - _MARGIN
-        memory = replace(memory, record=record.written(record.read(memory.record), tokens, count))
+        memory = replace(memory, record=record.written(steps.shown_in(memory), tokens, count))
     return showing(memory)
 
 
 def memory_of(layout: Layout, rewrite: Rewrite) -> Memory:
     return rewrite.fold.memory if rewrite.fold else layout.inherited()
+
+
+def _in_view(layout: Layout, rewrite: Rewrite, cut: int) -> list[Entry]:
+    edited = {at for at, _ in rewrite.edits}
+    return [entry for at, entry in enumerate(layout.transcript.redacted[cut:], cut) if at not in edited]
 
 
 def _rendered(memory: Memory, count: Count) -> tuple[tuple[str, str], tuple[int, int]]:
@@ -404,7 +418,7 @@ def _wants(memory: Memory, summaries: int, folded: int, count: Count) -> Wants:
     """The index and the record grow by only a share of what is folded, so that every fold saves much."""
     recorded = record.tokens_of(memory.record, count)
     return Wants(
-        summaries, count(names.written(memory.names)) + folded // 10, recorded + int(folded * _RECORDED)
+        summaries, count(index.written(memory.names)) + folded // 10, recorded + int(folded * _RECORDED)
     )
 
 
@@ -420,20 +434,23 @@ def _spare(layout: Layout, rewrite: Rewrite, cut: int) -> int:
     return min(spare, 0) if limits.recent else spare
 
 
-def _memory_tokens(
-    layout: Layout, rewrite: Rewrite, pieces: Sequence[Piece], cut: int, pins: Sequence[str]
-) -> int:
+def _memory_tokens(layout: Layout, rewrite: Rewrite, cut: int, pins: Sequence[str]) -> int:
     """About the size of the memory text, if the fold were to end at `cut`."""
     count, memory, shares = layout.transcript.count, memory_of(layout, rewrite), layout.shares
-    folded, first = layout.transcript.tokens(layout.active(rewrite), cut), _first_new(layout)
-    added = [piece for piece in pieces if first <= piece.place[0] < cut]
+    start = layout.active(rewrite)
+    folded = layout.transcript.tokens(start, cut)
     summaries = sum(count(summary_lines(one)) for one in (*memory.summaries, "")) + shares.summary_of(folded)
+    wants = _wants(memory, min(shares.summaries, summaries), folded, count)
+    fixed = count(_FRAME) + sum(map(count, standing_pins(memory.pins, pins)))
+    # The record takes all the room that it may, so after a long zone there is no need to read that here.
+    if wants.summaries + min(wants.names, shares.names) + wants.record >= shares.total:
+        return fixed + shares.total
+    first = _first_new(layout)
+    added = [piece for piece in layout.redacted.read(start, cut) if piece.place[0] >= first]
     # What the last fold shows is enough to go by, and is the same after a restart.
     gathered = Gathered.shown_in(memory).then(added, layout.given())
     gathered = gathered.without_carried(carrying.system_messages(layout, rewrite, cut, shares.system))
-    summaries = min(shares.summaries, summaries)
-    divided = divide(shares, gathered, _wants(memory, summaries, folded, count), count).tokens
-    return count(_FRAME) + summaries + divided + sum(map(count, standing_pins(memory.pins, pins)))
+    return fixed + wants.summaries + divide(shares, gathered, wants, count).tokens
 
 
 def _first_new(layout: Layout) -> int:

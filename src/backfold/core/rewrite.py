@@ -16,7 +16,7 @@ from backfold.core import zones
 from backfold.core.learned import Calibration, Scale
 from backfold.core.policy import Policy
 from backfold.core.zones import Frozen, Limits, Thresholds
-from backfold.memory.names import Tally
+from backfold.memory.index import Tally
 from backfold.memory.section import Given
 from backfold.memory.shares import Shares
 from backfold.memory.text import Memory, parse

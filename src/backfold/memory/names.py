@@ -1,38 +1,31 @@
-"""The index of names in the memory text: the paths, symbols, ids and URLs that the agent may need again.
+"""Finds the names in a text or a message: paths, symbols, ids and URLs, without junk such as checksums.
 
-1. `names_in` finds the names in a text, without junk such as checksums and CSS classes. `found_in` does that
-   for a whole message, and records how it uses each name.
-2. `tally` adds up the uses in the folded messages, and ranks the names by their tokens and their odds of
-   being used again. It is slow, so it runs in the background, beside the summary.
-3. `index` chooses the best names that the view does not show. It runs as the fold lands, so it is quick.
-4. `written` lays them out as text, which `read` reads back.
+`index.py` chooses the ones that the memory text lists.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from math import exp, log, log1p
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import chain
+from typing import Any
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import Struct
 
 from backfold.memory.voices import without_injected
 from backfold.providers.message import Part
-from backfold.text import Count, regex
+from backfold.text import regex
 from backfold.transcript.transcript import Entry
 
-_SHORTEST = 4  # characters in a name
+SHORTEST = 4  # characters in a name
 _LONGEST = 200
 
 # Kinds of names
 
-_FILES, _SYMBOLS, _IDS, _URLS = range(4)
+FILES, SYMBOLS, IDS, URLS = range(4)
 
 # When a name has no folder, only its ending tells a file from a dotted symbol.
 # fmt: off
@@ -51,20 +44,20 @@ _ID_START = regex(r"[#\d]|[\da-f]{7,}$|[A-Z]+\d+[A-Z][A-Z\d]*$")
 _ID_DIGITS = regex(r"\d(?:\d\d|(?<=-\d)|[A-Za-z]+\d+[A-Za-z]+\d)")
 
 
-def _kind_of(name: str) -> int:
+def kind_of(name: str) -> int:
     if "/" in name or "\\" in name:
-        return _URLS if "://" in name else _FILES
+        return URLS if "://" in name else FILES
     _, dot, ending = name.rpartition(".")
     if dot and ending.lower() in _FILE_ENDINGS and not ending.istitle() and name not in _NOT_FILES:
-        return _FILES
+        return FILES
     if _ID_START.match(name) or _ID_DIGITS.search(name) or "@" in name[1:]:
-        return _IDS
-    return _SYMBOLS
+        return IDS
+    return SYMBOLS
 
 
 # Junk
 
-# This junk is known only by the text around it. A pattern is tried only if the text contains its sign.
+# This junk is known only by the text around it. A pattern is tried only on the lines that contain its sign.
 _NOISE = tuple(
     (sign, regex(pattern))
     for sign, pattern in (
@@ -77,13 +70,14 @@ _NOISE = tuple(
         ("s/", r"(?<=['\"])[\d,$]*s/[^\n'\"]{1,200}/[gI]?(?=['\";])"),  # sed's s/old/new/
         ("</", r"</[\w:-]{1,60}>"),  # a closing tag
         ("rw", r"[-dl][-rwxsStT]{9}[@+.]? +\d+ +\S{1,40} +\S{1,40} +\d+"),  # modes and sizes from ls -l
-        ("{", r"(?m)^[\s\d→|]{0,16}+[.#][A-Za-z][\w .#:>,-]{0,200}+\{"),  # a CSS selector
+        ("{", r"^[\s\d→|]{0,16}+[.#][A-Za-z][\w .#:>,-]{0,200}+\{"),  # a CSS selector
         ("class", r"\bclass(?:Name)?=\\?[\"'][\w :/.%\[\]-]{1,400}+"),
         (' d="M', r' d="M[^"]{1,5000}+'),  # a path in SVG
         ("Chunk ID", r"Chunk ID: \w+"),  # the id that a shell tool gives each output
     )
 )
-_MAYBE_BASE64 = regex(r"(?<![A-Za-z\d+/])[A-Za-z\d+/]{16,}+={0,2}", re.ASCII)
+_SHORT_BASE64, _LONG_BASE64 = 16, 48  # characters; a short one must have a sign that an id lacks
+_MAYBE_BASE64 = regex(rf"(?<![A-Za-z\d+/])[A-Za-z\d+/]{{{_SHORT_BASE64},}}+={{0,2}}", re.ASCII)
 _CASE_CHANGE = regex(r"[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d")
 _CSS_SIZE = r"(?:\d{1,3}(?:\.5|/\d{1,2})?|\d?x[sl]|sm|md|lg|px|auto|full|none|screen)"
 _JUNK = regex(
@@ -118,24 +112,23 @@ _BUILT_IN = regex(
 )
 
 
-def _without_noise(text: str) -> str:
-    for sign, noise in _NOISE:
-        if sign in text:
-            text = noise.sub(" ", text)
-    return _MAYBE_BASE64.sub(lambda run: " " if _is_base64(run[0]) else run[0], text)
+def is_built_in(name: str) -> bool:
+    return bool(_BUILT_IN.fullmatch(name)) and kind_of(name) != FILES
 
 
 def _is_base64(run: str) -> bool:
     """Base64 is longer than an id, and changes between cases and digits more often than a path or symbol."""
-    if len(run) < 48 and "+" not in run and run[-1] != "=":
+    if len(run) < _LONG_BASE64 and "+" not in run and run[-1] != "=":
         return False
     sample = run[:200]
     return not run.islower() and len(_CASE_CHANGE.findall(sample)) > len(sample) / 5
 
 
-# The names in a text
+# The names in a word
 
 _READ_FROM_EACH_END = 60_000  # characters of a huge text
+_REMEMBERED = 50_000  # words
+_PROSE = " "  # marks a name that may be prose; no name starts with it
 
 # Thai, Japanese, Chinese and Korean prose may touch a name, with no space between.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -163,7 +156,6 @@ _RUN = regex(
     r"((?:[#$…]|[}*)](?=/)|(?<=[a-z])>(?=/))?"
     rf"(?:[a-zA-Z\w{_MARKS}@~./-]++"
     r"|(?<=/)(?:\[{1,2}[\w.]{1,40}\]{1,2}|\([\w-]{1,40}\)(?=/)|[$+](?=\w)))++…?)"
-    r"[ \t\n\"'`,;:=]*+"  # No run starts with these, and skipping them here is quicker than trying each.
 )
 # A name has something that a plain word lacks: inner punctuation, a capital in the middle, or a digit.
 _NAME_SHAPE = regex(
@@ -178,53 +170,43 @@ _HIDDEN_FILE = regex(r"\.(?:\w+_(?:cache|history|profile|aliases)|DS_Store)$")
 _GREP_CONTEXT = regex(r"(?<=\.[a-z])([a-z]{0,4})-\d+-.*")  # as in cart.py-12-pass
 
 
-def names_in(text: str) -> list[str]:
-    return list(_counts_in(text))
+def _set_apart(text: str) -> set[str]:
+    return {*text.split("\n"), *_QUOTED_WORDS.findall(text)}
 
 
-def _counts_in(text: str, *, command: bool = False) -> Counter[str]:
-    """Counts each name in the text.
-
-    Joined words, such as "coding-agent", are taken for prose unless they are quoted, fill a line, end with
-    a slash, or stand in a `command`.
-    """
-    if len(text) > 2 * _READ_FROM_EACH_END:
-        # The cuts fall on spaces, so that no name is split.
-        start = text[:_READ_FROM_EACH_END].rpartition(" ")[0]
-        end = text[-_READ_FROM_EACH_END:].partition(" ")[2]
-        text = f"{start} {end}"
-    counts: Counter[str] = Counter()
-    rest = _take_unusual_names(text, counts)
-    set_apart: set[str] = set()
-    for run, times in Counter(_RUN.findall(rest)).items():
-        is_plain_word = run.isalpha() and run[1:].islower()  # Most runs are, and this test is the quickest.
-        if is_plain_word or len(run) < _SHORTEST or not _NAME_SHAPE.search(run):
-            continue
-        if run.isidentifier():  # An identifier needs none of the slower rules below.
-            if len(run) <= _LONGEST and not _JUNK.fullmatch(run):
-                counts[run] += times
-            continue
-        for name in filter(_is_name, _trimmed(run)):
-            if not (command or run.endswith("/")) and _is_prose(name):
-                set_apart = set_apart or {*text.split("\n"), *_QUOTED_WORDS.findall(text)}
-                if name not in set_apart:
-                    continue
-            if not _COMMON_MEMBER.fullmatch(name):
-                counts[name] += times
-            for member in _members(name):
-                counts[member] += times
-    return counts
+def _names_in_word(in_run: Callable[[str], tuple[str, ...]], word: str) -> tuple[str, ...]:
+    """A word is whatever stands between two spaces, such as `load(cart.items),`."""
+    if word.isalnum() and len(word) < _LONG_BASE64 and word.isascii():
+        return in_run(word)
+    if len(word) >= _SHORT_BASE64:
+        word = _MAYBE_BASE64.sub(lambda run: " " if _is_base64(run[0]) else run[0], word)
+    return tuple(chain.from_iterable(map(in_run, _RUN.findall(word))))
 
 
-def _take_unusual_names(text: str, counts: Counter[str]) -> str:
-    """Counts the names that `_RUN` would split, and returns the text without them and without noise.
+def _names_in_run(run: str) -> tuple[str, ...]:
+    is_plain_word = run.isalpha() and run[1:].islower()  # Most runs are, and this test is the quickest.
+    if is_plain_word or len(run) < SHORTEST or not _NAME_SHAPE.search(run):
+        return ()
+    if run.isidentifier():  # An identifier needs none of the slower rules below.
+        return (run,) if len(run) <= _LONGEST and not _JUNK.fullmatch(run) else ()
+    found = []
+    for name in filter(_is_name, _trimmed(run)):
+        if not _COMMON_MEMBER.fullmatch(name):
+            found.append(_PROSE + name if not run.endswith("/") and _is_prose(name) else name)
+        found += _members(name)
+    return tuple(found)
+
+
+def _unusual_names(text: str) -> tuple[list[str], str]:
+    """Returns the names that `_RUN` would split, and the text without them and without noise.
 
     They are URLs, and paths that have spaces, backslashes or a script such as Chinese.
     """
+    taken: list[str] = []
 
     def take(name: str) -> str:
-        if _SHORTEST <= len(name) <= _LONGEST and not name.endswith("..."):
-            counts[name.rstrip(".,:;!?*$")] += 1
+        if SHORTEST <= len(name) <= _LONGEST and not name.endswith("..."):
+            taken.append(name.rstrip(".,:;!?*$"))
         return " "
 
     def take_spaced(quoted: re.Match[str]) -> str:
@@ -249,20 +231,33 @@ def _take_unusual_names(text: str, counts: Counter[str]) -> str:
             return take(found[1]) + run[0][found.end() :]
         return run[0]
 
-    rest = text
-    if "://" in rest:
-        rest = _URL.sub(lambda url: take(url[0]), rest)
-    rest = _without_noise(rest)
+    rest = _replaced(text, "://", _URL, lambda url: take(url[0]))
+    for sign, noise in _NOISE:
+        if sign in rest:
+            rest = _replaced(rest, sign, noise, " ")
     if " " in rest and ("/" in rest or "\\" in rest):
         rest = _QUOTED_PATH.sub(take_spaced, f'"{rest}')[1:]
     if "\\" in rest:
-        rest = _WINDOWS_PATH.sub(take_windows, rest)
-        rest = _BACKSLASHED_PATH.sub(take_backslashed, rest)
+        rest = _replaced(rest, "\\", _WINDOWS_PATH, take_windows)
+        rest = _replaced(rest, "\\", _BACKSLASHED_PATH, take_backslashed, " ")
         rest = _ESCAPE.sub(" ", rest)
     if not rest.isascii() and _IS_UNSPACED.search(rest):
         rest = _UNSPACED_RUN.sub(take_unspaced, rest)
         rest = _IS_UNSPACED.sub(" ", rest)
-    return rest
+    return list(filter(None, taken)), rest
+
+
+def _replaced(
+    text: str,
+    sign: str,
+    pattern: re.Pattern[str],
+    by: str | Callable[[re.Match[str]], str],
+    apart: str = "\n",
+) -> str:
+    """Replaces a pattern, but searches only the lines that contain its sign, which is many times as quick."""
+    if sign not in text:
+        return text
+    return apart.join([pattern.sub(by, one) if sign in one else one for one in text.split(apart)])
 
 
 def _is_one_path(text: str) -> bool:
@@ -307,7 +302,7 @@ def _without_punctuation(name: str) -> str:
 
 
 def _is_name(name: str) -> bool:
-    return _SHORTEST <= len(name) <= _LONGEST and bool(_NAME_SHAPE.search(name)) and not _JUNK.fullmatch(name)
+    return SHORTEST <= len(name) <= _LONGEST and bool(_NAME_SHAPE.search(name)) and not _JUNK.fullmatch(name)
 
 
 def _is_prose(name: str) -> bool:
@@ -319,12 +314,12 @@ def _is_prose(name: str) -> bool:
 
 def _members(name: str) -> list[str]:
     """Returns the parts of a dotted symbol that are names too, because code also uses them alone."""
-    if "." not in name or "@" in name or _kind_of(name) == _FILES:
+    if "." not in name or "@" in name or kind_of(name) == FILES:
         return []
     return [member for member in name.split(".") if member.isidentifier() and _is_name(member)]
 
 
-# The names in a message
+# The names in a text, and in a message
 
 _SHORT_ARGUMENT = 400  # characters
 _LARGEST_JSON = 1_000_000  # characters; a larger text is not parsed
@@ -352,55 +347,80 @@ class Use(Struct, frozen=True, gc=False):
         )
 
 
+MessageUses = list[dict[str, Use]]  # by part, and then by name
+
+
 def salience_among(names: int) -> int:
     """A name stands out more among a few names than among hundreds. Each doubling takes one point off."""
     return max(0, 12 - (names + 3).bit_length())
 
 
-class MessageNames(NamedTuple):
-    uses: list[tuple[str, Use]]
-    shown: frozenset[str]  # This leaves out names in reasoning, because a view may drop the reasoning.
+class Finder:
+    """Finds names. A conversation uses the same words again and again, so each is looked at only once."""
+
+    def __init__(self) -> None:
+        in_run = lru_cache(_REMEMBERED)(_names_in_run)
+        self._in_word = lru_cache(_REMEMBERED)(partial(_names_in_word, in_run))
+
+    def counts_in(self, text: str, *, command: bool = False) -> Counter[str]:
+        """Counts each name in the text.
+
+        Joined words, such as "coding-agent", are taken for prose unless they are quoted, fill a line, end
+        with a slash, or stand in a `command`.
+        """
+        if len(text) > 2 * _READ_FROM_EACH_END:
+            # The cuts fall on spaces, so that no name is split.
+            start = text[:_READ_FROM_EACH_END].rpartition(" ")[0]
+            end = text[-_READ_FROM_EACH_END:].partition(" ")[2]
+            text = f"{start} {end}"
+        unusual, rest = _unusual_names(text)
+        counts = Counter(chain(unusual, chain.from_iterable(map(self._in_word, rest.split()))))
+        set_apart: set[str] = set()
+        for marked in [name for name in counts if name[0] == _PROSE]:
+            name, times = marked[1:], counts.pop(marked)
+            if command or name in (set_apart := set_apart or _set_apart(text)):
+                counts[name] += times
+        return counts
+
+    def uses_in(self, entry: Entry) -> MessageUses:
+        """How each part of a message uses each of its names. An entry that has been `shown` knows already."""
+        return entry.names or [self._uses_in(part, entry.message.role) for part in entry.message.parts]
+
+    def shown(self, entries: Iterable[Entry]) -> set[str]:
+        """The names that the messages show. Those in reasoning are left out, since a view may drop that."""
+        found: set[str] = set()
+        for entry in entries:
+            entry.names = self.uses_in(entry)
+            for part, uses in zip(entry.message.parts, entry.names, strict=True):
+                if part.kind != "reasoning":
+                    found.update(uses)
+        return found
+
+    def _uses_in(self, part: Part, role: str) -> dict[str, Use]:
+        is_call = part.kind == "call"
+        counts: dict[str, int] = {}
+        aimed: set[str] = set()
+        whole = without_injected(part, role)
+        # A result's JSON keys are read too, because records are often listed under their ids.
+        may_be_json = part.kind in ("call", "result", "other")
+        for text in strings(whole, keys=part.kind == "result") if may_be_json else [whole]:
+            if is_call and len(text) <= _SHORT_ARGUMENT and "\n" not in text:
+                found = self.counts_in(text, command=not text[:1].isupper())  # A capital starts a sentence.
+                aimed.update(found)
+            else:
+                found = self.counts_in(text)
+            for name, times in found.items():
+                counts[name] = counts.get(name, 0) + times
+        calls, mentions = (1, 0) if is_call else (0, 1)
+        salience = salience_among(len(counts))
+        return {
+            name: Use(calls, 1 if name in aimed else 0, mentions, times - 1, salience)
+            for name, times in counts.items()
+        }
 
 
-def found_in(entry: Entry) -> MessageNames:
-    """Returns the names in a message, and caches them on its entry."""
-    found: MessageNames = entry.names or _read_entry(entry)
-    entry.names = found
-    return found
-
-
-def _read_entry(entry: Entry) -> MessageNames:
-    uses: list[tuple[str, Use]] = []
-    shown: set[str] = set()
-    for part in entry.message.parts:
-        in_part = _uses_in(part, entry.message.role)
-        uses += in_part.items()
-        if part.kind != "reasoning":
-            shown.update(_with_pieces(in_part))
-    return MessageNames(uses, frozenset(shown))
-
-
-def _uses_in(part: Part, role: str) -> dict[str, Use]:
-    is_call = part.kind == "call"
-    counts: Counter[str] = Counter()
-    aimed: set[str] = set()
-    whole = without_injected(part, role)
-    # A result's JSON keys are read too, because records are often listed under their ids.
-    may_be_json = part.kind in ("call", "result", "other")
-    texts = strings(whole, keys=part.kind == "result") if may_be_json else [whole]
-    for text in texts:
-        if is_call and len(text) <= _SHORT_ARGUMENT and "\n" not in text:
-            found = _counts_in(text, command=not text[:1].isupper())  # A capital starts a sentence.
-            aimed.update(found)
-        else:
-            found = _counts_in(text)
-        counts.update(found)
-    calls, mentions = (1, 0) if is_call else (0, 1)
-    salience = salience_among(len(counts))
-    return {
-        name: Use(calls, 1 if name in aimed else 0, mentions, times - 1, salience)
-        for name, times in counts.items()
-    }
+def names_in(text: str) -> list[str]:
+    return list(Finder().counts_in(text))
 
 
 def strings(text: str, *, keys: bool = False) -> list[str]:
@@ -425,7 +445,7 @@ def strings(text: str, *, keys: bool = False) -> list[str]:
         return [text]
 
 
-def _with_pieces(names: Iterable[str]) -> Iterator[str]:
+def with_pieces(names: Iterable[str]) -> Iterator[str]:
     """Yields each name with its starts and ends: whoever sees `src/cart.py` also sees `src` and `cart.py`."""
     for name in names:
         yield name
@@ -439,235 +459,3 @@ def _with_pieces(names: Iterable[str]) -> Iterator[str]:
         while at >= 0:
             yield from (name[:at], name[at + 1 :])
             at = name.find(separator, at + 1)
-
-
-# The odds of a name
-
-# Each weight multiplies the feature of that name. `benchmarks/fit_names.py` fits such a table.
-WEIGHTS = MappingProxyType(
-    {
-        "path": -0.3,
-        "file": -0.7,
-        "id": -1.0,
-        "url": -1.4,
-        "dots": -0.3,
-        "joined words": -1.3,
-        "called": 1.0,
-        "aimed at a path": 0.9,
-        "aimed at another name": 0.45,
-        "mentions": 0.4,
-        "repeats": 0.4,
-        "salience": 0.2,
-        "age": -0.8,
-    }
-)
-
-
-def _odds_of(name: str, use: Use, clock: int) -> float:
-    """How likely the agent is to use a name again. Only the ratio between two names' odds has a meaning."""
-    return exp(sum([WEIGHTS[feature] * value for feature, value in features_of(name, use, clock).items()]))
-
-
-def features_of(name: str, use: Use, clock: int) -> dict[str, float]:
-    """Describes a name and its use in numbers. A feature that is left out is zero."""
-    shape = _shape_of(name)
-    return shape | {
-        "called": min(use.calls, 1),
-        "aimed at a path" if "path" in shape else "aimed at another name": log1p(use.aimed),
-        "mentions": log1p(use.mentions),
-        "repeats": log1p(use.repeats),
-        "salience": use.salience,
-        "age": log(10 + clock - use.last),
-    }
-
-
-def _shape_of(name: str) -> dict[str, float]:
-    """A plain identifier has no feature, so the weights of the other shapes are relative to it."""
-    kind = _kind_of(name)
-    if kind == _FILES:
-        return {"path": 1} if "/" in name or "\\" in name else {"file": 1}
-    if kind != _SYMBOLS:
-        return {"id": 1} if kind == _IDS else {"url": 1}
-    if "." in name:
-        return {"dots": 1 + name.count(".")}
-    return {} if name.isidentifier() else {"joined words": 1}
-
-
-# Tallying and ranking
-
-_UNUSED = Use()
-_AMONG_DOZENS = salience_among(64)
-_INHERITED = Use(mentions=1, salience=8)  # This is assumed for a name in an index whose tally was lost.
-
-
-class Tally(Struct):
-    """The uses of each name so far. Each fold hands it to the next, so that a message is read only once."""
-
-    uses: Mapping[str, Use] = field(default_factory=dict)
-    clock: int = 0  # messages tallied
-
-    # Only `index` needs these two, so they are not stored.
-    ranked: Sequence[tuple[str, float]] = ()  # the best names first, each with its tokens
-    inner: Mapping[str, Collection[str]] = field(default_factory=dict)  # the ranked names inside each name
-
-    # A stored tally is loaded by this on demand, because it is large and only the next fold needs it.
-    unread: Callable[[], Tally] | None = None
-
-    def read(self) -> Tally:
-        """Returns a loaded copy, because the conversation may release this tally while it is in use."""
-        unread = self.unread
-        return unread() if unread else replace(self)
-
-    def release(self) -> None:
-        self.uses, self.ranked, self.inner, self.unread = {}, (), {}, None
-
-
-def tally(base: Tally, inherited: Iterable[str], entries: Sequence[Entry], share: int, count: Count) -> Tally:
-    """Adds the entries that are being folded to `base`, and ranks the names for an index of `share` tokens.
-
-    `inherited` holds the names of the previous index, which stand in for `base` if that is empty.
-    """
-    base = base.read()
-    uses, clock = dict(base.uses or dict.fromkeys(inherited, _INHERITED)), base.clock
-    for entry in entries:
-        clock += 1
-        # `found_in` would cache the names, which takes too much memory when a fold is huge.
-        for name, use in (entry.names or _read_entry(entry)).uses:
-            uses[name] = uses.get(name, _UNUSED).then(use, clock)
-    odds = {name: _odds_of(name, use, clock) for name, use in uses.items()}
-
-    # A rough order by length spares counting the tokens of every name. More names are ranked than can fit,
-    # because `index` skips those that the view shows.
-    rough = sorted(uses, key=lambda name: ((len(name) + 4) / odds[name], name))
-    remembered = rough[: 300 + min(share, 15_000)]
-    worthy = (name for name in rough if _is_worth_listing(name, uses[name]))
-    candidates = list(islice(worthy, 300 + min(share, 5_000)))
-    counted = dict(base.ranked)
-    tokens = {name: counted.get(name) or _tokens_of(name, count) for name in candidates}
-    inner = _inner_names(candidates)
-    candidates.sort(key=lambda name: _price(name, inner.get(name, ()), tokens, odds))
-    ranked = [(name, tokens[name]) for name in candidates]
-    return Tally({name: uses[name] for name in remembered}, clock, ranked, inner)
-
-
-def _is_worth_listing(name: str, use: Use) -> bool:
-    """A name that came once among dozens is what a search or a listing happened to print."""
-    if use.mentions + use.repeats <= 1 and use.salience <= _AMONG_DOZENS and not use.calls:
-        return False
-    return not _BUILT_IN.fullmatch(name) or _kind_of(name) == _FILES
-
-
-def _price(name: str, inner: Sequence[str], tokens: Mapping[str, float], odds: Mapping[str, float]) -> float:
-    """Returns the tokens that a name costs for each chance that it is used. The cheapest name is the best.
-
-    A listed name replaces the names inside it, as `src/cart.py` does `cart.py`. Those that are cheaper are
-    listed before it, so it pays only for the tokens that it adds. It gains the odds of the others.
-    """
-    own_price = tokens[name] / odds[name]
-    cheaper = [piece for piece in inner if tokens[piece] / odds[piece] < own_price]
-    gained = odds[name] + sum(odds[piece] for piece in inner if piece not in cheaper)
-    already_paid = max((tokens[piece] for piece in cheaper), default=0)
-    price = max(tokens[name] - already_paid, 1) / gained
-    return max([price, *(tokens[piece] / odds[piece] for piece in cheaper)])
-
-
-def _tokens_of(name: str, count: Count) -> float:
-    """Counts four copies, because rounding each name up would waste a tenth of the index's share."""
-    return max(count(f" {name}" * 4) - 0.5, 1) / 4
-
-
-def _inner_names(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Maps each name that contains other names to those names."""
-    known = set(names)
-    lengths_by_start = defaultdict[str, set[int]](set)
-    for name in names:
-        lengths_by_start[name[:_SHORTEST]].add(len(name))
-    found = {}
-    for name in names:
-        pieces = [
-            name[at : at + length]
-            for at in range(len(name) - _SHORTEST + 1)
-            if (lengths := lengths_by_start.get(name[at : at + _SHORTEST]))
-            for length in lengths
-            if at + length <= len(name)
-        ]
-        if inner := known.intersection(pieces) - {name}:
-            found[name] = tuple(sorted(inner))  # A set's order would differ between processes.
-    return found
-
-
-# Choosing
-
-
-def most_tokens(tallied: Tally) -> int:
-    """The tokens of an index that lists every name."""
-    return round(sum(tokens + 1 for _, tokens in tallied.ranked)) + 4 * len(_HEADINGS)
-
-
-def index(
-    tallied: Tally, in_view: Iterable[Entry], known: Iterable[str], share: int, count: Count
-) -> tuple[str, ...]:
-    """Returns the best names that fit in `share` tokens, in the order in which they are written.
-
-    A name is left out if it is `known`, if the view shows it, or if a chosen name contains it.
-    """
-    shown = set(_with_pieces(known))
-    for entry in in_view:
-        shown.update(found_in(entry).shown)
-    chosen: dict[str, float] = {}  # the tokens of each name
-    left = float(share)
-    for name, tokens in tallied.ranked:
-        if left < 2:
-            break
-        if name in shown:
-            continue
-        inner = tallied.inner.get(name, ())
-        needed = tokens - sum(chosen.get(piece, 0) for piece in inner)
-        if needed <= left:
-            for piece in inner:
-                chosen.pop(piece, None)
-            shown.update(inner)
-            chosen[name] = tokens
-            left -= needed
-
-    # Headings and line ends take room too, so the last names are dropped until the text fits.
-    while chosen:
-        text = written(chosen)
-        excess = float(count(text) - share)
-        if excess <= 0:
-            return read(text)
-        while chosen and excess > 0:
-            _, tokens = chosen.popitem()
-            excess -= max(tokens, 1)
-    return ()
-
-
-# The index as text
-
-_HEADINGS = MappingProxyType(
-    {_FILES: "Files and folders:", _SYMBOLS: "Symbols:", _IDS: "Ids:", _URLS: "URLs:"}
-)
-_WRITTEN_NAME = regex(r'"([^"\n]+)"|(\S+)')
-
-
-def written(names: Iterable[str]) -> str:
-    """Writes a heading for each kind of name, and a line for each folder.
-
-    Every path is written in full, because a model copies a path more reliably than it joins one.
-    """
-    folders: dict[int, dict[str, list[str]]] = {}  # by kind
-    for name in sorted(names):
-        kind = _kind_of(name)
-        folder = name[: max(name.rfind("/"), name.rfind("\\")) + 1] if kind == _FILES else ""
-        folders.setdefault(kind, {}).setdefault(folder, []).append(f'"{name}"' if " " in name else name)
-    lines = []
-    for kind in sorted(folders):
-        lines.append(_HEADINGS[kind])
-        lines += (" ".join(group) for _, group in sorted(folders[kind].items()))
-    return "\n".join(lines)
-
-
-def read(text: str) -> tuple[str, ...]:
-    """Returns the names in a written index, in its order. The headings may be missing."""
-    lines = (line for line in text.split("\n") if line.strip() not in _HEADINGS.values())
-    return tuple(quoted or bare for line in lines for quoted, bare in _WRITTEN_NAME.findall(line))

@@ -13,7 +13,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from backfold.memory import names
+from backfold.memory import index
 from backfold.memory.record import Placed
 from backfold.memory.voices import Purpose
 from backfold.text import CLOSE, OPEN, quote
@@ -86,7 +86,7 @@ class Memory(Struct, frozen=True):
         if self.reference:
             lines.append(_REFERENCE + quote(self.reference))
         if self.names:
-            lines.append(f"<name_index>\n{quote(names.written(self.names))}\n</name_index>")
+            lines.append(f"<name_index>\n{quote(index.written(self.names))}\n</name_index>")
         lines.append("<work_record>")
         if self.record:
             lines.append(_RECORD)
@@ -149,7 +149,7 @@ def parse(block: str) -> Memory:
         left_out=int(left_out[1]) if left_out else 0,
         opening_past=f"\n{_OPENING_PAST}\n" in notes,
         current=next(noted, "quoted" if any(said.latest for said in words) else None),
-        names=names.read("".join(inside("name_index"))),
+        names=index.read("".join(inside("name_index"))),
         working="".join(inside("working_state")).removeprefix(f"\n{_WORKING}").strip("\n"),
         kept=int(kept[1]) if kept else 0,
         record=tuple(one for one in placed if not one[1].endswith("</user_said>")),

@@ -18,7 +18,7 @@ from backfold.core.folding import Failure, Plan, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Turn
-from backfold.memory.names import MessageNames, found_in
+from backfold.memory.names import Finder, MessageUses
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
 from backfold.providers.replies import Usage
@@ -81,7 +81,7 @@ def blank(request: SummaryRequest) -> str:
 
 def simulate_all(recording: Recording, strategies: Sequence[str], setup: ReplaySetup) -> dict[str, Run]:
     """Runs the strategies side by side, so that each request is read once."""
-    names: dict[int, MessageNames] = {}
+    names: dict[int, MessageUses] = {}
     simulations = {strategy: _Simulation(recording, strategy, setup, names) for strategy in strategies}
     request, known = recording.blank(recording.form), 0
     for moment in recording.moments:
@@ -102,7 +102,7 @@ def _cached(request: Any, recording: Recording) -> Json:
 
 class _Simulation:
     def __init__(
-        self, recording: Recording, strategy: str, setup: ReplaySetup, names: dict[int, MessageNames]
+        self, recording: Recording, strategy: str, setup: ReplaySetup, names: dict[int, MessageUses]
     ) -> None:
         """`names` are those found in each message so far. All strategies share them."""
         self.recording, self.strategy, self.setup, self.names = recording, strategy, setup, names
@@ -187,8 +187,9 @@ class _SimulatedJobThread(JobThread):
         self._outcome: Written | Failure = Failure("error")
         if simulation.strategy != "clearing-only":
             # Finding names is most of a fold's work, and the engine forgets them once its fold has landed.
+            finder = Finder()
             for at, entry in enumerate(job.plan.zone, job.plan.cut - len(job.plan.zone)):
-                entry.names = simulation.names[at] = simulation.names.get(at) or found_in(entry)
+                entry.names = simulation.names[at] = simulation.names.get(at) or finder.uses_in(entry)
             writer = writer if simulation.setup.blank else _RecordWriter(*astuple(writer))
             self._outcome = writer.write(job.plan, self._ask, self._beside)
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from backfold.memory.names import Tally, Use, names_in, salience_among
+from backfold.memory.index import Tally
+from backfold.memory.names import Use, names_in, salience_among
 from backfold.text import printable
 from backfold.transcript.seal import Seal
 

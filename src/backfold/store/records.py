@@ -23,7 +23,8 @@ from backfold.core.folding import Failure, Spent, Written
 from backfold.core.learned import Learned
 from backfold.core.rewrite import Edit, EditKind, Fold, Repeat, Rewrite
 from backfold.core.state import Ticket
-from backfold.memory.names import Tally, Use
+from backfold.memory.index import Tally
+from backfold.memory.names import Use
 from backfold.memory.text import Memory
 from backfold.providers.plain import encode_leniently
 from backfold.store import legacy

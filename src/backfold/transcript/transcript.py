@@ -61,7 +61,7 @@ class Entry(Struct, gc=False):
     key: bytes  # of this message alone
     unkeyed: bytes = b""  # a hash of the text that the key leaves out, if there is any
     length: int = 0  # of its texts and media
-    names: Any = None  # `names.found_in` caches its result here
+    names: Any = None  # `Finder.shown` caches its result here
     calls: dict[int, Call] | None = None  # likewise, `call`
     redacted: Entry | None = None  # and `Transcript.redacted`
     wire: bytes = b""  # and `Transcript.wire_hash`

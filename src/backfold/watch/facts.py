@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from backfold.core.events import Event
 from backfold.core.rewrite import Fold
-from backfold.memory import names, record, working
+from backfold.memory import index, record, working
 from backfold.memory.text import Memory, pin_lines, said_lines
 from backfold.phrases import catalogue, phrase
 from backfold.providers.message import Part
@@ -321,7 +321,7 @@ def view_parts(turn: StoredTurn | None, fold: Fold | None, viewer: Viewer) -> li
 def _sections(memory: Memory) -> Iterator[tuple[str, str]]:
     yield "summaries", "\n\n".join(memory.summaries)
     yield "pins", "\n".join(map(pin_lines, memory.pins))
-    yield "names", names.written(memory.names) if memory.names else ""
+    yield "names", index.written(memory.names) if memory.names else ""
     yield "record", "\n".join(text for _, text in memory.record)
     yield from working.by_section(memory.working)
     yield "words", "\n".join(said_lines(said, outdated=memory.current == "below") for said in memory.words)
