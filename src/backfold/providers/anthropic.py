@@ -38,6 +38,7 @@ from backfold.providers.plain import (
     without,
 )
 from backfold.providers.replies import TRANSFORMATIONS, Answer, Stream, UsageFields, stop_of, text_in
+from backfold.text import regex
 
 _THINKING = ("thinking", "redacted_thinking")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
@@ -51,10 +52,8 @@ _MOST_OUTPUT = 8192  # Nearly every model allows this many tokens.
 _BETAS = "anthropic-beta"
 _LOGIN_BETAS = ("oauth-", "claude-code-")
 _NEED_NO_BETA = frozenset({"metadata", "service_tier", "inference_geo"})
-_VERTEX = re.compile(
-    r"/publishers/anthropic/models/(?!count-tokens:)([^/:]+):(?:rawPredict|streamRawPredict)$"
-)
-_BEDROCK = re.compile(r"/model/(.+)/invoke(?:-with-response-stream)?$")  # An ARN has slashes in it.
+_VERTEX = regex(r"/publishers/anthropic/models/(?!count-tokens:)([^/:]+):(?:rawPredict|streamRawPredict)$")
+_BEDROCK = regex(r"/model/(.+)/invoke(?:-with-response-stream)?$")  # An ARN has slashes in it.
 
 
 class AnthropicStream(Stream):

@@ -15,8 +15,9 @@ from backfold.providers.base import NOTED, Api, Provider, RequestFields, Route, 
 from backfold.providers.message import Envelope, Marker, Media, Message, Part, unknown
 from backfold.providers.plain import Json, as_sent, dumps, expect, fields, get, items, own, positive, without
 from backfold.providers.replies import Answer, Stream, UsageFields, stop_of, text_in
+from backfold.text import regex
 
-_SNAKE = re.compile(r"[A-Z]")
+_SNAKE = regex(r"[A-Z]")
 # google-genai takes these in its `config`, but the API has them at the top of the body.
 _TOP_LEVEL = (
     "(?i)system_?instruction|tools|tool_?config|safety_?settings|cached_?content|labels|store|cache_?control"
@@ -29,7 +30,7 @@ _CLIENT_SIDE = (
 # Computer use rejects a result without these.
 _BROWSER_FIELDS = ("url", "current_url", "safety_acknowledgement")
 # Tuned models are named by their own kind of resource. Gemini CLI's login has no model in its path.
-_PATH = re.compile(
+_PATH = regex(
     r"(?:/models/([^/:]+)|/((?:tunedModels|endpoints)/[^/:]+)|/v1internal)"
     r":(?:generateContent|streamGenerateContent)$"
 )

@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from backfold import providers
 from backfold.providers.plain import Json, fields, get, items
+from backfold.text import regex
 
 # The patterns are matched against a name in lower case and without underscores, so that they cover the
 # spellings of all formats, SDKs and frameworks.
@@ -39,13 +40,13 @@ _ANSWER = (
 _DELIVERY = "stream(options)?"
 _MIXED = "extra(body|args)"
 
-_SECRET = re.compile(
+_SECRET = regex(
     r"(?!.*(?:idempotency|cache|trace|request|routing))(?:.*[-_])?"
     r"(?:auth|authorization|(?:api)?key|token|secret|password|cookie)(?:[-_]id)?",
     re.IGNORECASE,
 )
 # These headers describe one request or one turn, so they would be wrong on another call.
-_OF_ONE_REQUEST = re.compile(
+_OF_ONE_REQUEST = regex(
     r"host$|content-|accept|transfer-|expect$|.*idempotency|x-codex-|x-stainless-|x-client-request-id$"
     r"|x-backfold-",
     re.IGNORECASE,

@@ -5,9 +5,9 @@ What Responses shares with it is here too.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Container
-from secrets import token_hex
 from typing import Any
 from urllib.parse import quote
 
@@ -27,6 +27,7 @@ from backfold.providers.message import Envelope, Media, Message, Part, loaded_by
 from backfold.providers.models import keeps_reasoning
 from backfold.providers.plain import Json, as_sent, dumps, expect, get, items, own, positive, without
 from backfold.providers.replies import Answer, Stream, UsageFields, sendable, stop_of, text_in
+from backfold.text import regex
 
 _NOT_PLAIN = ("audio", "web_search_options", "plugins")
 _SIGNED = ("reasoning_details", "thinking_blocks")  # where gateways keep signed reasoning
@@ -40,7 +41,7 @@ _KEEP_REASONING = (
 _PAGE = 800  # tokens for a page's text and its image
 _PATCH_RATES = (("4.1-nano", 2.46), ("4.1-mini", 1.62))  # tokens for a patch of an image
 _OWN_MODEL = r"gpt-(?!oss)|o\d"
-_AZURE = re.compile(r"/openai(?:/deployments/([^/]+)|/v1)?/(?:chat/completions|responses)$")
+_AZURE = regex(r"/openai(?:/deployments/([^/]+)|/v1)?/(?:chat/completions|responses)$")
 # A stream sends these fields in pieces, and any other field whole.
 _PIECEWISE = ("content", "refusal", "reasoning_content", "reasoning", "arguments", "text", "summary")
 
@@ -356,7 +357,7 @@ def _reasoning_in(message: Json) -> list[Part]:
 def _sendable_call(given: Any) -> Json:
     call, function = without(given, "index"), own(get(given, "function"))
     function["arguments"] = sendable(function.get("arguments"))
-    identity = call.get("id") or f"call_{token_hex(8)}"  # Some compatible servers give no id.
+    identity = call.get("id") or f"call_{os.urandom(8).hex()}"  # Some compatible servers give no id.
     return call | {"id": identity, "type": "function", "function": function}
 
 

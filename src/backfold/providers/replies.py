@@ -14,17 +14,18 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from backfold.providers.plain import Json, as_object, dumps, get, positive
+from backfold.text import regex
 
 Stop = Literal["done", "cut_off", "refused"]
 TRANSFORMATIONS = "input_transformations"  # where a response lists what the server took out of the prompt
 
-_REFUSED = re.compile(
+_REFUSED = regex(
     r"\b(?:content_filter|refusal|sensitive"  # OpenAI, Anthropic and Z.ai
     r"|(?:image_)?(?:safety|recitation|prohibited_content)|blocklist|spii|model_armor|escalation"  # Gemini
     r"|content_filtered|guardrail_intervened)\b",  # Bedrock
     re.IGNORECASE,
 )
-_CUT_OFF = re.compile(
+_CUT_OFF = regex(
     r"\b(?:(?:model_)?length|(?:network_)?error|incomplete|max_output_tokens"  # OpenAI and its likes
     r"|insufficient_system_resource|abort|repetition"  # DeepSeek and vLLM
     r"|max_tokens|model_context_window_exceeded|server_timeout|pause_turn"  # Anthropic
