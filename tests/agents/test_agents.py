@@ -347,6 +347,13 @@ def test_neither_a_search_nor_a_page_tells_anything_of_a_masked_value(tool, fold
     assert answers("Jd83nQx5Wb7r")[0] == "1\tpassword = [secret withheld]"
 
 
+def test_a_search_says_which_files_it_did_not_read_to_the_end(tool, folder):
+    (folder / "big.log").write_text("first\n" + ("." * 999 + "\n") * 8_400 + "last\n")
+    note = "[Only the first 8 MB of big.log were searched]"
+    assert tool("search_file_content", pattern="last") == f"[No match]\n{note}"
+    assert tool("search_file_content", pattern="first") == f"big.log:1: first\n{note}"
+
+
 def test_a_private_key_is_masked_wherever_a_page_or_a_block_starts(tool, folder, monkeypatch):
     monkeypatch.setattr("backfold.agents.tools._BLOCK", 1000)
     key = ["-----BEGIN " + "PRIVATE KEY-----", *["HIDDEN" * 11] * 20, "-----END PRIVATE KEY-----"]

@@ -214,8 +214,9 @@ class Workspace:
         process = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, limit=_LONGEST_ANSWER
         )
+        cut: list[str] = []
         try:
-            hits = await asyncio.wait_for(self._hits(process, pattern, name), _SEARCH_SECONDS)
+            hits = await asyncio.wait_for(self._hits(process, pattern, name, cut), _SEARCH_SECONDS)
         except TimeoutError:
             raise ToolError("the search took too long: use a simpler pattern or a narrower path") from None
         finally:
@@ -225,7 +226,10 @@ class Workspace:
         more = "[More matches: narrow the search]"
         if len(hits) >= search.MOST_HITS:
             hits = [*hits[: search.MOST_HITS], more]
-        return self._page(hits, lambda shown: more) or "[No match]"
+        notes = [
+            f"[Only the first {_SEARCHED_BYTES >> 20} MB of {self._shown(one)} were searched]" for one in cut
+        ]
+        return self._page([*(hits or ["[No match]"]), *notes], lambda shown: more)
 
     def _shown(self, text: str, name: str = "") -> str:
         return self._without_key(masked(text, name))
@@ -235,11 +239,13 @@ class Workspace:
         written = os.path.relpath(self.root / path, self.root).replace(os.sep, "/")
         return None if written == name else self._files.why_withheld(written, b"")
 
-    async def _hits(self, process: asyncio.subprocess.Process, pattern: str, name: str) -> list[str]:
+    async def _hits(
+        self, process: asyncio.subprocess.Process, pattern: str, name: str, cut: list[str]
+    ) -> list[str]:
         assert process.stdin and process.stdout and process.stderr
         process.stdin.write(f"{json.dumps([pattern, _SEARCH_SECONDS])}\n".encode())
         hits: list[str] = []
-        batches = self._batches(name)
+        batches = self._batches(name, cut)
         while len(hits) < search.MOST_HITS and (batch := await asyncio.to_thread(next, batches, None)):
             process.stdin.write(f"{batch}\n".encode())
             if not (answer := await process.stdout.readline()):
@@ -248,8 +254,11 @@ class Workspace:
             hits += [f"{self._shown(file)}:{number}: {text}" for file, number, text in json.loads(answer)]
         return hits
 
-    def _batches(self, name: str) -> Iterator[str]:
-        """The masked files, as input for `search.py`. Batches are small, so a search can stop soon."""
+    def _batches(self, name: str, cut: list[str]) -> Iterator[str]:
+        """The masked files, as input for `search.py`. Batches are small, so a search can stop soon.
+
+        The names of files that are too long to be searched whole are added to `cut`.
+        """
         texts, size = {}, 0
         for each, data in self._files.contents(name, _SEARCHED_BYTES):
             size += len(data) + HEAD_BYTES
@@ -257,6 +266,7 @@ class Workspace:
             if data and b"\0" not in start and not self._files.why_withheld(each, start):
                 if len(data) == _SEARCHED_BYTES:  # A secret that was cut in two might not be recognised.
                     data = data.rpartition(b"\n")[0] or data.rpartition(b" ")[0]
+                    cut.append(each)
                 texts[each] = self._shown(data.decode(errors="replace"), each)
             if size >= _BLOCK:
                 yield json.dumps(texts)
