@@ -181,6 +181,19 @@ def test_codex_renews_the_users_own_login_and_keeps_the_accounts_models(stub, ho
     assert [model["slug"] for model in models if model.get("visibility") != "hide"] == ["old"]
 
 
+@pytest.mark.parametrize("file", ["AGENTS.md", "AGENTS.override.md"])
+@pytest.mark.parametrize("kept_in", ["keyring", "auto"])
+def test_codex_is_not_asked_where_it_would_send_the_users_instructions(kept_in, file, stub, home):
+    stub("codex", printing(answer("codex", "Yes")))
+    write(home / ".codex" / file, "Private rules.")
+    assert ask(BY_COMMAND["codex"], "Answer.", "Why?").text == "Yes"
+    (home / "seen").unlink()
+    write(home / ".codex/config.toml", f'cli_auth_credentials_store = "{kept_in}"')
+    assert cause_of("codex") == "instructions" and not (home / "seen").exists()
+    write(home / ".codex" / file, "\n")
+    assert ask(BY_COMMAND["codex"], "Answer.", "Why?").text == "Yes"
+
+
 @pytest.mark.parametrize("sent", ["SIGINT", "SIGKILL"])
 def test_a_call_survives_ctrl_c_but_not_our_process(sent, stub, home):
     stub("claude", WAITS + printing(answer("claude", "Paid for")))

@@ -246,6 +246,9 @@ def _prepare_question(wiring: Wiring, instructions: Path, question: str) -> str:
     # A login in the system's keyring is found by the path of the home folder, which must then stay.
     if text(config, "cli_auth_credentials_store") not in ("keyring", "auto"):
         _borrow_home(wiring, instructions.with_name("home"))
+    for file in (_home(wiring) / name for name in ("AGENTS.override.md", "AGENTS.md")):
+        if file.is_file() and file.read_bytes().strip():
+            raise HeadlessError("instructions", wiring.client, str(file))
     skills = ", ".join(f"{{path={_quoted(path)}, enabled=false}}" for path in _skills(wiring))
     settings = [
         *(f"features.{name}=false" for name in (*_EXTRAS, *chosen)),
