@@ -1,16 +1,17 @@
 """Requests that name their conversation and owner, and redaction, in the proxy and the transport."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx2
 import openai
 import pytest
-from support.fronts import KEY, settle, summaries, turns
+from support.fronts import KEY, is_summary, settle, summaries, turns
 from support.scenes import Scene
-from support.summarizers import Recorder
+from support.summarizers import PATIENCE, Recorder
 from support.views import grow, grown, text_of
-from support.web import WINDOW, stored_text
+from support.web import WINDOW, rows, stored_text
 
 from backfold import Sessions, http_client
 from backfold.cli.mcp import recall_in
@@ -82,6 +83,26 @@ def test_in_the_proxy_a_name_holds_within_one_key_and_an_owner_can_be_deleted(pr
         assert agent.output_markers[0] in recall_in(store, reference, agent.output_markers[0])
     with Sessions(store=sqlite) as sessions:
         assert (sessions.delete("ticket", owner="ann"), sessions.delete(owner="ann")) == (2, 1)
+
+
+def test_a_conversation_with_no_id_that_is_deleted_during_a_wait_stays_deleted(provider, store):
+    summarizer, agent, only_owner = Recorder(gated=True), grown("openai", 7_000), {"x-backfold-owner": "ann"}
+    provider.reply = lambda call: summarizer(call) if is_summary(call) else "ok"
+    with (
+        served(provider, store=store) as client,
+        Sessions(store=store) as other,
+        ThreadPoolExecutor() as pool,
+    ):
+        waiting = pool.submit(ask, client, agent, only_owner)
+        assert summarizer.entered.wait(PATIENCE)
+        assert other.delete(owner="ann") == 1
+        summarizer.gate.set()
+        assert waiting.result().headers["x-backfold"].startswith("compressed")
+        assert not any(rows(store).values())
+        ask(client, agent.step(), only_owner)  # The history is sent again, and so is stored again, whole.
+    reference = text_of(turns(provider)[-1].body).partition("asks for it: ")[2].partition("\n")[0]
+    with Store(database_at(store)) as opened:
+        assert agent.output_markers[0] in recall_in(opened, reference, agent.output_markers[0])
 
 
 @pytest.mark.parametrize(

@@ -313,9 +313,9 @@ class StoredConversation:
         return batch
 
     def _write(self, batch: Batch, known: Known, store: Store) -> bool:
-        """False if it was refused. A named conversation that is deleted stays so, whatever is in flight."""
+        """False if it was refused. A request in flight stores nothing once its conversation is deleted."""
         batch.columns["owner"], batch.columns["name"] = self._scope.hashed_names(store)
-        batch.created = self._created if self._scope.name else None
+        batch.created = self._created
         with self.client.backlog.writing(self._submit_log) as batch.log:
             try:
                 store.save(batch)
