@@ -8,6 +8,7 @@ from support.watching import api, id_of, page_of, summarize, talk, titled, watch
 from backfold import Sessions
 from backfold.errors import StoreDownError
 from backfold.store import backlog
+from backfold.store.store import Store
 from backfold.waiting import drive
 
 
@@ -62,3 +63,30 @@ def test_those_that_find_no_room_are_told_for_good(provider, sqlite, monkeypatch
     with watched(provider.url, sqlite) as client:
         assert api(client)["unlogged_requests"] == 3
         assert 'id="unlogged"' in page_of(client, id=id)
+
+
+def test_a_side_request_after_a_failed_save_leaves_a_page_that_opens(provider, store, monkeypatch):
+    save = Store.save
+
+    def fails_as_the_turn_ends(store, batch):
+        if any(row.table == "turns" for row in batch.log):
+            raise StoreDownError("the disk is full")
+        save(store, batch)
+
+    provider.reply = summarize
+    with watched(provider.url, store) as client:
+        client.headers["x-backfold-id"] = "ticket"
+        store_client, (id, agent) = client.relay.store_client, talk(client)
+        side = agent.request() | {"model": "gpt-4o-mini", "messages": agent.messages[:2]}
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "save", fails_as_the_turn_ends)
+            assert "compressed" in post(client, agent.step(output_chars=40_000)).headers["x-backfold"]
+        drive(store_client.probe())
+        drive(store_client.spare.rest())
+        for _ in range(2):
+            assert id_of(post(client, agent, request=side)) == id
+            drive(store_client.flush())
+            assert api(client, id=id)["conversation"] and api(client, id=id, q="output")
+        post(client, agent.step())
+        drive(store_client.flush())
+        assert api(client, id=id, q=agent.output_markers[0])["hits"]["rows"][0]["where"] == "folded"

@@ -51,6 +51,7 @@ class Journalled(Protocol):
 
     def columns(self, rewrite: bytes | None) -> Columns: ...
     def columns_without_view(self) -> Columns: ...
+    def forget_view(self) -> None: ...
     def take_over(self, about: bytes) -> None: ...
     def clear(self) -> None: ...
 
@@ -95,7 +96,11 @@ class StoredConversation:
     @property
     def _is_behind(self) -> bool:
         """Whether the store has missed our last step."""
-        return self._skipped or bool(self._saving and self._saving.done.is_set() and not self._saving.ok)
+        return self._skipped or self._save_failed
+
+    @property
+    def _save_failed(self) -> bool:
+        return bool(self._saving and self._saving.done.is_set() and not self._saving.ok)
 
     # Loading
 
@@ -258,6 +263,8 @@ class StoredConversation:
         if tip:
             batch.columns["tip"] = records.dump(tip)
             batch.columns |= {"settled": key(tip.last.settled_key), "round": key(tip.last.round)}
+        if self._save_failed:  # The journal names that save's records, and this step may not store them.
+            self._journal.forget_view()
         batch.columns |= self._journal.columns(rewrite_hash)
 
         def on_written() -> None:

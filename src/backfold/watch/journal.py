@@ -177,9 +177,13 @@ class Journal:
         return {"latest": self._latest, "about": self.dump_about(), "side": int(self.about.side)}
 
     def columns_without_view(self) -> dict[str, bytes | int | None]:
-        """The same where no step was stored. No request has this reach, so none passes for the view."""
-        about = replace(self.about, reach=(0, b"?"), rewrite=None)
+        """The same where no step was stored."""
+        about = _without_view(self.about)
         return {"latest": self._latest, "about": records.dump(about), "side": int(about.side)}
+
+    def forget_view(self) -> None:
+        """The agent's latest view did not reach the store."""
+        self.about = _without_view(self.about)
 
     def stop_waiting(self, tag: int) -> bool:
         """Returns whether that turn was waiting."""
@@ -298,6 +302,11 @@ class Journal:
     def _note_trouble(self, trouble: Literal["refused", "error"] | None, status: int) -> None:
         before = self.about.count if trouble == self.about.trouble else 0
         self.about = replace(self.about, trouble=trouble, status=status, count=before + 1 if trouble else 0)
+
+
+def _without_view(about: About) -> About:
+    """No request has this reach, so none passes for the view."""
+    return replace(about, reach=(0, b"?"), rewrite=None)
 
 
 def _view_of(layout: Layout, rewrite: Rewrite) -> dict[str, object]:
