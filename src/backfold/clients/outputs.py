@@ -71,7 +71,11 @@ def framed(text: str, *, after_call: bool = True) -> bool:
 
 
 def after_action(text: str) -> Wrapped | None:
-    """The output that a ReAct agent, such as CrewAI's, appends to the model's own turn."""
+    """The output that a ReAct agent, such as CrewAI's, appends to the model's own turn.
+
+    A format that merges neighbouring messages of one role makes one round of several such turns. That round
+    can be shortened, but not split.
+    """
     action = text.find("\nAction Input:")
     label = re.compile(r"\nObservation: ?").search(text, action) if action >= 0 else None
     # A turn that goes on after the output is a whole scratchpad, which holds the model's conclusions too.

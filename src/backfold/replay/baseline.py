@@ -21,6 +21,9 @@ def client_alone(recording: Recording, compactions: Sequence[Compaction], setup:
 
     What it kept is scored only if the log holds all that it went on with. A window that the user gave to
     backfold changes nothing here.
+
+    Two things favour the client: outputs that it pruned without a summary count as still in view, and the
+    agent made its later calls from the client's view, so they seldom use what that view lacked.
     """
     bill, kept = (Scorer(recording, as_logged=setup.as_logged) for _ in range(2))
     lengths = [moment.length for moment in recording.moments]

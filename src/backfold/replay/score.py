@@ -2,6 +2,10 @@
 
 A `Scorer` is shown each view in turn. It bills the view, counts in a `Score` what the view holds of the
 things that its request needed, and lists each thing that the view lacks as a `Loss`.
+
+A turn whose edits lacked their old text is billed one more request, which reads those files again. A new
+output that was cut is a loss too, but is not billed. A very short answer, such as "yes", may be found in a
+view by chance.
 """
 
 from __future__ import annotations
