@@ -166,7 +166,7 @@ def test_every_flag_is_documented(name):
 
 
 def test_the_settings_for_codex_start_the_mcp_server():
-    server = tomllib.loads(block("docs/mcp.md", "toml"))["mcp_servers"]["backfold"]
+    server = tomllib.loads(block("docs/clients.md", "toml"))["mcp_servers"]["backfold"]
     assert '"recall"' in run(*server["args"], input='{"id": 1, "method": "tools/list"}').stdout
 
 
