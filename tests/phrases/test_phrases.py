@@ -56,9 +56,9 @@ def test_every_key_that_is_computed_from_a_table_exists():
 def test_the_known_reasons_include_all_that_have_a_phrase_or_are_documented():
     phrased = re.findall(r"^(?:cause|event\.\w+)\.(\w+)$", "\n".join(ENGLISH), re.MULTILINE)
     manual = (Path(__file__).parents[2] / "docs/library.md").read_text("utf-8")
-    table = manual.partition("| kind | reasons |")[2].partition("\n\n")[0]
-    documented = set(re.findall(r"`(\w+)(?::N)?`", table)) - {"never_wait", "observe_error", "compress"}
-    assert {*phrased, *documented} <= {*EVERY_REASON, *REASONS}
+    table = manual.partition("| kind | meaning | reasons |")[2].partition("\n\n")[0]
+    documented = set(re.findall(r"`(\w+)(?::N)?`", table))
+    assert documented and {*phrased, *documented} <= {*EVERY_REASON, *REASONS}
 
 
 @pytest.mark.parametrize("lang", LANGUAGES)
