@@ -1,6 +1,13 @@
 """The costs that `counting.estimate` adds up, in hundredths of a token.
 
-`benchmarks/fit_weights.py` fits them to a tokenizer, as docs/counting.md describes.
+They were fitted to o200k_base by bounded least squares, starting from how often a token begins between two
+classes of bytes. The text was source code, documentation, shell output, translations in 17 languages, ten
+agent transcripts, and 42 made-up kinds of program output. The weights for Han, emoji and symbols were set,
+not fitted. That text is not distributed, so `benchmarks/fit_weights.py` repeats the method but not this
+table. A refit comes about as close to the tokenizer, though single weights can differ widely.
+
+There is no vocabulary, so a rare word costs what a common one does. German, Italian and Ukrainian come out
+about a tenth low, a list that repeats an unusual path a fifth, and random letters lower still.
 """
 
 import string
