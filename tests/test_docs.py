@@ -25,7 +25,7 @@ from backfold.relay.settings import read_toml, settings_from
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-PLAIN_PAGES = ("cost", "counting", "isolation", "library", "memory", "proxy", "stores")
+PLAIN_PAGES = ("cost", "how-it-works", "library", "memory", "proxy", "stores")
 
 
 def blocks(page, language):
@@ -92,10 +92,9 @@ def test_an_http_client_offers_recall(monkeypatch):
     with Provider(reply=reply) as provider:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
         monkeypatch.setenv("OPENAI_API_KEY", "test")
-        names = {"backfold": backfold, "OpenAI": openai.OpenAI, "messages": agent.messages, "tools": []}
-        code = blocks("docs/proxy.md", "python")[1].replace("Sessions()", "Sessions(window=10_000)")
-        exec(code, names)
-        names["sessions"].close()
+        names = {"backfold": backfold, "OpenAI": openai.OpenAI, "messages": agent.messages}
+        with backfold.Sessions(window=10_000) as sessions:
+            exec(blocks("docs/web.md", "python")[1], names | {"sessions": sessions})
     assert b"It read." in provider.calls[-1].raw and b'"name":"recall"' in provider.calls[-1].raw
     assert agent.messages[-1]["role"] == "tool" and marker in agent.messages[-1]["content"]
 
@@ -133,8 +132,14 @@ def test_the_code_of_the_other_pages_runs(page, monkeypatch, tmp_path):
 
 
 def test_no_page_has_code_that_no_test_runs():
-    with_own_tests = {"README", "README.zh", "web", "privacy", "clouds", "bedrock", "ollama", "frameworks"}
+    with_own_tests = {"README", "README.zh", "web", "privacy", "clouds", "frameworks"}
     assert {page.stem for page in PAGES if blocks(page, "python")} == {*PLAIN_PAGES, *with_own_tests}
+
+
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert len(pages) <= 20
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 20_000
 
 
 def commands(page):
