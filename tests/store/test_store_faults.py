@@ -424,6 +424,26 @@ def test_usage_after_a_failed_save_does_not_point_the_page_at_a_view_that_was_lo
         assert reading.latest_view(opened, listed).fold is None
 
 
+def test_a_backup_holds_no_delete_up_and_the_next_write_erases_the_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("backfold.store.sqlite.BUSY_SECONDS", 600)
+    connection = database_at(f"sqlite:///{tmp_path}/s.db").connect(create=True)
+    connection.run("CREATE TABLE t AS SELECT 'a ' || 'secret' AS a")
+
+    def is_on_disk():
+        return any(b"a secret" in (tmp_path / name).read_bytes() for name in ("s.db", "s.db-wal"))
+
+    with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "s.db")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM t").fetchall()
+        connection.run("DELETE FROM t")
+        pool.submit(connection.reclaim).result(20)
+    assert is_on_disk()
+    with connection.transaction():
+        connection.run("INSERT INTO t VALUES (1)")
+    assert not is_on_disk()
+    connection.close()
+
+
 def test_a_reader_such_as_a_backup_holds_no_write_up(tmp_path, monkeypatch):
     monkeypatch.setattr("backfold.store.sqlite.BUSY_SECONDS", 600)
     connection = database_at(f"sqlite:///{tmp_path}/s.db").connect(create=True)

@@ -15,6 +15,7 @@ from backfold.files import create_private
 
 _OURS = int.from_bytes(b"bkfd")  # the file's application id
 BUSY_SECONDS = 2.0
+_TURN_SECONDS = 0.1  # enough for another process to load or save a turn
 _JOURNAL_BYTES = 1 << 20
 _CHECKED_BYTES = 8 << 20  # in a larger file, damage is found when it is met
 
@@ -102,6 +103,7 @@ class SQLiteConnection:
         self._name = name
         self._file = self._file_now()
         self._journal_limit = _JOURNAL_BYTES
+        self._holds_deleted = False  # Deleted text stays on disk until a checkpoint, so each write tries one.
 
     @property
     def broken(self) -> bool:
@@ -133,21 +135,24 @@ class SQLiteConnection:
         finally:
             if self._native.in_transaction:
                 self.run("ROLLBACK")
-        self._checkpoint()
+        with suppress(OSError):
+            size = os.stat(f"{self._name}-wal").st_size
+            if size > self._journal_limit or self._holds_deleted:
+                self._journal_limit = _JOURNAL_BYTES + (0 if self._checkpoint(0) else size)
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, seconds: float) -> bool:
         """Before 3.51.3, SQLite's own can race with a writer and damage the file. This kind locks it out.
 
-        It would wait for every reader, such as a backup. So it gives up at once, and is tried again later.
+        It would wait for every reader, such as a backup. So it gives up after `seconds`, and returns False.
         """
-        with suppress(OSError):
-            if (size := os.stat(f"{self._name}-wal").st_size) > self._journal_limit:
-                self.run("PRAGMA busy_timeout = 0")
-                try:
-                    busy = self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
-                finally:
-                    self.run(f"PRAGMA busy_timeout = {round(1000 * BUSY_SECONDS)}")
-                self._journal_limit = size * busy + _JOURNAL_BYTES
+        self.run(f"PRAGMA busy_timeout = {round(1000 * seconds)}")
+        try:
+            busy = self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        finally:
+            self.run(f"PRAGMA busy_timeout = {round(1000 * BUSY_SECONDS)}")
+        if not busy:
+            self._holds_deleted = False
+        return not busy
 
     def version(self) -> int:
         return int(self.run("PRAGMA user_version")[0][0])
@@ -158,7 +163,8 @@ class SQLiteConnection:
 
     def reclaim(self) -> None:
         with _translated(self._name):
-            self._native.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+            self._native.executescript("PRAGMA incremental_vacuum")
+        self._holds_deleted = not self._checkpoint(_TURN_SECONDS)
 
     def close(self) -> None:
         self._native.close()
