@@ -7,7 +7,7 @@ from support.provider import Provider, Raw
 from support.refusals import HOSTS
 from support.views import grown, memory_of
 
-from backfold import ContextOverflowError, Session
+from backfold import ContextOverflowError, ModelSummarizer, Policy, Session
 from backfold.providers.rejections import rejection
 
 SUMMARY = "<summary>It read on.</summary>"
@@ -115,3 +115,52 @@ def test_a_request_that_cannot_be_read_gets_the_providers_error(provider, model)
     with proxy(provider.url) as client:
         response = post(client, agent)
     assert (response.status_code, len(turns(provider))) == (400, 1) and "narrator" in response.text
+
+
+@pytest.mark.parametrize("summarizer", [None, "digest"])
+@pytest.mark.parametrize("model", ["qwen-max", "mine"])
+@pytest.mark.parametrize("host", ["unheard of", "DashScope"])
+def test_a_request_of_many_times_the_real_window_is_folded(host, model, summarizer):
+    agent = grown("openai", 130_000, model=model)
+    with (
+        Provider(21_000, reply=SUMMARY, host=host) as provider,
+        proxy(provider.url, summarizer=summarizer) as client,
+    ):
+        response = post(client, agent)
+        assert (response.status_code, response.headers["x-backfold"].split(";")[0]) == (200, "compressed")
+        refusals = len(provider.rejected)
+        assert {post(client, agent.step()).status_code for _ in range(3)} == {200}
+    assert len(provider.rejected) == refusals
+    assert (b"It read on." in turns(provider)[-1].raw) == (summarizer is None)
+
+
+def test_after_several_tries_in_vain_the_client_gets_the_error_and_nothing_has_changed():
+    agent = grown("openai", 130_000, model="qwen-max")
+    with (
+        Provider(reply=lambda call: SUMMARY if call.summary else Raw(400, NO)) as provider,
+        proxy(provider.url) as client,
+    ):
+        assert [post(client, agent).json() for _ in range(2)] == [NO, NO]
+        whole, smaller, smallest, again = turns(provider)
+        assert whole.tokens > smaller.tokens > 16_000 > smallest.tokens and again.body == whole.body
+    assert sum(call.tokens for call in summaries(provider)) < 1.2 * whole.tokens  # no round is read twice
+
+
+def test_a_session_advises_smaller_views_while_they_are_large():
+    session, request = Session(window=200_000), grown("openai", 110_000).request()
+    sizes = [session.prepare(request).tokens]
+    while session.observe_error(NO):
+        sizes.append(session.prepare(request).tokens)
+    assert len(sizes) == 3 and sizes[0] > sizes[1] > 16_000 > sizes[2]
+    assert session.prepare(request).request == request and not session.observe_error(NO)
+
+
+def test_a_summary_that_is_refused_at_any_size_does_not_narrow_later_ones(provider):
+    request = grown("openai", 60_000).request()
+    summarizer = ModelSummarizer("openai:gpt-5", base_url=f"{provider.url}/v1")
+    with Session(window=200_000, summarizer=summarizer, policy=Policy(target=0.05)) as session:
+        provider.reply = Raw(400, NO)
+        assert session.compress(request).events[-1].kind == "failed"
+        provider.reply, refusals = SUMMARY, len(provider.calls)
+        assert session.compress(request).events[-1].kind == "compressed"
+    assert 1 < refusals < 5 and len(provider.calls) == refusals + 1

@@ -81,6 +81,11 @@ class _Trial(Struct, frozen=True):
     refused: Sent
     ceiling: int | None  # as it was before
 
+    def may_go_on_from(self, view: Sent) -> bool:
+        """Whether this is the smaller view that was tried, and may still be too large itself."""
+        is_ours = view.key == self.refused.key and view.units < self.refused.units
+        return is_ours and view.tokens >= LEAST_SUSPECT
+
 
 class Feedback:
     """Tells which view an answer is about, and writes what it teaches into `Learned`."""
@@ -92,7 +97,8 @@ class Feedback:
         self._rejections = 0
         self._early: Rejection | None = None  # an overflow that came before any view
         self._trial: _Trial | None = None
-        self._tried_in_vain = False  # No other trial is made until the provider has taken a view.
+        # A trial that was refused too. It may go on, but no other starts until the provider has taken a view.
+        self._in_vain: _Trial | None = None
         self._largest = 0  # the units of the largest view that it has taken
         self._told_of: Fold | None = None  # the last fold of which the user knows that it cost reasoning
         self.passed_through = False
@@ -120,7 +126,7 @@ class Feedback:
 
     def taken(self) -> None:
         """The provider has taken a view, so any trial has shown that its size was at fault."""
-        self._trial, self._tried_in_vain = None, False
+        self._trial = self._in_vain = None
 
     def failed(self, state: State, status: int) -> None:
         """A request has failed. If it was a trial, nothing was learned, and the conversation is as before."""
@@ -129,7 +135,7 @@ class Feedback:
             transcript = trial.refused.layout.transcript
             state.learned.calibration(transcript.model).ceiling = trial.ceiling
             state.commit(trial.refused.rewrite, transcript)
-            self._trial, self._tried_in_vain = None, status in BAD_REQUEST
+            self._trial, self._in_vain = None, trial if status in BAD_REQUEST else None
 
     def lost_reasoning(self, usage: Usage, view: Sent | None) -> Sent | None:
         """The view, if its fold has made the provider drop reasoning, and that is news."""
@@ -139,7 +145,7 @@ class Feedback:
         self._told_of = view.rewrite.fold
         return view
 
-    def rejected(self, learned: Learned, rejection: Rejection, view: Sent | None = None) -> bool:
+    def rejected(self, state: State, rejection: Rejection, view: Sent | None = None) -> bool:
         """Whether another view may help."""
         view = view or self.last
         if view is None:
@@ -151,14 +157,18 @@ class Feedback:
         if self._rejections > _RETRIES:
             return False
         if rejection.kind == "unexplained":
-            return self._start_trial(learned, view, rejection)
-        return _adjust(learned, view, rejection)
+            return self._start_trial(state, view, rejection)
+        return _adjust(state.learned, view, rejection)
 
-    def _start_trial(self, learned: Learned, view: Sent, rejection: Rejection) -> bool:
-        if self._tried_in_vain or view.units <= self._largest or not view.may_be_too_large():
+    def _start_trial(self, state: State, view: Sent, rejection: Rejection) -> bool:
+        earlier, transcript = self._in_vain, view.layout.transcript
+        is_suspect = earlier.may_go_on_from(view) if earlier else view.may_be_too_large()
+        if view.units <= self._largest or not is_suspect:
             return False
-        trial = _Trial(view, learned.calibration(view.layout.transcript.model).ceiling)
-        self._trial = trial if _adjust(learned, view, rejection) else None
+        trial = earlier or _Trial(view, state.learned.calibration(transcript.model).ceiling)
+        self._trial = trial if _adjust(state.learned, view, rejection) else None
+        if self._trial and earlier:  # The fold that was taken back is paid for, so the next one builds on it.
+            state.commit(view.rewrite, transcript)
         return self._trial is not None
 
     def _measured_by(self, tokens: int) -> Sent | None:

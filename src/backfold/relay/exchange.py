@@ -1,4 +1,4 @@
-"""One request that was read: prepare its view, send that, and resend once if that helps."""
+"""One request that was read: prepare its view, send that, and resend if that helps."""
 
 from __future__ import annotations
 
@@ -125,10 +125,15 @@ class Exchange:
             self._ended(self.tag, False, Usage(), first.status_code)
             return first
         await _close(first)
-        response = await self._send(body, hold=False)
+        self.rejected_for = ""
+        response = await self._send(body, hold=True)
         if response.is_success and self.unknown_window:
             self.windows.learn(self.call, limit, Rejection("overflow"))
-        return response
+        try:  # The request may have been many times too large. The driver limits the number of tries.
+            return await self._try_smaller(response) if self.rejected_for == "unexplained" else response
+        except BaseException:
+            await _close(response)
+            raise
 
     async def _with_memory(self, response: httpx2.Response) -> httpx2.Response:
         """Adds the memory text to a summary that the client asked for, or it would go with the history."""

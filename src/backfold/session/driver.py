@@ -364,7 +364,7 @@ class Driver:
     def rejected(self, rejection: Rejection, sent: Sent | None = None) -> bool:
         """Whether another view may help."""
         with self._lock:
-            helps = self._feedback.rejected(self.state.learned, rejection, sent)
+            helps = self._feedback.rejected(self.state, rejection, sent)
             self._amend()
             return helps
 

@@ -239,7 +239,7 @@ async def _call(client: ModelClient, body: Json) -> Json:
         if error.kind in ("unreachable", "broken"):
             raise ProviderDownError("error", f"no answer from {client.host}: {error}") from None
         failure = ProviderDownError if error.status == 429 or error.status >= 500 else SummaryError
-        raise failure("error", str(error)) from None
+        raise failure("error", str(error), error.status) from None
 
 
 def _summary(answer: Answer, responses: Sequence[Json]) -> Summary:

@@ -43,10 +43,11 @@ Summarizer = Callable[[SummaryRequest], str | Awaitable[str]]
 class SummaryError(BackfoldError):
     """`reason` becomes the event's."""
 
-    def __init__(self, reason: str, detail: str | None = None) -> None:
+    def __init__(self, reason: str, detail: str | None = None, status_code: int = 0) -> None:
         super().__init__(reason, detail)
         self.reason = reason
         self.detail = detail
+        self.status_code = status_code  # of a call that was refused, named as in the SDKs' errors
         self.usage = Usage()  # of a call that was answered, and so billed
 
     def __str__(self) -> str:

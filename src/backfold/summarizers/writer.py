@@ -10,13 +10,14 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import replace
 
+from backfold.core.feedback import LEAST_SUSPECT
 from backfold.core.folding import Failure, FollowUp, Plan, Spent, Written
 from backfold.core.policy import Policy
 from backfold.errors import RedactionError
 from backfold.memory.text import Memory, said_lines, summary_lines
 from backfold.memory.voices import Piece
 from backfold.memory.words import said_in
-from backfold.providers.rejections import rejection
+from backfold.providers.rejections import rejection, rejection_of_view
 from backfold.providers.replies import Usage
 from backfold.summarizers import prompts
 from backfold.summarizers.answers import accepted, goes_on_working
@@ -184,6 +185,7 @@ class Writer(Struct):
 
     def _in_chunks(self, plan: Plan, ask: Ask, blocks: list[Block], tokens: int, *, merge: bool) -> list[str]:
         """A summary of each chunk. If the summarizer's window overflows, it tries smaller chunks."""
+        proven = self.leftovers.narrowed  # and not only suspected, after a refusal in unknown words
         while True:
             window = self._window(plan)
             most = max(20, min(tokens, window // 16))
@@ -196,17 +198,23 @@ class Writer(Struct):
             left = max(room, *sizes) + _OUTPUT * most
             shares = (min(most, max(tokens * size // sum(sizes), _LEAST_SHARE)) for size in sizes)
             instructions = partial(prompts.instructions, self.policy, plan.focus, merge=merge)
+            parts = []
             try:
-                return [
-                    self._one(plan, ask, ChunkRequest(instructions(share), known + chunk, share, left - size))
-                    for chunk, size, share in zip(chunks, sizes, shares, strict=True)
-                ]
+                for chunk, size, share in zip(chunks, sizes, shares, strict=True):
+                    request = ChunkRequest(instructions(share), known + chunk, share, left - size)
+                    parts.append(self._one(plan, ask, request))
+                return parts
             except Exception as error:
-                refused = rejection(error)
-                if refused is None or refused.kind == "signature" or room == _LEAST_CHUNK:
-                    raise
                 sent = int((fixed + max(sizes)) / _FILL)
+                # A refusal in unknown words may be an overflow, unless a chunk of this size has been taken.
+                is_suspect = sent >= LEAST_SUSPECT and not parts
+                refused = rejection_of_view(error) if is_suspect else rejection(error)
+                if refused is None or refused.kind == "signature" or room == _LEAST_CHUNK:
+                    self.leftovers.narrowed = proven
+                    raise
                 self.leftovers.narrowed = min(refused.limit or sent // 2, min(sent, window) * 2 // 3)
+                if refused.kind != "unexplained":
+                    proven = self.leftovers.narrowed
 
     def _one(self, plan: Plan, ask: Ask, request: SummaryRequest) -> str:
         key = sha256(f"{plan.focus}\0{request.transcript}".encode("utf-8", "replace")).digest()
