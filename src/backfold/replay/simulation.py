@@ -18,7 +18,7 @@ from backfold.core.folding import Failure, Plan, Written
 from backfold.core.policy import Policy
 from backfold.core.state import Job
 from backfold.core.turn import Turn
-from backfold.memory.names import found_in
+from backfold.memory.names import Finder
 from backfold.providers.plain import Json
 from backfold.providers.prices import needs_markers
 from backfold.providers.replies import Usage
@@ -82,7 +82,8 @@ def blank(request: SummaryRequest) -> str:
 
 def simulate_all(recording: Recording, strategies: Sequence[str], setup: ReplaySetup) -> dict[str, Run]:
     """Runs the strategies side by side, so that each request is read once."""
-    simulations = {strategy: _Simulation(recording, strategy, setup) for strategy in strategies}
+    finder = Finder()
+    simulations = {strategy: _Simulation(recording, strategy, setup, finder) for strategy in strategies}
     request, known = recording.blank(recording.form), 0
     for moment in recording.moments:
         request = request.read(_cached(recording.request(moment), recording), [*range(known, moment.length)])
@@ -108,8 +109,8 @@ class _SharedEntry(Entry):
 
 
 class _Simulation:
-    def __init__(self, recording: Recording, strategy: str, setup: ReplaySetup) -> None:
-        self.recording, self.strategy, self.setup = recording, strategy, setup
+    def __init__(self, recording: Recording, strategy: str, setup: ReplaySetup, finder: Finder) -> None:
+        self.recording, self.strategy, self.setup, self.finder = recording, strategy, setup, finder
         self.scorer, self.clock = Scorer(recording, as_logged=setup.as_logged), _SimulatedClock()
         self.turns: list[ReplayedTurn] = []
         self._has_outgrown_clearing = False
@@ -190,8 +191,9 @@ class _SimulatedJobThread(JobThread):
         self._clock.running = self
         self._outcome: Written | Failure = Failure("error")
         if simulation.strategy != "clearing-only":
-            for entry in job.plan.zone:  # A fold by itself does not keep these names for the next strategy.
-                found_in(entry)
+            # A fold by itself would not keep the names that it finds, which the other strategies need too.
+            for entry in (*job.plan.zone, *job.plan.in_view):
+                entry.names = simulation.finder.uses_in(entry)
             writer = writer if simulation.setup.blank else _RecordWriter(*astuple(writer))
             self._outcome = writer.write(job.plan, self._ask, self._beside)
 
