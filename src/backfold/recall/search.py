@@ -136,7 +136,7 @@ _SATURATION, _LENGTH = 0.6, 0.3  # BM25's k1 and b
 _NEIGHBOURS = ((-2, 0.3), (-1, 0.4), (0, 1.0), (1, 0.6), (2, 0.4))
 # A term in a question says more about the passage that answers it than about its own.
 _NEIGHBOURS_OF_QUESTION = ((-2, 0.3), (-1, 0.4), (0, 0.7), (1, 1.0), (2, 0.4))
-_QUESTION = regex(r"[^.!?\n。！？]{0,200}(?:(?<!\s)\?(?!\S)|？)")
+_QUESTION = regex(r"[^.!?\n。！？]{0,200}+(?:(?<!\s)\?(?!\S)|？)")
 _NAMED_SPEAKER = 1.5  # A text's score is multiplied by this if the query names its speaker.
 _MOST_EXACT_PLACES = 50  # in one text
 _MOST_SPOTS = 4

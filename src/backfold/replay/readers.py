@@ -10,7 +10,7 @@ import json
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from backfold.memory.names import strings
@@ -76,7 +76,7 @@ def text_of(entry: Entry) -> str:
     return "".join(f"{text}\n" for text in texts)
 
 
-def flat_text_of(entry: Entry) -> str:
+def flat_text_of(entry: Entry, flat: Callable[[str], str]) -> str:
     """Questions are left out, because the options that one offers do not tell which was chosen."""
     return "".join(f"{flat(part.text)}\n" for part in entry.message.parts if not _is_question(part))
 

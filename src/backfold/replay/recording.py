@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -32,6 +32,7 @@ from backfold.replay.readers import (
     Pairing,
     TasksAndAnswers,
     edited_lines,
+    flat,
     flat_text_of,
     names_used,
     text_of,
@@ -94,7 +95,8 @@ class Recording:
             raise InvalidRequestError(
                 "the server holds this request's history, so there is nothing to replay"
             )
-        self._count = cache(estimate)  # Every strategy counts the same texts.
+        # Every strategy counts and spells the same texts.
+        self._count, self.flat_text_of = cache(estimate), partial(flat_text_of, flat=cache(flat))
         self._read = read = self.blank(form).read(request)
         self.form, self.entries = read.transcript.form, read.transcript.entries
         self.model, self.window = read.envelope.model, window
@@ -105,7 +107,7 @@ class Recording:
                 found = dataclasses.replace(found, compacts_at=own.compacts_at)
             self.model_window = found
         self.user_messages = typed_in(self.entries, client_texts)
-        self.moments = list(_moments(read, replies))
+        self.moments = list(_moments(read, replies, self.flat_text_of))
         self.has_usage = any(moment.logged.prompt for moment in self.moments)
         self.density, self.unseen = _fitted(self.moments, self.form.density(self.model))
         self.cache_marker = {"type": "ephemeral"}
@@ -126,9 +128,12 @@ class Recording:
             return _prefix(self._read, moment.length)
         return _with(self._read, [*after.messages, *self._read.messages[after.length : moment.length]])
 
+    def messages_of(self, request: Any) -> list[Any]:
+        return providers.unpack(request, self.form)[1]
+
     def is_whole(self, moment: Moment, request: Any) -> bool:
         """Whether a view holds the recording's own messages, all of them."""
-        messages = request[self.form.list_field] if isinstance(request, dict) else request
+        messages = self.messages_of(request)
         return len(messages) == moment.length and all(map(operator.is_, messages, self._read.messages))
 
     def completed(self, request: Request) -> Request:
@@ -141,7 +146,9 @@ class Recording:
         return Layout.of(request, Policy(), self.model_window, Calibration(point, point))
 
 
-def _moments(read: Request, replies: Sequence[LoggedReply]) -> Iterator[Moment]:
+def _moments(
+    read: Request, replies: Sequence[LoggedReply], flattened: Callable[[Entry], str]
+) -> Iterator[Moment]:
     transcript, entries = read.transcript, read.transcript.entries
     # A request was made before each of the model's turns, and after a last message that has no reply.
     lengths = [start for start in transcript.starts if start]
@@ -151,7 +158,7 @@ def _moments(read: Request, replies: Sequence[LoggedReply]) -> Iterator[Moment]:
     for start in lengths:
         others = (at for at in range(start, len(entries)) if entries[at].message.role != "model")
         turns.append(entries[start : next(others, None)])
-    texts, flat_texts = _Past(entries, text_of), _Past(entries, flat_text_of)
+    texts, flat_texts = _Past(entries, text_of), _Past(entries, flattened)
     pairing, standing = Pairing(transcript.form), TasksAndAnswers()
     units, before = sum(read.preamble.tokens), 0
     for length, turn, logged in zip(lengths, turns, _matched(turns, replies), strict=True):

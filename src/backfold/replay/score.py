@@ -10,9 +10,11 @@ view by chance.
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import compress, count
 from typing import Any, Literal
 
 from backfold.core.rewrite import Rewrite
@@ -23,7 +25,6 @@ from backfold.replay.readers import (
     Typed,
     Words,
     flat,
-    flat_text_of,
     left_out,
     missing,
     text_of,
@@ -95,11 +96,14 @@ def total(scores: Iterable[Score]) -> Score:
 
 
 class Scorer:
-    def __init__(self, recording: Recording, *, as_logged: bool = True) -> None:
-        """With `as_logged`, the cache hits where the log says that it did, whatever the clock says."""
+    def __init__(self, recording: Recording, *, as_logged: bool = True, lists_losses: bool = True) -> None:
+        """With `as_logged`, the cache hits where the log says that it did, whatever the clock says.
+
+        Unless it `lists_losses`, it only counts them, and is spared a recall for each.
+        """
         self.score = Score(user_messages=len(recording.user_messages))
         self.usage = Usage()  # as the provider would have reported it for the last view
-        self._recording, self._as_logged = recording, as_logged
+        self._recording, self._as_logged, self._lists_losses = recording, as_logged, lists_losses
         self._prices, self._sent_at, self._hit_rate = prices_of(recording.model), 0.0, 1.0
         self._view = _LastView(recording)
         self._losses: dict[object, Loss] = {}  # one for each thing, however many requests lacked it
@@ -159,7 +163,8 @@ class Scorer:
         score.cost += self._prices.summary(prompt, round(output_units * density), cached=cached)
 
     def losses(self) -> list[Loss]:
-        return sorted(self._losses.values(), key=lambda loss: (KINDS.index(loss.kind), loss.request))
+        listed = self._losses.values() if self._lists_losses else ()
+        return sorted(listed, key=lambda loss: (KINDS.index(loss.kind), loss.request))
 
     def finish(self) -> Score:
         score, kinds = self.score, Counter(loss.kind for loss in self._losses.values())
@@ -182,7 +187,7 @@ class Scorer:
                 self._losses[key] = replace(known, last_request=request, missing=most_gone)
                 return
             if recalled is None:
-                recalled = bool(recall and finds(recall, gone))
+                recalled = bool(self._lists_losses and recall and finds(recall, gone))
             self._losses[key] = Loss(kind, text[:_SHOWN], request, request, len(text), len(gone), recalled)
 
         for typed, gone in view.missing_words(moment):
@@ -216,7 +221,7 @@ class _LastView:
         self._recording, self._request = recording, recording.blank(recording.form)
         self._entries: Sequence[Entry] = ()
         self._pairing = Pairing(recording.form)
-        self.texts, self.flat_texts = _Texts(text_of), _Texts(flat_text_of)
+        self.texts, self.flat_texts = _Texts(text_of), _Texts(recording.flat_text_of)
         self._words: list[Words] = []
         self._missing: dict[int, list[tuple[Typed, str]]] = {}  # by the number of messages typed so far
 
@@ -228,7 +233,10 @@ class _LastView:
             units_before, self.units = self.units, moment.units + recording.unseen
             self._entries, self.is_valid = recording.entries[: moment.length], moment.valid
             return units_before if units_before <= self.units else 0
-        self._request = self._request.read(request)
+        # Nobody edits a replayed message in place, so the views' own objects can be compared, which is quick.
+        old, new = self._request.messages, recording.messages_of(request)
+        changed = [at for at in compress(count(), map(operator.is_not, old, new)) if old[at] != new[at]]
+        self._request = self._request.read(request, [*changed, *range(len(old), len(new))])
         layout = recording.layout(recording.completed(self._request))
         self._entries = entries = layout.transcript.entries
         same = min([len(entries), len(before), *layout.transcript.changed[:1]])

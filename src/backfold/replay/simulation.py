@@ -111,7 +111,8 @@ class _SharedEntry(Entry):
 class _Simulation:
     def __init__(self, recording: Recording, strategy: str, setup: ReplaySetup, finder: Finder) -> None:
         self.recording, self.strategy, self.setup, self.finder = recording, strategy, setup, finder
-        self.scorer, self.clock = Scorer(recording, as_logged=setup.as_logged), _SimulatedClock()
+        self.scorer = Scorer(recording, as_logged=setup.as_logged, lists_losses=strategy in OURS)
+        self.clock = _SimulatedClock()
         self.turns: list[ReplayedTurn] = []
         self._has_outgrown_clearing = False
         policy = replace(setup.policy, economy=strategy == "economy")

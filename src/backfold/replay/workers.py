@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _PER_WORKER = 2 << 20  # bytes of logs that repay the start of a process
 _MOST_WORKERS = 8
+_OBJECTS = 50_000  # between collections. A parsed log is many objects, and none of them is garbage yet.
 
 
 def each(work: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
@@ -31,6 +32,7 @@ def each(work: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
                     yield outcome
             finally:
                 pool.shutdown(cancel_futures=True)
+    gc.set_threshold(_OBJECTS)
     yield from map(work, files[done:])
 
 
@@ -47,4 +49,4 @@ def _workers(files: Sequence[str]) -> int:
 def _start_worker() -> None:
     logging.getLogger("backfold").addHandler(logging.NullHandler())  # The events are only simulated.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it with no traceback
-    gc.set_threshold(50_000)  # A parsed log is many objects, and none of them is garbage yet.
+    gc.set_threshold(_OBJECTS)
