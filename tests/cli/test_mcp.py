@@ -117,6 +117,18 @@ def test_the_fold_tool_is_offered_when_asked_for_and_its_call_starts_a_fold(sqli
     assert response.headers["x-backfold"].startswith("started; reason=agent")
 
 
+def test_what_one_recall_has_read_is_not_given_once_it_is_deleted(sqlite):
+    agent = grown("openai", 500).run(16)
+    reference, view = folded(sqlite, agent)
+    with connected(launched([*SERVER, "--store", sqlite])) as (_, recall):
+        assert lost(agent, view) in recall(reference, lost(agent, view))[1]
+        (listed,) = json.loads(
+            CliRunner().invoke(main, ["sessions", "list", "--json", "--store", sqlite]).stdout
+        )
+        CliRunner().invoke(main, ["sessions", "delete", listed["id"], "--store", sqlite])
+        assert recall(reference, lost(agent, view))[1].startswith("No conversation has that reference.")
+
+
 def test_a_result_is_sized_by_the_room_that_its_conversation_has(sqlite):
     sizes = [(6_000, 0, 600), (20_000, 12, 800), (40_000, 0, 2_500)]  # window, thousands frozen, result
     thousand = "Rule. " * (10**6 // estimate("Rule. " * 1_000))

@@ -93,6 +93,24 @@ def test_another_replica_searches_what_is_stored_and_says_what_it_cannot(provide
     assert (there["hits"]["total"], there["missing"]) == (0, len(agent.messages) - cut)
 
 
+def test_a_search_finds_what_was_stored_since_the_last_one(provider, sqlite):
+    provider.reply = summarize
+    with watched(provider.url, sqlite) as one, watched(provider.url, sqlite) as other:
+        id, agent = talk(one)
+        marker = agent.output_markers[-1]
+        assert hits(other, id, marker) == []
+        for _ in range(12):
+            post(one, agent.step(output_chars=2_000))
+            settle(one.relay)
+        assert [hit["where"] for hit in hits(other, id, marker)] == ["folded"]
+
+
+def test_a_search_ignores_case_in_any_script(provider):
+    with watched(provider.url) as client:
+        id = id_of(post(client, grown("openai", 500).step(say="İZMİR, ISPARTA, ΟΔΟΣΤΡΩΜΑ")))
+        assert [len(hits(client, id, query)) for query in ("izmir", "ısparta", "οδος")] == [1, 1, 1]
+
+
 def test_a_caller_that_stores_its_views_is_searched_too(provider, sqlite):
     agent = grown("openai", 3_000)
     with Session(window=6_000, store=sqlite, id="stored") as session:
