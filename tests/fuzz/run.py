@@ -28,6 +28,7 @@ import samples
 import backfold
 
 OF_TEXT = ("text", "wire", "patch", "markdown")  # whose strings are edited, and not replaced
+ROOMS = {"wire": ("relay",), "patch": (), "markdown": ()}  # where their words come from
 MARKS = (
     *"\n\r\t\0\x1b\x85\u2028\\\"'`*_#>|&;$<[]()",
     "\n\n",
@@ -109,8 +110,9 @@ def smallest(target, value, kind):
 
 def literals(target):
     """The field names, values and markers that our parsers know."""
-    folder = Path(backfold.__file__).parent / {"wire": "relay"}.get(target, "formats")
-    files = [] if target in ("patch", "markdown") else folder.rglob("*.py")
+    folders = [Path(backfold.__file__).parent / name for name in ROOMS.get(target, ("providers", "clients"))]
+    assert all(map(Path.is_dir, folders)), folders
+    files = (file for folder in folders for file in folder.rglob("*.py"))
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
     strings = {node.value for node in nodes if isinstance(getattr(node, "value", None), str)}
     return sorted(word for word in strings if len(word) <= 60) + list(MARKS) * (
