@@ -22,6 +22,8 @@ NO_RESULT = "[The call was interrupted, and has no result]"
 SPEECH_FIELD = (
     r"(?:text|content|message|prompt|input|output|result|reply|answer|response|body|part|attachment)s?"
 )
+# What a reader raises on a record of another shape than it knows.
+UNKNOWN_SHAPE = (AttributeError, TypeError, LookupError, ValueError, RecursionError)
 
 # A record as it was parsed, by which its line is found, and the part of it that should have been read.
 Spoken = tuple[object, object]

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from backfold import providers
 from backfold.clients import history
-from backfold.clients.logs import LoggedCompaction, LoggedReply, LogReader, strings
+from backfold.clients.logs import UNKNOWN_SHAPE, LoggedCompaction, LoggedReply, LogReader, strings
 from backfold.errors import ForeignFormatError, InvalidRequestError, ShapeError
 from backfold.files import decode
 from backfold.providers.base import Provider
@@ -30,7 +30,6 @@ from backfold.replay.unread import NotARequestError, Unread, unread, unread_in_r
 MAX_FILE = 256 << 20
 _MOST_UNREAD = 0.5  # of the text; a file with more is refused
 _PLACES_IN_WARNING, _PLACES_IN_ERROR = 100, 5
-_UNKNOWN_SHAPE = (InvalidRequestError, AttributeError, TypeError, LookupError, ValueError, RecursionError)
 
 _Places = Callable[[Iterable[object]], list[str]]  # where in the file these records are
 
@@ -202,7 +201,7 @@ def _of_log(
         spoken = [*log.spoken(records), *((stray, stray) for stray in strays)]
         client_texts = frozenset(log.client_texts(records))
         compactions = _placed(list(log.compactions(records)), request, form)
-    except _UNKNOWN_SHAPE as error:
+    except UNKNOWN_SHAPE as error:
         place = "".join(f"{place}: " for place in places([_first_unreadable(log, records)])[:1])
         cause = f"{place}a record has an unknown shape"
         # The error's own words may name a field that is not in the file, but an unknown role is in it.
@@ -272,7 +271,7 @@ def _first_unreadable(log: LogReader, records: list[Json]) -> object:
         try:
             _converted(log, start)
             list(log.spoken(start))
-        except _UNKNOWN_SHAPE:
+        except UNKNOWN_SHAPE:
             return True
         return False
 
