@@ -27,8 +27,9 @@ import samples
 
 import backfold
 
-OF_TEXT = ("text", "wire", "patch", "markdown")  # whose strings are edited, and not replaced
-ROOMS = {"wire": ("relay",), "patch": (), "markdown": ()}  # where their words come from
+OF_TEXT = ("text", "wire", "patch", "markdown", "client")  # whose strings are edited, and not replaced
+# Where a target's words come from, if not from the providers and the clients.
+ROOMS = {"wire": ("relay",), "patch": (), "markdown": (), "client": ("clients", "plugins", "exam")}
 MARKS = (
     *"\n\r\t\0\x1b\x85\u2028\\\"'`*_#>|&;$<[]()",
     "\n\n",

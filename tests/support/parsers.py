@@ -25,6 +25,7 @@ from backfold.replay import files
 from backfold.replay.comparison import compare
 from backfold.replay.simulation import STRATEGIES, ReplaySetup
 from support import screens
+from support.client_parsers import client
 from support.clouds import frame
 from support.conversations import Agent
 from support.validator import validate
@@ -178,4 +179,6 @@ def _goes_on(session):
         assert session.prepare(_request()).tokens > 0
 
 
-TARGETS = {target.__name__: target for target in (request, log, stream, error, text, wire, patch, markdown)}
+TARGETS = {
+    target.__name__: target for target in (request, log, stream, error, text, wire, patch, markdown, client)
+}

@@ -226,13 +226,14 @@ def _as_text(value: object) -> str:
 def _converted(value: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UnusableError(f"its JSON has another form ({error})") from None
 
 
 def _read_json(read: Callable[[Any], T], answer: str) -> T:
     """Reads the longest JSON value in an answer. A model may think aloud, or wrap it in an object."""
-    answer, decoder = answer.rpartition("</think>")[2], json.JSONDecoder(strict=False)
+    answer = answer.rpartition("</think>")[2]
+    decoder = json.JSONDecoder(strict=False, parse_float=str, parse_constant=str)  # so that none is infinite
     value, length, end = None, 0, 0
     for bracket in islice(re.finditer(r"[\[{]", answer), _MOST_BRACKETS):
         if bracket.start() >= end:

@@ -103,7 +103,7 @@ class _Claude:
         return _rows(call["rows"], places, sent, {str(record.get("uuid")) for record in logged})
 
     def memory(self, call: Json) -> str:
-        opening = items(get(log.request(self._current(call)), "messages", 0, "content"))
+        opening = items(get(self._request(self._current(call)), "messages", 0, "content"))
         memory = next(filter(None, (block_in(block.get("text", "")) for block in opening)), "")
         return "\n".join(map(printable, memory.split("\n"))) or self._engine.say("no_memory")
 
@@ -113,7 +113,7 @@ class _Claude:
             return answering.BAD_ARGUMENTS
         records, current = self._records(call), self._current(call)
         blank = self._engine.settings.default.blank(ANTHROPIC)
-        whole, shown = (blank.read(log.request(some)).transcript for some in (records, current))
+        whole, shown = (blank.read(self._request(some)).transcript for some in (records, current))
         in_view = {original.ref for original in Archive.of(shown.redacted).originals()}
         kept = [one for one in Archive.of(whole.redacted).originals() if one.ref not in in_view]
         return answering.recall(kept, query, answering.result_tokens(call["window"]), whole.count)
@@ -129,9 +129,13 @@ class _Claude:
     def _current(self, call: Json) -> list[Json]:
         return log.since_compaction(self._records(call))
 
+    def _request(self, records: list[Json]) -> Json:
+        with self._engine.reading():
+            return log.request(records)
+
     def _turn(self, call: Json, records: list[Json], model: str = "") -> tuple[Driver, Turn, dict[str, int]]:
         """The turn for the request that these records make, and the message that each of them is in."""
-        request = log.request(records)
+        request = self._request(records)
         request["model"] = model = model or request.get("model") or call["model"]
         # The log shows neither the cache markers nor how the model thinks, so the strictest way is assumed.
         request |= {"cache_control": {"type": "ephemeral"}, "thinking": {"type": "enabled"}}

@@ -65,7 +65,8 @@ def _serve(engine: Engine) -> None:
 
 
 def _text_for(engine: Engine, records: list[Json]) -> str:
-    request = log.request(records)
+    with engine.reading():
+        request = log.request(records)
     if not request["input"]:
         return ""
     # A fold leaves the newest round in view, while Codex keeps none. With this one added, all are recorded.
@@ -132,7 +133,8 @@ def _read_hooks() -> tuple[Json, list[object]]:
     try:
         content = json.loads((decode(file.read_bytes()).strip() if file.exists() else "") or "{}")
         groups = content.setdefault("hooks", {}).setdefault(_EVENT, [])
-    except ValueError as error:
+        _as_file(content)  # Python reads some values that JSON cannot hold, such as NaN.
+    except (ValueError, RecursionError) as error:
         raise SettingError(f"{file} is not valid JSON, so it is left as it is: {error}") from None
     except AttributeError:
         groups = None
@@ -141,9 +143,13 @@ def _read_hooks() -> tuple[Json, list[object]]:
     return content, groups
 
 
+def _as_file(content: Json) -> bytes:
+    return f"{json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)}\n".encode()
+
+
 def _write_hooks(content: Json) -> Notice:
     _hooks_file().parent.mkdir(parents=True, exist_ok=True)
-    write_private(_hooks_file(), f"{json.dumps(content, indent=2, ensure_ascii=False)}\n".encode())
+    write_private(_hooks_file(), _as_file(content))
     return Notice("plugin.changed", file=_hooks_file())
 
 

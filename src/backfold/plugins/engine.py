@@ -5,15 +5,18 @@ from __future__ import annotations
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from backfold.clients.logs import UNKNOWN_SHAPE
 from backfold.core.events import CompressionError, Event, View
 from backfold.core.feedback import Sent
 from backfold.core.folding import DIGEST, FollowUp
 from backfold.core.turn import Turn
+from backfold.errors import InvalidRequestError
 from backfold.phrases import Notice, phrase
 from backfold.plugins.link import Calls, Link
 from backfold.providers.base import Provider
@@ -172,6 +175,14 @@ class Engine:
         if not (last := self._last.get(message["session"])):
             return answering.UNAVAILABLE.format("backfold has just been restarted. Ask again")
         return drive(last[0].recall(query, last[1]))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For data in the client's own shape, which a new version of it may change."""
+        try:
+            yield
+        except UNKNOWN_SHAPE as error:
+            raise InvalidRequestError(self.say("unknown_shape")) from error
 
     # The user
 

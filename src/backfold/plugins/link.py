@@ -22,6 +22,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO
 
+from backfold.errors import BackfoldError
 from backfold.providers.plain import Json, decode_json
 from backfold.summarizers.request import SummaryError
 from backfold.text import one_line
@@ -83,7 +84,8 @@ class Link:
             self.send(id=message["id"], result=calls[message["call"]](message))
         except Exception as error:  # the shim tells the user, and lets the client go on alone
             log.debug("A call failed", exc_info=True)
-            self.send(id=message["id"], error=one_line(f"{type(error).__name__}: {error}"))
+            cause = str(error) if isinstance(error, BackfoldError) else f"{type(error).__name__}: {error}"
+            self.send(id=message["id"], error=one_line(cause))
 
     def through_files(self, folder: Path) -> None:
         """For a shim that cannot keep our input open. It writes its lines to numbered files instead."""

@@ -31,7 +31,8 @@ class _Opencode:
             engine.tell_once(engine.say("no_window", model=call["model"]))
             return None
         self._note_answer(session, messages)
-        sent_as = [(at, *one) for at, message in enumerate(messages) for one in as_sent(message)]
+        with engine.reading():
+            sent_as = [(at, *one) for at, message in enumerate(messages) for one in as_sent(message)]
         request = {
             "model": call["model"],
             "messages": [message for _, message, _ in sent_as],
@@ -43,7 +44,8 @@ class _Opencode:
         if not (changed := engine.changed_view(session, driver, turn)):
             return None
         _, sent = changed
-        return spliced(messages, _view(messages, [(at, parts) for at, _, parts in sent_as], sent))
+        with engine.reading():
+            return spliced(messages, _view(messages, [(at, parts) for at, _, parts in sent_as], sent))
 
     def _note_answer(self, session: str, messages: list[Json]) -> None:
         """The message that follows the last request has what the provider said about its view."""
@@ -86,7 +88,7 @@ def _view(messages: list[Json], origins: list[_Origin], sent: Sent) -> list[Json
     start, cut = origins[fold.start][0], origins[fold.cut][0]
     carried = sorted({origins[index][0] for index in fold.carried})
     memory = {"type": "text", "text": fold.text_for(recall=True), "synthetic": True}
-    frozen, host = view[:start], next(one for one in reversed(view[:start]) if one["info"]["role"] == "user")
+    frozen, host = view[:start], [one for one in view[:start] if one["info"]["role"] == "user"][-1]
     if host is frozen[-1]:
         frozen[-1] = host | {"parts": [*host["parts"], memory]}
     else:  # the zone ends in the client's own summary
