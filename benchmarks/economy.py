@@ -1,4 +1,4 @@
-"""The bill with `economy`, as a share of the bill with no compression, for the sessions that grow large.
+"""The bill with `economy`, as a share of the bill for the whole history, for the sessions that grow large.
 
 python benchmarks/economy.py TRANSCRIPT... [--window 1000000] [--least 68000] [--keep-recent 6000 12000]
 """

@@ -52,8 +52,8 @@ def marks(text):
 @pytest.mark.parametrize(
     ("lang", "waiting", "words"),
     [
-        ("en", "Waiting for a summary", r"Compressed the conversation from about ([\d,]+) to about ([\d,]+)"),
-        ("zh", "正在等待对话摘要", r"对话已压缩：从 约 ([\d,]+) 降至 约 ([\d,]+)"),
+        ("en", "Waiting for a summary", r"Folded the conversation from about ([\d,]+) to about ([\d,]+)"),
+        ("zh", "正在等待对话摘要", r"对话已折叠：从 约 ([\d,]+) 降至 约 ([\d,]+)"),
     ],
 )
 @pytest.mark.broad
@@ -74,8 +74,8 @@ def test_it_says_that_it_waits_and_then_that_it_compressed(chat, model, lang, wa
 @pytest.mark.parametrize(
     ("lang", "words"),
     [
-        ("en", ("light mode", "cleared: 4", "Run /compress")),
-        ("zh", ("轻量模式", "已清除 4 条", "运行 /compress")),
+        ("en", ("Cleared old tool outputs", "cleared: 4", "Run /compress")),
+        ("zh", ("腾出空间", "已清除 4 条", "运行 /compress")),
     ],
 )
 @pytest.mark.broad
@@ -91,7 +91,7 @@ def test_light_mode(chat, model, lang, words):
 
 @pytest.mark.parametrize(
     ("locale", "words"),
-    [("C.UTF-8", ("Compression failed", "message is kept")), ("zh_CN.UTF-8", ("压缩失败", "消息已保留"))],
+    [("C.UTF-8", ("The fold failed", "message is kept")), ("zh_CN.UTF-8", ("折叠失败", "消息已保留"))],
 )
 @pytest.mark.broad
 def test_a_failure_stops_the_turn_and_keeps_the_message(chat, model, monkeypatch, locale, words):
@@ -115,7 +115,7 @@ def test_the_timeout(chat, model):
         fill_with_talk(screen, model)
         shown = screen.enter("Go on.")
     assert re.search(
-        "Waiting for a summary.*✗ Compression failed, because the summary took too long", shown, re.S
+        "Waiting for a summary.*✗ The fold failed, because the summary took too long", shown, re.S
     )
 
 

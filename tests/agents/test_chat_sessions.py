@@ -149,7 +149,7 @@ def test_a_turn_in_light_mode_is_a_failure(chat, model, folder):
     model.script += [reads("notes")] * 12
     model.summary = lambda call: DOWN
     result = chat("Read on.")
-    assert "light mode" in result.output and "All done." in result.output
+    assert "Cleared old tool outputs" in result.output and "All done." in result.output
     assert result.exit_code == 1
 
 
@@ -180,7 +180,7 @@ def test_no_secret_of_the_folder_is_sent_or_saved(chat, model, folder, tmp_path)
     [
         ("/help", "/session resume ID"),
         ("/context", "0 of 4,000 tokens"),
-        ("/compress", "nothing to compress"),
+        ("/compress", "nothing to fold"),
         ("/session list", "No conversation is saved"),
         ("/session resume ../../x", "No saved conversation has the id"),
         ("/session", "Try:\n  /session new"),
@@ -257,7 +257,7 @@ def test_a_failure_in_the_background_is_not_shown_as_a_stop(capsys):
     screen = Screen("en")
     screen.event(Event(kind="failed", reason="error", detail=DOWN.body["error"]["message"]))
     screen.tell_held_failure()
-    assert capsys.readouterr().out.startswith("In the background: Compression failed")
+    assert capsys.readouterr().out.startswith("In the background: The fold failed")
 
 
 @pytest.mark.parametrize("kind", ["compressed", "degraded", "cleared", "shortened"])

@@ -230,7 +230,7 @@ def test_live_progress_and_a_signal_keeps_the_findings(review, model, folder, nu
     model.script += [finding(), lambda call: release.wait(PATIENCE) and "Late."]
     with terminal("review", *model.options()) as screen:
         assert re.search(
-            r"\[red\]a.py +round 2 +█+░+ \d+% +not compressed", screen.until("round 2") + screen.until("done")
+            r"\[red\]a.py +round 2 +█+░+ \d+% +not folded", screen.until("round 2") + screen.until("done")
         )
         screen.child.kill(number)
         shown = screen.end()

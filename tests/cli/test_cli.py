@@ -24,7 +24,7 @@ def test_compress_prints_a_valid_smaller_request(format, saved):
     validate(format, json.loads(result.stdout))
     assert len(json.dumps(json.loads(result.stdout))) < 0.7 * file.stat().st_size
     assert (result.exit_code, result.stderr.count("\n")) == (0, 2)
-    assert "Compressed the conversation" in result.stderr
+    assert "Folded the conversation" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_broken_character_comes_out_as_it_went_in():
     messages = [{"role": "user", "content": "half an emoji: \ud83d"}]
     result = run("compress", "-", "--window", 8000, "--lang", "zh", input=json.dumps(messages))
     assert (json.loads(result.stdout), result.exit_code) == (messages, 0)
-    assert "无需压缩" in result.stderr
+    assert "无需折叠" in result.stderr
 
 
 def test_the_input_is_never_the_output(saved):

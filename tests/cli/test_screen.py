@@ -141,7 +141,7 @@ def test_the_line_says_when_backfold_cannot_act_and_notices_expire(monkeypatch):
         for _ in range(6):
             post(client, agent.run(5))
         line, _, cure = shown(status)
-        assert "light mode" in line and "--summarizer digest" in cure
+        assert "clearing" in line and "--summarizer digest" in cure
 
 
 def test_a_summary_that_is_denied_is_told_with_its_cure_at_once(caplog):

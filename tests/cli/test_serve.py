@@ -38,7 +38,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
         ("compressed", 6_000),
         ("compressed", 5_500),
     ]
-    assert "对话已压缩" in lines[1]["message"]
+    assert "对话已折叠" in lines[1]["message"]
     assert KEY not in client.log
 
 
@@ -204,7 +204,7 @@ def test_run_points_the_child_at_a_private_proxy(by_flag):
             timeout=60,
         )
     assert (done.returncode, done.stdout) == (7, "200 --window\n")
-    assert re.fullmatch(r"backfold: requests: 1, compressed: 1, .*\n", done.stderr)
+    assert re.fullmatch(r"backfold: requests: 1, folds: 1, .*\n", done.stderr)
 
 
 CODEX = """#!{python}

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
 import backfold
 from backfold import Event
+from backfold.cli import main
 from backfold.exam.questions import KINDS
 from backfold.memory import working
 from backfold.phrases import LANGUAGES, REASONS, catalogue
@@ -68,6 +70,24 @@ def test_every_known_event_has_a_message_of_its_own(lang):
             message = Event(kind=kind, reason=reason).message(lang)
             assert message != catalogue(lang)["event.other"].format(kind=kind)
             assert not re.search(rf"(because |原因：){reason}", message)
+
+
+def help_texts(command, name):
+    yield name, command.get_help(click.Context(command))
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from help_texts(subcommand, word)
+
+
+def test_retired_words_stay_out_of_phrases_and_help():
+    retired = r"(?i)compress|degrad|light mode|microcompact|thinking|context size|轻量|降级|摘录|思考|文件夹"
+    released = r"\{\w+\}|/compress|backfold compress|(?m:^  compress )"  # a field, and the two commands
+    texts = [*ENGLISH.items(), *catalogue("zh").items(), *help_texts(main, "backfold")]
+    assert [key for key, text in texts if re.search(retired, re.sub(released, "", text))] == []
+
+
+def test_chinese_keeps_the_word_for_compression_for_a_clients_own_compaction():
+    found = [key for key, text in catalogue("zh").items() if "压缩" in text]
+    assert [key for key in found if not re.search("compact|minified|client's own", ENGLISH[key], re.I)] == []
 
 
 def test_an_unknown_language_is_refused():

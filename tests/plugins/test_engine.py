@@ -37,7 +37,7 @@ def test_a_fold_is_written_by_the_client_and_outlasts_the_engine_and_a_fork(form
     with Shim("pi") as shim:
         view = through_pi(shim, format, agent.request())
         validate(format, view)
-        assert "found the fault" in str(view) and shim.asks and "Compressed" in shim.statuses[-1]
+        assert "found the fault" in str(view) and shim.asks and "Folded" in shim.statuses[-1]
         marker = agent.output_markers[0]
         assert marker in shim.call("recall", session="s", query=marker)
     with Shim("pi") as shim:

@@ -36,7 +36,7 @@ def test_one_file_is_written_renewed_and_removed(client, home):
     assert "not installed" in state_of(client)
     said = run("install", client).stdout
     (file,) = home.rglob("*.js")
-    assert str(file) in said and "not yet started" in said
+    assert str(file) in said and "not yet loaded" in said
     assert "Nothing had to be changed" in run("install", client).stdout
     with Shim(client) as shim:
         shim.call("recall", session="s", query="cart")
@@ -67,7 +67,7 @@ def test_codex_keeps_its_users_hooks_and_the_user_is_told_to_trust_ours(hooks):
     assert own == OWN_HOOK and ours["matcher"] == "compact"
     with hooks.with_name("config.toml").open("a") as config:
         config.write(f'[hooks.state."{hooks}:session_start:1:0"]\ntrusted_hash = "sha256:1"\n')
-    assert "not yet started" in state_of("Codex")
+    assert "not yet loaded" in state_of("Codex")
     run("uninstall", "codex")
     assert json.loads(hooks.read_text()) == before
 

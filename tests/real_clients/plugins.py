@@ -282,7 +282,7 @@ def failing_summaries(trial):
     trial.work_on(PROMPT, trial.client.rounds * 2 // 3)
     trial.expect("was cleared to save" in str(trial.task.turns[-1].body), "nothing was cleared")
     trial.expect(not trial.model.own, "it compacted by itself")
-    trial.expect(trial.said().count("Compression failed") == 1, "the user was not told exactly once")
+    trial.expect(trial.said().count("The fold failed") == 1, "the user was not told exactly once")
     return "cleared"
 
 

@@ -192,7 +192,7 @@ def resumed_with(trial, change):
         elif change == "date":
             trial.variables["TZ"] = TOMORROW
         trial.work_on("Read one more.", 1, resume=True, prefix=prefix)
-    folds = re.findall(r"compressed: (\d+)|All passed through", (trial.folder / "client.log").read_text())
+    folds = re.findall(r", folds: (\d+)|All passed through", (trial.folder / "client.log").read_text())
     case, after = f"{client.login}, new {change}", task.summaries[before:]
     trial.expect(len(folds) == 2, f"{case}: a run did not go through the proxy")
     found = task.turns[turns:] and "Read the notes in order." in str(task.turns[turns].body)
@@ -239,7 +239,7 @@ def with_no_flags(trial, point):
     steps = [after - before for before, after in pairwise(sizes)]
     # The growth of a turn on which a fold landed cannot be seen here, so this is a little low.
     whole = sizes[0] + sum(step for step in steps if step > 0)
-    folds = sum(map(int, re.findall(r"compressed: (\d+)", (trial.folder / "client.log").read_text())))
+    folds = sum(map(int, re.findall(r", folds: (\d+)", (trial.folder / "client.log").read_text())))
     rejected = [call for call in provider.rejected if not client.is_own_fault(call)]
     trial.expect(whole > point, f"the task ended at {whole} tokens, before the client's limit")
     trial.expect(folds and not task.compactions, f"{folds} folds, {len(task.compactions)} of its own")

@@ -237,7 +237,7 @@ def test_windows_that_may_not_probe_ask_nobody(provider):
         assert find(probe=True).size == 4096
 
 
-@pytest.mark.parametrize(("window", "line"), [(None, "is unknown"), (6_000, "summary by")])
+@pytest.mark.parametrize(("window", "line"), [(None, "is unknown"), (6_000, "summarizer:")])
 def test_a_models_name_cannot_break_a_log_line(provider, caplog, window, line):
     provider.reply = "<summary>It read some files.</summary>"
     with caplog.at_level(logging.DEBUG, "backfold"), proxy(provider.url, window=window) as client:

@@ -19,10 +19,18 @@ if TYPE_CHECKING:
 
 # The chat's /model command takes these too.
 _choice_options = shared.together(
-    click.option("--base-url", metavar="URL", help="The model's server. Default: its provider's."),
+    click.option(
+        "--base-url", metavar="URL", help="Base URL of the model's server. Default: its provider's."
+    ),
     shared.window_option,
-    click.option("--summarizer", metavar="FORMAT:MODEL", help="Or digest. Default: the same model."),
-    click.option("--summarizer-url", metavar="URL", help="Default: the same base URL."),
+    click.option(
+        "--summarizer",
+        metavar="FORMAT:MODEL",
+        help="The model that writes summaries, or digest for none. Default: --model.",
+    ),
+    click.option(
+        "--summarizer-url", metavar="URL", help="Base URL of the summarizer's server. Default: --base-url."
+    ),
 )
 _agent_options = shared.together(
     click.option(
@@ -37,7 +45,7 @@ _agent_options = shared.together(
         metavar="SECONDS",
         type=shared.Number(0, 86_400, min_open=True),
         default=Policy.timeout,
-        help=f"For each summary. Default: {Policy.timeout}.",
+        help=f"Time limit for each summary. Default: {Policy.timeout}.",
     ),
     shared.lang_option,
 )
@@ -85,11 +93,15 @@ def chat(latest: bool, resume: str | None, **flags: Any) -> None:
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[REVISION [REVISION] | RANGE] [PATH]...")
 @click.option(
-    "--commit", metavar="REVISION", help="Review this one commit; a merge against its first parent."
+    "--commit", metavar="REVISION", help="Review this one commit. A merge is compared with its first parent."
 )
 @click.option("--staged", is_flag=True, help="Review what is staged.")
-@click.option("--exclude", metavar="GLOB", multiple=True, help="Keep these files from the model too.")
-@click.option("--include", metavar="GLOB", multiple=True, help="Review these although they would be skipped.")
+@click.option(
+    "--exclude", metavar="GLOB", multiple=True, help="Skip these files, and keep them from the model."
+)
+@click.option(
+    "--include", metavar="GLOB", multiple=True, help="Review these files even if they are skipped by default."
+)
 @click.option("--instructions", metavar="FILE|TEXT", multiple=True, help="Rules, besides those in AGENTS.md.")
 @click.option(
     "--fail-on",
@@ -97,10 +109,19 @@ def chat(latest: bool, resume: str | None, **flags: Any) -> None:
     help="Exit with 4 if a finding is this severe, or more.",
 )
 @_agent_options
-@click.option("--format", type=click.Choice(["text", "json", "sarif"]), default="text", help="Default: text.")
+@click.option(
+    "--format",
+    type=click.Choice(["text", "json", "sarif"]),
+    default="text",
+    help="The report's format. Default: text.",
+)
 @click.option("--jobs", metavar="N", type=click.IntRange(1), default=5, help="Files at once. Default: 5.")
 @click.option(
-    "--max-rounds", metavar="N", type=click.IntRange(1), default=100, help="For each file. Default: 100."
+    "--max-rounds",
+    metavar="N",
+    type=click.IntRange(1),
+    default=100,
+    help="The most rounds for each file. Default: 100.",
 )
 def review(
     arguments: tuple[str, ...],

@@ -24,7 +24,10 @@ _A_DAY = 86_400  # seconds
 @click.argument("file")
 @shared.window_option
 @click.option(
-    "--summarizer", metavar="FORMAT:MODEL", default="digest", help="Default: digest, with no model."
+    "--summarizer",
+    metavar="FORMAT:MODEL",
+    default="digest",
+    help="The model that writes the summary. Default: digest, which needs no model.",
 )
 @click.option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's server.")
 @click.option("--focus", metavar="TEXT", help="What the summary should give most room to.")
@@ -41,10 +44,10 @@ def compress(
     format: str | None,
     lang: str,
 ) -> None:
-    """Print a smaller request for FILE, or for standard input with -.
+    """Fold the conversation in FILE now, and print the smaller request.
 
-    FILE is a request body, a list of messages, or a coding agent's log. If the summary fails, nothing is
-    written and the exit code is 1. It is 3 if text was left out that no summary covers.
+    FILE is a request body, a list of messages, or a coding agent's log. Give - for standard input. If the
+    fold fails, nothing is written and the exit code is 1. It is 3 if text was left out without being folded.
 
     \b
         backfold compress request.json --window 48000 -o smaller.json
@@ -98,7 +101,7 @@ def _folded(
 
     request, form = loaded.request, loaded.form
     if providers.held_by_server(request, form):
-        raise InvalidRequestError("the server holds this request's history, so it cannot be compressed")
+        raise InvalidRequestError("the server holds this request's history, so it cannot be folded")
     driver = Driver("compress", Runtime(Config(on_event=tell)), form=form)
     turn = drive(driver.read(request, form))
     turn.window = shared.window(turn.request.envelope, window, lang)

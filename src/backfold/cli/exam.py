@@ -33,11 +33,13 @@ _INTERRUPTED = 130
 @click.command()
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option("--model", metavar="FORMAT:MODEL", help="The model that asks, summarizes, answers and marks.")
-@click.option("--base-url", metavar="URL", help="Of that model's server.")
-@click.option("--model-window", type=shared.Tokens(), help="Its context size. Default: as listed, or 128000.")
+@click.option("--base-url", metavar="URL", help="Base URL of that model's server.")
+@click.option(
+    "--model-window", type=shared.Tokens(), help="That model's window. Default: as listed, or 128000."
+)
 @click.option("--client", metavar="COMMAND", help="Ask through this installed coding agent, with no key.")
 @click.option(
-    "--window", type=shared.Tokens(), default=32_000, help="In which each view is folded. Default: 32000."
+    "--window", type=shared.Tokens(), default=32_000, help="The window to fold for. Default: 32000."
 )
 @click.option(
     "--max-cost", type=shared.Number(0), metavar="DOLLARS", help="Spend at most this, without asking."

@@ -26,7 +26,7 @@ _CLIENT = click.Choice(list(PLUGINS))
 @click.argument("client", type=_CLIENT, required=False)
 @shared.lang_option
 def install(client: str | None, lang: str) -> None:
-    """Put backfold inside a coding agent, or show where it is.
+    """Put backfold inside a coding agent, or show which ones have it.
 
     \b
         backfold install claude
@@ -66,7 +66,7 @@ def _report(changes: Changes, lang: str) -> None:
 
 @click.command(hidden=True)
 @click.argument("client", type=_CLIENT)
-@click.option("--protocol", type=int, help="Of the shim that is starting it.")
+@click.option("--protocol", type=int, help="The protocol of the shim that starts it.")
 @proxying.options
 def plugin(client: str, protocol: int | None, **flags: Any) -> None:
     """Serve a client's plugin on standard input and output."""

@@ -71,7 +71,7 @@ class _RequestError(Exception):
 def mcp(store: str | None, store_file: str | None, fold_tool: bool) -> None:
     """Offer the recall tool to an MCP client, on standard input and output.
 
-    An agent behind the proxy reads the originals of its own conversation with it.
+    With it, an agent behind the proxy can read what was folded in its own conversation.
 
     \b
         claude mcp add --scope user backfold -- backfold mcp

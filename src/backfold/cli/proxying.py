@@ -29,13 +29,18 @@ def option(flag: str, **details: Any) -> Callable[[shared.Command], shared.Comma
 
 _limit_option = partial(option, type=shared.Number(0), metavar="N")
 options = shared.together(
-    option("--window", type=shared.Tokens(), help="Context size in tokens. Default: each model's."),
+    option(
+        "--window",
+        type=shared.Tokens(),
+        help="The model's window, in tokens. Default: as listed for each model.",
+    ),
     option(
         "--summarizer",
         metavar="FORMAT:MODEL",
-        help="Or digest, which makes no calls. Default: the request's own model and key (billed).",
+        help="The model that writes summaries, or digest for none. "
+        "Default: the request's own model and key, which is billed.",
     ),
-    option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's own server."),
+    option("--summarizer-url", metavar="URL", help="Base URL of the summarizer's server."),
     shared.policy_options,
     option("--shadow", is_flag=True, help="Change nothing, and report what would have been done."),
     click.option(
@@ -51,9 +56,9 @@ options = shared.together(
         "Default: a file in your data folder.",
     ),
     _limit_option("--keep-days", help="Days that an unused conversation is kept. Default: 30."),
-    _limit_option("--keep-mb", help="Size of the store, which remembers it. Default: 1024."),
-    option("--lang", type=click.Choice(LANGUAGES), help="Language of events. Default: the locale's."),
-    option("--log-format", type=click.Choice(("text", "json")), help="Default: text."),
+    _limit_option("--keep-mb", help="The store's size limit. The store remembers it. Default: 1024."),
+    option("--lang", type=click.Choice(LANGUAGES), help="Language of messages. Default: the locale's."),
+    option("--log-format", type=click.Choice(("text", "json")), help="The log's format. Default: text."),
     option("--config", metavar="FILE", help="A TOML file with these settings and the whole policy."),
 )
 

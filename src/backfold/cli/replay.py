@@ -34,15 +34,24 @@ _FEW = 3  # skipped logs that are named
 )
 @click.option("--full", is_flag=True, help="Also list every file, loss and fold, and what is assumed.")
 @shared.window_option
-@click.option("--turn-seconds", type=_SECONDS, metavar="S", help="One agent turn. Default: as logged, or 10.")
-@click.option("--summary-seconds", type=_SECONDS, metavar="S", default=40, help="One summary. Default: 40.")
+@click.option(
+    "--turn-seconds",
+    type=_SECONDS,
+    metavar="S",
+    help="The time of one agent turn. Default: as logged, or 10.",
+)
+@click.option(
+    "--summary-seconds", type=_SECONDS, metavar="S", default=40, help="The time of one summary. Default: 40."
+)
 @click.option(
     "--summarizer",
     type=click.Choice(["digest", "blank"]),
     default="digest",
-    help="blank names nothing, to show what survives by code alone. Default: digest.",
+    help="What stands in for a summary. blank shows what code alone keeps. Default: digest.",
 )
-@click.option("--never-wait", is_flag=True, help="Start summaries early, and clear rather than wait for one.")
+@click.option(
+    "--never-wait", is_flag=True, help="Start summaries earlier, and clear old tool outputs rather than wait."
+)
 @click.option(
     "--keep-recent",
     type=click.IntRange(0),

@@ -31,9 +31,13 @@ _IN_URL = r"(?<=:)[^/]*(?=@)|(?:(?<=password=)|(?<=key=))[^&]*"
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @proxying.option(
-    "--upstream", metavar="URL", help="Default: wherever the program would have sent its requests."
+    "--upstream",
+    metavar="URL",
+    help="The provider's URL. Default: wherever the program would have sent its requests.",
 )
-@proxying.option("--log-file", metavar="FILE", help="Append events here; the terminal is the program's.")
+@proxying.option(
+    "--log-file", metavar="FILE", help="Append events to this file, since the program has the terminal."
+)
 @proxying.option("--no-mcp", is_flag=True, help="Do not give the program the recall tool.")
 @proxying.option("--fold-tool", is_flag=True, help="Give the program a tool with which it asks for a fold.")
 @proxying.options

@@ -22,16 +22,28 @@ _PORT = 8787
 
 @click.command()
 @proxying.option("--upstream", metavar="URL", help="The provider, or any server that speaks its API.")
-@proxying.option("--host", metavar="HOST", help="Default: 127.0.0.1. Any but loopback needs --token.")
-@proxying.option("--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {_PORT}; 0 is any.")
-@proxying.option("--token", metavar="TEXT", help="Clients send it as x-backfold-token, or first in the path.")
-@proxying.option("--operator-token", metavar="TEXT", help="Opens /_backfold/, which nothing else then does.")
+@proxying.option(
+    "--host", metavar="HOST", help="Default: 127.0.0.1. An address that others can reach needs --token."
+)
+@proxying.option(
+    "--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {_PORT}. 0 picks a free port."
+)
+@proxying.option(
+    "--token",
+    metavar="TEXT",
+    help="A secret that clients must send, in x-backfold-token or first in the path.",
+)
+@proxying.option(
+    "--operator-token",
+    metavar="TEXT",
+    help="A secret for the live page, /_backfold/. With it set, no other token opens the page.",
+)
 @proxying.option(
     "--tenant-header", metavar="NAME", help="Tell tenants apart by this header, not by their keys."
 )
 @proxying.options
 def serve(**flags: Any) -> None:
-    """Run a proxy that compresses every conversation sent through it.
+    """Run a proxy that folds every conversation sent through it.
 
     Each option can also be a variable, such as BACKFOLD_WINDOW.
 

@@ -33,7 +33,9 @@ def sessions() -> None:
 
 
 @sessions.command("list")
-@click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", help="Default: all.")
+@click.option(
+    "--limit", type=click.IntRange(1, 10**9), metavar="N", help="List at most this many. Default: all."
+)
 @shared.store_option
 @shared.json_option
 @shared.lang_option
@@ -50,9 +52,11 @@ def list_(limit: int | None, store: str | None, as_json: bool, lang: str) -> Non
     elif found:
         click.echo("\n".join(listing.table(found, lang)))
     else:
-        click.echo("No conversation of the proxy is stored." if chats else "No conversation is stored.")
+        click.echo(
+            "No conversation is stored, apart from saved chats." if chats else "No conversation is stored."
+        )
     if chats:  # They go to standard error whenever a script may be reading rows from the output.
-        title = "Saved by backfold chat, to go on with by backfold chat --resume ID:"
+        title = "Saved chats. To resume one: backfold chat --resume ID"
         click.echo("\n".join([title, *reversed(chats)]), err=as_json or bool(found))
 
 
@@ -115,8 +119,14 @@ def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) 
 
 
 @sessions.command()
-@_limit_option("--keep-days", envvar="BACKFOLD_KEEP_DAYS", help="Default: the store's, or 30.")
-@_limit_option("--keep-mb", envvar="BACKFOLD_KEEP_MB", help="Default: the store's, or 1024.")
+@_limit_option(
+    "--keep-days",
+    envvar="BACKFOLD_KEEP_DAYS",
+    help="Days that an unused conversation is kept. Default: the store's, or 30.",
+)
+@_limit_option(
+    "--keep-mb", envvar="BACKFOLD_KEEP_MB", help="The store's size limit. Default: the store's, or 1024."
+)
 @shared.store_option
 @shared.json_option
 def prune(store: str | None, as_json: bool, **limits: float | None) -> None:

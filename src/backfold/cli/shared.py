@@ -77,15 +77,27 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return add
 
 
-window_option = click.option("--window", type=Tokens(), help="Context size in tokens. Default: the model's.")
-format_option = click.option("--format", type=click.Choice(list(PROVIDERS)), help="Default: detected.")
+window_option = click.option(
+    "--window", type=Tokens(), help="The model's window, in tokens. Default: as listed for the model."
+)
+format_option = click.option(
+    "--format", type=click.Choice(list(PROVIDERS)), help="The API's format. Default: detected."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 store_option = click.option(
-    "--store", metavar="URL", envvar="BACKFOLD_STORE", help="Default: the proxy's, in your data folder."
+    "--store", metavar="URL", envvar="BACKFOLD_STORE", help="The store. Default: the one in your data folder."
 )
 policy_options = together(
-    click.option("--never-wait", is_flag=True, help="Start summaries earlier, and clear rather than wait."),
-    click.option("--economy", is_flag=True, help="Fold whenever that lowers the bill, also far below 60%."),
+    click.option(
+        "--never-wait",
+        is_flag=True,
+        help="Start summaries earlier, and clear old tool outputs rather than wait.",
+    ),
+    click.option(
+        "--economy",
+        is_flag=True,
+        help="Fold whenever that lowers the bill, even far below 60% of the budget.",
+    ),
     click.option(
         "--keep-recent",
         type=click.IntRange(0),

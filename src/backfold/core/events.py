@@ -94,7 +94,7 @@ class View(Generic[R]):
 
 
 class CompressionError(BackfoldError):
-    """Compression failed. The transcript is unchanged, and `event` says why."""
+    """A fold failed. The transcript is unchanged, and `event` says why."""
 
     def __init__(self, event: Event) -> None:
         super().__init__(event)

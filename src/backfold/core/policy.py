@@ -18,7 +18,7 @@ class Policy:
     timeout: float = 120  # for each summary call, and for the caller's wait
     max_failures: int = 3  # in a row, before the breaker opens
     cooldown: float = 300  # before an open breaker lets one probe through
-    stop_on_failure: bool = False  # raise rather than send a request that fits but was not compressed
+    stop_on_failure: bool = False  # raise rather than send a request that fits but was not folded
     never_wait: bool = False  # fold with the record alone rather than wait, and add the summary later
     economy: bool = False  # fold whenever that pays, also far below `soft`
     keep_recent: int = 6_000  # tokens of the newest rounds that such a fold leaves

@@ -73,7 +73,7 @@ def _with_a_score(sitting: Sitting) -> Sitting:
     folded = [one for one in sitting.graded if one.folded]
     counted = [one for one in folded if one.counts]
     if not folded:
-        raise ExamError("no question has its evidence only in what was folded")
+        raise ExamError("the evidence for every question was still in view after the fold")
     if 3 * len(counted) < len(folded):
         raise ExamError(
             f"even from the whole history, the model answered only {len(counted)} of {len(folded)} questions"

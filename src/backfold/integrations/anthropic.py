@@ -42,7 +42,7 @@ _SHORTEST_SECRET = 8  # characters; hiding a shorter text would garble an error
 
 
 class BackfoldMiddleware(anthropic.Middleware):
-    """Compresses every conversation of a sync or async client: `AnthropicBedrock(middleware=[…])`.
+    """Folds every conversation of a sync or async client: `AnthropicBedrock(middleware=[…])`.
 
     By default the request's own model writes the summaries, through that client, and those calls are billed.
     The arguments are those of `backfold.http_client`.

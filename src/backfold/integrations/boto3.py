@@ -49,7 +49,7 @@ def attach(
     summarizer: str | Summarizer | None = None,
     **settings: Unpack[FrontSettings],
 ) -> Client:
-    """Makes this client's `converse` and `converse_stream` compress their conversations, and returns it.
+    """Makes this client's `converse` and `converse_stream` fold their conversations, and returns it.
 
     By default the request's own model writes the summaries, through this client, and those calls are billed.
     The arguments are those of `backfold.http_client`. In `requestMetadata`, the entries `x-backfold-id` and

@@ -26,7 +26,7 @@ __all__ = ["BackfoldTransport"]
 
 
 class BackfoldTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """Compresses every conversation of a sync or async client: `ollama.Client(transport=…)`.
+    """Folds every conversation of a sync or async client: `ollama.Client(transport=…)`.
 
     By default the request's own model writes the summaries. The arguments are those of
     `backfold.http_client`, and other `options`, such as `verify`, go to `httpx.HTTPTransport`.

@@ -26,7 +26,7 @@ def http_client(
     sessions: Sessions | None = None,
     **options: Any,
 ) -> httpx2.Client:
-    """An HTTP client that compresses every conversation sent through it: `OpenAI(http_client=…)`.
+    """An HTTP client that folds every conversation sent through it: `OpenAI(http_client=…)`.
 
     By default the request's own model writes the summaries, with its key, and those calls are billed.
     `summarizer="digest"` makes no calls. With `sessions`, their conversations and settings are used, and

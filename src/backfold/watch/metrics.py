@@ -47,9 +47,13 @@ class Metrics:
             registry=own,
         )
         self._before = Counter("backfold_tokens_before", "Estimated tokens of requests.", registry=own)
-        self._after = Counter("backfold_tokens_after", "Estimated tokens of their views.", registry=own)
+        self._after = Counter(
+            "backfold_tokens_after", "Estimated tokens of the views that were sent.", registry=own
+        )
         self._conversations = Gauge("backfold_conversations", "Conversations in memory.", registry=own)
-        self._open_breakers = Gauge("backfold_open_breakers", "Those whose breaker is open.", registry=own)
+        self._open_breakers = Gauge(
+            "backfold_open_breakers", "Conversations whose breaker is open.", registry=own
+        )
         self._store_up = Gauge("backfold_store_up", "0 while the store cannot be used.", registry=own)
 
         # Series start at zero, or a rate would miss the first failure of each kind.

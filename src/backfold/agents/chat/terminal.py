@@ -104,9 +104,9 @@ class Screen(Listener):
             self._failure = event
         elif event.degraded:
             if not event.success:
-                message = phrase("chat.light", self.lang, count=event.cleared_count)
+                message = phrase("chat.cleared", self.lang, count=event.cleared_count)
             self.line(f"⚠ {message}", "yellow")
-            self.tell("chat.light_hint", "yellow")
+            self.tell("chat.after_clearing", "yellow")
         elif event.kind == "compressed" and event.success:
             self.line(f"✓ {message}", "green")
         elif event.success or event.kind not in ("compressed", "cleared", "shortened"):

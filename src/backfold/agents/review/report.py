@@ -1,6 +1,6 @@
 """What the user sees of a review.
 
-`ReviewProgress` shows each running file's round, context use and compression state on standard error. At the
+`ReviewProgress` shows each running file's round, context use and state of folding on standard error. At the
 end, `as_text`, `as_json` or `as_sarif` writes out the `ReviewResult`.
 """
 
