@@ -18,6 +18,7 @@ from backfold.clients import launching
 from backfold.exam.calls import Examiner, ExamModel, KeptAnswers, Prompt, StoppedError
 from backfold.exam.history import CutHistory
 from backfold.exam.questions import Question, checked
+from backfold.exam.sitting import SavedPapers
 from backfold.exam.views import by_client
 from backfold.providers.client import CallError
 from backfold.providers.price_list import prices_of
@@ -183,6 +184,12 @@ def test_saved_questions_are_checked_again(model, tmp_path):
     (tmp_path / "q.json").write_text(json.dumps(saved))
     done = exam(model, "a.json", "--questions", "q.json")
     assert "with the saved questions" in done.stderr and "13 of 13 questions count" in done.stdout
+
+
+def test_a_file_of_questions_may_be_empty_and_a_slip_in_it_is_found_by_its_line():
+    assert SavedPapers.read(b"\r\n").papers == []
+    with pytest.raises(ValueError, match="line 3"):
+        SavedPapers.read(b'{\n"version": 1\n"papers": []}')
 
 
 def test_evidence_that_the_client_kept_was_not_folded():

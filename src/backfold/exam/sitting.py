@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -44,9 +45,13 @@ class SavedPapers(Struct):
 
     @classmethod
     def read(cls, data: bytes) -> SavedPapers:
+        """An empty file, as `mktemp` makes, holds no questions yet."""
+        if not (text := decode(data)).strip():
+            return cls(1, [])
         try:
-            return msgspec.json.decode(decode(data), type=cls)
-        except msgspec.DecodeError as error:
+            json.loads(text)  # Its errors name the line, which helps with a file that was edited by hand.
+            return msgspec.json.decode(text, type=cls)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise InvalidRequestError(f"not a file of saved questions: {error}") from None
 
     def dump(self) -> bytes:
