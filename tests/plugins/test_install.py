@@ -79,6 +79,26 @@ def test_a_broken_file_of_hooks_is_named_and_left(hooks, text):
     assert done.exit_code == 1 and str(hooks) in done.stderr and hooks.read_text() == text
 
 
+@pytest.mark.parametrize(
+    ("client", "name", "text"),
+    [
+        ("claude", ".claude/settings.json", '{"enabledPlugins":\n{"backfold@backfold-local": true,}}'),
+        ("codex", ".codex/config.toml", "[mcp_servers.backfold]\ncommand\xa0= 'mine'"),
+    ],
+)
+@pytest.mark.parametrize("command", ["install", "uninstall"])
+def test_settings_that_cannot_be_read_do_not_count_as_empty(command, client, name, text, home):
+    (file := home / name).parent.mkdir()
+    file.write_text(text, "utf-8")
+    done = run(command, client)
+    assert (done.exit_code, done.stdout) == (1, "") and str(file) in done.stderr and "line 2" in done.stderr
+
+
+def test_one_clients_broken_settings_hide_no_other_client(hooks):
+    hooks.write_text("// mine\n{}")
+    assert str(hooks) in state_of("Codex") and "not installed" in state_of("pi")
+
+
 def test_a_client_that_is_missing_is_named():
     done = run("install", "claude")
     assert done.exit_code == 1 and "claude is not on the PATH" in done.stderr

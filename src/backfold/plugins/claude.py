@@ -18,7 +18,7 @@ from pathlib import Path
 
 from backfold.clients import claude
 from backfold.clients.claude import log
-from backfold.clients.launching import parsed, read, table
+from backfold.clients.launching import table
 from backfold.core.events import CompressionError
 from backfold.core.feedback import Sent
 from backfold.core.folding import FollowUp, Written
@@ -26,7 +26,15 @@ from backfold.core.turn import Turn
 from backfold.phrases import Notice
 from backfold.plugins.engine import Engine
 from backfold.plugins.following import FollowedLog
-from backfold.plugins.installing import Changes, Plugin, client_folder, own_folder, run_client, shim
+from backfold.plugins.installing import (
+    Changes,
+    Plugin,
+    client_folder,
+    own_folder,
+    run_client,
+    settings_in,
+    shim,
+)
 from backfold.providers import ANTHROPIC, usage_of
 from backfold.providers.models import Window
 from backfold.providers.plain import Json, get, items, positive
@@ -253,7 +261,7 @@ def _files(lang: str) -> dict[Path, str]:
 
 
 def _settings() -> Json:
-    return parsed(read(client_folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"))
+    return settings_in(client_folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json")
 
 
 def _register() -> Changes:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import subprocess
-import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +13,11 @@ from msgspec import structs
 
 from backfold.clients import codex
 from backfold.clients.codex import log
-from backfold.clients.launching import SERVER, parsed, read, table
+from backfold.clients.launching import SERVER, table
 from backfold.core.events import CompressionError
 from backfold.core.rewrite import Layout
 from backfold.errors import SettingError
-from backfold.files import decode, write_private
+from backfold.files import write_private
 from backfold.memory import record, section
 from backfold.memory.quoted import SKILLS
 from backfold.memory.tasks import CHANGED, PLAN, READ, RUNNING, TASKS
@@ -28,7 +26,15 @@ from backfold.memory.working import Gathered, updated
 from backfold.phrases import Notice
 from backfold.plugins.engine import Engine
 from backfold.plugins.following import FollowedLog
-from backfold.plugins.installing import Changes, Plugin, backfold_command, client_folder, run_client
+from backfold.plugins.installing import (
+    Changes,
+    Plugin,
+    as_file,
+    backfold_command,
+    client_folder,
+    run_client,
+    settings_in,
+)
 from backfold.plugins.link import Link
 from backfold.providers import RESPONSES
 from backfold.providers.plain import Json, decode_json, get, items
@@ -107,7 +113,7 @@ def _hooks_file() -> Path:
 
 
 def _config() -> Json:
-    return parsed(read(_hooks_file().with_name("config.toml")), tomllib.loads)
+    return settings_in(_hooks_file().with_name("config.toml"))
 
 
 def _group() -> Json:
@@ -129,27 +135,16 @@ def _has_our_server() -> bool:
 
 def _read_hooks() -> tuple[Json, list[object]]:
     """The file's content, and its list for our event."""
-    file = _hooks_file()
-    try:
-        content = json.loads((decode(file.read_bytes()).strip() if file.exists() else "") or "{}")
-        groups = content.setdefault("hooks", {}).setdefault(_EVENT, [])
-        _as_file(content)  # Python reads some values that JSON cannot hold, such as NaN.
-    except (ValueError, RecursionError) as error:
-        raise SettingError(f"{file} is not valid JSON, so it is left as it is: {error}") from None
-    except AttributeError:
-        groups = None
-    if not isinstance(groups, list):
+    content = settings_in(file := _hooks_file())
+    hooks = content.setdefault("hooks", {})
+    if not (isinstance(hooks, dict) and isinstance(hooks.setdefault(_EVENT, []), list)):
         raise SettingError(f"{file} has no list of hooks where Codex expects one, so it is left as it is")
-    return content, groups
-
-
-def _as_file(content: Json) -> bytes:
-    return f"{json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)}\n".encode()
+    return content, hooks[_EVENT]
 
 
 def _write_hooks(content: Json) -> Notice:
     _hooks_file().parent.mkdir(parents=True, exist_ok=True)
-    write_private(_hooks_file(), _as_file(content))
+    write_private(_hooks_file(), as_file(content))
     return Notice("plugin.changed", file=_hooks_file())
 
 
@@ -182,7 +177,7 @@ def _unregister() -> Changes:
 
 
 def _obstacle() -> str:
-    groups = items(get(parsed(read(_hooks_file())), "hooks", _EVENT))
+    groups = items(get(settings_in(_hooks_file()), "hooks", _EVENT))
     if _group() not in groups:
         return "outdated" if any(map(_is_our_group, groups)) else "absent"
     place = f"hooks.json:session_start:{groups.index(_group())}:0"

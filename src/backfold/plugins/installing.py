@@ -8,6 +8,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -19,10 +20,11 @@ from platformdirs import user_data_path
 from backfold.clients.calls import RECALL_TOOL
 from backfold.clients.launching import RUN_VARIABLE, read
 from backfold.errors import SettingError
-from backfold.files import write_private
+from backfold.files import decode, write_private
 from backfold.phrases import LANGUAGES, Notice, phrase
 from backfold.plugins import PLUGINS
 from backfold.plugins.link import PROTOCOL, Link
+from backfold.providers.plain import Json
 from backfold.recall.answering import QUERY_DESCRIPTION, TOOL_DESCRIPTION
 from backfold.text import one_line
 
@@ -79,8 +81,11 @@ def uninstall(plugin: Plugin) -> Changes:
 
 def state(plugin: Plugin) -> Notice:
     """Whether it is installed, and whether it works."""
-    written, obstacle = [plugin.files(lang) for lang in LANGUAGES], plugin.obstacle()
     facts = {"client": plugin.client, "command": plugin.command}
+    try:
+        written, obstacle = [plugin.files(lang) for lang in LANGUAGES], plugin.obstacle()
+    except SettingError as error:
+        return Notice("plugin.unknown", cause=one_line(str(error), 600), **facts)
     if obstacle == "absent" or (written[0] and not any(map(Path.exists, written[0]))):
         return Notice("plugin.absent", **facts)
     if not any(all(read(path) == text for path, text in files.items()) for files in written):
@@ -105,6 +110,27 @@ def own_folder(command: str) -> Path:
 
 def client_folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default).expanduser().absolute()
+
+
+def settings_in(file: Path) -> Json:
+    """A client's JSON or TOML. If a broken file counted as empty, `uninstall` would leave our entries."""
+    kind, parse = ("TOML", tomllib.loads) if file.suffix == ".toml" else ("JSON", json.loads)
+    try:
+        text = decode(file.read_bytes()) if file.exists() else ""
+        settings = parse(text) if text.strip() else {}
+        if kind == "JSON":
+            as_file(settings)  # Python reads some values that JSON cannot hold, such as NaN.
+    except OSError as error:
+        raise SettingError(f"{file} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"{file} is not valid {kind}, so it is left as it is: {error}") from None
+    if not isinstance(settings, dict):
+        raise SettingError(f"{file} holds no JSON object, so it is left as it is")
+    return settings
+
+
+def as_file(settings: Json) -> bytes:
+    return f"{json.dumps(settings, indent=2, ensure_ascii=False, allow_nan=False)}\n".encode()
 
 
 def backfold_command(*arguments: str) -> list[str]:
