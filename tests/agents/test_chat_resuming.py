@@ -133,7 +133,7 @@ def test_sessions_list_shows_the_saved_chats(model):
     run("chat", *model.options(), lines=["About locks."])
     ((id, _),) = SavedChats().ids()
     listed, as_json = run("sessions", "list"), run("sessions", "list", "--json")
-    assert re.search(f"--resume ID:\n +{id} .* About locks.", listed.stdout)
+    assert re.search(f"--resume ID\n +{id} .* About locks.", listed.stdout)
     assert "No conversation is stored" not in listed.output
     assert (json.loads(as_json.stdout), id in as_json.stderr) == ([], True)
     assert "is a saved chat" in run("sessions", "show", id).stderr

@@ -52,7 +52,7 @@ def test_thirty_rounds_pass_through_background_folds_with_no_pause(
     assert file["folds"] >= 2
     assert [found["message"] for found in report["findings"]] == ["Early.", "Late."]
     assert b"Findings: by severity" in summaries(model.provider)[0].raw
-    assert re.search(r"new.py  round \d+  █+░+ \d+%  summarizing\n.*compressed\n", result.stderr)
+    assert re.search(r"new.py  round \d+  █+░+ \d+%  summarizing\n.*folded\n", result.stderr)
 
 
 def test_five_files_fold_at_once_and_no_text_crosses_over(review, model, folder):

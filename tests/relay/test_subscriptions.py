@@ -77,7 +77,7 @@ def test_a_coding_agent_is_left_to_its_own_summaries(summarizer, folded, caplog)
     headers, url = bearer(CLAUDE, user_agent="claude-cli/2.1.358"), "https://a.example/v1/messages"
     sent = sent_for("anthropic", url, headers, window=6_000, summarizer=summarizer)
     assert [MEMORY in request.content for request in sent] == [folded] * 2
-    assert caplog.text.count("leaves the conversation to Claude Code") == (not folded)
+    assert caplog.text.count("the conversation is left to Claude Code") == (not folded)
 
 
 @pytest.mark.parametrize(("name", "format", "url", "headers"), LOGINS)

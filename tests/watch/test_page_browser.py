@@ -189,7 +189,7 @@ def test_the_fold_that_took_a_hit_opens_at_its_message(visit, sqlite):
     with Session(window=100_000, store=sqlite, id="long") as session:
         session.compress(agent.request())
     page = visit(f"?id=long&q={agent.output_markers[27]}", viewport={"width": 360, "height": 700})
-    page.get_by_role("link", name="fold 1 took it").click()
+    page.get_by_role("link", name="replaced by fold 1").click()
     expect(page.locator("#taken")).to_contain_text(agent.output_markers[27])
     expect(page.locator("#taken")).to_be_in_viewport()
 
@@ -202,7 +202,7 @@ def test_a_hit_opens_the_original_at_its_place(visit, sqlite):
     page = visit("?id=lo")
     page.fill("[name=q]", "port is 4711")
     page.press("[name=q]", "Enter")
-    page.locator(".hit", has_text="fold 1 took it").get_by_role("link", name="tool output").click()
+    page.locator(".hit", has_text="replaced by fold 1").get_by_role("link", name="tool output").click()
     expect(page.locator("mark")).to_be_in_viewport()
     expect(page.locator(".note")).to_contain_text("Characters 20,001 to")
 

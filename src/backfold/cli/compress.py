@@ -44,7 +44,7 @@ def compress(
     format: str | None,
     lang: str,
 ) -> None:
-    """Fold the conversation in FILE now, and print the smaller request.
+    """Fold the conversation in FILE, and print the smaller request.
 
     FILE is a request body, a list of messages, or a coding agent's log. Give - for standard input. If the
     fold fails, nothing is written and the exit code is 1. It is 3 if text was left out without being folded.

@@ -71,7 +71,7 @@ def exam(
     lang: str,
     **flags: Any,
 ) -> None:
-    """Measure what a model still knows of your conversations after a fold. It calls a model, at a cost.
+    """Measure what a model still knows after a fold. This calls a model, at a cost.
 
     The model writes questions on what gets folded, and answers them from each view. With no FILE, it
     takes your newest logs that are long enough. It first says what it will send, and what that will cost.

@@ -69,7 +69,7 @@ class _RequestError(Exception):
 )
 @click.option("--fold-tool", is_flag=True, help="Also offer a tool with which the agent asks for a fold.")
 def mcp(store: str | None, store_file: str | None, fold_tool: bool) -> None:
-    """Offer the recall tool to an MCP client, on standard input and output.
+    """Offer the recall tool over MCP. It speaks on standard input and output.
 
     With it, an agent behind the proxy can read what was folded in its own conversation.
 

@@ -78,7 +78,7 @@ def replay(
     as_json: bool,
     lang: str,
 ) -> None:
-    """Show what backfold would have saved and lost in recorded conversations. Nothing is sent anywhere.
+    """Show what backfold would have saved and lost in your logs. Nothing is sent anywhere.
 
     With no FILE, it reads your newest logs of {others} and {last}. A FILE is a coding agent's log, a
     request body or a list of messages.

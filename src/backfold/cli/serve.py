@@ -36,7 +36,7 @@ _PORT = 8787
 @proxying.option(
     "--operator-token",
     metavar="TEXT",
-    help="A secret for the live page, /_backfold/. With it set, no other token opens the page.",
+    help="A secret for the live page, /_backfold/. With it set, --token does not open the page.",
 )
 @proxying.option(
     "--tenant-header", metavar="NAME", help="Tell tenants apart by this header, not by their keys."

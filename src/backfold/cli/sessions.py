@@ -52,9 +52,7 @@ def list_(limit: int | None, store: str | None, as_json: bool, lang: str) -> Non
     elif found:
         click.echo("\n".join(listing.table(found, lang)))
     else:
-        click.echo(
-            "No conversation is stored, apart from saved chats." if chats else "No conversation is stored."
-        )
+        click.echo("Only saved chats are stored." if chats else "No conversation is stored.")
     if chats:  # They go to standard error whenever a script may be reading rows from the output.
         title = "Saved chats. To resume one: backfold chat --resume ID"
         click.echo("\n".join([title, *reversed(chats)]), err=as_json or bool(found))
@@ -130,7 +128,7 @@ def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) 
 @shared.store_option
 @shared.json_option
 def prune(store: str | None, as_json: bool, **limits: float | None) -> None:
-    """Delete the conversations unused for longer than --keep-days, and the oldest beyond --keep-mb."""
+    """Delete old conversations. Those unused for --keep-days go, and the oldest beyond --keep-mb."""
     from backfold.store import retention
 
     with _opened(store) as opened:
