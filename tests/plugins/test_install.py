@@ -36,7 +36,7 @@ def test_one_file_is_written_renewed_and_removed(client, home):
     assert "not installed" in state_of(client)
     said = run("install", client).stdout
     (file,) = home.rglob("*.js")
-    assert str(file) in said and "not yet started" in said
+    assert str(file) in said and "not yet loaded" in said
     assert "Nothing had to be changed" in run("install", client).stdout
     with Shim(client) as shim:
         shim.call("recall", session="s", query="cart")
@@ -67,7 +67,7 @@ def test_codex_keeps_its_users_hooks_and_the_user_is_told_to_trust_ours(hooks):
     assert own == OWN_HOOK and ours["matcher"] == "compact"
     with hooks.with_name("config.toml").open("a") as config:
         config.write(f'[hooks.state."{hooks}:session_start:1:0"]\ntrusted_hash = "sha256:1"\n')
-    assert "not yet started" in state_of("Codex")
+    assert "not yet loaded" in state_of("Codex")
     run("uninstall", "codex")
     assert json.loads(hooks.read_text()) == before
 
@@ -77,6 +77,26 @@ def test_a_broken_file_of_hooks_is_named_and_left(hooks, text):
     hooks.write_text(text)
     done = run("install", "codex")
     assert done.exit_code == 1 and str(hooks) in done.stderr and hooks.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("client", "name", "text"),
+    [
+        ("claude", ".claude/settings.json", '{"enabledPlugins":\n{"backfold@backfold-local": true,}}'),
+        ("codex", ".codex/config.toml", "[mcp_servers.backfold]\ncommand\xa0= 'mine'"),
+    ],
+)
+@pytest.mark.parametrize("command", ["install", "uninstall"])
+def test_settings_that_cannot_be_read_do_not_count_as_empty(command, client, name, text, home):
+    (file := home / name).parent.mkdir()
+    file.write_text(text, "utf-8")
+    done = run(command, client)
+    assert (done.exit_code, done.stdout) == (1, "") and str(file) in done.stderr and "line 2" in done.stderr
+
+
+def test_one_clients_broken_settings_hide_no_other_client(hooks):
+    hooks.write_text("// mine\n{}")
+    assert str(hooks) in state_of("Codex") and "not installed" in state_of("pi")
 
 
 def test_a_client_that_is_missing_is_named():

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from backfold.clients import claude
 from backfold.clients.claude import log
-from backfold.clients.launching import parsed, read, table
+from backfold.clients.launching import table
 from backfold.core.events import CompressionError
 from backfold.core.feedback import Sent
 from backfold.core.folding import FollowUp, Written
@@ -26,7 +26,15 @@ from backfold.core.turn import Turn
 from backfold.phrases import Notice
 from backfold.plugins.engine import Engine
 from backfold.plugins.following import FollowedLog
-from backfold.plugins.installing import Changes, Plugin, client_folder, own_folder, run_client, shim
+from backfold.plugins.installing import (
+    Changes,
+    Plugin,
+    client_folder,
+    own_folder,
+    run_client,
+    settings_in,
+    shim,
+)
 from backfold.providers import ANTHROPIC, usage_of
 from backfold.providers.models import Window
 from backfold.providers.plain import Json, get, items, positive
@@ -103,7 +111,7 @@ class _Claude:
         return _rows(call["rows"], places, sent, {str(record.get("uuid")) for record in logged})
 
     def memory(self, call: Json) -> str:
-        opening = items(get(log.request(self._current(call)), "messages", 0, "content"))
+        opening = items(get(self._request(self._current(call)), "messages", 0, "content"))
         memory = next(filter(None, (block_in(block.get("text", "")) for block in opening)), "")
         return "\n".join(map(printable, memory.split("\n"))) or self._engine.say("no_memory")
 
@@ -113,7 +121,7 @@ class _Claude:
             return answering.BAD_ARGUMENTS
         records, current = self._records(call), self._current(call)
         blank = self._engine.settings.default.blank(ANTHROPIC)
-        whole, shown = (blank.read(log.request(some)).transcript for some in (records, current))
+        whole, shown = (blank.read(self._request(some)).transcript for some in (records, current))
         in_view = {original.ref for original in Archive.of(shown.redacted).originals()}
         kept = [one for one in Archive.of(whole.redacted).originals() if one.ref not in in_view]
         return answering.recall(kept, query, answering.result_tokens(call["window"]), whole.count)
@@ -129,9 +137,13 @@ class _Claude:
     def _current(self, call: Json) -> list[Json]:
         return log.since_compaction(self._records(call))
 
+    def _request(self, records: list[Json]) -> Json:
+        with self._engine.reading():
+            return log.request(records)
+
     def _turn(self, call: Json, records: list[Json], model: str = "") -> tuple[Driver, Turn, dict[str, int]]:
         """The turn for the request that these records make, and the message that each of them is in."""
-        request = log.request(records)
+        request = self._request(records)
         request["model"] = model = model or request.get("model") or call["model"]
         # The log shows neither the cache markers nor how the model thinks, so the strictest way is assumed.
         request |= {"cache_control": {"type": "ephemeral"}, "thinking": {"type": "enabled"}}
@@ -249,7 +261,7 @@ def _files(lang: str) -> dict[Path, str]:
 
 
 def _settings() -> Json:
-    return parsed(read(client_folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"))
+    return settings_in(client_folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json")
 
 
 def _register() -> Changes:
