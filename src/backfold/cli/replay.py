@@ -49,9 +49,7 @@ _FEW = 3  # skipped logs that are named
     default="digest",
     help="What stands in for a summary. blank shows what code alone keeps. Default: digest.",
 )
-@click.option(
-    "--never-wait", is_flag=True, help="Start summaries earlier, and clear old tool outputs rather than wait."
-)
+@click.option("--never-wait", is_flag=True, help="Fold at once rather than wait, and add the summary later.")
 @click.option(
     "--keep-recent",
     type=click.IntRange(0),

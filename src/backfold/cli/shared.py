@@ -91,7 +91,7 @@ policy_options = together(
     click.option(
         "--never-wait",
         is_flag=True,
-        help="Start summaries earlier, and clear old tool outputs rather than wait.",
+        help="Fold at once rather than wait, and add the summary later.",
     ),
     click.option(
         "--economy",
