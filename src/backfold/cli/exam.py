@@ -33,11 +33,13 @@ _INTERRUPTED = 130
 @click.command()
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option("--model", metavar="FORMAT:MODEL", help="The model that asks, summarizes, answers and marks.")
-@click.option("--base-url", metavar="URL", help="Of that model's server.")
-@click.option("--model-window", type=shared.Tokens(), help="Its context size. Default: as listed, or 128000.")
+@click.option("--base-url", metavar="URL", help="Base URL of that model's server.")
+@click.option(
+    "--model-window", type=shared.Tokens(), help="That model's window. Default: as listed, or 128000."
+)
 @click.option("--client", metavar="COMMAND", help="Ask through this installed coding agent, with no key.")
 @click.option(
-    "--window", type=shared.Tokens(), default=32_000, help="In which each view is folded. Default: 32000."
+    "--window", type=shared.Tokens(), default=32_000, help="The window to fold for. Default: 32000."
 )
 @click.option(
     "--max-cost", type=shared.Number(0), metavar="DOLLARS", help="Spend at most this, without asking."
@@ -69,7 +71,7 @@ def exam(
     lang: str,
     **flags: Any,
 ) -> None:
-    """Measure what a model still knows of your conversations after a fold. It calls a model, at a cost.
+    """Measure what a model still knows after a fold. This calls a model, at a cost.
 
     The model writes questions on what gets folded, and answers them from each view. With no FILE, it
     takes your newest logs that are long enough. It first says what it will send, and what that will cost.
@@ -191,7 +193,8 @@ def _agreed_cap(whole: Exam, max_cost: float | None, lang: str) -> float:
     if not estimate.calls:
         click.echo(phrase("exam.all_paid", lang), err=True)
         return 0
-    lines = [phrase("exam.will_send", lang, model=one_line(model.name), place=model.place)]
+    named = model.name if model.name == model.place else f"{one_line(model.name)} ({model.place})"
+    lines = [phrase("exam.will_send", lang, model=named)]
     for one in whole.histories:
         key = "exam.file_saved" if whole.saved.paper_for(one) else "exam.file"
         lines.append(phrase(key, lang, file=one.name, tokens=one.tokens))

@@ -26,7 +26,7 @@ _CLIENT = click.Choice(list(PLUGINS))
 @click.argument("client", type=_CLIENT, required=False)
 @shared.lang_option
 def install(client: str | None, lang: str) -> None:
-    """Put backfold inside a coding agent, or show where it is.
+    """Put backfold inside a coding agent, or show which ones have it.
 
     \b
         backfold install claude
@@ -48,10 +48,12 @@ def uninstall(client: str, lang: str) -> None:
     """Take backfold out of a coding agent. Stored conversations stay."""
     from backfold.plugins import installing
 
-    _report(installing.uninstall(installing.plugin_of(client)), lang)
+    if _report(installing.uninstall(installing.plugin_of(client)), lang):
+        click.echo(phrase("plugin.kept", lang))
 
 
-def _report(changes: Changes, lang: str) -> None:
+def _report(changes: Changes, lang: str) -> bool:
+    """Returns whether anything was changed."""
     change = None
     with shared.blaming(None):
         try:
@@ -62,11 +64,12 @@ def _report(changes: Changes, lang: str) -> None:
                 raise
     if change is None:
         click.echo(phrase("plugin.unchanged", lang))
+    return change is not None
 
 
 @click.command(hidden=True)
 @click.argument("client", type=_CLIENT)
-@click.option("--protocol", type=int, help="Of the shim that is starting it.")
+@click.option("--protocol", type=int, help="The protocol of the shim that starts it.")
 @proxying.options
 def plugin(client: str, protocol: int | None, **flags: Any) -> None:
     """Serve a client's plugin on standard input and output."""
