@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,13 +28,19 @@ def each(work: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
         with suppress(OSError, NotImplementedError, BrokenExecutor):
             pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
             try:
-                for outcome in pool.map(work, files):
+                for outcome in pool.map(partial(_tidily, work), files):
                     done += 1
                     yield outcome
             finally:
                 pool.shutdown(cancel_futures=True)
     gc.set_threshold(_OBJECTS)
-    yield from map(work, files[done:])
+    yield from (_tidily(work, file) for file in files[done:])
+
+
+def _tidily(work: Callable[[str], T], file: str) -> T:
+    """Collections are rare, so one comes before each file, or what the earlier ones left would pile up."""
+    gc.collect(1)
+    return work(file)
 
 
 def _workers(files: Sequence[str]) -> int:
