@@ -30,7 +30,7 @@ from backfold.watch.drawing import Chart, Templates
 from backfold.watch.facts import Outline, Paging, Story, Viewer, iso
 from backfold.watch.journal import About, Outcome, StoredTurn, load_outcome, load_turn
 from backfold.watch.reading import Listed
-from backfold.watch.search import Finder, TextSources, terms_of
+from backfold.watch.search import TextFinder, TextSources, terms_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -165,7 +165,7 @@ class Page:
             return self._conversation(listed, page, int(query.get("fold_page", 1)), viewer)
         if texts["fold"]:
             return self._fold(listed.id, texts["fold"], texts["message"], page if "page" in query else None)
-        finder = Finder(self._text_sources(listed), viewer)
+        finder = TextFinder(self._text_sources(listed), viewer)
         if texts["message"]:
             part, at = int(query.get("part", 0)), int(query.get("at", 0))
             found = finder.read(texts["message"], part, at, page if "page" in query else None, texts["q"])

@@ -1,8 +1,8 @@
 """Where a detail went: searching a conversation's texts, and reading one of them.
 
 The store has only the messages that were folded or edited, and the rest are in the last request, if this
-process served it. `_texts` joins the two, and says where each text stands in the latest view. `Finder` then
-answers the page's queries.
+process served it. `_texts` joins the two, and says where each text stands in the latest view. `TextFinder`
+then answers the page's queries.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class _PlacedText(Struct, frozen=True):
 _Hits = list[tuple[_PlacedText, list[Span]]]
 
 
-class Finder:
+class TextFinder:
     def __init__(self, sources: TextSources, viewer: Viewer) -> None:
         self._sources, self._viewer = sources, viewer
         self._texts, self._missing = _texts(sources)
