@@ -5,9 +5,9 @@ What Responses shares with it is here too.
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Container
+from secrets import token_hex
 from typing import Any
 from urllib.parse import quote
 
@@ -357,7 +357,7 @@ def _reasoning_in(message: Json) -> list[Part]:
 def _sendable_call(given: Any) -> Json:
     call, function = without(given, "index"), own(get(given, "function"))
     function["arguments"] = sendable(function.get("arguments"))
-    identity = call.get("id") or f"call_{os.urandom(8).hex()}"  # Some compatible servers give no id.
+    identity = call.get("id") or f"call_{token_hex(8)}"  # Some compatible servers give no id.
     return call | {"id": identity, "type": "function", "function": function}
 
 

@@ -32,9 +32,9 @@ _CURES = MappingProxyType(
 
 class _Protocol(HttpToolsProtocol):
     def data_received(self, data: bytes | memoryview) -> None:
+        data = bytes(data)
         # httptools drops the body of a request that offers HTTP/2, as Java's client does by default.
         if self.cycle is None or self.cycle.response_complete:
-            data = bytes(data)
             offer = _H2C.search(data, 0, data.find(b"\r\n\r\n") + 2)
             data = data[: offer.start()] + data[offer.end() :] if offer else data
         super().data_received(data)
