@@ -12,7 +12,7 @@ from support.fronts import is_summary, summaries, turns
 from support.offline import CLEARED, IN_STEP, MEMORY, WINDOW, manual, need
 from support.provider import Provider, Raw, Reply
 from support.summarizers import PATIENCE, Recorder
-from support.views import grown
+from support.views import grow, grown
 from support.web import stored_text
 
 from backfold import Policy, Sessions
@@ -112,6 +112,27 @@ def test_the_calls_own_model_and_key_write_the_summaries(format, way, caplog):
     assert [record for record in caplog.records if record.name == "backfold"] == []
     if format == "anthropic":  # what was thought after a fold is sent back
         assert any(MEMORY in call.raw and b"TestSig0" in call.raw for call in turns(provider))
+
+
+def test_a_guardrail_that_is_listed_later_runs_first_and_once():
+    class Mask(need("litellm.integrations.custom_guardrail").CustomGuardrail):
+        async def async_pre_call_hook(self, user_api_key_dict, cache, data, call_type):
+            checked.append(data["litellm_call_id"])
+            await asyncio.sleep(0)  # so that the calls overlap
+            return {"messages": json.loads(json.dumps(data["messages"]).replace("PRIVATE", "MASKED"))}
+
+    async def together(**arguments):
+        await asyncio.gather(*(ask("async", **arguments) for _ in range(3)))
+
+    agent = grow(grown("openai", 0).step().step(say="My name is PRIVATE."), WINDOW)
+    checked, callback = [], installed(summarizer=(summarizer := Recorder()))
+    litellm.callbacks.append(mask := Mask("mask", event_hook="pre_call"))
+    with Provider(WINDOW) as provider:
+        messages = agent.request()["messages"]
+        asyncio.run(together(messages=messages, guardrails=["mask"], **route(provider, "openai")))
+    assert "MASKED" in summarizer.read and "PRIVATE" not in summarizer.read
+    assert [call.raw.count(MEMORY) for call in provider.calls] == [1] * 3
+    assert (len(checked), litellm.callbacks) == (3, [mask, callback])
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,9 @@ from support.conversations import Agent
 from support.errands import SUMMARY
 from support.fronts import is_summary, summaries, turns
 from support.offline import MEMORY, QUIET, manual, need
-from support.provider import Provider, path_for
-from support.views import grown
+from support.provider import Provider, Raw, path_for
+from support.views import grow, grown
+from support.web import stored_text
 
 yaml = need("yaml")
 
@@ -36,6 +37,7 @@ import asyncio
 import json
 import threading
 
+from litellm.integrations.custom_guardrail import CustomGuardrail
 from litellm.integrations.custom_logger import CustomLogger
 from litellm.proxy._types import UserAPIKeyAuth
 from support.offline import stay_on_loopback
@@ -55,6 +57,13 @@ class Payers(CustomLogger):
     def log_pre_api_call(self, model, messages, kwargs):
         with open("payers", "a") as file:
             print(json.dumps((kwargs["litellm_params"].get("metadata") or {}).get("user_api_key")), file=file)
+
+
+class Mask(CustomGuardrail):
+    async def apply_guardrail(self, inputs, request_data, input_type, logging_obj=None):
+        if "FORBIDDEN" in str(inputs["texts"]):
+            raise ValueError("the guardrail blocks this")
+        return {"texts": [text.replace("PRIVATE", "MASKED") for text in inputs["texts"]]}
 
 
 payers = Payers()
@@ -103,32 +112,42 @@ def started(process, port):
 
 
 def config(url):
-    def deployment(name, format, window):
+    def deployment(name, format, window=WINDOW, **more):
         base = url + {"anthropic": "", "gemini": "/v1beta"}.get(format, "/v1")
-        route = {"model": MODELS[format], "api_base": base, "api_key": f"key-of-{name}"}
+        route = {"model": MODELS[format], "api_base": base, "api_key": f"key-of-{name}"} | more
         return {"model_name": name, "litellm_params": route, "model_info": {"max_input_tokens": window}}
 
     found = yaml.safe_load(manual("LiteLLM's proxy", "yaml")[0])
     found["litellm_settings"]["callbacks"].append("keys.payers")
+    found["router_settings"]["fallbacks"] = [{f"{name}-down": [f"{name}-guarded"]} for name in MODELS]
+    kinds = {"": {}, "-overstated": {"window": 100_000}, "-guarded": {"guardrails": ["mask"]}}
+    kinds["-down"] = {"window": 100_000, "num_retries": 0}
+    mask = {"guardrail": "keys.Mask", "mode": "pre_call"}
     return found | {
         "general_settings": {"custom_auth": "keys.check"},
+        "guardrails": [{"guardrail_name": "mask", "litellm_params": mask}],
         "model_list": [
-            deployment(format + name, format, window)
-            for format in MODELS
-            for name, window in (("", WINDOW), ("-overstated", 100_000))
+            deployment(format + name, format, **more) for format in MODELS for name, more in kinds.items()
         ],
     }
+
+
+def is_down(call):
+    return "-down" in repr((call.headers, call.query))
 
 
 class Gateway:
     def __init__(self, provider, url, folder, client):
         self.client = client
         self.provider, self.url, self.payers = provider, url, folder / "payers"
+        self.store = f"sqlite:///{folder / 'folds.db'}"
         provider.window, provider.reply, provider.count = WINDOW, self._reply, lambda text: len(text) // 4
         provider.calls, provider.rejected = [], []
         self.payers.write_text("")
 
     def _reply(self, call):
+        if is_down(call):
+            return Raw(500, {"error": {"message": "down"}})
         return f"<summary>{SUMMARY} Call {call.number}.</summary>" if is_summary(call) else "QQQQ"
 
     def post(self, agent, key, *, model=None, stream=False, headers=(), **fields):
@@ -205,6 +224,50 @@ def test_a_summary_keeps_the_requests_rules_for_its_data(gateway, format):
     sent = gateway.sent(agent_for(format, WINDOW), f"rules{format}", **rules)
     assert rules.items() <= sent.body.items() and summaries(gateway.provider)
     assert all(rules.items() <= call.body.items() for call in summaries(gateway.provider))
+
+
+# The proxy runs the guardrails of a fallback among the callbacks, where they come after ours.
+GUARDED = [
+    *((format, f"{format}-guarded") for format in MODELS),
+    *((format, None) for format in MODELS),
+    ("openai", "openai-down"),
+    ("anthropic", "gemini-down"),
+    ("responses", "gemini-down"),
+]
+
+
+def guarded(gateway, format, model, word):
+    """A conversation that needs a fold, its word, and the options that put it under the guardrail."""
+    word = f"{word}-{format}-{model}"
+    # A deployment with no guardrail is tried first, and the store notes its request's latest words.
+    agent = agent_for(format).step().step(say=f"My name is {word}.").step(say="Go on.")
+    agent = grow(agent, WINDOW * 2)
+    gateway.provider.window = 100_000
+    return agent, word, {"model": model} if model else {"guardrails": ["mask"]}
+
+
+def seen(gateway):
+    return repr([call.raw for call in gateway.provider.calls if not is_down(call)]), stored_text(
+        gateway.store
+    )
+
+
+@pytest.mark.parametrize(("route", "model"), GUARDED)
+def test_what_a_guardrail_masks_reaches_no_summarizer_and_no_store(gateway, route, model):
+    agent, word, options = guarded(gateway, route, model, "PRIVATE")
+    last = gateway.sent(agent, sha256(word.encode()).hexdigest(), **options)
+    assert SUMMARY.encode() in last.raw
+    masked = word.replace("PRIVATE", "MASKED")
+    assert [(word in text, masked in text) for text in seen(gateway)] == [(False, True)] * 2
+
+
+@pytest.mark.parametrize(("route", "model"), GUARDED)
+def test_what_a_guardrail_blocks_reaches_no_summarizer_and_no_store(gateway, route, model):
+    agent, word, options = guarded(gateway, route, model, "FORBIDDEN")
+    assert (
+        "the guardrail blocks this" in gateway.post(agent, sha256(word.encode()).hexdigest(), **options).text
+    )
+    assert [word in text for text in seen(gateway)] == [False, False]
 
 
 def test_one_keys_owners_stay_apart(gateway):

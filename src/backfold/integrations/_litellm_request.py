@@ -10,6 +10,8 @@ from types import MappingProxyType
 from typing import Any
 
 import litellm
+from litellm.integrations.custom_guardrail import CustomGuardrail
+from litellm.types.guardrails import GuardrailEventHooks
 from litellm.types.router import CredentialLiteLLMParams
 from litellm.types.utils import all_litellm_params
 
@@ -165,6 +167,16 @@ def may_fall_back(arguments: Arguments, call_type: str) -> bool:
     """Whether LiteLLM's fallback after an overflow is free for us. It fails on a model given by position."""
     taken = get(arguments, "metadata", "model_group") or arguments.get("context_window_fallback_dict")
     return call_type == CHAT and "model" in arguments and not taken
+
+
+def awaits_guardrail(arguments: Json) -> bool:
+    """The proxy has not run a fallback's guardrails. LiteLLM does, if it turns the call into a chat call."""
+    return bool(arguments.get("guardrails")) and any(
+        isinstance(other, CustomGuardrail)
+        and other.should_run_guardrail(arguments, GuardrailEventHooks.pre_call)
+        and not other._pre_call_hook_already_ran(arguments)  # noqa: SLF001 (LiteLLM's own test)
+        for other in litellm.callbacks
+    )
 
 
 def _is_connection(name: str) -> bool:

@@ -35,6 +35,7 @@ from backfold.text import one_line
 try:
     import litellm
     from litellm.exceptions import BadRequestError, ContextWindowExceededError
+    from litellm.integrations.custom_guardrail import CustomGuardrail
     from litellm.integrations.custom_logger import CustomLogger
 
     from backfold.integrations import _litellm_request as read
@@ -102,7 +103,7 @@ class BackfoldCallback(CustomLogger):
 
     async def async_pre_call_deployment_hook(self, kwargs: Json, call_type: Any) -> Json | None:
         kind, record = getattr(call_type, "value", ""), kwargs.get("litellm_logging_obj")
-        if record is None or OWN_CALL.get():
+        if record is None or OWN_CALL.get() or self._moves_behind_guardrails():
             return None
         model = str(kwargs.get("model") or record.model)
         translator = read.translator_for(kind, model)
@@ -114,6 +115,11 @@ class BackfoldCallback(CustomLogger):
             return None
         owner = self._adapter.owner_of(kwargs)
         with self._guarded(model):
+            if kind != read.CHAT and read.awaits_guardrail(kwargs):
+                self._say_once(
+                    "A call awaits a guardrail, so it is folded only if LiteLLM makes a chat call of it"
+                )
+                return None
             if not (call := self._call(kwargs, kind, model, owner, is_async=True)):
                 return None
             changes = _changes(call, await call.aprepare(), kwargs)
@@ -171,6 +177,19 @@ class BackfoldCallback(CustomLogger):
             _TICKET in kwargs or OWN_CALL.get()
         ):
             self._say_once("LiteLLM shows a callback no sync call: use BackfoldCallback.completion")
+
+    def _moves_behind_guardrails(self) -> bool:
+        """A deployment's guardrails run in the callbacks' order, and we may read only what they leave."""
+        listed = litellm.callbacks
+        place = next((at for at, other in enumerate(listed) if other is self), len(listed))
+        if not any(isinstance(other, CustomGuardrail) for other in listed[place:]):
+            return False
+        moved = [*(other for other in listed if other is not self), self]
+        # This call and others are going through the old list. They skip nobody, and meet us at its end.
+        listed[place] = CustomLogger()
+        listed.append(self)
+        litellm.callbacks = moved
+        return True
 
     def _call(self, given: Json, kind: str, model: str, owner: object, *, is_async: bool) -> ModelCall | None:
         translator, envelope = read.translator_for(kind, model), read.envelope(given, model)
