@@ -276,9 +276,7 @@ def failures(framework, answer, summarizer):
 @pytest.mark.parametrize(("finish", "reason"), [("length", "cut_off"), ("refusal", "refused")])
 @pytest.mark.one_format
 def test_a_summary_that_stopped_early_is_not_used(framework, format, finish, reason):
-    # This one hides the reason, so only the open tag tells.
-    hidden = (framework, format, finish) == (OpenAIAgents, "openai", "length")
-    early = Reply("<summary>" * hidden + SUMMARY, finish=finish)
+    early = Reply(SUMMARY, finish=finish)
     assert failures(framework, early, lambda _: framework.model(format)) == {reason}
 
 

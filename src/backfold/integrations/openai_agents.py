@@ -22,7 +22,7 @@ from backfold.integrations._adapter import Adapter, ModelCall, Who
 from backfold.integrations._settings import beside_model, settings_for_summaries
 from backfold.integrations._translator import BlockTranslator, Native, Translated
 from backfold.providers import RESPONSES, usage_of
-from backfold.providers.plain import Json
+from backfold.providers.plain import Json, get
 from backfold.providers.rejections import rejection
 from backfold.providers.replies import Usage
 from backfold.recall.answering import BAD_ARGUMENTS
@@ -41,6 +41,7 @@ except ImportError as error:
 __all__ = ["BackfoldFilter"]
 
 _ORIGINAL = "backfold_original"  # the attribute in which a copy of a model has that model
+_FETCHES = ("_fetch_response", "_fetch_chat_response")  # the second is any-llm's
 _OPENAIS = frozenset({agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesModel})
 
 
@@ -245,8 +246,9 @@ def _settings(summarizer: agents.Model, agent: agents.Agent[Any]) -> Json:
 
 def _summarizer(model: agents.Model, settings: Json) -> Summarizer:
     async def summarize(request: SummaryRequest) -> str:
+        stop_reasons: list[object] = []
         try:
-            reply = await model.get_response(
+            reply = await _noting(model, stop_reasons).get_response(
                 system_instructions=request.instructions,
                 input=request.transcript,
                 model_settings=agents.ModelSettings(**settings),
@@ -265,10 +267,26 @@ def _summarizer(model: agents.Model, settings: Json) -> Summarizer:
         parts: list[Any] = [part for item in reply.output if item.type == "message" for part in item.content]
         text = "".join(getattr(part, "text", "") for part in parts)
         statuses = (getattr(item, "status", None) for item in reply.output)
-        return finished(text, *statuses, *(part.type for part in parts))
+        return finished(text, *stop_reasons, *statuses, *(part.type for part in parts))
 
     summarize.__name__ = _name(model) or type(model).__name__
     return summarize
+
+
+def _noting(model: agents.Model, stop_reasons: list[object]) -> agents.Model:
+    """The SDK drops a chat completion's stop reason, so a copy of the model notes it as it is fetched."""
+    name = next((name for name in _FETCHES if hasattr(model, name)), None)
+    if name is None or isinstance(model, agents.OpenAIResponsesModel):
+        return model
+
+    async def fetch(*arguments: Any, **named: Any) -> Any:
+        completion = await getattr(model, name)(*arguments, **named)
+        stop_reasons.append(get(completion, "choices", 0, "finish_reason"))
+        return completion
+
+    noting = copy(model)
+    setattr(noting, name, fetch)
+    return noting
 
 
 def _name(model: str | agents.Model | None) -> str:
