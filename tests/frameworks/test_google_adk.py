@@ -13,7 +13,7 @@ from support.summarizers import PATIENCE, Recorder
 from support.validator import messages_of
 from support.web import stored_text
 
-from backfold import ContextOverflowError, Sessions
+from backfold import ContextOverflowError, ModelSummarizer, Sessions
 
 BackfoldCallbacks = need("backfold.integrations.google_adk").BackfoldCallbacks
 agents, models, runners = (need(f"google.adk.{name}") for name in ("agents", "models", "runners"))
@@ -94,6 +94,33 @@ def test_a_summary_keeps_the_agents_rules_for_its_data():
     for call in summaries(provider):
         assert (call.body["store"], call.body["madeUpResidency"]) == (False, "eu")
         assert call.headers["x-gateway-log"] == "off" and b"temperature" not in call.raw
+
+
+@pytest.mark.parametrize("format", ["gemini", "openai"])
+@pytest.mark.parametrize("same_server", [True, False])
+def test_a_named_summarizer_keeps_those_rules_at_the_agents_server(format, same_server):
+    options = {"headers": {"x-gateway-log": "off"}, "extra_body": {"madeUpResidency": "eu"}}
+    config = genai.types.GenerateContentConfig(store=False, labels={"team": "a"}, http_options=options)
+    with Provider(WINDOW, reply=Errand(8)) as provider, Provider(WINDOW, reply=Errand(8)) as other:
+        own, writer = model(provider), provider if same_server else other
+        if format == "openai":
+            own = LiteLlm("openai/gpt-4o", api_base=provider.url + "/v1", api_key="test", store=False)
+        url = writer.url + "/v1" * (format == "openai")
+        summarizer = ModelSummarizer(f"{format}:small", base_url=url, api_key="its-own")
+        run(attached(reader(own, generate_content_config=config), summarizer=summarizer))
+    assert writer.rejected == [] and summaries(writer)
+    for call in summaries(writer):
+        rules = call.body.get("store"), call.body.get("madeUpResidency"), call.headers.get("x-gateway-log")
+        assert rules == ((False, "eu", "off") if same_server else (None, None, None))
+        assert b"labels" not in call.raw  # Gemini's own API refuses them, so ADK sends none there
+
+
+@pytest.mark.parametrize(("format", "store"), [("openai", False), ("anthropic", None)])
+def test_another_litellm_model_keeps_the_rules_of_the_agents_at_its_provider(format, store):
+    with Provider(WINDOW, reply=Errand(8)) as provider:
+        own = LiteLlm("openai/gpt-4o", api_base=provider.url + "/v1", api_key="test", store=False)
+        run(attached(reader(own), summarizer=model(provider, format)))
+    assert {call.body.get("store") for call in summaries(provider)} == {store}
 
 
 @each_format

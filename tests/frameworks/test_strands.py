@@ -5,7 +5,7 @@ import json
 import threading
 
 import pytest
-from support.bedrock import CREDENTIALS, Bedrock
+from support.bedrock import API_KEY, CREDENTIALS, Bedrock
 from support.errands import RULE, SUMMARY, Errand, password, read
 from support.fronts import is_summary, summaries, turns
 from support.offline import CLEARED, IN_STEP, MEMORY, WINDOW, manual, need
@@ -14,7 +14,7 @@ from support.summarizers import PATIENCE, Recorder
 from support.validator import messages_of
 from support.web import stored_text
 
-from backfold import ContextOverflowError, Sessions
+from backfold import ContextOverflowError, ModelSummarizer, Sessions
 
 BackfoldPlugin = need("backfold.integrations.strands").BackfoldPlugin
 strands, models, boto3 = need("strands"), need("strands.models"), need("boto3")
@@ -69,6 +69,41 @@ def test_it_folds_and_recalls_and_the_history_stays_whole(format):
     assert SUMMARY not in history and MEMORY.decode() not in history
     if format != "openai":  # what was thought after a fold is sent back
         assert any(MEMORY in call.raw and b"TestSig0" in call.raw for call in turns(provider))
+
+
+def model_with(provider, kind, params):
+    if kind == "gemini":
+        client = {"api_key": "test", "http_options": {"base_url": provider.url}}
+        return models.GeminiModel(client_args=client, model_id="gemini-3-pro-preview", params=params)
+    if kind == "litellm":
+        client = {"api_key": "test", "api_base": provider.url + "/v1"}
+        return models.LiteLLMModel(client_args=client, model_id="openai/gpt-4o", params=params)
+    (made := model(provider, kind)).update_config(params=params)
+    return made
+
+
+@pytest.mark.parametrize("kind", ["openai", "anthropic", "gemini", "litellm"])
+@pytest.mark.parametrize("named", [True, False], ids=["named", "model object"])
+@pytest.mark.parametrize("same_server", [True, False])
+def test_a_summary_keeps_the_agents_rules_at_the_agents_server(kind, named, same_server):
+    rule, value = ("inference_geo", "us") if kind == "anthropic" else ("store", False)
+    with Provider(WINDOW, reply=Errand(8)) as provider, Provider(WINDOW, reply=Errand(8)) as other:
+        writer, format = provider if same_server else other, kind.replace("litellm", "openai")
+        url, plain = writer.url + "/v1" * (format == "openai"), model_with(writer, kind, {})
+        summarizer = ModelSummarizer(f"{format}:small", base_url=url, api_key="its-own") if named else plain
+        reader(model_with(provider, kind, {rule: value}), plugin(summarizer=summarizer))(RULE)
+    assert writer.rejected == [] and plain.get_config()["params"] == {}
+    assert {call.body.get(rule) for call in summaries(writer)} == {value if same_server else None}
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named", "model object"])
+def test_a_summary_keeps_the_agents_guardrail_on_bedrock(named):
+    with serving("converse", reply=Errand(8)) as provider:
+        (own := model(provider)).update_config(guardrail_id="mask", guardrail_version="1")
+        ours = ModelSummarizer("converse:amazon.nova-lite-v1:0", base_url=provider.url, api_key=API_KEY)
+        reader(own, plugin(summarizer=ours if named else model(provider)))(RULE)
+    assert provider.rejected == [] and SUMMARY.encode() in provider.calls[-1].raw
+    assert all(b'"mask"' in call.raw for call in summaries(provider))
 
 
 @each_format

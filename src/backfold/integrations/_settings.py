@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from backfold.providers import OPENAI
+from backfold.providers import GEMINI, OPENAI
 from backfold.providers.endpoint import server_of
 from backfold.providers.inheritance import inherited, is_inherited_header, wire_settings, without_secrets
-from backfold.providers.plain import Json, own
+from backfold.providers.plain import Json, get, own
 from backfold.summarizers.model import ModelSummarizer, beside
 from backfold.summarizers.request import Summarizer
 
@@ -50,6 +50,23 @@ def beside_model(
     url = next(filter(None, (getattr(client, "base_url", None) for client in clients)), None)
     if not (url or model is None or isinstance(model, str)):
         return summarizer
+    return beside_url(summarizer, url, settings)
+
+
+def beside_url(summarizer: Summarizer | None, url: object, settings: Mapping[str, Any]) -> Summarizer | None:
     fields = {_PROVIDER.sub("", name): value for name, value in settings.items() if value is not None}
     rules = {name: fields[name] for name in wire_settings() if name in fields}
     return beside(summarizer, OPENAI, rules, server_of(str(url)) if url else None)
+
+
+def beside_gemini(summarizer: Summarizer | None, model: str, url: object, config: Json) -> Summarizer | None:
+    """`config` is google-genai's. Its labels are left out, since only Vertex takes them."""
+    url = get(config, "http_options", "base_url") or url
+    request = {"model": model, "config": config | {"labels": None}}
+    return beside(summarizer, GEMINI, request, server_of(str(url)) if url else None)
+
+
+def beside_litellm(summarizer: Summarizer | None, model: str, arguments: Json) -> Summarizer | None:
+    from backfold.integrations._litellm_request import beside_call  # only such a model needs LiteLLM
+
+    return beside_call(summarizer, arguments, model)

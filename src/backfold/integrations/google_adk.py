@@ -16,19 +16,22 @@ from backfold.errors import SettingError
 from backfold.integrations import _translator as build
 from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Who, keep_with
-from backfold.integrations._settings import settings_for_summaries
+from backfold.integrations._settings import beside_gemini, beside_litellm, settings_for_summaries
 from backfold.integrations._translator import BlockTranslator
-from backfold.providers.plain import Json, dumps, plain
+from backfold.providers.inheritance import wire_settings
+from backfold.providers.plain import Json, dumps, get, own, plain
 from backfold.providers.replies import Usage
 from backfold.recall.answering import BAD_ARGUMENTS
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.model import ModelSummarizer
 from backfold.summarizers.request import Summarizer
 
 try:
     from google.adk.agents import BaseAgent, LlmAgent
     from google.adk.agents.callback_context import CallbackContext
     from google.adk.models.base_llm import BaseLlm
+    from google.adk.models.google_llm import Gemini
     from google.adk.models.llm_request import LlmRequest
     from google.adk.models.llm_response import LlmResponse
     from google.adk.tools.base_tool import BaseTool
@@ -39,6 +42,8 @@ except ImportError as error:
 __all__ = ["BackfoldCallbacks"]
 
 A = TypeVar("A", bound=BaseAgent)
+
+_ARGUMENTS = "_additional_args"  # the attribute in which a `LiteLlm` has its arguments for each call
 
 
 @dataclass
@@ -101,9 +106,14 @@ class BackfoldCallbacks:
             search = partial(adapter.recall, translator, who, sources)
             llm_request.append_tools([_Recall(adapter.recall_tool, search)])
         call = adapter.call(translator, who, sources, _envelope(llm_request), None)
-        if self._model is not None and isinstance(agent := _agent(callback_context), LlmAgent):
+        inherits = self._model is not None or isinstance(call.summarizer, ModelSummarizer)
+        if inherits and isinstance(agent := _agent(callback_context), LlmAgent):
             model = await agent.canonical_model_async(callback_context)
-            call.summarizer = _summarizer(self._model, _settings(self._model, model, llm_request.config))
+            if self._model is not None:
+                settings = _settings(self._model, model, llm_request.config)
+                call.summarizer = _summarizer(_with_rules(self._model, model), settings)
+            else:
+                call.summarizer = _beside(call.summarizer, model, llm_request.config)
         llm_request.contents = call.messages(await call.aprepare())
         turn = keep_with(llm_request, _PendingCall(call, llm_request.config.model_copy()))
         self._turns[id(callback_context.actions)] = turn
@@ -197,6 +207,38 @@ def _settings(summarizer: BaseLlm, agents_model: BaseLlm, config: types.Generate
     if config.http_options:
         settings["http_options"] = settings_for_summaries(dict(config.http_options), own_model=own_model)
     return settings
+
+
+def _with_rules(summarizer: BaseLlm, agents_model: BaseLlm) -> BaseLlm:
+    """A `LiteLlm` has rules among its own arguments too. Another at the same provider gets those."""
+    models = summarizer, agents_model
+    mine, given = (getattr(model, _ARGUMENTS, None) for model in models)
+    if (
+        summarizer is agents_model
+        or mine is None
+        or not given
+        or mine.get("api_base") != given.get("api_base")
+    ):
+        return summarizer
+    if len({model.model.rpartition("/")[0] for model in models}) > 1:
+        return summarizer
+    rules = {name: given[name] for name in wire_settings() if name in given}
+    suited = summarizer.model_copy()
+    setattr(suited, _ARGUMENTS, settings_for_summaries(rules, own_model=False) | mine)
+    return suited
+
+
+def _beside(
+    summarizer: Summarizer | None, model: BaseLlm, config: types.GenerateContentConfig
+) -> Summarizer | None:
+    """A summarizer of ours, with the rules of the agent's call if it goes to the same server."""
+    if isinstance(model, Gemini):
+        return beside_gemini(summarizer, model.model, model.base_url, dict(config))
+    if (given := getattr(model, _ARGUMENTS, None)) is None:
+        return summarizer
+    headers = own(given.get("extra_headers")) | own(get(config.http_options, "headers"))
+    body = get(config.http_options, "extra_body") or given.get("extra_body")
+    return beside_litellm(summarizer, model.model, given | {"extra_headers": headers, "extra_body": body})
 
 
 def _summarizer(model: BaseLlm, settings: Json) -> Summarizer:

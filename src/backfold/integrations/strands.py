@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable
+from copy import copy
 from typing import Any, Unpack
 
 from backfold import SummaryRequest
 from backfold.errors import SettingError
 from backfold.integrations import missing
 from backfold.integrations._adapter import Adapter, ModelCall, Who, described
+from backfold.integrations._settings import beside_gemini, beside_litellm, beside_url, settings_for_summaries
 from backfold.integrations._translator import Native
 from backfold.providers import CONVERSE
-from backfold.providers.plain import Json, get, positive
+from backfold.providers.endpoint import server_of
+from backfold.providers.plain import Json, get, own, positive
 from backfold.providers.replies import Usage
 from backfold.session.sessions import FrontSettings
 from backfold.summarizers.answers import finished
+from backfold.summarizers.model import ModelSummarizer, beside
 from backfold.summarizers.request import Summarizer
 
 try:
     from strands import Agent, ToolContext, tool
     from strands.agent.conversation_manager import NullConversationManager
     from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopReason, TypedEvent
-    from strands.models import Model
+    from strands.models import BedrockModel, Model
     from strands.plugins import Plugin
     from strands.types.content import Message
     from strands.types.exceptions import ContextWindowOverflowException
@@ -30,6 +34,7 @@ except ImportError as error:
 
 __all__ = ["BackfoldPlugin"]
 
+_BEDROCK_RULES = ("guardrail_id", "guardrail_version", "request_metadata", "service_tier")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
@@ -59,6 +64,7 @@ class BackfoldPlugin(Plugin):
         **settings: Unpack[FrontSettings],
     ) -> None:
         super().__init__()
+        self._model = summarizer if isinstance(summarizer, Model) else None
         if isinstance(summarizer, Model):
             summarizer = _summarizer(summarizer, settings.get("window"))
         self._adapter = Adapter(summarizer, owner, settings, copied=True)
@@ -86,6 +92,12 @@ class BackfoldPlugin(Plugin):
         who, window = self._who(context.agent, context.invocation_state), context.model.context_window_limit
         history, notes = _without_notes(context)
         call = self._adapter.call(Native(CONVERSE), who, history, _envelope(context, notes), window)
+        if self._model is None:
+            call.summarizer = _beside(call.summarizer, context.model)
+        elif self._model is not context.model and _provider(self._model) == _provider(context.model):
+            call.summarizer = _summarizer(
+                _with_rules(self._model, context.model), self._adapter.config.window
+            )
         while True:
             *earlier, last = call.messages(await call.aprepare())
             prepared = context.replace(messages=[*earlier, last | {"content": [*last["content"], *notes]}])
@@ -148,6 +160,55 @@ def _observe(call: ModelCall, usage: Json) -> None:
     output, written = positive(usage.get("outputTokens")), positive(usage.get("cacheWriteInputTokens"))
     prompt = max(positive(usage.get("totalTokens")) - output, 0)
     call.answered(Usage(prompt, usage.get("cacheReadInputTokens"), output, written))
+
+
+def _params(model: Model) -> Json:
+    return own(get(model.get_config(), "params"))
+
+
+def _url(model: Model) -> str | None:
+    """A model has a client, or the arguments to make one."""
+    given, clients = getattr(model, "client_args", None), ("client", "_custom_client")
+    urls = [getattr(getattr(model, name, None), "base_url", None) for name in clients]
+    urls += [get(given, "base_url"), get(given, "api_base"), get(given, "http_options", "base_url")]
+    urls += [model.client.meta.endpoint_url] if isinstance(model, BedrockModel) else []
+    return next((str(url) for url in urls if url), None)
+
+
+def _is(model: Model, kind: str) -> bool:
+    """Goes by name, since each class can be imported only with its provider's SDK."""
+    return any(base.__name__ == kind for base in type(model).__mro__)
+
+
+def _provider(model: Model) -> object:
+    return type(model), _url(model), _is(model, "LiteLLMModel") and _name(model).rpartition("/")[0]
+
+
+def _with_rules(summarizer: Model, agents_model: Model) -> Model:
+    rules = {name: value for name in _BEDROCK_RULES if (value := get(agents_model.get_config(), name))}
+    config = rules | own(summarizer.get_config())
+    if params := settings_for_summaries(_params(agents_model), own_model=False):
+        config["params"] = params | _params(summarizer)
+    if not (rules or params):
+        return summarizer
+    suited = copy(summarizer)
+    vars(suited)["config"] = config
+    return suited
+
+
+def _beside(summarizer: Summarizer | None, model: Model) -> Summarizer | None:
+    """A summarizer of ours, with the rules of the agent's call if it goes to the same server."""
+    if not isinstance(summarizer, ModelSummarizer):
+        return summarizer
+    if isinstance(model, BedrockModel):
+        return beside(summarizer, CONVERSE, model.format_request([]), server_of(str(_url(model))))
+    if _is(model, "LiteLLMModel"):
+        return beside_litellm(summarizer, _name(model), own(vars(model).get("client_args")) | _params(model))
+    if _is(model, "GeminiModel"):
+        return beside_gemini(summarizer, _name(model), _url(model), _params(model))
+    if _url(model) or _is(model, "OpenAIModel") or _is(model, "OpenAIResponsesModel"):
+        return beside_url(summarizer, _url(model), _params(model))
+    return summarizer
 
 
 def _summarizer(model: Model, window: int | None) -> Summarizer:
