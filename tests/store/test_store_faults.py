@@ -105,7 +105,8 @@ def test_a_full_store_is_still_read(sqlite, caplog, monkeypatch):
         views = play(session, agent, 25, output_chars=2_000)
     assert views[0].request == before.request
     assert sum("compressed" in kinds(view) for view in views) > 2
-    assert ["full" in line for line in warnings(caplog)] == [True]
+    outage, loss = warnings(caplog)
+    assert "full" in outage and "25" in loss
 
 
 def test_a_server_that_goes_away_and_returns(postgres, caplog, pinged):
@@ -132,7 +133,7 @@ def test_a_server_that_was_never_there_does_not_show_its_password(caplog):
         unused.bind(("127.0.0.1", 0))
         store = f"postgresql://me:hunter2@127.0.0.1:{unused.getsockname()[1]}/db"
         assert "Summary number" in memory_of(folded_into(store, grown("openai", 5_000)))
-    assert len(warnings(caplog)) == 1
+    assert len(warnings(caplog)) == 2  # the outage, and the figures that it cost
     assert "hunter2" not in caplog.text
 
 

@@ -121,7 +121,7 @@ class StoreClient:
             if call and self.readable:
                 yield call, PATIENCE
         if lost := self.backlog.requests() + self.backlog.dropped:
-            log.info(Notice("notice.unlogged", count=f"{lost:,}"))  # the outage has had its warning
+            log.warning(Notice("notice.unlogged", count=f"{lost:,}"))
             self.backlog = Backlog()
 
     def allows(self, call: StoreCall[Any]) -> bool:
