@@ -16,8 +16,11 @@ from support.fronts import summaries, turns
 from support.provider import Raw, Reply
 from support.reviews import commit, file_of, finding, outputs, statuses, task
 from support.summarizers import PATIENCE
+from support.views import kinds
 
+from backfold import Session
 from backfold.agents.loop import Agent
+from backfold.agents.review.reviewer import FileReview
 from backfold.cli import main
 
 folder, model, review = agents.folder, agents.model, reviews.review
@@ -333,6 +336,26 @@ def test_the_totals_are_what_the_provider_counted(review, model, folder, format,
     assert usage["input_tokens"] == sum(call.tokens for call in calls)
     assert usage["output_tokens"] == sum(call.usage.output for call in calls)
     assert (usage["summaries"] > 0, usage["estimated"], report["degraded"]) == (True, False, False)
+
+
+def test_the_totals_have_a_summary_that_came_too_late_to_use(review, model, folder, monkeypatch):
+    long_review(model, folder)
+    answered = FileReview.answered
+
+    def end_once_a_summary_is_ready(self, view, reply):
+        answered(self, view, reply)
+        if kinds(view) == ["started"]:
+            raise RuntimeError("the conversation ends here")
+
+    async def leave(session, *error):
+        await asyncio.to_thread(session.wait, PATIENCE)
+        await session.aclose()
+
+    monkeypatch.setattr(FileReview, "answered", end_once_a_summary_is_ready)
+    monkeypatch.setattr(Session, "__aexit__", leave)
+    report = json.loads(review("--format", "json").stdout)
+    assert (report["usage"]["summaries"], report["files"][0]["folds"]) == (1, 0)
+    assert report["usage"]["input_tokens"] == sum(call.tokens for call in model.provider.calls)
 
 
 def test_the_cost_is_at_list_prices_or_unknown(review, model, folder):

@@ -26,6 +26,28 @@ def full():
     return grown("openai", 16_100).request()
 
 
+@pytest.mark.parametrize("fault", [None, "empty"])
+def test_closing_tells_once_what_an_unused_summary_cost(fault):
+    events = []
+    with Session(window=WINDOW, summarizer=Recorder(fault), on_event=events.append) as session:
+        view = session.prepare(grown("openai", 12_100).request())
+        assert session.wait(PATIENCE)
+    session.close()
+    _, last = events
+    assert (last.kind, last.reason, last.tokens_after) == ("skipped", "closed", view.tokens)
+    assert last.input_tokens > 1_000 and "closed" in last.message()
+
+
+def test_a_stored_summary_is_paid_for_by_the_session_that_uses_it(sqlite):
+    events, request = [], grown("openai", 12_100).request()
+    for _ in range(2):
+        options = {"store": sqlite, "id": "one", "on_event": events.append}
+        with Session(window=WINDOW, summarizer=Recorder(), **options) as session:
+            session.prepare(request)
+            assert session.wait(PATIENCE)
+    assert [event.kind for event in events if event.input_tokens] == ["compressed"]
+
+
 def test_a_call_that_times_out_counts_for_the_breaker(full):
     summarizer, policy = Recorder(gated=True), Policy(timeout=0.02, clear_tools=[])
     session = Session(window=WINDOW, summarizer=summarizer, policy=policy)

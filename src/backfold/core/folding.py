@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from backfold.core import carrying
 from backfold.core.edits import repeats
@@ -103,6 +103,10 @@ class Spent(Struct, frozen=True, array_like=True):
     cached_tokens: int = 0
     estimated: bool = False
     written: int = 0  # the tokens that it wrote to the cache
+
+    def event_fields(self) -> dict[str, Any]:
+        tokens = {name: value for name, value in asdict(self).items() if name.endswith("_tokens")}
+        return tokens | {"duration": self.seconds, "usage_estimated": self.estimated}
 
 
 class Failure(Struct, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from backfold.core.events import Event
 from backfold.core.folding import Failure, Spent
@@ -125,8 +125,7 @@ class Turn:
         """Adds an event. `before` and `after` are units, and default to the view's size now."""
         size, tokens = self.size, self.layout.scale.tokens
         if spent:
-            facts |= {"duration": spent.seconds, "usage_estimated": spent.estimated}
-            facts |= {name: value for name, value in asdict(spent).items() if name.endswith("_tokens")}
+            facts |= spent.event_fields()
         event = Event(
             kind=kind,
             reason=reason,

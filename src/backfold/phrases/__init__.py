@@ -27,7 +27,7 @@ REASONS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "stripped": ("signature", "bytes", "provider"),
         "pinned": (),
         "restored": ("open_call",),
-        "skipped": ("nothing_to_compress", "late", "circuit_breaker", "server_held"),
+        "skipped": ("nothing_to_compress", "late", "closed", "circuit_breaker", "server_held"),
         "unused": ("drops_rounds", "edits_opening", "edits_history"),
     }
 )

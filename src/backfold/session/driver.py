@@ -289,6 +289,24 @@ class Driver:
                 self._slot.thread.lease.withdraw()
             self._stop_job()
 
+    def close(self) -> None:
+        """Also tells what a summary cost that no turn will use. A stored one is told of where it lands."""
+        with self._lock:
+            job, last = self.state.job, self._feedback.last
+            spent = job.outcome.spent if job and job.outcome and not self._stored else None
+            self.cancel(for_good=True)
+        if spent and spent.input_tokens:
+            size = last.tokens if last else 0
+            event = Event(
+                kind="skipped",
+                reason="closed",
+                tokens_before=size,
+                tokens_after=size,
+                conversation=self._shown_id or None,
+                **spent.event_fields(),
+            )
+            self._report(event, logging.INFO)
+
     def _stop_job(self) -> None:
         self.state.job = None
         self._slot.stop_unless(None)

@@ -219,7 +219,7 @@ class Session(Closable):
         return self._driver.recall(query, self._sent)
 
     def _close(self) -> Waits[None]:
-        self._driver.cancel(for_good=True)
+        self._driver.close()
         if self._store_client:
             yield from self._store_client.close()
 
