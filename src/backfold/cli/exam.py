@@ -33,11 +33,13 @@ _INTERRUPTED = 130
 @click.command()
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option("--model", metavar="FORMAT:MODEL", help="The model that asks, summarizes, answers and marks.")
-@click.option("--base-url", metavar="URL", help="Of that model's server.")
-@click.option("--model-window", type=shared.Tokens(), help="Its context size. Default: as listed, or 128000.")
+@click.option("--base-url", metavar="URL", help="Base URL of that model's server.")
+@click.option(
+    "--model-window", type=shared.Tokens(), help="That model's window. Default: as listed, or 128000."
+)
 @click.option("--client", metavar="COMMAND", help="Ask through this installed coding agent, with no key.")
 @click.option(
-    "--window", type=shared.Tokens(), default=32_000, help="In which each view is folded. Default: 32000."
+    "--window", type=shared.Tokens(), default=32_000, help="The window to fold for. Default: 32000."
 )
 @click.option(
     "--max-cost", type=shared.Number(0), metavar="DOLLARS", help="Spend at most this, without asking."
@@ -69,7 +71,7 @@ def exam(
     lang: str,
     **flags: Any,
 ) -> None:
-    """Measure what a model still knows of your conversations after a fold. It calls a model, at a cost.
+    """Measure what a model still knows after a fold. This calls a model, at a cost.
 
     The model writes questions on what gets folded, and answers them from each view. With no FILE, it
     takes your newest logs that are long enough. It first says what it will send, and what that will cost.
