@@ -4,7 +4,8 @@ import json
 import re
 import threading
 
-import psycopg
+import psycopgimport json
+
 import pytest
 from click.testing import CliRunner
 from support.conversations import Agent
@@ -121,7 +122,7 @@ def test_a_deletion_that_failed_is_an_error(tmp_path):
         sessions.delete(owner="ann")
 
 
-def test_the_command_deletes_by_owner(sqlite):
+def test_the_commands_list_and_delete_by_owner(sqlite):
     with Sessions(store=sqlite, window=WINDOW) as sessions:
         for id, owner in [("one", "ann"), ("two", "ann"), ("three", "ann"), ("one", "bob")]:
             serve(sessions, grown("openai", 7_000), id, owner)
@@ -129,6 +130,12 @@ def test_the_command_deletes_by_owner(sqlite):
     def delete(*words):
         return CliRunner().invoke(main, ["sessions", "delete", "--store", sqlite, *words])
 
+    def listed(owner):
+        words = ["sessions", "list", "--json", "--store", sqlite, "--owner", owner]
+        return [one["id"].partition("@")[0] for one in json.loads(CliRunner().invoke(main, words).stdout)]
+
+    assert [listed(owner) for owner in ("ann", "bob", "eve", "")] == [["three", "two", "one"], ["one"], [], []]
+    assert sqlite.removeprefix("sqlite:///") in delete("four").stderr
     assert [delete(*words).exit_code for words in ([], ["one", "--owner", ""], ["one"])] == [2, 2, 1]
     assert delete("one", "--owner", "ann").output == "Conversations deleted: 1.\n"
     assert delete("--owner", "ann").output == "Conversations deleted: 2.\n"

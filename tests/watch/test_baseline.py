@@ -79,7 +79,7 @@ def test_nothing_is_claimed_for_requests_that_the_model_would_have_refused(provi
     assert late["conversation"]["summary_tokens"] > early["conversation"]["summary_tokens"]
     assert late["conversation"]["tokens_saved"] == early["conversation"]["tokens_saved"]
     assert late["dollars"]["saved"] == pytest.approx(early["dollars"]["saved"], abs=1e-5)
-    assert "would not have fitted" in late["conversation"]["saving"]
+    assert "fitted only with backfold" in late["conversation"]["saving"]
 
 
 def test_a_summary_that_has_not_paid_for_itself_is_a_loss(provider):

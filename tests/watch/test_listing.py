@@ -52,7 +52,7 @@ def test_the_command_tells_of_failures_as_the_page_does(provider, sqlite):
 def test_a_short_id_must_be_unique_and_deletes_only_when_a_person_agrees(sqlite):
     fill(sqlite, [(id, stored_turn(time.time(), 10)) for id in ("user12", "user23")])
     assert "several ids" in run("sessions", "export", "user", "--store", sqlite).stderr
-    assert "To delete user12" in run("sessions", "delete", "user1", "--store", sqlite).stderr
+    assert "give all of it: user12" in run("sessions", "delete", "user1", "--store", sqlite).stderr
     command = [*BACKFOLD[1:], "sessions", "delete", "user1", "--store", sqlite]
     with pexpect.spawn(BACKFOLD[0], command, timeout=60) as terminal:
         terminal.expect("Delete user12")

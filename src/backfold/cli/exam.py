@@ -193,7 +193,8 @@ def _agreed_cap(whole: Exam, max_cost: float | None, lang: str) -> float:
     if not estimate.calls:
         click.echo(phrase("exam.all_paid", lang), err=True)
         return 0
-    lines = [phrase("exam.will_send", lang, model=one_line(model.name), place=model.place)]
+    named = model.name if model.name == model.place else f"{one_line(model.name)} ({model.place})"
+    lines = [phrase("exam.will_send", lang, model=named)]
     for one in whole.histories:
         key = "exam.file_saved" if whole.saved.paper_for(one) else "exam.file"
         lines.append(phrase(key, lang, file=one.name, tokens=one.tokens))

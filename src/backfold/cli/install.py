@@ -48,10 +48,12 @@ def uninstall(client: str, lang: str) -> None:
     """Take backfold out of a coding agent. Stored conversations stay."""
     from backfold.plugins import installing
 
-    _report(installing.uninstall(installing.plugin_of(client)), lang)
+    if _report(installing.uninstall(installing.plugin_of(client)), lang):
+        click.echo(phrase("plugin.kept", lang))
 
 
-def _report(changes: Changes, lang: str) -> None:
+def _report(changes: Changes, lang: str) -> bool:
+    """Returns whether anything was changed."""
     change = None
     with shared.blaming(None):
         try:
@@ -62,6 +64,7 @@ def _report(changes: Changes, lang: str) -> None:
                 raise
     if change is None:
         click.echo(phrase("plugin.unchanged", lang))
+    return change is not None
 
 
 @click.command(hidden=True)

@@ -36,17 +36,18 @@ def sessions() -> None:
 @click.option(
     "--limit", type=click.IntRange(1, 10**9), metavar="N", help="List at most this many. Default: all."
 )
+@click.option("--owner", help="List only this owner's.")
 @shared.store_option
 @shared.json_option
 @shared.lang_option
-def list_(limit: int | None, store: str | None, as_json: bool, lang: str) -> None:
+def list_(limit: int | None, owner: str | None, store: str | None, as_json: bool, lang: str) -> None:
     """List conversations, the most recently used first."""
     from backfold.agents.chat.saved import SavedChats
     from backfold.watch import listing
 
     with _opened(store) as opened:
-        found = listing.summaries(opened, limit or 10**9, lang) if opened else []
-    chats = [] if store else list(SavedChats().listing(lang, most=limit))
+        found = listing.summaries(opened, limit or 10**9, lang, owner) if opened else []
+    chats = [] if store or owner is not None else list(SavedChats().listing(lang, most=limit))
     if as_json:
         shared.write_json(found)
     elif found:
@@ -87,6 +88,11 @@ def export(id: str, store: str | None, as_json: bool) -> None:
         originals = exported(opened, listed.id)
     if not originals:
         click.echo("Nothing of it was folded or cleared, so no message is stored.", err=True)
+    else:
+        count = len(originals)
+        click.echo(
+            f"Messages: {count:,}. Those after the last folded or cleared one are not stored.", err=True
+        )
     shared.write_json([original.message for original in originals])
 
 
@@ -112,7 +118,7 @@ def delete(id: str | None, owner: str | None, store: str | None, as_json: bool) 
                 retention.delete(opened, [listed.id])
                 deleted.append(listed.id)
     if id and not deleted:
-        raise _unknown(id)
+        raise _unknown(id, store)
     _tell_deleted(deleted, as_json)
 
 
@@ -169,7 +175,7 @@ def _conversation(url: str | None, id: str) -> Iterator[tuple[Store, Listed]]:
     with _opened(url) as store:
         listed = store and _named(store, id)
         if not (store and listed):
-            raise _unknown(id)
+            raise _unknown(id, url)
         yield store, listed
 
 
@@ -179,7 +185,9 @@ def _named(store: Store, id: str) -> Listed | None:
 
     found = reading.named(store, id) if id else []
     if len(found) > 1:
-        raise click.ClickException(f"several ids start with {one_line(id)!r}: give more of it")
+        raise click.ClickException(
+            f"several ids start with {one_line(id)!r}, such as {printable(found[0].id)}: give more of it"
+        )
     return found[0] if found else None
 
 
@@ -190,13 +198,14 @@ def _confirm(id: str, listed: Listed) -> None:
     whole = printable(listed.id)
     if not sys.stdin.isatty():
         raise click.ClickException(
-            f"no conversation has the id {one_line(id)!r}. To delete {whole}, give all of that id"
+            f"{one_line(id)!r} is only the start of an id. Without a terminal, give all of it: {whole}"
         )
     click.confirm(f"Delete {whole} ({one_line(listed.about.title) or '-'})?", abort=True, err=True)
 
 
-def _unknown(id: str) -> click.ClickException:
+def _unknown(id: str, url: str | None) -> click.ClickException:
     from backfold.agents.chat.saved import SavedChats
+    from backfold.store.database import database_at, default_url
 
     chats = SavedChats()
     if id in dict(chats.ids()):
@@ -204,7 +213,10 @@ def _unknown(id: str) -> click.ClickException:
             f"{id} is a saved chat. Its transcript is the file {chats.path(id)}, and for its folds and "
             f"originals add --store sqlite:///{chats.store}"
         )
-    return click.ClickException(f"no conversation has the id {one_line(id)!r}: see backfold sessions list")
+    place = printable(database_at(url or default_url()).name)
+    return click.ClickException(
+        f"no conversation has the id {one_line(id)!r} in {place}. See backfold sessions list, or pass --store"
+    )
 
 
 def _tell_deleted(ids: list[str], as_json: bool) -> None:

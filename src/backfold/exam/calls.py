@@ -113,7 +113,8 @@ class KeptAnswers:
             with suppress(FileNotFoundError):  # Another run may be doing the same.
                 if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                     path.unlink()
-        self.put(self.folder / "test.answer", "Nothing is paid for unless it can be kept.")
+        self.put(trial := self.folder / "test.answer", "Nothing is paid for unless it can be kept.")
+        trial.unlink(missing_ok=True)
 
     def path(self, instructions: str, text: str) -> Path:
         key = ascii((self._model.name, self._model.place, instructions, text))

@@ -18,9 +18,10 @@ from backfold.watch.reading import Listed
 _COLUMNS = ("id", "last_request", "model", "requests", "context", "tokens_saved", "against", "state", "title")
 
 
-def summaries(store: Store, limit: int, lang: str) -> list[Json]:
+def summaries(store: Store, limit: int, lang: str, owner: str | None = None) -> list[Json]:
     viewer = _viewer(store, lang)
-    return [_summary(listed, viewer) for listed in reading.conversations(store, limit)]
+    found = reading.conversations(store, limit) if owner is None else reading.owned(store, owner, limit)
+    return [_summary(listed, viewer) for listed in found]
 
 
 def table(summaries: Sequence[Json], lang: str) -> Iterator[str]:

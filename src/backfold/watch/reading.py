@@ -12,6 +12,7 @@ from backfold.core.rewrite import Fold
 from backfold.memory.text import Memory
 from backfold.store import contents, records
 from backfold.store.records import StoredEdit
+from backfold.store.scope import Scope
 from backfold.store.store import Item, LogTable, Store, Totals
 from backfold.transcript.transcript import Place
 from backfold.watch.journal import About, Outcome, StoredTurn, load_outcome, load_turn
@@ -65,6 +66,14 @@ def conversations(store: Store, limit: int, offset: int = 0, *, side: bool | Non
     """The most recently used come first."""
     rows = store.run(f"{_LISTED} {_only(side)} ORDER BY updated DESC LIMIT ? OFFSET ?", limit, offset)
     return list(map(_listed, rows))
+
+
+def owned(store: Store, owner: str, limit: int) -> list[Listed]:
+    """The same, for one owner."""
+    hashed, _ = Scope(owner=owner).hashed_names(store)
+    return list(
+        map(_listed, store.run(f"{_LISTED} WHERE owner = ? ORDER BY updated DESC LIMIT ?", hashed, limit))
+    )
 
 
 def abouts(store: Store, after: str, limit: int) -> list[tuple[str, float, int, bytes | None]]:
