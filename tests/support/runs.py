@@ -177,7 +177,8 @@ class Player:
         return f"Read up to {' '.join(markers[-2:])}.{echo * (FORGED in request.transcript)}"
 
     def hear(self, event):
-        self.run.turns[-1].heard.append(event)
+        if event.reason != "closed":  # which belongs to no turn
+            self.run.turns[-1].heard.append(event)
 
     def turn(self, request=None, *, focus=None, **facts):
         request = request or self.agent.request()
