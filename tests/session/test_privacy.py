@@ -4,8 +4,7 @@ import json
 import re
 import threading
 
-import psycopgimport json
-
+import psycopg
 import pytest
 from click.testing import CliRunner
 from support.conversations import Agent
@@ -134,7 +133,12 @@ def test_the_commands_list_and_delete_by_owner(sqlite):
         words = ["sessions", "list", "--json", "--store", sqlite, "--owner", owner]
         return [one["id"].partition("@")[0] for one in json.loads(CliRunner().invoke(main, words).stdout)]
 
-    assert [listed(owner) for owner in ("ann", "bob", "eve", "")] == [["three", "two", "one"], ["one"], [], []]
+    assert [listed(owner) for owner in ("ann", "bob", "eve", "")] == [
+        ["three", "two", "one"],
+        ["one"],
+        [],
+        [],
+    ]
     assert sqlite.removeprefix("sqlite:///") in delete("four").stderr
     assert [delete(*words).exit_code for words in ([], ["one", "--owner", ""], ["one"])] == [2, 2, 1]
     assert delete("one", "--owner", "ann").output == "Conversations deleted: 1.\n"
