@@ -44,7 +44,7 @@ class Calibration(Struct):
 
     def observe(self, units: int, tokens: int) -> None:
         # A server that truncates silently, or a mock, reports far too little. Believing it would overflow.
-        if units <= 0 or tokens <= 0 or (units > _SPAN and tokens * 4 < units):
+        if units <= 0 or tokens * 4 < units:
             return
         self.latest = units, tokens
         if self.smallest is None or units <= self.smallest[0] or tokens <= self.smallest[1]:
