@@ -7,7 +7,8 @@ The release's own code, taken from git, plays each transcript into one store: th
 
 This code then migrates both stores, and is killed before the first statement, then before the second, and so
 on, until a migration ends. It sends each last request again, then a next one, and resumes each chat. The exit
-code is 1 if a check fails. The URL is of an empty database; chats are always in SQLite.
+code is 1 if a check fails. A view that the release left above the soft threshold may be folded further, as
+long as it keeps its old summaries. The URL is of an empty database. Chats are always in SQLite.
 """
 
 import argparse
@@ -43,11 +44,20 @@ TURNS = 40  # at most, of each transcript, evenly spread
 PASTES, CHAT_WINDOW = 16, 8_000
 MEMORY, PIN = "<previous_review_summary>", "Never touch the invoices."
 ORIGINALS, SAME_VIEW, NO_SUMMARY = "the same originals", "the same view", "no new summary"
+SUMMARIES_KEPT, SOFT = "the old summaries in view", 0.79
+
+
+def tokens_in(format, view):
+    return size(format, view, lambda text: round(len(text) / 3.5))
+
+
+def summaries_in(view):
+    return set(re.findall(r"(?s)<earlier_summary>.*?</earlier_summary>", str(view)))
 
 
 def reply(format, view):
-    """Only its usage, at 3.5 characters to a token."""
-    tokens = size(format, view, lambda text: round(len(text) / 3.5))
+    """Only its usage."""
+    tokens = tokens_in(format, view)
     usage = {"prompt_tokens" if format == "openai" else "input_tokens": tokens}
     return {"usageMetadata": {"promptTokenCount": tokens}} if format == "gemini" else {"usage": usage}
 
@@ -65,7 +75,7 @@ def play(plan):
         return httpx2.Response(200, json=reply(format, sent[-1]))
 
     # With the thresholds together, a summary is only asked for when a request needs it.
-    policy = backfold.Policy(soft=0.79, idle=None, idle_when_full=None)
+    policy = backfold.Policy(soft=SOFT, idle=None, idle_when_full=None)
     options = {"window": plan["window"], "summarizer": summarizer, "policy": policy, "store": plan["store"]}
     for name, (format, requests) in plan["transcripts"].items():
         with backfold.Session(id=name, **options) as session:
@@ -162,6 +172,7 @@ class Chat:
         view = messages_of(calls[-1].body)
         return {
             ORIGINALS: saved["messages"][:-2] == before and saved["pins"] == [PIN] and marker in printed,
+            SUMMARIES_KEPT: summaries_in(self._view) <= summaries_in(view),
             SAME_VIEW: without_cache_markers(view[:-2]) == without_cache_markers(self._view),
             NO_SUMMARY: not any(call.summary for call in calls),
         }
@@ -222,10 +233,13 @@ def check_store(plan, release):
     for name in old:
         checks = {
             ORIGINALS: whole[name],
+            SUMMARIES_KEPT: summaries_in(old[name]["view"]) <= summaries_in(after[name]["view"]),
             SAME_VIEW: again[name]["view"] == old[name]["view"],
             NO_SUMMARY: not (again[name]["summaries"] or after[name]["summaries"]),
         }
-        fronts[name.split()[0]].append(checks)
+        front, transcript = name.split(maxsplit=1)
+        tokens = tokens_in(plan["transcripts"][transcript][0], old[name]["view"])
+        fronts[front].append(checks | {"full": tokens >= SOFT * plan["window"]})
     return fronts
 
 
@@ -256,12 +270,13 @@ def main():
         fronts["chat"] = check_chats(transcripts, release, Path(folder, "home"))
     rows = (
         (check, *(f"{sum(one[check] for one in found)} of {len(found)}" for found in fronts.values()))
-        for check in (ORIGINALS, SAME_VIEW, NO_SUMMARY)
+        for check in (ORIGINALS, SUMMARIES_KEPT, SAME_VIEW, NO_SUMMARY)
     )
     print_table(["", *fronts], rows)
     # An old fold does not say what it was made from, so only a conversation with a name may use it.
     needed = [one[ORIGINALS] for one in fronts.pop("unnamed")]
-    needed += (all(one.values()) for found in fronts.values() for one in found)
+    for one in (one for found in fronts.values() for one in found):
+        needed += one[ORIGINALS], one[SUMMARIES_KEPT], one.get("full") or (one[SAME_VIEW] and one[NO_SUMMARY])
     sys.exit(not all(needed))
 
 

@@ -20,7 +20,7 @@ import llama
 import screen
 from agents import CLIENTS, LOGINS, OWN_SERVER
 from support.provider import Provider
-from task import DETAILS, Task
+from task import DETAILS, MEMORY, Task
 
 COLUMNS = (
     *("client", "version", "rounds", "folds", "summary calls", "summaries caused by the resume", "rejected"),
@@ -268,13 +268,16 @@ def check_recall(trial, detail, *, own_server=True):
     if task.wanted:
         return trial.expect(False, "no memory text gave a reference")
     before, after = task.recalls[-1], task.turns[-1]
-    trial.expect(detail not in str(before.body), f"{detail!r} was not folded")
+    # In a large window the record may quote a short note whole, so it is the copies that are counted.
+    outside = MEMORY.sub("", str(before.body))
+    trial.expect(detail not in outside, f"{detail!r} was not folded")
     trial.expect(client.offers(before, "backfold"), "the model was not shown the recall tool after a fold")
     if client.name == "claude":
         trial.expect("defer_loading" in str(before.body["tools"]), "it did not load tools on demand")
     if own_server:
         trial.expect(client.knows(before, OWN_SERVER[0]), "the user's own MCP server was hidden")
-    trial.expect(detail in str(after.body), f"recall did not return {detail!r}")
+    is_returned = str(after.body).count(detail) > str(before.body).count(detail)
+    trial.expect(is_returned, f"recall did not return {detail!r}")
 
 
 def row(*cells):
