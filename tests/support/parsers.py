@@ -16,7 +16,7 @@ from backfold.agents.review import changes
 from backfold.agents.review.git import git
 from backfold.agents.review.selection import Skipping
 from backfold.agents.secrets.masking import masked
-from backfold.cli import mcp
+from backfold.cli.mcp import fold, serve
 from backfold.providers import PROVIDERS
 from backfold.providers.framing import AWS_FRAMES, LINES
 from backfold.relay import accounts, bodies, settings
@@ -118,7 +118,7 @@ def wire(value):
         with suppress(BackfoldError):
             settings.settings_from(settings.read_toml(data.decode("latin-1")), {})
     elif kind == "mcp":
-        mcp.serve([mcp.fold()], io.BytesIO(data), answers := io.BytesIO())
+        serve([fold()], io.BytesIO(data), answers := io.BytesIO())
         assert b"A fault in backfold" not in answers.getvalue()
     else:
         with suppress(BackfoldError):
