@@ -44,15 +44,18 @@ TURNS = 40  # at most, of each transcript, evenly spread
 PASTES, CHAT_WINDOW = 16, 8_000
 MEMORY, PIN = "<previous_review_summary>", "Never touch the invoices."
 ORIGINALS, SAME_VIEW, NO_SUMMARY = "the same originals", "the same view", "no new summary"
-SUMMARIES_KEPT, SOFT = "the old summaries in view", 0.79
+SUMMARIES_KEPT, SOFT = "the old summaries are used", 0.79
 
 
 def tokens_in(format, view):
     return size(format, view, lambda text: round(len(text) / 3.5))
 
 
-def summaries_in(view):
-    return set(re.findall(r"(?s)<earlier_summary>.*?</earlier_summary>", str(view)))
+def keeps_summaries(old_view, *shown):
+    """Whether each of its summaries is in a later view, or was given to the summarizer to be merged."""
+    found = re.findall(r"<earlier_summary>\\n(.*?)\\n</earlier_summary>", str(old_view))
+    assert found or "<earlier_summary>" not in str(old_view)
+    return all(one in str(shown) for one in found)
 
 
 def reply(format, view):
@@ -67,7 +70,7 @@ def play(plan):
     asked, sent, ended = [], [], {}
 
     def summarizer(request):
-        asked.append(request)
+        asked.append(request.transcript)
         return f"<summary>Part {len(asked)} of the work was done.</summary>"
 
     def upstream(request):
@@ -84,7 +87,7 @@ def play(plan):
                 view = session.prepare(request).request
                 session.observe(reply(format, view))
                 session.wait()
-            ended[f"Session {name}"] = {"id": name, "view": view, "summaries": len(asked) - before}
+            ended[f"Session {name}"] = {"id": name, "view": view, "summaries": asked[before:]}
         for front, headers in plan["headers"].items():
             transport, before = httpx2.MockTransport(upstream), len(asked)
             with backfold.http_client(transport=transport, **options) as client:
@@ -94,7 +97,7 @@ def play(plan):
                         "x-backfold"
                     ]
             id = told.rpartition("conversation=")[2]
-            ended[f"{front} {name}"] = {"id": id, "view": sent[-1], "summaries": len(asked) - before}
+            ended[f"{front} {name}"] = {"id": id, "view": sent[-1], "summaries": asked[before:]}
     return ended
 
 
@@ -172,7 +175,7 @@ class Chat:
         view = messages_of(calls[-1].body)
         return {
             ORIGINALS: saved["messages"][:-2] == before and saved["pins"] == [PIN] and marker in printed,
-            SUMMARIES_KEPT: summaries_in(self._view) <= summaries_in(view),
+            SUMMARIES_KEPT: keeps_summaries(self._view, view),
             SAME_VIEW: without_cache_markers(view[:-2]) == without_cache_markers(self._view),
             NO_SUMMARY: not any(call.summary for call in calls),
         }
@@ -233,7 +236,7 @@ def check_store(plan, release):
     for name in old:
         checks = {
             ORIGINALS: whole[name],
-            SUMMARIES_KEPT: summaries_in(old[name]["view"]) <= summaries_in(after[name]["view"]),
+            SUMMARIES_KEPT: keeps_summaries(old[name]["view"], again[name]["view"], again[name]["summaries"]),
             SAME_VIEW: again[name]["view"] == old[name]["view"],
             NO_SUMMARY: not (again[name]["summaries"] or after[name]["summaries"]),
         }
