@@ -1,10 +1,12 @@
 """The proxy as an HTTP server: what passes, what is refused, and what is cured."""
 
+import gc
 import gzip
 import json
 import logging
 import socket
 import threading
+import weakref
 
 import httpx2
 import pytest
@@ -414,3 +416,20 @@ def test_shadow_does_not_ask_a_local_server_for_its_window(provider):
     with proxy(provider.url, shadow=True) as client:
         post(client, grown("openai", 100, model="in-house"))
     assert [call.method for call in provider.calls] == ["POST"]
+
+
+def test_the_sweep_frees_what_only_cycles_hold(provider, monkeypatch):
+    class Cycle:
+        pass
+
+    monkeypatch.setattr("backfold.relay.proxy._SWEEP_SECONDS", 0.05)
+    freed, garbage = threading.Event(), Cycle()
+    garbage.itself = garbage
+    weakref.finalize(garbage, freed.set)
+    gc.disable()
+    try:
+        del garbage
+        with proxy(provider.url):
+            assert freed.wait(30)
+    finally:
+        gc.enable()

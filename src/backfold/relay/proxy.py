@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import hmac
 import logging
 import re
@@ -199,6 +200,7 @@ class Proxy:
                     relay.store_client.spare.submit(tidy, "write")
                 await asyncio.sleep(min(_SWEEP_SECONDS, relay.settings.forget_after))
                 relay.pool.forget_idle()
+                gc.collect()  # A conversation is held by cycles, and a tuned process seldom looks for those.
                 if relay.store_client:  # An idle proxy may still hold requests from an outage.
                     await adrive(relay.store_client.probe())
 
