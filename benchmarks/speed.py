@@ -237,8 +237,9 @@ def replay(talk, folder):
     for label, request in (("a quarter", talk.of(len(talk.messages) // 4)), ("all", talk.whole())):
         file = saved(request | {"model": "claude-opus-4-5"}, folder)
         for window in (WINDOW, 64_000):
-            took = command("replay", file, "--json", f"--window={window}")
+            took = command("replay", file, f"--window={window}")
             yield f"`replay` of {label} of it, in a window of {window:,}", took
+    yield "the last with `--json`", command("replay", file, "--json", f"--window={window}")
 
 
 def spent_in(function, times):
