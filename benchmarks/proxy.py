@@ -36,9 +36,8 @@ async def stub(scope, receive, send):
         chunks.append(await receive())
     body = b"".join(chunk.get("body", b"") for chunk in chunks)
     tags = sorted(set(re.findall(r"talk_\d+_end", body.decode()))) if len(body) < 100_000 else []
-    answer = json.dumps(
-        {"choices": [{"message": {"content": f"Seen: {' '.join(tags)}"}}], "bytes": len(body)}
-    ).encode()
+    said = f"The agent read the files and ran the tests. Seen: {' '.join(tags)}"  # It must pass as a summary.
+    answer = json.dumps({"choices": [{"message": {"content": said}}], "bytes": len(body)}).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": answer})
