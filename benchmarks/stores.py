@@ -81,8 +81,8 @@ def main():
                 print(f"| {name} | {turns(upstream, store, 'a')} |", flush=True)
                 with Store(database_at(store)) as opened:
                     folded = [found for found in reading.conversations(opened, 20) if found.latest.fold]
-                once, *_, often = sorted(folded, key=lambda found: found.requests)
-                each = (often.size - once.size) / (often.requests - once.requests)
+                once, *_, often = sorted(folded, key=lambda found: found.totals.requests)
+                each = (often.size - once.size) / (often.totals.requests - once.totals.requests)
                 notes.append(f"{name}: {once.size / 1024:.0f} KB a conversation, {each:.0f} bytes a turn")
                 notes.append(f"{name}, filling: {fill(upstream, store)}")
                 print(f"| {name}, {STORED:,} stored | {turns(upstream, store, 'b')} |", flush=True)
