@@ -213,6 +213,18 @@ def test_claude_code_is_handed_a_fold_that_was_prepared_twice(session, model, bi
     assert "found the fault" in session.call("memory")
 
 
+def test_thinking_that_the_log_does_not_have_yet_is_left_out_too(session):
+    session.model = "claude-opus-5-6"
+    session.work_until(40_000)
+    thinking = [{"type": "thinking", "thinking": "Hm.", "signature": "s"}]
+    session.held += [
+        claude("late", "", "assistant", thinking),
+        claude("later", "", "assistant", "Nearly done."),
+    ]
+    assert session.compact()
+    assert "Nearly done." in str(session.held) and "thinking" not in str(session.held)
+
+
 def test_a_log_with_three_folds_holds_each_original_once(session):
     for _ in range(3):
         session.work_until(40_000)

@@ -202,7 +202,6 @@ def _rows(rows: Sequence[Json], places: dict[str, int], sent: Sent, logged: set[
     """The view as rows. A number stands for one of the client's own, with its signature and attachments."""
     layout, rewrite, fold = sent.layout, sent.rewrite, sent.rewrite.fold
     assert fold
-    stripped = set(layout.stripped(rewrite))
     # An edited row loses its attachments, perhaps a message from the user, so only needed edits are made.
     needed = (one for one in rewrite.edits.items() if one[0][0] < fold.cut or one[1].kind == "shortened")
     edited = {layout.part(place).id: edit.text for place, edit in needed}
@@ -220,7 +219,7 @@ def _rows(rows: Sequence[Json], places: dict[str, int], sent: Sent, logged: set[
             kept.append(
                 (at, {"row": number, "results": {id: edited[id] for id in row["results"] if id in edited}})
             )
-        elif not (row["isThinking"] and at in stripped):
+        elif not (row["isThinking"] and layout.binds_reasoning):  # also in a row that is not yet logged
             kept.append((at, number))
     if not kept:
         raise LookupError("the client's messages are not those of its log")
