@@ -166,7 +166,7 @@ class Driver:
             self._check_open()
             is_first = not self._feedback.passed_through
             self._feedback.sent(None)
-        event = Event(kind="skipped", reason=reason, conversation=self._shown_id or None)
+        event = self._event_of(None, "skipped", reason)
         self._report(event, logging.WARNING if is_first else logging.INFO)
         if tracing := self._tracing():
             tracing.turn([event], folded=False)
@@ -296,15 +296,7 @@ class Driver:
             spent = job.outcome.spent if job and job.outcome and not self._stored else None
             self.cancel(for_good=True)
         if spent and spent.input_tokens:
-            size = last.tokens if last else 0
-            event = Event(
-                kind="skipped",
-                reason="closed",
-                tokens_before=size,
-                tokens_after=size,
-                conversation=self._shown_id or None,
-                **spent.event_fields(),
-            )
+            event = self._event_of(last, "skipped", "closed", **spent.event_fields())
             self._report(event, logging.INFO)
 
     def _stop_job(self) -> None:
@@ -354,15 +346,7 @@ class Driver:
             costly = self._feedback.lost_reasoning(usage, sent)
             self._amend()
         if costly:
-            size = costly.tokens
-            event = Event(
-                kind="stripped",
-                reason="provider",
-                tokens_before=size,
-                tokens_after=size,
-                conversation=self._shown_id or None,
-            )
-            self._report(event, logging.WARNING)
+            self._report(self._event_of(costly, "stripped", "provider"), logging.WARNING)
 
     def ended(self, sent: Sent | int | None, usage: Usage | None = None, error: int | None = None) -> None:
         """Records how the request with this view or tag ended. `error` is its status, or 0 if it had none."""
@@ -504,6 +488,13 @@ class Driver:
         """A program that traces has imported OpenTelemetry. Any other should not pay for that."""
         api = sys.modules.get("opentelemetry.trace")
         return Tracing(api, self._shown_id, self._is_named) if api else None
+
+    def _event_of(self, sent: Sent | None, kind: str, reason: str, **facts: Any) -> Event:
+        """An event outside a turn, which leaves the view as it was sent."""
+        size, id = sent.tokens if sent else 0, self._shown_id or None
+        return Event(
+            kind=kind, reason=reason, tokens_before=size, tokens_after=size, conversation=id, **facts
+        )
 
     def _report(self, event: Event, level: int) -> None:
         if log.isEnabledFor(level):
