@@ -139,6 +139,8 @@ def test_the_commands_list_and_delete_by_owner(sqlite):
         [],
         [],
     ]
+    none = CliRunner().invoke(main, ["sessions", "list", "--store", sqlite, "--owner", "eve"])
+    assert none.stdout == "No conversation of this owner is stored.\n"
     assert sqlite.removeprefix("sqlite:///") in delete("four").stderr
     assert [delete(*words).exit_code for words in ([], ["one", "--owner", ""], ["one"])] == [2, 2, 1]
     assert delete("one", "--owner", "ann").output == "Conversations deleted: 1.\n"

@@ -52,6 +52,8 @@ def list_(limit: int | None, owner: str | None, store: str | None, as_json: bool
         shared.write_json(found)
     elif found:
         click.echo("\n".join(listing.table(found, lang)))
+    elif owner is not None:
+        click.echo("No conversation of this owner is stored.")
     else:
         click.echo("Only saved chats are stored." if chats else "No conversation is stored.")
     if chats:  # They go to standard error whenever a script may be reading rows from the output.
